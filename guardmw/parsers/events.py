@@ -1,0 +1,65 @@
+"""What a parser reports. Custom parsers return these too."""
+
+from typing import Protocol
+
+from msgspec import Struct
+
+
+class Text(Struct, frozen=True, gc=False):
+    """Prose for the user."""
+
+    text: str
+
+
+class Reasoning(Struct, frozen=True, gc=False):
+    """The model's thinking, without its markers."""
+
+    text: str
+
+
+class CallStart(Struct, frozen=True, gc=False):
+    """A call begins. Without an `id`, the guard makes one."""
+
+    name: str
+    id: str | None = None
+
+
+class Arguments(Struct, frozen=True, gc=False):
+    """The next piece of the open call's arguments. Joined, the pieces are one JSON object."""
+
+    json_fragment: str
+
+
+class CallEnd(Struct, frozen=True, gc=False):
+    """The open call is whole."""
+
+
+class MalformedCall(Text, frozen=True, gc=False):
+    """Text that began as a call and failed as one, verbatim. It cancels the open call, if any."""
+
+    cause: str = ""
+
+
+class IncompleteCall(Struct, frozen=True, gc=False):
+    """The reply ended inside a call. `text` is what the model had written of it."""
+
+    text: str
+
+
+Event = Text | Reasoning | CallStart | Arguments | CallEnd | IncompleteCall
+
+
+class Parser(Protocol):
+    """Turns the text of one choice into events."""
+
+    def feed(self, text: str, /) -> list[Event]: ...
+
+    def close(self) -> list[Event]: ...
+
+
+class Measure(Struct, gc=False):
+    """High-water marks of one call, for the guard to compare with its limits."""
+
+    size: int = 0  # UTF-8 bytes of the call's text
+    depth: int = 0  # `{}` is 1
+    whitespace: int = 0  # the longest run outside strings and raw values

@@ -1,0 +1,31 @@
+"""Text that grows a token at a time, stored at about one byte of memory per UTF-8 byte."""
+
+# A list of tokens takes 15 times their size, and one growing bytearray over-allocates by an eighth.
+_BLOCK_BYTES = 8192
+
+
+def utf8_size(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode("utf-8", "surrogatepass"))
+
+
+class Spool:
+    __slots__ = ("_blocks", "_tail", "size")
+
+    def __init__(self) -> None:
+        self._blocks: list[bytes] = []
+        self._tail = bytearray()
+        self.size = 0
+
+    def write(self, text: str) -> None:
+        try:
+            data = text.encode()
+        except UnicodeEncodeError:
+            data = text.encode("utf-8", "surrogatepass")
+        self.size += len(data)
+        self._tail += data
+        if len(self._tail) > _BLOCK_BYTES:
+            self._blocks.append(bytes(self._tail))
+            self._tail.clear()
+
+    def read(self) -> str:
+        return b"".join([*self._blocks, self._tail]).decode("utf-8", "surrogatepass")
