@@ -107,6 +107,7 @@ def test_messages(url, stream):
     assert (message.stop_reason, message.usage.output_tokens) == ("tool_use", 17)
 
 
+@pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # as the SDK calls this API
 def test_completions():
     model = ScriptedModel("Once upon", OutOfTokens(), "never said", token_size=5)
     with serve(model) as url, openai.OpenAI(base_url=f"{url}/v1", api_key="none") as client:
