@@ -1,0 +1,8 @@
+"""The wire dialects. Only this package knows the names of fields."""
+
+from guardmw.dialects.chat import Chat
+from guardmw.dialects.codec import Dialect
+from guardmw.dialects.completions import Completions
+from guardmw.dialects.text import PlainText
+
+DIALECTS: dict[str, Dialect] = {dialect.name: dialect for dialect in (Chat(), Completions(), PlainText())}
