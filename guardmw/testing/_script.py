@@ -18,7 +18,7 @@ from guardmw.testing._steps import (
     Step,
     Think,
 )
-from guardmw.testing._writers import Kind, Part, Writer, encode
+from guardmw.testing._writers.base import Kind, Part, Writer, encode
 
 AFTER_EVENT = re.compile(rb"(?<=\n\n)|(?<=\r\n\r\n)")
 
