@@ -70,7 +70,8 @@ def _encoding(name):
     with mock.patch.object(openai_public, "load_tiktoken_bpe"):  # which would download
         pattern = openai_public.ENCODING_CONSTRUCTORS[TIKTOKEN_SPLITS[name]]()["pat_str"]
     files = [download(REPOS["gpt2"], filename) for filename in ("merges.txt", "vocab.json")]
-    with mock.patch.dict(os.environ, TIKTOKEN_CACHE_DIR=""):
+    # The files are local, so tiktoken need not copy them to its cache.
+    with mock.patch("tiktoken.load.read_file_cached", lambda path, *_: Path(path).read_bytes()):
         ranks = data_gym_to_mergeable_bpe_ranks(*files)
     encoding = tiktoken.Encoding(
         f"gpt2-{name}", pat_str=pattern, mergeable_ranks=ranks, special_tokens={"<|endoftext|>": 50256}
