@@ -1,0 +1,168 @@
+"""The text being read, and the few ways of reading it.
+
+Readers are generators, so that a grammar is straight code. A reader that runs out of text yields,
+and is resumed once there is more. What it leaves unread must be short, because it is looked at again.
+
+A reader that is in the middle of something long may yield a shortcut: a function that turns a
+whole token into events without waking the reader, or returns None if the token needs the reader.
+"""
+
+import re
+from collections.abc import Callable, Generator
+from functools import cache
+from typing import TypeAlias, TypeVar
+
+from guardmw.parsers.events import Event, Measure
+from guardmw.parsers.scanner import SPACE_RUN, WHITESPACE, Run
+from guardmw.spool import Spool
+
+# How far past an opener text may go without counting as a call, and the longest gap between calls.
+TRIAL_CHARACTERS = 4096
+# APIs allow names of 64 or 128 characters.
+MAX_NAME_CHARACTERS = 256
+
+_T = TypeVar("_T")
+Shortcut: TypeAlias = Callable[[str], list[Event] | None]
+Reading: TypeAlias = Generator[Shortcut | None, None, _T]
+
+
+class Mismatch(Exception):
+    """The text at the cursor does not continue a call. The message never quotes the text."""
+
+
+class Ended(Exception):
+    """The reply is over. Thrown into the reader that is waiting for more."""
+
+
+class Markers:
+    """Finds the longest of some strings, or the start of one at the very end of the text."""
+
+    __slots__ = ("match", "search", "unfinished")
+
+    def __init__(self, texts: tuple[str, ...]) -> None:
+        pattern = re.compile("|".join(map(_or_its_start, sorted(texts, key=len, reverse=True))) or "(?!)")
+        self.match = pattern.match
+        self.search = pattern.search
+        self.unfinished = frozenset(text[:size] for text in texts for size in range(1, len(text)))
+
+
+def _or_its_start(marker: str) -> str:
+    return "(?:".join(map(re.escape, marker)) + r"|\Z)" * (len(marker) - 1)
+
+
+@cache
+def markers(*texts: str) -> Markers:
+    """Only ever called with the strings of a table row, so the cache is bounded."""
+    return Markers(tuple(filter(None, texts)))
+
+
+class Tape:
+    """What has been read since an opener, in case it has to go out verbatim."""
+
+    __slots__ = ("measure", "text")
+
+    def __init__(self) -> None:
+        self.text = Spool()
+        self.measure = Measure()
+
+    def write(self, text: str) -> None:
+        self.text.write(text)
+        self.measure.size = self.text.size
+
+
+class Cursor:
+    __slots__ = ("_recorded", "_recording", "at", "cut", "tape", "text", "trial_left")
+
+    def __init__(self) -> None:
+        self.text = ""
+        self.at = 0
+        self.cut = False  # set before `Ended` is thrown
+        self.trial_left: int | None = None  # characters that may still be added
+        self.tape = Tape()
+        self._recording = False
+        self._recorded = 0
+
+    def extend(self, text: str) -> None:
+        self.text = self.text[self.at :] + text
+        self.at = self._recorded = 0
+        if self.trial_left is not None:
+            self.trial_left -= len(text)
+
+    @property
+    def unread(self) -> str:
+        return self.text[self.at :]
+
+    def start_trial(self) -> None:
+        self.tape = Tape()
+        self._recording, self._recorded = True, self.at
+        self.trial_left = TRIAL_CHARACTERS - (len(self.text) - self.at)
+
+    def record(self) -> None:
+        """Bring the tape up to date. Due before `extend`."""
+        if self._recording and self.at > self._recorded:
+            self.tape.write(self.text[self._recorded : self.at])
+            self._recorded = self.at
+
+    def stop_recording(self) -> Spool:
+        self.record()
+        text, self.tape = self.tape.text, Tape()
+        self._recording, self.trial_left = False, None
+        return text
+
+    def peek(self, among: Markers) -> Reading[str]:
+        """The marker at the cursor, or the empty string."""
+        while True:
+            if self.at < len(self.text):
+                found = among.match(self.text, self.at)
+                if found is None:
+                    return ""
+                if found.end() < len(self.text) or found[0] not in among.unfinished:
+                    return found[0]
+            yield None
+
+    def take(self, among: Markers) -> Reading[str]:
+        """Pass the marker at the cursor, if there is one."""
+        marker = yield from self.peek(among)
+        self.at += len(marker)
+        return marker
+
+    def expect(self, marker: str) -> Reading[None]:
+        """Pass whitespace and then this marker."""
+        yield from self.skip_space()
+        if not (yield from self.take(markers(marker))):
+            raise Mismatch(f"expected {marker}")
+
+    def skip_space(self) -> Reading[str]:
+        """Pass and measure whitespace, and show the character after it."""
+        run = 0
+        while True:
+            if self.at < len(self.text):
+                if self.text[self.at] not in WHITESPACE:
+                    return self.text[self.at]
+                start, self.at = self.at, SPACE_RUN(self.text, self.at).end()
+                run += self.at - start
+                self.tape.measure.whitespace = max(self.tape.measure.whitespace, run)
+            else:
+                yield None
+
+    def take_run(self, run: Run) -> Reading[str]:
+        """Pass a name or a key: a short run of some class of characters."""
+        while True:
+            start = self.at
+            end = run(self.text, start).end()
+            if end - start > MAX_NAME_CHARACTERS:
+                raise Mismatch("a name is too long")
+            if end < len(self.text):
+                self.at = end
+                return self.text[start:end]
+            yield None
+
+    def copy_until(self, among: Markers, write: Callable[[str], None]) -> str:
+        """Pass on what is here up to a marker, and show it. Empty means that more text is needed."""
+        found = among.search(self.text, self.at)
+        start, self.at = self.at, found.start() if found else len(self.text)
+        if self.at > start:
+            write(self.text[start : self.at])
+        if found and (found.end() < len(self.text) or found[0] not in among.unfinished):
+            return found[0]
+        return ""

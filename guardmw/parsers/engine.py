@@ -1,0 +1,89 @@
+"""The built-in parser: model text in, events out, at a cost that does not depend on what came before."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from guardmw.parsers.cursor import TRIAL_CHARACTERS, Cursor, Ended, Mismatch, Shortcut
+from guardmw.parsers.events import Event, Measure, Text
+from guardmw.parsers.loop import Reply
+from guardmw.parsers.output import Output
+from guardmw.parsers.rows import Format
+
+# Short enough that a trial which begins in a slice cannot run out in it.
+_SLICE_CHARACTERS = TRIAL_CHARACTERS // 2
+
+_ONLY_REASONING = Format("none")
+_ONLY_PROSE = Format("none", reasoning=())
+
+
+def _no_shortcut(token: str) -> None:
+    return None
+
+
+def _as_text(token: str) -> list[Event]:
+    return [Text(token)]
+
+
+class FormatParser:
+    """Parses the text of one choice. Any chunking gives the same events, once like neighbours are joined.
+
+    `tools` maps each declared name to the JSON Schema of its arguments. Without `calls` or a `format`,
+    only reasoning is handled. With `measured`, a call's `Measure` comes just before its last event.
+    """
+
+    __slots__ = ("_closed", "_cursor", "_output", "_reader", "_shortcut", "measure")
+
+    def __init__(
+        self,
+        format: Format | None,
+        tools: Mapping[str, Any],
+        *,
+        split_reasoning: bool = False,
+        starts_in_reasoning: bool = False,
+        calls: bool = True,
+        measured: bool = False,
+    ) -> None:
+        if format is None:
+            format = _ONLY_REASONING if split_reasoning else _ONLY_PROSE
+        self._cursor = Cursor()
+        self._output = Output(self._cursor, tools, split=split_reasoning, measured=measured)
+        reply = Reply(format, self._cursor, self._output, calls=calls)
+        self._reader = reply.read(starts_in_reasoning=starts_in_reasoning)
+        self._shortcut: Shortcut = next(self._reader) or _no_shortcut
+        self._closed = False
+        self.measure: Measure = self._output.measure  # of the current call; zero if there is none
+
+    def feed(self, text: str, /) -> list[Event]:
+        if 0 < len(text) <= _SLICE_CHARACTERS and (events := self._shortcut(text)) is not None:
+            return events
+        return self._read(text) if text else []
+
+    def _read(self, text: str) -> list[Event]:
+        if self._closed:
+            return _as_text(text)
+        cursor, output = self._cursor, self._output
+        start, shortcut = 0, None
+        while start < len(text):
+            end = start + min(_SLICE_CHARACTERS, cursor.trial_left or _SLICE_CHARACTERS)
+            cursor.extend(text[start:end])
+            shortcut = next(self._reader)
+            if cursor.trial_left == 0:
+                shortcut = self._reader.throw(Mismatch("no name came"))
+            cursor.record()
+            start = end
+        is_clear = cursor.at == len(cursor.text) and output.holds_nothing
+        self._shortcut = shortcut if shortcut and is_clear else _no_shortcut
+        self.measure = output.measure
+        return output.take_events()
+
+    def close(self, cut: bool = False) -> list[Event]:
+        """End the reply. `cut` says that it did not stop normally, so that nothing missing is forgiven."""
+        if self._closed:
+            return []
+        self._closed, self._shortcut, self._cursor.cut = True, _no_shortcut, cut
+        with suppress(Ended):
+            self._reader.throw(Ended())
+        self._output.finish()
+        self.measure = self._output.measure
+        return self._output.take_events()

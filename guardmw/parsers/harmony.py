@@ -1,0 +1,77 @@
+"""gpt-oss's messages, where a header sends each body to the reasoning, the answer or a tool."""
+
+from typing import NoReturn
+
+from guardmw.parsers.cursor import Cursor, Mismatch, Reading, markers
+from guardmw.parsers.events import Reasoning, Text
+from guardmw.parsers.json_bodies import read_json_arguments
+from guardmw.parsers.names import NAME_RUN
+from guardmw.parsers.output import Call, Output
+
+_START, _CHANNEL, _CONSTRAIN, _MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
+_RECIPIENT, _FUNCTIONS = "to=", "functions."
+_ENDS = ("<|end|>", "<|call|>", "<|return|>")
+# A real header has up to nine markers and words.
+_MAX_HEADER_PARTS = 16
+
+SURE_STARTS = markers(_START, _CHANNEL, _RECIPIENT + _FUNCTIONS)
+_HEADER_STARTS = markers(_START, _CHANNEL, _RECIPIENT, *_ENDS)
+_HEADER_PARTS = markers(_START, _CHANNEL, _CONSTRAIN, _MESSAGE, _RECIPIENT)
+_BODY_ENDS = markers(_START, _CHANNEL, *_ENDS)
+
+
+def read_messages(cursor: Cursor, output: Output, *, calls: bool) -> Reading[NoReturn]:
+    while True:
+        call = output.begin_call()
+        output.prose_kind = Text
+        try:
+            yield from cursor.skip_space()
+            first = yield from cursor.peek(_HEADER_STARTS)
+            if not first:
+                raise Mismatch("expected a header")
+            if first in _ENDS:
+                cursor.at += len(first)
+                output.drop_call()
+                continue
+            channel, recipient = yield from _read_header(cursor, call if calls else None)
+            if call.opening is not None:
+                yield from read_json_arguments(cursor, call, markers(*_ENDS))
+                call.end()
+                continue
+            output.prose_kind = Reasoning if channel == "analysis" else Text
+            if recipient in ("", "assistant", "user"):
+                output.drop_call()
+            else:
+                raise Mismatch("the recipient is not one of the client's tools")
+        except Mismatch as mismatch:
+            output.fail_call(str(mismatch))
+        yield from output.read_prose(_BODY_ENDS)
+
+
+def _read_header(cursor: Cursor, call: Call | None) -> Reading[tuple[str, str]]:
+    """Pass a header and return its channel and recipient. If that is a client's tool, start the call."""
+    channel = recipient = previous = ""
+    for _ in range(_MAX_HEADER_PARTS):
+        yield from cursor.skip_space()
+        part = yield from cursor.peek(_HEADER_PARTS)
+        if previous and part == _START:
+            break
+        cursor.at += len(part)
+        if part == _MESSAGE:
+            return channel, recipient
+        if part == _RECIPIENT:
+            if recipient:
+                raise Mismatch("the header has two recipients")
+            prefix = yield from cursor.take(markers(_FUNCTIONS))
+            recipient = yield from (call.read_name() if call else cursor.take_run(NAME_RUN))
+            if call and (prefix or call.is_declared(recipient)):
+                call.start(recipient)
+            recipient = prefix + recipient
+        elif not part:
+            part = yield from cursor.take_run(NAME_RUN)
+            if not part:
+                break
+            if previous == _CHANNEL:
+                channel = part
+        previous = part
+    raise Mismatch(f"expected {_MESSAGE}")

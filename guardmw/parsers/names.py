@@ -1,0 +1,56 @@
+"""What a tool's name may look like, and the ids that some models need back."""
+
+import re
+import secrets
+import string
+from typing import Literal, TypeAlias
+
+from guardmw.parsers.cursor import MAX_NAME_CHARACTERS, Mismatch
+from guardmw.parsers.scanner import run_of
+
+IdRule: TypeAlias = Literal["mistral", "kimi"] | None
+
+NAME_RUN = run_of(r"[\w$@.:/-]*+")
+_PLAUSIBLE_NAME = re.compile(rf"[\w$@][\w$@.:/-]{{0,{MAX_NAME_CHARACTERS - 1}}}+")
+
+_KIMI_PREFIX = "functions."
+_MISTRAL_ID_LENGTH = 9
+_MISTRAL_ID_ALPHABET = string.ascii_letters + string.digits
+
+
+def is_plausible(name: str) -> bool:
+    return _PLAUSIBLE_NAME.fullmatch(name) is not None
+
+
+def split_kimi_header(header: str) -> tuple[str, int]:
+    """The name and number in `functions.NAME:N`, where both ends are sometimes missing."""
+    header = header.removeprefix(_KIMI_PREFIX)
+    name, colon, number = header.rpartition(":")
+    return (name, int(number)) if colon and number.isdecimal() else (header, 0)
+
+
+class Ids:
+    """Gives the calls of one reply distinct ids."""
+
+    __slots__ = ("_next_number",)
+
+    def __init__(self) -> None:
+        self._next_number = 0
+
+    def assign(self, header: str, rule: IdRule) -> tuple[str, str | None]:
+        """The name and the id of the call that has this header."""
+        if rule == "mistral":
+            # Never the model's own: it may come after the arguments, and may repeat an earlier turn's.
+            number, id = secrets.randbits(64), ""
+            for _ in range(_MISTRAL_ID_LENGTH):
+                number, digit = divmod(number, len(_MISTRAL_ID_ALPHABET))
+                id += _MISTRAL_ID_ALPHABET[digit]
+            return header, id
+        if rule == "kimi":
+            name, number = split_kimi_header(header)
+            if name.isdecimal():
+                raise Mismatch("the header has no name")
+            number = max(number, self._next_number)
+            self._next_number = number + 1
+            return name, f"{_KIMI_PREFIX}{name}:{number}"
+        return header, None

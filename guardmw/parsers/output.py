@@ -1,0 +1,294 @@
+"""Turns what the readers find into events, and decides what a call is: a call, a draft or text."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, cast
+
+from guardmw.parsers.cursor import Cursor, Ended, Markers, Mismatch, Reading
+from guardmw.parsers.events import (
+    Arguments,
+    CallEnd,
+    CallStart,
+    Event,
+    IncompleteCall,
+    MalformedCall,
+    Measure,
+    Reasoning,
+    Text,
+)
+from guardmw.parsers.names import NAME_RUN, IdRule, Ids, is_plausible, split_kimi_header
+from guardmw.parsers.schemas import Parameters, Schemas
+from guardmw.spool import Spool
+
+# A model that goes on thinking for this long after a call did not mean it.
+_PROSE_AFTER_DRAFT = 1024
+# Each draft costs a few hundred bytes beyond its text. A block with more has run away, and stays text.
+_MAX_DRAFTS = 256
+
+
+class Call:
+    """One attempt at a call, as a body reader sees it. Until it counts, failing makes it plain text."""
+
+    __slots__ = ("_cursor", "_output", "counts", "held", "id_rule", "is_draft", "needs_declared", "opening")
+
+    def __init__(self, output: "Output", cursor: Cursor, needs_declared: bool) -> None:
+        self._output = output
+        self._cursor = cursor
+        self.needs_declared = needs_declared
+        self.id_rule: IdRule = None
+        self.counts = False
+        self.is_draft = output.thinking
+        self.opening: CallStart | None = None
+        self.held = Spool()  # arguments that came before the name, or a draft's
+
+    @property
+    def parameters(self) -> Parameters:
+        assert self.opening is not None
+        return self._output.schemas.of(self.opening.name)
+
+    def is_declared(self, name: str) -> bool:
+        return name in self._output.tools
+
+    def claim(self) -> None:
+        """The text shows itself to be a call. Without a marker, only a declared name does that."""
+        if not self.needs_declared:
+            self._count()
+
+    def read_name(self) -> Reading[str]:
+        """Read a bare name. A declared one makes the text count, even if the reply ends with it."""
+        try:
+            name = yield from self._cursor.take_run(NAME_RUN)
+        except Ended:
+            self._claim_if_declared(self._cursor.unread)
+            raise
+        if not name:
+            raise Mismatch("expected a name")
+        self._claim_if_declared(name)
+        return name
+
+    def _claim_if_declared(self, header: str) -> None:
+        if self.is_declared(split_kimi_header(header)[0] if self.id_rule == "kimi" else header):
+            self.claim()
+
+    def start(self, header: str) -> str:
+        """Announce the call, and return its name."""
+        name, id = self._output.ids.assign(header, self.id_rule)
+        if (self.needs_declared or not is_plausible(name)) and not self.is_declared(name):
+            raise Mismatch("the name is not a tool's")
+        self._count()
+        self.opening = CallStart(name, id)
+        if not self.is_draft:
+            self._output.add(self.opening)
+            if self.held.size:
+                self.write(self.held.read())
+                self.held = Spool()
+        return name
+
+    def write(self, json_fragment: str) -> None:
+        if self.opening is None or self.is_draft:
+            self.held.write(json_fragment)
+        else:
+            self._output.write(Arguments, json_fragment)
+
+    def end(self) -> None:
+        self._output.end_call()
+
+    def _count(self) -> None:
+        self.counts = True
+        self._cursor.trial_left = None
+        self._output.drop_gap()
+
+
+class _Drafts:
+    """Calls in an open think block, kept both ways until it is known which is meant."""
+
+    __slots__ = ("as_calls", "as_text", "count", "measure", "prose_since")
+
+    def __init__(self) -> None:
+        self.as_text = Spool()
+        self.as_calls: list[Event | str] = []
+        self.measure = Measure()
+        self.count = 0
+        self.prose_since = 0
+
+
+class Output:
+    def __init__(self, cursor: Cursor, tools: Mapping[str, Any], *, split: bool, measured: bool) -> None:
+        self._cursor = cursor
+        self.tools = tools
+        self.schemas = Schemas(tools)
+        self.ids = Ids()
+        self.split = split
+        self._measured = measured
+        self._nothing = Measure()
+        self._events: list[Event] = []
+        self._kind: Callable[[str], Event] = Text
+        self._pieces: list[str] = []
+        self.prose_kind: type[Text | Reasoning] = Text
+        self.thinking = False
+        self.gap = ""  # after a call: framing if another call follows, and prose otherwise
+        self._call: Call | None = None
+        self._drafts: _Drafts | None = None
+        self._flooded = False
+
+    def write(self, kind: Callable[[str], Event], text: str) -> None:
+        if text:
+            if kind is not self._kind:
+                self._join()
+                self._kind = kind
+            self._pieces.append(text)
+
+    def add(self, event: Event) -> None:
+        self._join()
+        self._events.append(event)
+
+    def take_events(self) -> list[Event]:
+        self._join()
+        events, self._events = self._events, []
+        return events
+
+    def _join(self) -> None:
+        if self._pieces:
+            self._events.append(self._kind("".join(self._pieces)))
+            self._pieces.clear()
+
+    @property
+    def holds_nothing(self) -> bool:
+        """Whether a shortcut may make events without coming through here."""
+        call = self._call
+        if call is not None:
+            return call.opening is not None and not call.is_draft
+        return self._drafts is None and not self.gap
+
+    @property
+    def measure(self) -> Measure:
+        current = self._cursor.tape.measure if self._call and self._call.counts else self._nothing
+        return current if self._drafts is None else _together(self._drafts, current)
+
+    # Prose
+
+    def read_prose(self, until: Markers) -> Reading[str]:
+        """Pass text on up to a marker, and show it."""
+        kind, search = self.prose_kind, until.search
+
+        def shortcut(token: str) -> list[Event] | None:
+            return None if search(token) else [kind(token)]
+
+        while not (marker := self._cursor.copy_until(until, self.prose)):
+            yield shortcut
+        return marker
+
+    def prose(self, text: str) -> None:
+        if not text:
+            return
+        text, self.gap = self.gap + text, ""
+        drafts = self._drafts
+        if drafts is None:
+            self.write(self.prose_kind, text)
+            return
+        drafts.as_text.write(text)
+        last = drafts.as_calls[-1]
+        drafts.as_calls[-1:] = [last + text] if isinstance(last, str) else [last, text]
+        drafts.prose_since += len(text)
+        if drafts.prose_since > _PROSE_AFTER_DRAFT:
+            self._release_drafts()
+
+    def framing(self, text: str) -> None:
+        """Text that belongs to the calls around it, and is dropped unless they were drafts."""
+        if self._drafts is not None:
+            self._drafts.as_text.write(text)
+        elif self._flooded:
+            self.prose(text)
+
+    def drop_gap(self) -> None:
+        gap, self.gap = self.gap, ""
+        self.framing(gap)
+
+    def set_thinking(self, thinking: bool, marker: str = "") -> None:
+        self._release_drafts()
+        gap, self.gap = self.gap, ""
+        self.prose(gap if self.split else gap + marker)
+        self.thinking, self._flooded = thinking, False
+        self.prose_kind = Reasoning if thinking and self.split else Text
+
+    def _release_drafts(self) -> None:
+        if self._drafts is not None:
+            self.write(self.prose_kind, self._drafts.as_text.read())
+            self._drafts = None
+
+    # Calls
+
+    def begin_call(self, *, needs_declared: bool = False) -> Call:
+        self._cursor.start_trial()
+        self._call = Call(self, self._cursor, needs_declared)
+        return self._call
+
+    def _stop_call(self) -> tuple[Call | None, Spool, list[Event]]:
+        """The call, its text, and the report of its measure if one is wanted."""
+        call, self._call = self._call, None
+        report = [cast(Event, self._cursor.tape.measure)] if self._measured else []
+        return call, self._cursor.stop_recording(), report
+
+    def end_call(self) -> None:
+        measure = self._cursor.tape.measure
+        call, text, report = self._stop_call()
+        assert call is not None and call.opening is not None
+        if not call.is_draft:
+            self._join()
+            self._events += [*report, CallEnd()]
+            return
+        if self._drafts is not None and self._drafts.count == _MAX_DRAFTS:
+            self._release_drafts()
+            self._flooded = True
+        if self._flooded:
+            self.prose(text.read())
+            return
+        drafts = self._drafts = self._drafts or _Drafts()
+        drafts.measure = _together(drafts, measure)
+        drafts.as_text.write(text.read())
+        drafts.as_calls += [call.opening, Arguments(call.held.read()), *report, CallEnd()]
+        drafts.count += 1
+        drafts.prose_since = 0
+
+    def fail_call(self, cause: str) -> None:
+        call, text, report = self._stop_call()
+        if call is not None and call.counts and not call.is_draft:
+            self._join()
+            self._events += [*report, MalformedCall(text.read(), cause)]
+        else:
+            self.prose(text.read())
+
+    def drop_call(self) -> None:
+        """What was read since `begin_call` is only framing."""
+        self._stop_call()
+
+    def finish(self) -> None:
+        """Settle all that is held, at the end of the reply."""
+        cursor = self._cursor
+        unread, cursor.at = cursor.unread, len(cursor.text)
+        if self._call is None:
+            self.prose(unread)
+        elif not self._call.counts or (self._call.is_draft and (cursor.cut or self._flooded)):
+            self.fail_call("")
+        self.drop_gap()
+        if cursor.cut:
+            self._release_drafts()
+        elif self._drafts is not None:
+            for event in self._drafts.as_calls:
+                self.add(self.prose_kind(event) if isinstance(event, str) else event)
+            self._drafts = None
+        call, text, report = self._stop_call()
+        if call is not None:
+            if call.is_draft and call.opening is not None:
+                self.add(call.opening)
+            self._join()
+            self._events += [*report, IncompleteCall(text.read())]
+
+
+def _together(drafts: _Drafts, call: Measure) -> Measure:
+    """Drafts are held together, so it is their sum that a cap has to bound."""
+    earlier = drafts.measure
+    return Measure(
+        drafts.as_text.size + call.size,
+        max(earlier.depth, call.depth),
+        max(earlier.whitespace, call.whitespace),
+    )

@@ -1,0 +1,113 @@
+"""The spelling of Python's strings and numbers."""
+
+import re
+import unicodedata
+from collections.abc import Callable
+from json.encoder import encode_basestring
+
+from guardmw.parsers.cursor import Mismatch
+from guardmw.parsers.scanner import run_of
+
+# String content that is the same in JSON, without and with the `r` prefix.
+SAME_IN_JSON = {
+    quote: run_of(rf'[^{quote}"\\\x00-\x1f]*+(?>(?:\\["\\bfnrt][^{quote}"\\\x00-\x1f]*+){{0,256}})')
+    for quote in "'\""
+}
+SAME_IN_JSON_RAW = run_of(r"""[^'"\\\x00-\x1f]*+""")
+
+_HEX = "[0-9a-fA-F]"
+_ESCAPE = re.compile(
+    rf"\\(?:([0-7]{{1,3}})|x({_HEX}{{2}})|u{_HEX}{{4}}|U({_HEX}{{8}})|N\{{([\w -]{{1,99}}+)\}}|([^xuUN]))"
+)
+_ESCAPE_SO_FAR = re.compile(
+    rf"\\(?:[0-7]{{0,2}}|x{_HEX}?|u{_HEX}{{0,3}}|U{_HEX}{{0,7}}|N|N\{{[\w -]{{0,99}}+)\Z"
+)
+_SIMPLE_ESCAPES = dict(zip("'\"\\abfnrtv", "'\"\\\a\b\f\n\r\t\v", strict=True)) | {"\n": ""}
+
+_DECIMAL = re.compile(r"([+-]?+)([0-9]*+)(?>\.([0-9]*+)|)(?>([eE][+-]?+[0-9]++)|)")
+_OTHER_BASE = re.compile(r"[+-]?+0(?:[xX][0-9a-fA-F]{1,400}+|[oO][0-7]{1,400}+|[bB][01]{1,400}+)")
+
+
+def escaped(text: str) -> str:
+    """Text as it stands inside a JSON string."""
+    return encode_basestring(text)[1:-1]
+
+
+def read_escape(text: str, at: int, *, raw: bool) -> tuple[str, int]:
+    """The JSON for the escape at `at`, and where it ends. That is `at` if more text is needed."""
+    if raw:
+        return (escaped(text[at : at + 2]), at + 2) if at + 1 < len(text) else ("", at)
+    if _ESCAPE_SO_FAR.match(text, at):
+        return "", at
+    found = _ESCAPE.match(text, at)
+    if found is None:
+        raise Mismatch("expected a valid escape")
+    octal, byte, wide, name, letter = found.groups()
+    try:
+        if letter:
+            meaning = _SIMPLE_ESCAPES.get(letter, found[0])
+        elif name:
+            meaning = unicodedata.lookup(name)
+        elif octal or byte or wide:
+            meaning = chr(int(octal, 8) if octal else int(byte or wide, 16))
+        else:
+            return found[0], found.end()
+    except (KeyError, ValueError, OverflowError):
+        raise Mismatch("an escape names no character") from None
+    # A surrogate stays an escape, so that the text can be encoded.
+    is_surrogate = "\ud800" <= meaning <= "\udfff"
+    return f"\\u{ord(meaning):04x}" if is_surrogate else escaped(meaning), found.end()
+
+
+def number_as_json(word: str) -> str | None:
+    """JSON for `+1`, `007`, `.5`, `5.`, `1_000` or `0xff`. Decimals are never converted, so lose nothing."""
+    if word.lstrip("+-").startswith("_") or word.endswith("_"):
+        return None
+    word = word.replace("_", "")
+    if _OTHER_BASE.fullmatch(word):
+        return str(int(word, 0))
+    found = _DECIMAL.fullmatch(word)
+    if found is None or not (found[2] or found[3]):
+        return None
+    sign, whole, fraction, exponent = found.groups()
+    point = "" if fraction is None else "." + (fraction or "0")
+    return sign.strip("+") + (whole.lstrip("0") or "0") + point + (exponent or "")
+
+
+class StrayQuotes:
+    """Tells the end of a string from a quote inside it, for a template that does not escape them.
+
+    Until a quote is followed by something that no argument can be, strings end as in Python. From then on
+    only the next declared parameter or the end of the call ends one, since a wrong guess is half a call.
+    """
+
+    _LOOKAHEAD = 200
+    _BLANK = r"[ \t\r\n]{0,32}+"
+    _NEXT = run_of(rf"{_BLANK}([,)])?")
+    _NEXT_PARAMETER = re.compile(rf"{_BLANK},{_BLANK}([\w$@.-]++){_BLANK}=")
+    _END_OF_CALL = re.compile(rf"{_BLANK},?+{_BLANK}\){_BLANK}(?:\]?+{_BLANK}\Z|,{_BLANK}([\w$@.:/-]++)\()")
+
+    def __init__(
+        self, closer: str, is_parameter: Callable[[str], bool], is_tool: Callable[[str], bool]
+    ) -> None:
+        self._closer = closer
+        self._is_parameter = is_parameter
+        self._is_tool = is_tool
+        self._seen = False
+
+    def ends_string(self, text: str, after: int) -> bool | None:
+        """Judge the quote just before `after`. None means that more text is needed."""
+        if not self._seen:
+            following = StrayQuotes._NEXT(text, after)
+            if following[1]:
+                return True
+            if following.end() == len(text):
+                return None
+            self._seen = True
+        ahead, closer, _ = text[after : after + self._LOOKAHEAD].partition(self._closer)
+        if not closer and len(ahead) < self._LOOKAHEAD:
+            return None
+        if parameter := self._NEXT_PARAMETER.match(ahead):
+            return self._is_parameter(parameter[1])
+        end = self._END_OF_CALL.match(ahead)
+        return end is not None and (self._is_tool(end[1]) if end[1] else bool(closer))

@@ -1,0 +1,92 @@
+"""Gives a type to a value that was written without quotes."""
+
+import math
+from json.encoder import encode_basestring
+
+from guardmw.parsers.events import Measure
+from guardmw.parsers.literals import PythonTranscoder
+from guardmw.parsers.python_text import number_as_json
+from guardmw.parsers.scanner import WHITESPACE, ValueScanner
+from guardmw.parsers.schemas import Types
+from guardmw.spool import Spool
+
+# Other spellings than JSON's are tried all at once when the value closes, so only for a short one.
+_MAX_LOOSE_CHARACTERS = 16_384
+
+_KIND_BY_LEAD = {"{": "object", "[": "array", '"': "string", "n": "null", "t": "boolean", "f": "boolean"}
+_PYTHON_WORDS = {"None": "null", "True": "true", "False": "false"}
+_LOOSE_WORDS = {"none": "null", "null": "null", "true": "true", "false": "false", "1": "true", "0": "false"}
+
+
+class RawValue:
+    """Holds a value until it closes. It is checked as JSON on the way, so that closing is quick."""
+
+    __slots__ = ("_is_json", "_measure", "_mended", "_scanner", "_text")
+
+    def __init__(self) -> None:
+        self._text = Spool()
+        self._mended: Spool | None = None  # only if a string in it has a raw control character
+        self._measure = Measure()
+        self._scanner = ValueScanner(self._measure)
+        self._is_json = True
+
+    def write(self, text: str) -> None:
+        if self._is_json:
+            scanner = self._scanner
+            json, stop = ("", 0) if scanner.done else scanner.mend(text, 0, scanner.scan(text))
+            self._is_json = stop == len(text) or (scanner.done and not text[stop:].strip(WHITESPACE))
+            if self._mended is None and len(json) > stop:
+                self._mended = Spool()
+                self._mended.write(self._text.read())
+            if self._mended is not None:
+                self._mended.write(json)
+        self._text.write(text)
+
+    def as_json(self, types: Types, *, python_words: bool) -> tuple[str, int]:
+        """The value as JSON, and its depth. `python_words` says that null is normally written `None`."""
+        text = self._text.read()
+        if text in types.strings:
+            return encode_basestring(text), 0
+        word = text.strip(WHITESPACE)
+        json = ""
+        if self._is_json and self._scanner.may_end:
+            json = self._mended.read().strip(WHITESPACE) if self._mended else word
+        elif python_words:
+            json = _PYTHON_WORDS.get(word, "")
+        kind = _kind_of(json)
+        if kind in types.kinds and kind != "string":
+            return json, self._depth(kind)
+        if "string" not in types.kinds:
+            if len(word) <= _MAX_LOOSE_CHARACTERS and (loose := _read_loosely(word, types.kinds)):
+                return loose
+            if kind:
+                return json, self._depth(kind)
+        return encode_basestring(text), 0
+
+    def _depth(self, kind: str) -> int:
+        return self._measure.depth if kind in ("object", "array") else 0
+
+
+def _kind_of(json: str) -> str:
+    """The type of valid JSON. There is none for a number that a client would read as infinite."""
+    if not json or json[0] in _KIND_BY_LEAD:
+        return _KIND_BY_LEAD.get(json[:1], "")
+    if json.lstrip("-").isdigit():
+        return "integer"
+    return "number" if math.isfinite(float(json)) else ""
+
+
+def _read_loosely(word: str, kinds: frozenset[str]) -> tuple[str, int] | None:
+    for json in (number_as_json(word) or "", _LOOSE_WORDS.get(word.lower(), "")):
+        if _kind_of(json) in kinds:
+            return json, 0
+    if word.startswith(("{", "[", "(")):
+        measure = Measure()
+        transcoder = PythonTranscoder(measure)
+        if (
+            transcoder.scan(word) == len(word)
+            and transcoder.done
+            and _kind_of(json := transcoder.take()) in kinds
+        ):
+            return json, measure.depth
+    return None

@@ -1,0 +1,155 @@
+"""What a row of the table of formats can say."""
+
+from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+from typing import TypeAlias
+
+from guardmw.parsers.cursor import Cursor, Markers, Reading, markers
+from guardmw.parsers.names import IdRule
+from guardmw.parsers.output import Call
+
+# The longest real marker, a run of PLaMo's tokens, has 70 characters.
+_MAX_MARKER_CHARACTERS = 100
+
+Spellings: TypeAlias = str | tuple[str, ...]
+
+
+def spellings(*markers: Spellings) -> tuple[str, ...]:
+    return tuple(text for one in markers for text in ((one,) if isinstance(one, str) else one) if text)
+
+
+def check_markers(**fields: object) -> None:
+    for field, value in fields.items():
+        texts = value if isinstance(value, tuple) else (value,)
+        if not all(isinstance(text, str) and len(text) <= _MAX_MARKER_CHARACTERS for text in texts):
+            raise ValueError(
+                f"{field} must be a string of up to {_MAX_MARKER_CHARACTERS} characters, or a tuple of them"
+            )
+        if any(text[:1].isspace() for text in texts):
+            raise ValueError(f"{field} must not begin with whitespace, which is allowed before any marker")
+
+
+class Body:
+    """Reads the name and the arguments of one call."""
+
+    # What the body begins with. Empty if it begins with a name.
+    leads: tuple[str, ...] = ()
+    # Whether bodies may follow one another, in a list or not, with no marker of their own.
+    chains = False
+
+    def read(self, cursor: Cursor, call: Call, closers: Markers) -> Reading[None]:
+        """Return as soon as the call is whole, leaving any closer unread. Raises `Mismatch`."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False)
+class Form:
+    """One way of writing calls: `opener (call_opener body call_closer)+ closer`.
+
+    Each marker is a string or a tuple of spellings, and whitespace may surround it. Closers may be missing.
+    """
+
+    body: Body
+    opener: Spellings = ()
+    closer: Spellings = ()
+    _: KW_ONLY
+    call_opener: Spellings = ()
+    call_closer: Spellings = ()
+    # Whether `call_opener` is plain text unless `opener` came first.
+    needs_opener: bool = False
+    # Whether the opener is common in prose, so that only a declared name makes a call.
+    needs_declared: bool = False
+    # Whether the calls must be in `[` and `]`.
+    needs_list: bool = False
+    # Characters that, first in a reply, may begin a call to a declared tool without any opener.
+    unmarked: str = ""
+    ids: IdRule = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.body, Body):
+            raise ValueError("body must be a JsonEnvelope, NameThenJson, TaggedValues or LiteralCall")
+        check_markers(
+            opener=self.opener, closer=self.closer, call_opener=self.call_opener, call_closer=self.call_closer
+        )
+        if not (self.triggers or self.unmarked):
+            raise ValueError("a form needs an opener, a call_opener or unmarked")
+        if self.needs_list and not self.lists:
+            raise ValueError("needs_list is for JSON envelopes and Python calls without a call_opener")
+        if self.ids not in (None, "mistral", "kimi"):
+            raise ValueError("ids must be None, 'mistral' or 'kimi'")
+
+    @cached_property
+    def triggers(self) -> tuple[str, ...]:
+        """The markers that begin this form in prose."""
+        return spellings(self.opener, () if self.needs_opener else self.call_opener)
+
+    @cached_property
+    def call_openers(self) -> tuple[str, ...]:
+        return spellings(self.call_opener)
+
+    @cached_property
+    def closers(self) -> Markers:
+        return markers(*spellings(self.call_closer, self.closer))
+
+    @property
+    def lists(self) -> bool:
+        return self.body.chains and not self.call_openers
+
+
+@dataclass(frozen=True, eq=False, init=False, repr=False)
+class Format:
+    """All the ways in which one family of models writes calls and reasoning."""
+
+    name: str
+    forms: tuple[Form, ...]
+    aliases: tuple[str, ...]
+    reasoning: tuple[tuple[str, str], ...]
+    answer_tags: tuple[str, ...]
+    end_of_turn: tuple[str, ...]
+
+    def __init__(
+        self,
+        name: str,
+        *forms: Form,
+        aliases: Spellings = (),
+        reasoning: Iterable[tuple[str, str]] = (("<think>", "</think>"),),
+        answer_tags: Spellings = (),
+        end_of_turn: Spellings = (),
+    ) -> None:
+        """
+        `reasoning` has the opener and closer of each kind of think block. `answer_tags` wrap the answer,
+        and are dropped when reasoning is split off. `end_of_turn` is dropped where it follows a call.
+        """
+        pairs = tuple(reasoning)
+        if not all(isinstance(form, Form) for form in forms):
+            raise ValueError("a format takes a name and then one or more Form rows")
+        if not all(isinstance(pair, tuple) and len(pair) == 2 and all(pair) for pair in pairs):
+            raise ValueError("reasoning must be a list of (opener, closer) pairs")
+        check_markers(aliases=aliases, answer_tags=answer_tags, end_of_turn=end_of_turn)
+        for pair in pairs:
+            check_markers(reasoning=pair)
+        vars(self).update(
+            name=name,
+            forms=forms,
+            aliases=spellings(aliases),
+            reasoning=pairs,
+            answer_tags=spellings(answer_tags),
+            end_of_turn=spellings(end_of_turn),
+        )
+
+    def __repr__(self) -> str:
+        return f"<Format {self.name}>"
+
+    @property
+    def always_splits(self) -> bool:
+        """Whether the text is unfit to show unless it is parsed, with or without tools."""
+        return False
+
+
+class ChannelFormat(Format):
+    """A format in which the reply is a series of harmony messages. With forms, it only may be."""
+
+    @property
+    def always_splits(self) -> bool:
+        return not self.forms

@@ -1,0 +1,204 @@
+"""Which JSON types a tool's schema permits for a parameter.
+
+The schema is the client's, so it may be junk, cyclic or huge. Only local references are followed, and
+the work for one reply is bounded. What lies beyond the bound has no known type.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from itertools import chain, islice
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+# A few tens of milliseconds at worst. A real parameter takes under ten steps, once.
+_STEPS_PER_REPLY = 20_000
+_MAX_NESTING = 32
+_MAX_REFERENCE_CHARACTERS = 512
+# Schemas that may hold a tool's properties, through references and combinations.
+_MAX_PARTS = 32
+_ENUM_VALUES_PER_STEP = 8
+# Only those that look like another type are kept, and real schemas list few.
+_MAX_LISTED_STRINGS = 64
+_LOOKS_TYPED = re.compile(r"\s*+(?:[-+.0-9\[{]|(?i:true|false|null|none))")
+
+_KINDS = {
+    "null": ("null", "none"),
+    "boolean": ("boolean", "bool"),
+    "integer": ("integer", "int"),
+    "number": ("number", "float", "double"),
+    "string": ("string", "str", "text"),
+    "array": ("array", "list", "tuple"),
+    "object": ("object", "dict"),
+}
+_KIND_BY_NAME = {name: kind for kind, names in _KINDS.items() for name in names}
+_KIND_BY_CLASS: dict[type, str] = {
+    type(None): "null",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
+}
+
+
+class Types(NamedTuple):
+    kinds: frozenset[str]
+    # Strings that the schema lists, and that stay strings even if they look like another permitted type.
+    strings: frozenset[str] = frozenset()
+
+
+STRING = Types(frozenset({"string"}))
+NOT_STRING = Types(frozenset(_KINDS) - STRING.kinds)
+
+
+def _types_of(kinds: set[str], strings: frozenset[str] = frozenset()) -> Types | None:
+    return Types(frozenset(kinds | {"integer"} if "number" in kinds else kinds), strings) if kinds else None
+
+
+def _either(branches: list[Types | None]) -> Types | None:
+    if not any(branches):
+        return None
+    known = [branch or STRING for branch in branches]
+    return Types(frozenset().union(*(types.kinds for types in known)), _strings_in(known))
+
+
+def _strings_in(known: list[Types]) -> frozenset[str]:
+    return frozenset(islice(chain.from_iterable(types.strings for types in known), _MAX_LISTED_STRINGS))
+
+
+def _all(constraints: list[Types | None]) -> Types | None:
+    known = [constraint for constraint in constraints if constraint]
+    if len(known) < 2:
+        return known[0] if known else None
+    kinds = frozenset.intersection(*(t.kinds for t in known))
+    # Nothing can satisfy a contradiction, so take it for the list of choices that was probably meant.
+    return Types(kinds, _strings_in(known)) if kinds else _either([*known])
+
+
+class _Budget:
+    __slots__ = ("steps",)
+
+    def __init__(self) -> None:
+        self.steps = _STEPS_PER_REPLY
+
+    def spend(self, steps: int = 1) -> bool:
+        affordable = steps <= self.steps
+        if affordable:
+            self.steps -= steps
+        return affordable
+
+    def items(self, value: Any) -> list[Any]:
+        return value if isinstance(value, list) and self.spend(len(value)) else []
+
+
+class Parameters:
+    """The parameters of one tool."""
+
+    def __init__(self, root: Any, budget: _Budget) -> None:
+        self._root = root
+        self._budget = budget
+        self._known: dict[int, Types | None] = {}
+        self._parts = list(self._parts_of(root, set()))
+
+    def declares(self, key: str) -> bool:
+        return bool(self._schemas_of(key))
+
+    @property
+    def declares_any(self) -> bool:
+        return any(part.get("properties") for part in self._parts)
+
+    def types(self, key: str) -> Types | None:
+        """None if the schema does not say."""
+        schemas = self._schemas_of(key) or [part.get("additionalProperties") for part in self._parts]
+        found: list[Types | None] = [types for schema in schemas if (types := self._types(schema, 0))]
+        return found[0] if len(found) == 1 else _either(found)
+
+    def _schemas_of(self, key: str) -> list[Any]:
+        tables = (part.get("properties") for part in self._parts)
+        return [table[key] for table in tables if isinstance(table, dict) and key in table]
+
+    def _parts_of(self, schema: Any, seen: set[int]) -> Iterator[dict[Any, Any]]:
+        if isinstance(schema, dict) and id(schema) not in seen and len(seen) < _MAX_PARTS:
+            seen.add(id(schema))
+            yield schema
+            yield from self._parts_of(self._resolve(schema.get("$ref")), seen)
+            for keyword in ("allOf", "anyOf", "oneOf"):
+                for part in self._budget.items(schema.get(keyword)):
+                    yield from self._parts_of(part, seen)
+
+    def _resolve(self, reference: Any) -> Any:
+        if not isinstance(reference, str) or len(reference) > _MAX_REFERENCE_CHARACTERS:
+            return None
+        anchor, *steps = unquote(reference).split("/")
+        target = self._root if anchor == "#" and self._budget.spend(len(steps)) else None
+        for step in steps:
+            if isinstance(target, dict):
+                target = target.get(step.replace("~1", "/").replace("~0", "~"))
+            elif isinstance(target, list) and step.isdecimal() and int(step) < len(target):
+                target = target[int(step)]
+            else:
+                return None
+        return target
+
+    def _types(self, schema: Any, nesting: int) -> Types | None:
+        if not isinstance(schema, dict):
+            return None
+        if id(schema) not in self._known:
+            if nesting > _MAX_NESTING or not self._budget.spend():
+                return None
+            # A cycle back to here adds nothing.
+            self._known[id(schema)] = Types(frozenset())
+            types = self._work_out(schema, nesting + 1)
+            self._known[id(schema)] = types if types and types.kinds else None
+        return self._known[id(schema)]
+
+    def _work_out(self, schema: dict[Any, Any], nesting: int) -> Types | None:
+        def of_each(keyword: str) -> list[Types | None]:
+            return [self._types(part, nesting) for part in self._budget.items(schema.get(keyword))]
+
+        types = _all(
+            [
+                self._named(schema.get("type")),
+                self._listed([schema["const"]] if "const" in schema else schema.get("enum")),
+                self._types(self._resolve(schema.get("$ref")), nesting),
+                _either(of_each("anyOf")),
+                _either(of_each("oneOf")),
+                *of_each("allOf"),
+            ]
+        ) or _types_of(
+            {kind for key, kind in (("properties", "object"), ("items", "array")) if key in schema}
+        )
+        if types and schema.get("nullable") is True:
+            return Types(types.kinds | {"null"}, types.strings)
+        return types
+
+    def _named(self, names: Any) -> Types | None:
+        names = [names] if isinstance(names, str) else self._budget.items(names)
+        lowered = {name[:16].lower() for name in names if isinstance(name, str)}
+        return _types_of({_KIND_BY_NAME[name] for name in lowered if name in _KIND_BY_NAME})
+
+    def _listed(self, values: Any) -> Types | None:
+        if not isinstance(values, list) or not self._budget.spend(len(values) // _ENUM_VALUES_PER_STEP):
+            return None
+        kinds = {_KIND_BY_CLASS[type(value)] for value in values if type(value) in _KIND_BY_CLASS}
+        strings = (value for value in values if isinstance(value, str) and _LOOKS_TYPED.match(value, 0, 16))
+        return _types_of(kinds, frozenset(islice(strings, _MAX_LISTED_STRINGS)))
+
+
+class Schemas:
+    """Looks at a tool's schema only once a call needs it."""
+
+    __slots__ = ("_budget", "_by_name", "_tools")
+
+    def __init__(self, tools: Mapping[str, Any]) -> None:
+        self._tools = tools
+        self._budget = _Budget()
+        self._by_name: dict[str, Parameters] = {}
+
+    def of(self, name: str) -> Parameters:
+        if name not in self._tools:
+            return Parameters(None, self._budget)
+        if name not in self._by_name:
+            self._by_name[name] = Parameters(self._tools[name], self._budget)
+        return self._by_name[name]

@@ -1,0 +1,250 @@
+"""The body in which tags surround each key and each raw value."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+from json.encoder import encode_basestring
+
+from guardmw.parsers.cursor import Cursor, Ended, Markers, Mismatch, Reading, markers
+from guardmw.parsers.events import Arguments, Event
+from guardmw.parsers.json_bodies import read_json_arguments, write_no_arguments
+from guardmw.parsers.output import Call
+from guardmw.parsers.python_text import escaped
+from guardmw.parsers.raw_values import RawValue
+from guardmw.parsers.rows import Body, Spellings, check_markers, spellings
+from guardmw.parsers.scanner import Run, run_of
+from guardmw.parsers.schemas import NOT_STRING, STRING, Parameters, Types
+from guardmw.spool import utf8_size
+
+_QUOTED_RUNS = {quote: run_of(rf"[^{quote}\n]*+") for quote in "'\""}
+_ATTRIBUTE_RUN = run_of(r"[^<>\s]*+")
+_KEY_IN_TAG_RUN = run_of(r"[^<>\n]*+")
+_KEY_BETWEEN_TAGS_RUN = run_of(r"[^<]*+")
+_TYPE_ATTRIBUTES = {'string="true"': STRING, 'string="false"': NOT_STRING}
+_SELF_CLOSING = "/>"
+# Keys in which DeepSeek sometimes nests all the arguments.
+_WRAPPER_KEYS = ("arguments", "input")
+# Tokens of a held value are checked this many at a time, which is several times cheaper.
+_BATCH_TOKENS = 128
+
+
+@dataclass(frozen=True)
+class TaggedValues(Body):
+    """`NAME name_closer (key_opener KEY key_closer value_opener VALUE value_closer)*`, up to a closer.
+
+    A name or a key inside a tag may be quoted. Values are typed by the tool's schema.
+    """
+
+    key_opener: str
+    value_closer: str
+    _: KW_ONLY
+    name_closer: str = ">"
+    key_closer: str = ">"
+    value_opener: str = ""
+    # Whether one newline at each end of a value is framing.
+    trims_newlines: bool = False
+    # Markers that, like `key_opener`, end a value whose closer is missing if they begin a line.
+    ends_value: Spellings = ()
+    # Whether the template writes `True`, `False` and `None`.
+    python_words: bool = False
+    # Whether this is DSML, where a `string` attribute gives the type.
+    dsml: bool = False
+
+    def __post_init__(self) -> None:
+        check_markers(
+            key_opener=self.key_opener,
+            value_closer=self.value_closer,
+            name_closer=self.name_closer,
+            key_closer=self.key_closer,
+            value_opener=self.value_opener,
+            ends_value=self.ends_value,
+        )
+        if not (self.key_opener and self.value_closer and self.key_closer.startswith(("<", ">"))):
+            raise ValueError("key_opener and value_closer are needed, and key_closer must begin with < or >")
+
+    @cached_property
+    def _repairs(self) -> tuple[str, ...]:
+        return spellings(self.ends_value, self.key_opener) if self.ends_value else ()
+
+    @cached_property
+    def _value_ends(self) -> Markers:
+        framed = [self.value_closer] if self.trims_newlines else []
+        return markers(self.value_closer, *("\n" + marker for marker in (*framed, *self._repairs)))
+
+    def read(self, cursor: Cursor, call: Call, closers: Markers) -> Reading[None]:
+        has_body = yield from self._read_name(cursor, call, closers)
+        cursor.tape.measure.depth = 1
+        if not has_body:
+            write_no_arguments(cursor, call)
+            return
+        members = _Members(cursor, call)
+        while (yield from self._finds_key(cursor, closers, members)):
+            yield from self._read_parameter(cursor, call, members)
+        members.close()
+
+    def _read_name(self, cursor: Cursor, call: Call, closers: Markers) -> Reading[bool]:
+        """Start the call, and say whether anything may follow in it."""
+        if (yield from cursor.skip_space()) in _QUOTED_RUNS and self.name_closer == ">":
+            name = yield from _read_label(cursor, _ATTRIBUTE_RUN)
+        else:
+            name = yield from call.read_name()
+        yield from cursor.skip_space()
+        ending = yield from cursor.take(markers(self.name_closer, _SELF_CLOSING if self.dsml else ""))
+        if not ending and (
+            self.name_closer == ">"
+            or not ((yield from cursor.peek(markers(self.key_opener))) or (yield from cursor.peek(closers)))
+        ):
+            raise Mismatch("no arguments follow the name")
+        call.start(name)
+        return ending != _SELF_CLOSING
+
+    def _finds_key(self, cursor: Cursor, closers: Markers, members: "_Members") -> Reading[bool]:
+        """Pass the opener of the next key, or else find that the call is whole."""
+        try:
+            first = yield from cursor.skip_space()
+        except Ended:
+            if not cursor.cut:
+                members.close()
+                members.call.end()
+            raise
+        if (yield from cursor.take(markers(self.key_opener))):
+            return True
+        if self.dsml and first == "{" and members.is_empty:
+            yield from members.read_json_instead(closers)
+        elif not (yield from cursor.peek(closers)):
+            raise Mismatch(f"expected {self.key_opener} or the end of the call")
+        return False
+
+    def _read_parameter(self, cursor: Cursor, call: Call, members: "_Members") -> Reading[None]:
+        key, types = yield from self._read_key(cursor, members.parameters)
+        if self.trims_newlines and not (yield from cursor.peek(self._value_ends)):
+            yield from cursor.take(markers("\n"))
+        if types.kinds == STRING.kinds:
+            members.add(key, '"')
+            yield from self._stream_string(cursor, call)
+            call.write('"')
+            return
+        value = RawValue()
+        yield from self._hold(cursor, value.write)
+        json, depth = value.as_json(types, python_words=self.python_words)
+        members.add(key, json, depth, may_wrap=self.dsml and json.startswith("{"))
+
+    def _read_key(self, cursor: Cursor, parameters: Parameters) -> Reading[tuple[str, Types]]:
+        if self.value_opener:
+            key = (yield from cursor.take_run(_KEY_BETWEEN_TAGS_RUN)).strip()
+        else:
+            key = yield from _read_label(cursor, _ATTRIBUTE_RUN if self.dsml else _KEY_IN_TAG_RUN)
+        marked = None
+        if self.dsml:
+            yield from cursor.skip_space()
+            marked = _TYPE_ATTRIBUTES.get((yield from cursor.take(markers(*_TYPE_ATTRIBUTES))))
+        yield from cursor.expect(self.key_closer)
+        if self.value_opener:
+            yield from cursor.expect(self.value_opener)
+        return key, marked or parameters.types(key) or (NOT_STRING if self.dsml else STRING)
+
+    def _stream_string(self, cursor: Cursor, call: Call) -> Reading[None]:
+        search, spool, measure = self._value_ends.search, cursor.tape.text, cursor.tape.measure
+
+        def shortcut(token: str) -> list[Event] | None:
+            if search(token):
+                return None
+            spool.write(token)
+            measure.size = spool.size
+            return [Arguments(encode_basestring(token)[1:-1])]
+
+        def write(text: str) -> None:
+            call.write(escaped(text))
+
+        while not (ending := cursor.copy_until(self._value_ends, write)):
+            yield shortcut
+        self._pass_ending(cursor, ending)
+
+    def _hold(self, cursor: Cursor, write: Callable[[str], None]) -> Reading[None]:
+        search, tape, measure = self._value_ends.search, cursor.tape, cursor.tape.measure
+        batch: list[str] = []
+
+        def flush() -> None:
+            if batch:
+                text = "".join(batch)
+                batch.clear()
+                tape.write(text)
+                write(text)
+
+        def shortcut(token: str) -> list[Event] | None:
+            if search(token):
+                return None
+            batch.append(token)
+            measure.size += len(token) if token.isascii() else utf8_size(token)
+            if len(batch) == _BATCH_TOKENS or len(token) > _BATCH_TOKENS:
+                flush()
+            return []
+
+        while not (ending := cursor.copy_until(self._value_ends, write)):
+            try:
+                yield shortcut
+            except Ended:
+                flush()
+                raise
+            flush()
+        self._pass_ending(cursor, ending)
+
+    def _pass_ending(self, cursor: Cursor, ending: str) -> None:
+        """Pass the value's closer. A marker that only stood in for it is left, to be read as itself."""
+        cursor.at += len(ending) if ending.endswith(self.value_closer) else 1
+
+
+def _read_label(cursor: Cursor, bare: Run) -> Reading[str]:
+    quote = yield from cursor.skip_space()
+    if quote not in _QUOTED_RUNS:
+        return (yield from cursor.take_run(bare)).rstrip()
+    cursor.at += 1
+    label = yield from cursor.take_run(_QUOTED_RUNS[quote])
+    if not (yield from cursor.take(markers(quote))):
+        raise Mismatch("a quote is not closed")
+    return label
+
+
+class _Members:
+    """Writes the arguments object, a member at a time."""
+
+    def __init__(self, cursor: Cursor, call: Call) -> None:
+        self._cursor = cursor
+        self.call = call
+        self.parameters = call.parameters
+        self.is_empty = True
+        self._is_whole = False
+        self._wrapper: tuple[str, str, int] | None = None
+
+    def add(self, key: str, json: str, depth: int = 0, *, may_wrap: bool = False) -> None:
+        if self._wrapper is not None:
+            wrapper, self._wrapper = self._wrapper, None
+            self._write("{", *wrapper)
+        elif self.is_empty and may_wrap and self._is_wrapper(key):
+            self._wrapper, self.is_empty = (key, json, depth), False
+            return
+        self._write("{" if self.is_empty else ",", key, json, depth)
+        self.is_empty = False
+
+    def _is_wrapper(self, key: str) -> bool:
+        return key in _WRAPPER_KEYS and self.parameters.declares_any and not self.parameters.declares(key)
+
+    def _write(self, before: str, key: str, json: str, depth: int) -> None:
+        self._deepen(depth + 1)
+        self.call.write(f"{before}{encode_basestring(key)}:{json}")
+
+    def _deepen(self, depth: int) -> None:
+        measure = self._cursor.tape.measure
+        measure.depth = max(measure.depth, depth)
+
+    def read_json_instead(self, closers: Markers) -> Reading[None]:
+        yield from read_json_arguments(self._cursor, self.call, closers)
+        self._is_whole = True
+
+    def close(self) -> None:
+        if self._wrapper is not None:
+            _, json, depth = self._wrapper
+            self._deepen(depth)
+            self.call.write(json)
+        elif not self._is_whole:
+            self.call.write("{}" if self.is_empty else "}")
