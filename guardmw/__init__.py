@@ -1,0 +1,37 @@
+"""ASGI middleware that parses, bounds and safely ends the replies of a language model.
+
+These names, and those of `guardmw.testing`, are the whole public API.
+"""
+
+from guardmw.asgi.middleware import GuardMiddleware
+from guardmw.metrics import metrics_app
+from guardmw.parsers.events import (
+    Arguments,
+    CallEnd,
+    CallStart,
+    IncompleteCall,
+    MalformedCall,
+    Reasoning,
+    Text,
+)
+from guardmw.settings import Settings, SettingsError
+from guardmw.standalone import count_tokens, create_parser
+from guardmw.trips import Reason, Trip
+
+__all__ = [
+    "Arguments",
+    "CallEnd",
+    "CallStart",
+    "GuardMiddleware",
+    "IncompleteCall",
+    "MalformedCall",
+    "Reason",
+    "Reasoning",
+    "Settings",
+    "SettingsError",
+    "Text",
+    "Trip",
+    "count_tokens",
+    "create_parser",
+    "metrics_app",
+]

@@ -29,3 +29,11 @@ class Spool:
 
     def read(self) -> str:
         return b"".join([*self._blocks, self._tail]).decode("utf-8", "surrogatepass")
+
+    def head(self, size: int) -> str:
+        """About the first `size` bytes, less a character that they would split."""
+        pieces = [*self._blocks[: size // _BLOCK_BYTES + 1], bytes(self._tail)]
+        return b"".join(pieces)[:size].decode(errors="ignore")
+
+    def clear(self) -> None:
+        self._blocks, self._tail, self.size = [], bytearray(), 0

@@ -115,3 +115,13 @@ def breach_from(reason: Reason, error: BaseException) -> Breach:
     """Describe an exception, keeping its message apart since that may quote the model's text."""
     stack = "".join(format_tb(error.__traceback__)) + type(error).__name__
     return Breach(reason, traceback=stack, error_message=str(error)[:1024])
+
+
+@dataclass(frozen=True)
+class Remark:
+    """Something for the log that is not a trip."""
+
+    event: str
+    tool: str | None
+    detail: str
+    size: int | None = None

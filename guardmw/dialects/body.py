@@ -87,7 +87,7 @@ class Body:
         """The objects in an array."""
         if self.is_array(name):
             for item in _decode_items(self._raw(name)):
-                if memoryview(item)[:1] == b"{":
+                if memoryview(item)[0] == ord("{"):
                     yield Body(item, members)
 
     def values(self, name: str) -> Iterator[Any]:

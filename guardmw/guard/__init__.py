@@ -1,0 +1,1 @@
+"""Limits, holding and tool policy, on parts that no longer belong to any dialect. Nothing here does I/O."""

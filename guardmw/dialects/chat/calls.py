@@ -78,7 +78,8 @@ class Calls:
             call.id = call_id
             self._by_id[call_id] = call
             self._keep(call_id)
-        if name and name != call.name:  # a repeat is not a second fragment
+        # A name may come in pieces, but only before the arguments, and a repeat is not a piece.
+        if name and name != call.name and not (call.name and call.origin.has_arguments):
             call.name += name
             self._keep(name)
         _merge(call.origin.unsent, extras)

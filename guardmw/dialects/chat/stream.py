@@ -91,7 +91,7 @@ class ChatStream(ChoiceStream):
                 return []
             deltas.append({})
         deltas[0] = {**opening, **unread, **deltas[0]}
-        choices = [{"index": index, "delta": delta, "finish_reason": None} for delta in deltas]
+        choices: list[JSON] = [{"index": index, "delta": delta, "finish_reason": None} for delta in deltas]
         choices[-1] = {**choice, **choices[-1], "finish_reason": reason}
         return choices
 

@@ -1,0 +1,114 @@
+"""One choice of a reply: its text, its reasoning and its calls."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from guardmw.guard.holding import HeldCall, Holding
+from guardmw.guard.jobs import SLICE, Steps
+from guardmw.guard.raw import BuiltInCalls, RawCalls
+from guardmw.guard.runaways import TokenBudget, Watch
+from guardmw.guard.structured import StructuredCalls
+from guardmw.parts import Content, Fragment, Thought
+
+# Takes one token. True: forward its frame. False: drop it. None: give the guard the whole part after all.
+TokenTaker = Callable[[str], bool | None]
+
+
+class Choice:
+    def __init__(self, holding: Holding, raw: RawCalls | None, budget: TokenBudget | None) -> None:
+        self._new_watch = partial(Watch, holding.limits, budget)
+        self._content = self._new_watch()
+        self._thought = self._new_watch()
+        self._begun = False  # a token taker has already done the first half of the next part
+        self.holding = holding
+        self.raw = raw
+        self.structured = StructuredCalls(holding)
+        self.incomplete = False  # it ended inside something that counts as a call
+
+    @property
+    def held(self) -> int:
+        return self.holding.held + (self.raw.held if self.raw else 0)
+
+    def _slices(self, text: str, watch: Watch) -> Iterator[str]:
+        if self._begun:
+            self._begun = False
+            yield text
+            return
+        start = 0
+        while piece := text[start : start + watch.slice_size()]:
+            watch.feed(piece)
+            yield piece
+            start += len(piece)
+
+    def take_text(self, part: Content | Thought) -> Steps:
+        is_content = isinstance(part, Content)
+        for piece in self._slices(part.text, self._content if is_content else self._thought):
+            if is_content and self.raw:
+                yield from self.raw.feed(piece)
+            else:
+                self.holding.outputs.append(type(part)(part.choice, piece))
+            if len(part.text) > SLICE:
+                yield None
+
+    def take_fragment(self, part: Fragment) -> Steps:
+        held = self.structured.find(part.call, bool(part.arguments))
+        held.watch = held.watch or self._new_watch()
+        if self._begun:
+            self._begun = False
+        else:
+            for piece in self._slices(part.arguments, held.watch):
+                self.structured.add(held, piece)
+                if len(part.arguments) > SLICE:
+                    yield None
+        self.structured.note_whole(held)
+
+    def close(self, cut: bool) -> Steps:
+        self._content.close()
+        self._thought.close()
+        if raw := self.raw:
+            yield from raw.close(cut)
+            self.raw, self.incomplete = None, raw.incomplete
+        yield from self.structured.close(cut)
+
+    def token_taker(self, part: Content | Thought | Fragment) -> TokenTaker | None:
+        """A short path for more tokens like `part`, which the guard has just taken."""
+        if self.structured.lingering:
+            return None
+        if isinstance(part, Fragment):
+            held = self.structured.find(part.call, bool(part.arguments))
+            plain = held.call.name == held.cleared_name and not (held.shown or held.approved or held.withheld)
+            return self._argument_taker(held) if plain else None
+        if isinstance(part, Content) and self.raw:
+            return self._parsing_taker(self.raw) if isinstance(self.raw, BuiltInCalls) else None
+        watch = (self._content if isinstance(part, Content) else self._thought).feed
+
+        def take(text: str) -> bool:
+            watch(text)
+            return True
+
+        return take
+
+    def _parsing_taker(self, raw: BuiltInCalls) -> TokenTaker:
+        watch, parse = self._content.feed, raw.token
+
+        def take(text: str) -> bool | None:
+            watch(text)
+            if (verdict := parse(text)) is None:
+                self._begun = True
+            return verdict
+
+        return take
+
+    def _argument_taker(self, held: HeldCall) -> TokenTaker:
+        assert held.watch
+        watch, scan, call = held.watch.feed, held.scan, held.call
+
+        def take(text: str) -> bool | None:
+            watch(text)
+            scan(text)
+            if call.whole:
+                self._begun = True
+                return None
+            return False
+
+        return take

@@ -1,0 +1,207 @@
+"""Every setting, in one dataclass. The environment reader and the settings page derive from it."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from fnmatch import fnmatchcase
+from typing import Any, Self, TypeVar, cast
+
+from guardmw import logs
+from guardmw.guard import schemas
+from guardmw.settings import values
+from guardmw.settings.values import ParserSpec, Reader, count, duration, flag, one_of, size
+from guardmw.tokens import Tokenizer, TokenizerSpec, load_tokenizer
+from guardmw.trips import Reason
+
+PREFIX = "GUARDMW_"
+
+T = TypeVar("T")
+
+
+class SettingsError(ValueError):
+    """A setting is wrong. The message names the variable and what it accepts."""
+
+
+def _setting(read: Reader[T], default: str | None, doc: str) -> T:
+    return cast(T, field(default=default, metadata={"read": read, "doc": doc}))
+
+
+def variable(name: str) -> str:
+    return PREFIX + name.upper()
+
+
+def matches(name: str, pattern: str) -> bool:
+    return fnmatchcase(name.lower(), pattern.lower())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """How a middleware, or one request, is guarded.
+
+    A field takes what its variable would, or the same as a Python value, with None for `off`.
+    `Settings()` ignores the environment; `Settings.from_env()` reads it.
+    """
+
+    enabled: bool = _setting(flag, "true", "With `false`, everything passes untouched.")
+    routes: tuple[tuple[str, str], ...] = _setting(
+        values.routes, None, "Changes to the guarded paths, such as `/api/ask=chat,/inbox/messages=off`."
+    )
+    format: tuple[tuple[str, ParserSpec], ...] = _setting(
+        values.parsers_by_model,
+        "none",
+        "How the model writes calls: a format, `auto`, `package.module:Class`, or a map by model such as "
+        "`Qwen*=hermes,*llama*=llama3_json`. `none` guards only calls that the app already structured.",
+    )
+    reasoning: str = _setting(
+        one_of("keep", "split"),
+        "keep",
+        "`keep` leaves a think block in the text; `split` moves it to the dialect's reasoning field.",
+    )
+    starts_in_reasoning: bool = _setting(flag, "false", "The prompt already opened the think block.")
+    backend: str | None = _setting(
+        values.backend, None, "`vllm` rewrites requests so that vLLM, with no parser of its own, takes tools."
+    )
+    release: str = _setting(
+        one_of("call", "reply", "stream"),
+        "call",
+        "`call` sends each call once whole; `reply`, all or none at the end; `stream`, pieces as they come.",
+    )
+    ending: str = _setting(one_of("finish", "error"), "finish", "`error` makes every trip an error event.")
+    shadow: frozenset[Reason] = _setting(
+        values.reasons, "repetition", "Reasons that are only logged; `none`; or `all`, which changes nothing."
+    )
+
+    max_tool_call_bytes: tuple[tuple[str, int | None], ...] = _setting(
+        values.sizes_by_tool(2**20),
+        "1MiB",
+        "UTF-8 bytes of one call's text, not wire bytes. Prose never counts. By tool: `64KiB,write_*=4MiB`.",
+    )
+    max_tool_calls: int | None = _setting(count, "128", "Calls in one choice.")
+    max_depth: int | None = _setting(count, "128", "Nesting in a call's arguments. `{}` is 1.")
+    max_event_bytes: int | None = _setting(size, "16MiB", "One SSE event, or one reply that is not streamed.")
+    max_request_bytes: int | None = _setting(size, "64MiB", "A JSON request on a guarded route.")
+    max_held_bytes: int | None = _setting(
+        size, "256MiB", "What all replies and requests of one middleware hold. The largest holder trips."
+    )
+    max_whitespace_run: int | None = _setting(
+        count, "1024", "Whitespace characters in a row, in a call but outside its strings and raw values."
+    )
+    max_identical_calls: int | None = _setting(count, "16", "Calls in a row with one name and arguments.")
+    max_repetition_bytes: int | None = _setting(
+        size, "16KiB", "Exactly periodic text, reasoning or arguments: four or more periods of up to 1 KiB."
+    )
+
+    first_token_timeout: float | None = _setting(
+        duration, "900s", "From the request to the first token. A chunk with only a role is not one."
+    )
+    idle_timeout: float | None = _setting(
+        duration,
+        "600s",
+        "Between tokens. Pings are not progress, and waiting for the client is not idleness.",
+    )
+    total_timeout: float | None = _setting(
+        duration, "1h", "The whole reply. The only timer on an app that does not stream."
+    )
+    send_timeout: float | None = _setting(
+        duration, "120s", "One write to a client that stopped reading. The response is aborted."
+    )
+    parse_timeout: float | None = _setting(
+        duration, "1s", "One feed or schema check in a worker, not counting the wait for it or its start."
+    )
+    parse_budget: float | None = _setting(duration, "30s", "All feeds of one reply.")
+    heartbeat: float | None = _setting(duration, "15s", "Silence toward the client before a keep-alive.")
+    stop_grace: float | None = _setting(
+        duration, "10s", "From a trip to cancelling an app that still runs, background tasks included."
+    )
+
+    allow_tools: tuple[str, ...] | None = _setting(
+        values.globs, None, "Only these tools, as globs. The word `declared` stands for the request's tools."
+    )
+    deny_tools: tuple[str, ...] | None = _setting(values.globs, None, "Never these tools, even if allowed.")
+    validate_arguments: bool = _setting(
+        flag, "false", "Check each call against its tool's JSON Schema. Needs the `schema` extra."
+    )
+
+    tokenizer: TokenizerSpec | None = _setting(
+        values.tokenizer, None, "`tiktoken:NAME`, `hf:REPO`, the path of a `tokenizer.json`, or a callable."
+    )
+    max_prompt_tokens: int | None = _setting(count, "off", "The text of a request's messages and tools.")
+    max_completion_tokens: int | None = _setting(count, "off", "Text, reasoning and arguments of one reply.")
+
+    offload: str = _setting(
+        one_of("auto", "thread", "process"),
+        "auto",
+        "`auto` scans single tokens on the loop and the rest in threads. `thread` uses threads for all. "
+        "`process` is `auto` with custom parsers in processes.",
+    )
+    max_workers: int = _setting(values.workers, "4", "Threads for each kind of work, and parser processes.")
+    log_arguments: bool = _setting(flag, "false", "Let argument values and error messages into the log.")
+    metrics: bool = _setting(flag, "false", "Keep Prometheus metrics. Needs the `metrics` extra.")
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            given = getattr(self, setting.name)
+            if isinstance(given, str):
+                given = values.clean(given) or setting.default
+            try:
+                object.__setattr__(self, setting.name, setting.metadata["read"](given))
+            except ValueError as error:
+                raise SettingsError(f"{variable(setting.name)}={given!r}: {error}") from error.__cause__
+        for budget in ("max_prompt_tokens", "max_completion_tokens"):
+            if getattr(self, budget) and not self.tokenizer:
+                raise SettingsError(f"{variable(budget)} needs {variable('tokenizer')} to count with")
+        for _, parser in self.format:
+            if self.offload == "process" and isinstance(parser, type) and not _is_importable(parser):
+                raise SettingsError(
+                    f"{variable('offload')}=process needs {parser.__qualname__} at the top level of a module "
+                    "that another process can import"
+                )
+        if self.validate_arguments:
+            try:
+                schemas.require_library()
+            except ImportError as error:
+                raise SettingsError(f"{variable('validate_arguments')}: {error}") from None
+
+    @classmethod
+    def from_env(cls, **overrides: Any) -> Self:
+        """Read the `GUARDMW_` variables. A keyword wins over its variable."""
+        for name in overrides.keys() - NAMES:
+            raise SettingsError(f"there is no setting {name}{values.did_you_mean(name, NAMES)}")
+        return cls(**{**read_environment(os.environ), **overrides})
+
+
+NAMES = tuple(setting.name for setting in fields(Settings))
+
+
+def _is_importable(parser: type) -> bool:
+    return parser.__module__ != "__main__" and "<locals>" not in parser.__qualname__
+
+
+def read_environment(environment: Mapping[str, str]) -> dict[str, str]:
+    """The settings that are set, by field name. An unknown `GUARDMW_` name gets a warning."""
+    found = {}
+    for key in sorted(environment, reverse=True):  # so that the upper-case spelling wins
+        if key.upper().startswith(PREFIX):
+            name = key[len(PREFIX) :].strip().lower()
+            if name not in NAMES:
+                hint = values.did_you_mean(key.upper(), map(variable, NAMES))
+                logs.warning("guardmw.unknown_setting", detail=f"{key} is not a setting{hint}")
+            elif values.clean(environment[key]):
+                found[name] = environment[key]
+    return found
+
+
+def parser_for(settings: Settings, model: str | None) -> ParserSpec:
+    return next((parser for pattern, parser in settings.format if matches(model or "", pattern)), None)
+
+
+def tokenizer_for(settings: Settings) -> Tokenizer | None:
+    """Load the tokenizer, which blocks the first time."""
+    try:
+        return load_tokenizer(settings.tokenizer) if settings.tokenizer else None
+    except ValueError as error:
+        raise SettingsError(f"{variable('tokenizer')}: {error}") from error
+
+
+def only_watches(settings: Settings) -> bool:
+    return len(settings.shadow) == len(Reason)

@@ -1,0 +1,193 @@
+"""Readers for the values of settings.
+
+Each takes the text of a variable or a Python value, its own result included, and raises ValueError
+with what it accepts.
+"""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping
+from datetime import timedelta
+from difflib import get_close_matches
+from pkgutil import resolve_name
+from typing import Any, TypeVar
+
+from guardmw.dialects import DIALECTS
+from guardmw.parsers.formats import Format, find_format
+from guardmw.trips import FATAL, Reason
+
+T = TypeVar("T")
+Reader = Callable[[Any], T]
+ParserSpec = Format | type | None
+
+_QUANTITY = re.compile(r"(\d+(?:\.\d+)?|\.\d+)\s*([a-z]*)", re.ASCII)
+_BYTES = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
+_SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+_FLAGS = dict.fromkeys(["true", "1", "yes", "on"], True) | dict.fromkeys(["false", "0", "no", "off"], False)
+
+
+def clean(text: str) -> str:
+    """Drop the outer spaces and the quotes that shells and env files leave behind."""
+    text = text.strip()
+    while len(text) > 1 and text[0] + text[-1] in ('""', "''", "“”", "‘’") and text[0] not in text[1:-1]:
+        text = text[1:-1].strip()
+    return text
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    return "".join(f" (did you mean {match}?)" for match in get_close_matches(word, list(known), n=1))
+
+
+def _is_off(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and clean(value).lower() == "off")
+
+
+def _quantity(value: Any, units: Mapping[str, float], accepts: str, whole: bool) -> float:
+    if isinstance(value, str) and (found := _QUANTITY.fullmatch(clean(value).lower())):
+        number, unit = found.groups()
+        # Without a unit, "1.000" is more likely a thousand than one.
+        if unit in units and not (whole and "." in number and units[unit] == 1):
+            value = float(number) * units[unit]
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    if not is_number or not 0 < value < math.inf or (whole and value < 1):
+        raise ValueError(f"expected {accepts}, or off")
+    return float(value)
+
+
+def size(value: Any) -> int | None:
+    accepts = "a size above zero, such as 131072, 128KiB or 1 MB"
+    return None if _is_off(value) else int(_quantity(value, _BYTES, accepts, whole=True))
+
+
+def count(value: Any) -> int | None:
+    return None if _is_off(value) else int(_quantity(value, {"": 1}, "a whole number above zero", whole=True))
+
+
+def workers(value: Any) -> int:
+    try:
+        return int(_quantity(value, {"": 1}, "", whole=True))
+    except ValueError:
+        raise ValueError("expected a whole number above zero") from None
+
+
+def duration(value: Any) -> float | None:
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    accepts = "a time above zero, such as 30, 1.5s, 250ms, 5m or 1h"
+    return None if _is_off(value) else _quantity(value, _SECONDS, accepts, whole=False)
+
+
+def flag(value: Any) -> bool:
+    try:
+        return _FLAGS[clean(str(value)).lower()]
+    except KeyError:
+        raise ValueError("expected true or false") from None
+
+
+def one_of(*words: str) -> Reader[str]:
+    def read(value: Any) -> str:
+        if (word := clean(str(value)).lower()) not in words:
+            raise ValueError(f"expected {', '.join(words[:-1])} or {words[-1]}{did_you_mean(word, words)}")
+        return word
+
+    return read
+
+
+def backend(value: Any) -> str | None:
+    word = one_of("vllm", "none", "off")(value)
+    return word if word == "vllm" else None
+
+
+def tokenizer(value: Any) -> Any:
+    if callable(value):
+        return value
+    return None if _is_off(value) or str(value).lower() == "none" else clean(str(value))
+
+
+def _items(value: Any) -> list[Any]:
+    if isinstance(value, str):
+        return [item for item in map(clean, value.split(",")) if item]
+    if isinstance(value, Mapping):
+        return list(value.items())
+    return list(value) if isinstance(value, list | tuple | set | frozenset) else [value]
+
+
+def _rules(value: Any, read: Reader[T]) -> tuple[tuple[str, T], ...]:
+    """Read `default,glob=value,...` as pairs to try in order, so with `*` last."""
+    rules: list[tuple[str, T]] = []
+    for item in _items(value):
+        if isinstance(item, tuple) and len(item) == 2:
+            pattern, setting = item
+        elif isinstance(item, str) and "=" in item:
+            pattern, _, setting = item.rpartition("=")
+        else:
+            pattern, setting = "*", item
+        pattern = clean(str(pattern))
+        if not pattern or pattern in dict(rules):
+            raise ValueError("expected one value, or comma-separated entries that each name something else")
+        rules.append((pattern, read(setting)))
+    if not rules:
+        raise ValueError("expected a value")
+    return tuple(sorted(rules, key=lambda rule: rule[0] == "*"))
+
+
+def sizes_by_tool(default: int) -> Reader[tuple[tuple[str, int | None], ...]]:
+    def read(value: Any) -> tuple[tuple[str, int | None], ...]:
+        try:
+            rules = _rules(value, size)
+        except ValueError:
+            accepts = "a size above zero such as 131072, 128KiB or 1 MB; off; or sizes by tool"
+            raise ValueError(f"expected {accepts} such as 64KiB,write_*=4MiB") from None
+        return rules if rules[-1][0] == "*" else (*rules, ("*", default))
+
+    return read
+
+
+def _parser(value: Any) -> ParserSpec:
+    if _is_off(value) or isinstance(value, Format):
+        return value if isinstance(value, Format) else None
+    if isinstance(value, str):
+        name = clean(value)
+        if ":" not in name:
+            return None if name.lower() == "none" else find_format(name)
+        try:
+            value = resolve_name(name)
+        except Exception as error:
+            raise ValueError(f"cannot import {name}: {type(error).__name__}: {error}") from error
+    if not (isinstance(value, type) and hasattr(value, "feed") and hasattr(value, "close")):
+        raise ValueError("expected a format's name, or a parser class that has feed() and close()")
+    return value
+
+
+def parsers_by_model(value: Any) -> tuple[tuple[str, ParserSpec], ...]:
+    return _rules(value, _parser)
+
+
+def routes(value: Any) -> tuple[tuple[str, str], ...]:
+    rules = _rules(value, one_of(*DIALECTS, "off")) if value else ()
+    if not all(path.startswith("/") for path, _ in rules):
+        raise ValueError("expected entries such as /api/ask=chat, whose paths begin with a slash")
+    return rules
+
+
+def globs(value: Any) -> tuple[str, ...] | None:
+    if _is_off(value):
+        return None
+    patterns = _items(value)
+    if not all(isinstance(pattern, str) and len(pattern.split()) == 1 for pattern in patterns):
+        raise ValueError("expected tool names or globs with commas between them, such as declared,search_*")
+    return tuple(patterns)
+
+
+def reasons(value: Any) -> frozenset[Reason]:
+    words = {clean(str(item)).lower() for item in _items(value)}
+    if words == {"all"} or words == set(Reason):
+        return frozenset(Reason)
+    if words <= {"none", "off"}:
+        return frozenset()
+    allowed = [reason.value for reason in Reason if reason not in FATAL]
+    for word in sorted(words - set(allowed)):
+        if word in FATAL:
+            raise ValueError(f"{word} cannot be shadowed alone, since a reply cannot safely go on; use all")
+        raise ValueError(f"expected all, none, or any of {', '.join(allowed)}{did_you_mean(word, allowed)}")
+    return frozenset(map(Reason, words))

@@ -1,0 +1,49 @@
+"""The parsers and the token counter, for programs that have no ASGI app."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from guardmw import tokens
+from guardmw.dialects.body import Body
+from guardmw.dialects.jsonio import dumps
+from guardmw.dialects.prompts import request_texts
+from guardmw.dialects.tools import read_tools
+from guardmw.parsers.engine import FormatParser
+from guardmw.parsers.formats import find_format
+from guardmw.parts import Schemas
+from guardmw.settings import Settings
+
+
+def create_parser(
+    format: str,
+    tools: Iterable[Mapping[str, Any]] = (),
+    *,
+    reasoning: str = "keep",
+    starts_in_reasoning: bool = False,
+) -> FormatParser:
+    """A built-in parser for one reply, with `feed(text)` and `close(cut=False)`, which return events.
+
+    `tools` is a request's list of tools, in any dialect. The rest are as the settings of those names.
+    """
+    settings = Settings(reasoning=reasoning, starts_in_reasoning=starts_in_reasoning)
+    return FormatParser(
+        find_format(format),
+        Schemas(read_tools(Body(dumps({"tools": list(tools)}), ("tools",)))),
+        split_reasoning=settings.reasoning == "split",
+        starts_in_reasoning=settings.starts_in_reasoning,
+    )
+
+
+def count_tokens(
+    prompt: str | Iterable[str] | Mapping[str, Any],
+    tokenizer: tokens.TokenizerSpec,
+    *,
+    limit: int | None = None,
+) -> int:
+    """Count the tokens of a text, of several texts, or of a request body as MAX_PROMPT_TOKENS does.
+
+    `tokenizer` is as the setting of that name. It is loaded once, and `ValueError` says why if it cannot
+    be. With `limit`, counting stops early, so a result above the limit is only a lower bound.
+    """
+    texts = request_texts(prompt) if isinstance(prompt, Mapping) else prompt
+    return tokens.count_tokens(texts, tokenizer, limit=limit)
