@@ -94,12 +94,12 @@ class ServerProcess:
 
 
 @contextmanager
-def serve_command(*command, env=None, timeout=30.0):
+def serve_command(*command, env=None, port=None, timeout=30.0):
     """Run a server from the project's root, with `{port}` in its arguments filled in, until it listens.
 
     It inherits no `GUARDMW_` variable, and `env` adds to the rest.
     """
-    port = free_port()
+    port = port or free_port()
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("GUARDMW_")}
     with tempfile.TemporaryDirectory() as directory, Path(directory, "log").open("wb") as log:
         process = subprocess.Popen(

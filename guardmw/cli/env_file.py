@@ -1,0 +1,53 @@
+"""The `--env-file` option, which every command takes."""
+
+import argparse
+import io
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from guardmw.cli.errors import CommandError
+
+
+def add_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--env-file",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="FILE",
+        help="read variables from FILE; a later file wins, and the real environment wins over all",
+    )
+
+
+def load(paths: Sequence[Path]) -> dict[str, Path]:
+    """Set the variables that the environment leaves unset or empty, and return the file of each."""
+    origins: dict[str, Path] = {}
+    for path in paths:
+        for name, value in read(path).items():
+            if name in origins or not os.environ.get(name, "").strip():
+                os.environ[name] = value
+                origins[name] = path
+    return origins
+
+
+def read(path: Path) -> dict[str, str]:
+    import dotenv.parser
+
+    try:
+        data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data))  # UTF-8, -16 or -32, with or without a BOM
+    except OSError as error:
+        raise CommandError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise CommandError(f"cannot read {path}: it is not UTF-8 or UTF-16 text") from error
+
+    # dotenv skips a line that it cannot parse, and the limit on that line would silently not apply.
+    for binding in dotenv.parser.parse_stream(io.StringIO(text, newline=None)):
+        source = binding.original.string
+        if binding.error or "\0" in source or (binding.key and (binding.value is None or "=" in binding.key)):
+            line = binding.original.line + source.count("\n", 0, len(source) - len(source.lstrip()))
+            raise CommandError(f"{path}, line {line}: expected NAME=value")
+    values = dotenv.dotenv_values(stream=io.StringIO(text, newline=None))
+    return {name: value or "" for name, value in values.items()}

@@ -1,0 +1,146 @@
+"""Each example starts with the command in its docstring and serves the real SDK."""
+
+import json
+import sys
+from contextlib import contextmanager
+
+import openai
+import pytest
+
+from examples.custom_parser import ReparsingParser
+from guardmw import Arguments, CallEnd, CallStart, Text
+from guardmw.testing import Call, RunAway, ScriptedModel, Stall
+from tests.servers import free_port, serve, serve_command, wait_until
+
+TOOLS = [{"type": "function", "function": {"name": name}} for name in ("get_weather", "write_file")]
+
+
+def example(name, **env):
+    return serve_command(sys.executable, "-m", "uvicorn", f"examples.{name}:app", "--port", "{port}", env=env)
+
+
+def client_of(url):
+    return openai.OpenAI(base_url=f"{url}/v1", api_key="secret", max_retries=0, timeout=60)
+
+
+def request(prompt):
+    return {"model": "toy", "messages": [{"role": "user", "content": prompt}], "tools": TOOLS}
+
+
+def assert_calls_the_weather(url):
+    with client_of(url) as client:
+        whole = client.chat.completions.create(**request("How is the weather?"))
+        with client.chat.completions.stream(**request("How is the weather?")) as stream:
+            streamed = stream.get_final_completion()
+    for choice in (whole.choices[0], streamed.choices[0]):
+        [call] = choice.message.tool_calls
+        assert (choice.message.content, choice.finish_reason) == ("Let me look.", "tool_calls")
+        assert (call.function.name, json.loads(call.function.arguments)) == ("get_weather", {"city": "Paris"})
+
+
+def assert_trips(url, prompt, reason):
+    with client_of(url) as client:
+        chunks = list(client.chat.completions.create(**request(prompt), stream=True))
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "Counting."
+    assert not any(chunk.choices[0].delta.tool_calls for chunk in chunks)
+    assert (chunks[-1].choices[0].finish_reason, chunks[-1].guardmw["reason"]) == ("length", reason)
+
+
+def test_the_fastapi_server():
+    with example("fastapi_server") as server:
+        assert_calls_the_weather(server.url)
+        assert_trips(server.url, "Count forever", "tool_call_bytes")
+        assert_trips(server.url, "Now stall", "idle_timeout")
+        assert "Traceback" not in server.output()
+
+
+def test_the_starlette_server():
+    with example("starlette_server") as server:
+        assert_calls_the_weather(server.url)
+        assert_trips(server.url, "Count forever", "tool_call_bytes")
+        wait_until(lambda: "tool_call_bytes cut a call to write_file" in server.output())
+        assert "1 2 3" in server.output()
+        assert "Traceback" not in server.output()
+
+
+def test_the_guard_bounds_the_custom_parser():
+    with example("custom_parser") as server:
+        assert_trips(server.url, "Count forever", "parse_budget")
+        assert_calls_the_weather(server.url)
+
+
+@pytest.mark.parametrize("size", [1, 3, 1000])
+def test_the_custom_parser_takes_any_chunking(size):
+    call = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
+    text = f"1 < 2{call}{call} <tool"
+    parser = ReparsingParser(TOOLS)
+    events = [event for i in range(0, len(text), size) for event in parser.feed(text[i : i + size])]
+    events += parser.close()
+    assert "".join(event.text for event in events if isinstance(event, Text)) == "1 < 2 <tool"
+    assert [e for e in events if not isinstance(e, Text)] == [
+        CallStart("f"),
+        Arguments('{"a": 1}'),
+        CallEnd(),
+    ] * 2
+
+
+class TestGateway:
+    PACE = 0.02
+
+    @staticmethod
+    def script(request):
+        return {
+            "How is the weather?": ["Let me look.", Call("get_weather", {"city": "Paris"})],
+            "Count forever": [
+                "Counting.",
+                '<tool_call>{"name": "write_file", "arguments": {"text": "',
+                RunAway("123 "),
+            ],
+            "Now stall": ["Counting.", Call("write_file", '{"text": "'), Stall()],
+        }[request["messages"][-1]["content"]]
+
+    @staticmethod
+    @contextmanager
+    def gateway(model):
+        settings = {
+            "GUARDMW_FORMAT": "hermes",
+            "GUARDMW_MAX_TOOL_CALL_BYTES": "256",
+            "GUARDMW_IDLE_TIMEOUT": "2s",
+        }
+        with (
+            serve(model) as upstream,
+            example("gateway", UPSTREAM_URL=f"{upstream}/v1", **settings) as server,
+        ):
+            yield server.url
+            assert "Traceback" not in server.output()
+
+    def test_it_forwards_and_a_trip_stops_its_upstream(self):
+        model = ScriptedModel(self.script, pace=self.PACE)
+        with self.gateway(model) as url:
+            assert_calls_the_weather(url)
+            assert model.replies[-1].headers["authorization"] == "Bearer secret"
+
+            assert_trips(url, "Count forever", "tool_call_bytes")
+            assert model.replies[-1].wait().stopped
+            assert model.replies[-1].pulled < 256 / 4 + 20
+
+            assert_trips(url, "Now stall", "idle_timeout")
+            assert model.replies[-1].wait().stopped
+
+    def test_a_disconnect_while_a_call_is_held_stops_its_upstream(self):
+        model = ScriptedModel(self.script, pace=self.PACE)
+        with self.gateway(model) as url, client_of(url) as client:
+            with client.chat.completions.create(**request("Count forever"), stream=True):
+                [reply] = model.replies
+                wait_until(lambda: reply.pulled > 20)
+            pulled = reply.pulled
+            assert reply.wait().stopped
+        assert reply.pulled < pulled + 15
+
+    def test_an_unreachable_upstream_is_a_502(self):
+        with (
+            example("gateway", UPSTREAM_URL=f"http://127.0.0.1:{free_port()}/v1") as server,
+            client_of(server.url) as client,
+            pytest.raises(openai.InternalServerError, match="502"),
+        ):
+            client.chat.completions.create(**request("Hi"))
