@@ -19,8 +19,8 @@ from guardmw.parsers.scanner import ObjectScanner
 
 KIB = 1024
 SMALL = 16 * KIB
-# Quadratic growth would give 64 between 16 KiB and 1 MiB.
-MAX_GROWTH = 2.0
+# Of the cost per token. Quadratic work would give 64 by 1 MiB; a busy machine alone can give 2.
+MAX_GROWTH = 3.0
 MIN_GAIN = 1000
 ARGUMENTS = {"code": workloads.code, "rows": workloads.rows, "parameters": workloads.parameters}
 CHUNK = json.dumps(
@@ -82,23 +82,29 @@ def checked(format, workload, size):
     return text, chunks
 
 
-def per_token(format, workload, size, repeats):
-    _, chunks = checked(format, workload, size)
-    return seconds(partial(parse, format, chunks), repeats) / len(chunks) / unit()
+def cost_and_growth(format, workload, large):
+    """The sizes take turns, because a shared machine's speed drifts."""
+    sizes = [(checked(format, workload, SMALL)[1], 5), (checked(format, workload, large)[1], 1)]
+    rounds = [
+        [
+            unit(),
+            *(seconds(partial(parse, format, chunks), repeats) / len(chunks) for chunks, repeats in sizes),
+        ]
+        for _ in range(2)
+    ]
+    decoding, small_token, large_token = map(min, zip(*rounds, strict=True))
+    return small_token / decoding, large_token / small_token
 
 
 def report_formats(formats, large):
     names = ("prose", *ARGUMENTS, "near misses")
-    print(
-        f"Per token, in units of json.loads of an event, at 16 KiB (and that cost's growth by {large // KIB} KiB)"
-    )
+    print(f"Per token at 16 KiB, in units of json.loads of an event (and its growth by {large // KIB} KiB)")
     print(f"{'':16}", *(f"{name:>14}" for name in names))
     worst = 0
     for format in formats:
         cells = []
         for workload in names:
-            small = per_token(format, workload, SMALL, 5)
-            growth = per_token(format, workload, large, 1) / small
+            small, growth = cost_and_growth(format, workload, large)
             worst = max(worst, growth)
             cells.append(f"{small:.2f} (x{growth:.2f})")
         print(f"{format:16}", *(f"{cell:>14}" for cell in cells), flush=True)

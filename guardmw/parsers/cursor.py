@@ -109,20 +109,23 @@ class Cursor:
         self._recording, self.trial_left = False, None
         return text
 
+    def marker_at(self, at: int, among: Markers) -> str | None:
+        """Empty if there is none, and None if only more text can tell."""
+        found = among.match(self.text, at)
+        if found is None:
+            return "" if at < len(self.text) else None
+        return found[0] if found.end() < len(self.text) or found[0] not in among.unfinished else None
+
     def peek(self, among: Markers) -> Reading[str]:
         """The marker at the cursor, or the empty string."""
-        while True:
-            if self.at < len(self.text):
-                found = among.match(self.text, self.at)
-                if found is None:
-                    return ""
-                if found.end() < len(self.text) or found[0] not in among.unfinished:
-                    return found[0]
+        while (marker := self.marker_at(self.at, among)) is None:
             yield None
+        return marker
 
     def take(self, among: Markers) -> Reading[str]:
         """Pass the marker at the cursor, if there is one."""
-        marker = yield from self.peek(among)
+        while (marker := self.marker_at(self.at, among)) is None:
+            yield None
         self.at += len(marker)
         return marker
 
@@ -163,6 +166,4 @@ class Cursor:
         start, self.at = self.at, found.start() if found else len(self.text)
         if self.at > start:
             write(self.text[start : self.at])
-        if found and (found.end() < len(self.text) or found[0] not in among.unfinished):
-            return found[0]
-        return ""
+        return (found and self.marker_at(self.at, among)) or ""

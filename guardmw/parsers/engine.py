@@ -9,9 +9,12 @@ from guardmw.parsers.events import Event, Measure, Text
 from guardmw.parsers.loop import Reply
 from guardmw.parsers.output import Output
 from guardmw.parsers.rows import Format
+from guardmw.spool import utf8_size
 
 # Short enough that a trial which begins in a slice cannot run out in it.
 _SLICE_CHARACTERS = TRIAL_CHARACTERS // 2
+# Tokens go on the tape this many at a time, which is several times cheaper.
+_BATCH_TOKENS = 64
 
 _ONLY_REASONING = Format("none")
 _ONLY_PROSE = Format("none", reasoning=())
@@ -21,10 +24,6 @@ def _no_shortcut(token: str) -> None:
     return None
 
 
-def _as_text(token: str) -> list[Event]:
-    return [Text(token)]
-
-
 class FormatParser:
     """Parses the text of one choice. Any chunking gives the same events, once like neighbours are joined.
 
@@ -32,7 +31,7 @@ class FormatParser:
     only reasoning is handled. With `measured`, a call's `Measure` comes just before its last event.
     """
 
-    __slots__ = ("_closed", "_cursor", "_output", "_reader", "_shortcut", "measure")
+    __slots__ = ("_closed", "_cursor", "_output", "_reader", "_shortcut", "_untaped", "measure")
 
     def __init__(
         self,
@@ -51,17 +50,31 @@ class FormatParser:
         reply = Reply(format, self._cursor, self._output, calls=calls)
         self._reader = reply.read(starts_in_reasoning=starts_in_reasoning)
         self._shortcut: Shortcut = next(self._reader) or _no_shortcut
+        self._untaped: list[str] | None = None  # in a call, the last tokens that took the shortcut
         self._closed = False
         self.measure: Measure = self._output.measure  # of the current call; zero if there is none
 
     def feed(self, text: str, /) -> list[Event]:
-        if 0 < len(text) <= _SLICE_CHARACTERS and (events := self._shortcut(text)) is not None:
-            return events
-        return self._read(text) if text else []
+        size = len(text)
+        if not 0 < size <= _SLICE_CHARACTERS or (events := self._shortcut(text)) is None:
+            return self._read(text) if text else []
+        untaped = self._untaped
+        if untaped is not None:
+            self.measure.size += size if text.isascii() else utf8_size(text)
+            untaped.append(text)
+            if len(untaped) == _BATCH_TOKENS:
+                self._tape_tokens()
+        return events
+
+    def _tape_tokens(self) -> None:
+        if self._untaped:
+            self._cursor.tape.write("".join(self._untaped))
+            self._untaped.clear()
 
     def _read(self, text: str) -> list[Event]:
         if self._closed:
-            return _as_text(text)
+            return [Text(text)]
+        self._tape_tokens()
         cursor, output = self._cursor, self._output
         start, shortcut = 0, None
         while start < len(text):
@@ -74,6 +87,7 @@ class FormatParser:
             start = end
         is_clear = cursor.at == len(cursor.text) and output.holds_nothing
         self._shortcut = shortcut if shortcut and is_clear else _no_shortcut
+        self._untaped = [] if output.in_call else None
         self.measure = output.measure
         return output.take_events()
 
@@ -82,6 +96,7 @@ class FormatParser:
         if self._closed:
             return []
         self._closed, self._shortcut, self._cursor.cut = True, _no_shortcut, cut
+        self._tape_tokens()
         with suppress(Ended):
             self._reader.throw(Ended())
         self._output.finish()

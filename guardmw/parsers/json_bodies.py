@@ -28,23 +28,21 @@ _WHOLE_ESCAPES = run_of(
 
 def _read_json(cursor: Cursor, write: _Write, *, is_arguments: bool = False) -> Reading[None]:
     """Pass one JSON value. Only the arguments themselves count toward depth and have a shortcut."""
-    tape = cursor.tape
-    scanner = ValueScanner(tape.measure, measures_depth=is_arguments)
-    scan, spool, measure = scanner.scan, tape.text, tape.measure
-    scanned: int | None = None
+    scanner = ValueScanner(cursor.tape.measure, measures_depth=is_arguments)
+    scanned: int | None = None  # how far the shortcut got in a token that it then declined
 
     def shortcut(token: str) -> list[Event] | None:
         nonlocal scanned
-        stop = scan(token)
+        if scanner.in_string and '"' not in token and "\\" not in token and token.isprintable():
+            return [Arguments(token)]
+        stop = scanner.scan(token)
         if stop < len(token) or scanner.done:
             scanned = stop
             return None
-        spool.write(token)
-        measure.size = spool.size
         return [Arguments(token)]
 
     while True:
-        stop = scan(cursor.text, cursor.at) if scanned is None else scanned
+        stop = scanner.scan(cursor.text, cursor.at) if scanned is None else scanned
         scanned = None
         piece, cursor.at = scanner.mend(cursor.text, cursor.at, stop)
         write(piece)

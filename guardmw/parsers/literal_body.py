@@ -2,36 +2,37 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from json.encoder import encode_basestring
 
 from guardmw.parsers.cursor import Cursor, Markers, Mismatch, Reading, markers
 from guardmw.parsers.events import Arguments, Event
-from guardmw.parsers.literals import PythonTranscoder, Transcoder, VerbatimTranscoder
+from guardmw.parsers.literals import PythonTranscoder, VerbatimTranscoder
 from guardmw.parsers.output import Call
 from guardmw.parsers.python_text import StrayQuotes
 from guardmw.parsers.rows import Body, Spellings, check_markers, spellings
+from guardmw.parsers.transcoder import Transcoder
 
 
 def read_literal(
     cursor: Cursor, transcoder: Transcoder, write: Callable[[str], None], *, is_arguments: bool
 ) -> Reading[None]:
-    scan, take, spool, measure = transcoder.scan, transcoder.take, cursor.tape.text, cursor.tape.measure
-    scanned: int | None = None
+    scanned: int | None = None  # how far the shortcut got in a token that it then declined
 
     def shortcut(token: str) -> list[Event] | None:
         nonlocal scanned
-        stop = scan(token, 0)
+        if (lead := transcoder.end_lead) and lead not in token and "\\" not in token:
+            return [Arguments(encode_basestring(token)[1:-1])]
+        stop = transcoder.scan(token)
         if stop < len(token) or transcoder.done:
             scanned = stop
             return None
-        spool.write(token)
-        measure.size = spool.size
-        json = take()
+        json = transcoder.take()
         return [Arguments(json)] if json else []
 
     while True:
-        cursor.at = scan(cursor.text, cursor.at) if scanned is None else scanned
+        cursor.at = transcoder.scan(cursor.text, cursor.at) if scanned is None else scanned
         scanned = None
-        write(take())
+        write(transcoder.take())
         if transcoder.fault:
             raise Mismatch(transcoder.fault)
         if transcoder.done:

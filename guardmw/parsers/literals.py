@@ -1,4 +1,4 @@
-"""Rewrites Python's and Gemma's literals as JSON, piece by piece. Nothing is evaluated."""
+"""The strings and bare words of Python's and Gemma's literals. Nothing is evaluated."""
 
 import re
 from json.encoder import encode_basestring
@@ -13,12 +13,8 @@ from guardmw.parsers.python_text import (
     number_as_json,
     read_escape,
 )
-from guardmw.parsers.scanner import NUMBER, SPACE_RUN, WHITESPACE, run_of
-
-# Of a number or a bare key. Python's own limit on digits is 4,300.
-_MAX_WORD_CHARACTERS = 8192
-# Until its first item ends, `{` may open a set and `(` a plain value. A longer item rules those out.
-_MAX_UNDECIDED_CHARACTERS = 1024
+from guardmw.parsers.scanner import NUMBER, WHITESPACE, run_of
+from guardmw.parsers.transcoder import KEY, KEYWORDS, Transcoder
 
 _CONSTANTS = {
     "True": "true",
@@ -29,176 +25,6 @@ _CONSTANTS = {
     "null": "null",
 }
 _is_json_number = re.compile(NUMBER).fullmatch
-
-# What is expected next.
-_VALUE, _ITEM, _KEY, _COLON, _COMMA = range(5)
-_EXPECTED = ("a literal", "a literal", "a key", "a value for the key", "a comma or a closing bracket")
-# What is open. A group is a parenthesis that has had no comma yet. Keywords are a call's `a=1`.
-_LIST, _GROUP, _TUPLE, _SET, _DICT, _KEYWORDS = range(6)
-_OPENED_BY = {"[": _LIST, "(": _GROUP, "{": _DICT}
-_CLOSED_BY = "]))}})"
-
-
-class Transcoder:
-    """The brackets, commas and keys of one literal. Subclasses know the strings and the bare words."""
-
-    _assignment = ":"
-    _brackets = "[{"
-    _has_sets = False
-
-    def __init__(self, measure: Measure, *, is_arguments: bool, measures_depth: bool = True) -> None:
-        self._measure = measure
-        self._is_arguments = is_arguments  # if so, a leading `(` opens keywords, and `{` never a set
-        self._measures_depth = measures_depth
-        self._json: list[str] = []
-        self._undecided = -1  # the index in `_json` of a bracket that may yet change
-        self._open = bytearray()
-        self._expected = _VALUE
-        self._comma = ""  # written only once an item follows, since a trailing one is allowed
-        self._spaces = 0
-        self._word = ""
-        self._word_run = SPACE_RUN
-        self._quote = ""  # what ends the open string
-        self._last_quote = ""  # of a string that has ended, but that the next may continue
-        self._key_as_item = ""  # the JSON of a bare key, should it turn out to be in a set
-        self.done = False
-        self.fault = ""
-
-    def take(self) -> str:
-        """The JSON that is ready."""
-        pieces = self._json
-        if self._undecided >= 0 and self._is_undecided():
-            self._json, pieces = pieces[self._undecided :], pieces[: self._undecided]
-            self._undecided = 0
-        else:
-            self._json, self._undecided = [], -1
-        return "".join(pieces)
-
-    def _is_undecided(self) -> bool:
-        first_item = "".join(self._json[self._undecided :])
-        return self._undecided >= 0 and len(first_item) <= _MAX_UNDECIDED_CHARACTERS
-
-    def scan(self, text: str, at: int = 0) -> int:
-        """Advance until `done`, a `fault`, or something that only more text can settle. Say where."""
-        end = len(text)
-        try:
-            while at < end:
-                if self._quote:
-                    stop = self._read_string(text, at)
-                elif self._word:
-                    stop = min(self._word_run(text, at).end(), at + _MAX_WORD_CHARACTERS - len(self._word))
-                    self._word += text[at:stop]
-                    at = stop
-                    if at < end:
-                        self._end_word(text[at])
-                    continue
-                elif text[at] in WHITESPACE:
-                    at += 1
-                    self._spaces += 1
-                    if self._spaces > self._measure.whitespace:
-                        self._measure.whitespace = self._spaces
-                    continue
-                else:
-                    stop = self._read_symbol(text, at)
-                    self._spaces = 0
-                    if self.done:
-                        return stop
-                if stop == at:
-                    break
-                at = stop
-        except Mismatch as mismatch:
-            self.fault = str(mismatch)
-        return at
-
-    def _read_symbol(self, text: str, at: int) -> int:
-        symbol, expected, open = text[at], self._expected, self._open
-        if self._last_quote:
-            if symbol in "'\"":
-                return self._begin_scalar(text, at)
-            self._last_quote = ""
-            self._json.append('"')
-        if expected <= _KEY and symbol not in ",)]}":
-            if expected != _KEY and (symbol in self._brackets or (symbol == "(" and not open)):
-                self._open_bracket(symbol)
-                return at + 1
-            return self._begin_scalar(text, at)
-        if not open:
-            self.done = expected == _COMMA
-            if self.done:
-                return at
-        elif expected == _COLON:
-            if symbol == (self._assignment if open[-1] == _KEYWORDS else ":"):
-                self._json.append(":")
-                self._expected, self._undecided, self._key_as_item = _VALUE, -1, ""
-                return at + 1
-            if symbol in ",}" and self._is_undecided():
-                self._become_set()
-                return self._read_symbol(text, at)
-        elif symbol == "," and expected == _COMMA:
-            if open[-1] == _GROUP:
-                open[-1] = _TUPLE
-            self._comma, self._undecided = ",", -1
-            self._expected = _KEY if open[-1] >= _DICT else _ITEM
-            return at + 1
-        elif symbol == _CLOSED_BY[open[-1]] and expected != _VALUE:
-            self._close_bracket()
-            return at + 1
-        raise Mismatch(f"expected {_EXPECTED[expected]}")
-
-    def _open_bracket(self, symbol: str) -> None:
-        outermost = self._is_arguments and not self._open
-        kind = _KEYWORDS if outermost and symbol == "(" else _OPENED_BY[symbol]
-        may_change = self._has_sets and kind != _LIST and not outermost
-        self._json += (self._comma, "{" if kind >= _DICT else "[")
-        self._comma, self._undecided = "", len(self._json) - 1 if may_change else -1
-        self._expected = _KEY if kind >= _DICT else _ITEM
-        self._open.append(kind)
-        if len(self._open) > self._measure.depth and self._measures_depth:
-            self._measure.depth = len(self._open)
-
-    def _close_bracket(self) -> None:
-        kind = self._open.pop()
-        if kind != _GROUP or self._expected == _ITEM:
-            self._json.append("}" if kind >= _DICT else "]")
-        elif self._is_undecided():
-            self._json[self._undecided] = ""
-        else:
-            raise Mismatch("only a short scalar may stand alone in parentheses")
-        self._comma, self._undecided, self._expected = "", -1, _COMMA
-        self.done = not self._open
-
-    def _become_set(self) -> None:
-        self._json[self._undecided] = "["
-        if self._key_as_item:
-            self._json[-1], self._key_as_item = self._key_as_item, ""
-        self._open[-1], self._expected = _SET, _COMMA
-
-    def _write_scalar(self, json: str) -> None:
-        self._json.append(self._comma + json)
-        self._comma = ""
-        self._expected = _COLON if self._expected == _KEY else _COMMA
-
-    def _begin_word(self, text: str, at: int) -> int:
-        stop = self._word_run(text, at).end()
-        if stop == at:
-            raise Mismatch(f"expected {_EXPECTED[self._expected]}")
-        self._word = text[at:stop]
-        return stop
-
-    def _end_word(self, following: str) -> None:
-        word, self._word = self._word, ""
-        if len(word) == _MAX_WORD_CHARACTERS:
-            raise Mismatch("a number or a bare word is too long")
-        self._write_word(word, following)
-
-    def _begin_scalar(self, text: str, at: int) -> int:
-        raise NotImplementedError
-
-    def _read_string(self, text: str, at: int) -> int:
-        raise NotImplementedError
-
-    def _write_word(self, word: str, following: str) -> None:
-        raise NotImplementedError
 
 
 class PythonTranscoder(Transcoder):
@@ -220,6 +46,7 @@ class PythonTranscoder(Transcoder):
         self._word_run = self._WORD_RUN
         self._prefix = ""
         self._raw = False
+        self._escaping = False
         self._empty = False  # so far, in which case its quotes may be the first two of three
 
     def _begin_scalar(self, text: str, at: int) -> int:
@@ -238,51 +65,51 @@ class PythonTranscoder(Transcoder):
 
     def _read_string(self, text: str, at: int) -> int:
         character, quote = text[at], self._quote
-        if character == quote[0]:
-            return self._read_quote(text, at)
-        self._empty = False
-        stop = (SAME_IN_JSON_RAW if self._raw else SAME_IN_JSON[quote[0]])(text, at).end()
-        if stop > at:
-            json = text[at:stop]
-        elif character == "\\":
+        if self._escaping:
             json, stop = read_escape(text, at, raw=self._raw)
-        else:
+            self._escaping = stop == at
+        elif character == quote[0]:
+            ends = (len(quote) == 1 and not self._stray_quotes) or self._ends_string(text, at)
+            if ends is None:
+                return at
+            if ends:
+                self._quote, self._last_quote, self.end_lead = "", quote, ""
+                return at + len(quote)
             json, stop = escaped(character), at + 1
+        elif same := (SAME_IN_JSON_RAW if self._raw else SAME_IN_JSON[quote[0]])(text, at):
+            json, stop = same[0], same.end()
+        else:
+            self._escaping = character == "\\"
+            json, stop = "" if self._escaping else escaped(character), at + 1
         self._json.append(json)
+        self._empty, self.end_lead = False, "" if self._escaping else quote[0]
         return stop
 
-    def _read_quote(self, text: str, at: int) -> int:
+    def _ends_string(self, text: str, at: int) -> bool | None:
+        """Judge the quote at `at`. None means that more text is needed."""
         quote = self._quote
-        ends: bool | None = True
         if len(quote) > 1:
             ahead = text[at : at + len(quote)]
-            ends = None if ahead != quote and quote.startswith(ahead) else ahead == quote
-        elif (
-            self._stray_quotes
-            and len(self._open) == 1
-            and not (self._empty and text[at + 1 : at + 2] == quote)
+            return None if ahead != quote and quote.startswith(ahead) else ahead == quote
+        if (
+            self._stray_quotes is None
+            or len(self._open) > 1
+            or (self._empty and text.startswith(quote, at + 1))
         ):
-            ends = self._stray_quotes.ends_string(text, at + 1)
-        if ends is None:
-            return at
-        if not ends:
-            self._json.append(escaped(quote[0]))
-            self._empty = False
-            return at + 1
-        self._quote, self._last_quote = "", quote
-        return at + len(quote)
+            return True
+        return self._stray_quotes.ends_string(text, at + 1)
 
     def _write_word(self, word: str, following: str) -> None:
         if following in "'\"" and word in ("r", "R", "u", "U"):
             self._prefix = word
             return
-        if self._expected == _KEY and self._open[-1] == _KEYWORDS:
+        if self._expected == KEY and self._open[-1] == KEYWORDS:
             self._write_scalar(f'"{word}"')
             return
         json = word if _is_json_number(word) else _CONSTANTS.get(word) or number_as_json(word)
         if json is None:
             raise Mismatch("expected a literal")
-        if self._expected == _KEY:
+        if self._expected == KEY:
             self._key_as_item, json = json, f'"{json}"'
         self._write_scalar(json)
 
@@ -301,12 +128,12 @@ class VerbatimTranscoder(Transcoder):
     def _begin_scalar(self, text: str, at: int) -> int:
         found = self._delimiters.match(text, at)
         if found is None:
-            self._word_run = self._KEY_RUN if self._expected == _KEY else self._VALUE_RUN
+            self._word_run = self._KEY_RUN if self._expected == KEY else self._VALUE_RUN
             return self._begin_word(text, at)
         if found[0] != self._delimiter:
             return at
         self._write_scalar('"')
-        self._quote = self._delimiter
+        self._quote, self.end_lead = self._delimiter, self._delimiter[0]
         return found.end()
 
     def _read_string(self, text: str, at: int) -> int:
@@ -316,14 +143,14 @@ class VerbatimTranscoder(Transcoder):
         if found is None or found[0] != self._delimiter:
             return stop
         self._json.append('"')
-        self._quote = ""
+        self._quote = self.end_lead = ""
         return found.end()
 
     def _write_word(self, word: str, following: str) -> None:
         padded, word = word, word.rstrip(WHITESPACE)
         self._spaces = len(padded) - len(word)
         self._measure.whitespace = max(self._measure.whitespace, self._spaces)
-        if self._expected == _KEY:
+        if self._expected == KEY:
             self._write_scalar(encode_basestring(word))
         else:
             self._write_scalar(

@@ -1,5 +1,6 @@
 """Turns what the readers find into events, and decides what a call is: a call, a draft or text."""
 
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, cast
 
@@ -31,7 +32,8 @@ class Call:
     __slots__ = ("_cursor", "_output", "counts", "held", "id_rule", "is_draft", "needs_declared", "opening")
 
     def __init__(self, output: "Output", cursor: Cursor, needs_declared: bool) -> None:
-        self._output = output
+        # Weak, so that a dropped parser frees its text at once and not when the collector runs.
+        self._output: Output = weakref.proxy(output)
         self._cursor = cursor
         self.needs_declared = needs_declared
         self.id_rule: IdRule = None
@@ -150,6 +152,10 @@ class Output:
         if self._pieces:
             self._events.append(self._kind("".join(self._pieces)))
             self._pieces.clear()
+
+    @property
+    def in_call(self) -> bool:
+        return self._call is not None
 
     @property
     def holds_nothing(self) -> bool:

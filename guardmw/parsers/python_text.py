@@ -10,19 +10,20 @@ from guardmw.parsers.scanner import run_of
 
 # String content that is the same in JSON, without and with the `r` prefix.
 SAME_IN_JSON = {
-    quote: run_of(rf'[^{quote}"\\\x00-\x1f]*+(?>(?:\\["\\bfnrt][^{quote}"\\\x00-\x1f]*+){{0,256}})')
-    for quote in "'\""
+    quote: re.compile(rf'(?>(?:[^{quote}"\\\x00-\x1f]++|\\["\\bfnrt]){{1,256}})').match for quote in "'\""
 }
-SAME_IN_JSON_RAW = run_of(r"""[^'"\\\x00-\x1f]*+""")
+SAME_IN_JSON_RAW = re.compile(r"""[^'"\\\x00-\x1f]++""").match
 
 _HEX = "[0-9a-fA-F]"
 _ESCAPE = re.compile(
-    rf"\\(?:([0-7]{{1,3}})|x({_HEX}{{2}})|u{_HEX}{{4}}|U({_HEX}{{8}})|N\{{([\w -]{{1,99}}+)\}}|([^xuUN]))"
+    rf"(?:([0-7]{{1,3}})|x({_HEX}{{2}})|u{_HEX}{{4}}|U({_HEX}{{8}})|N\{{([\w -]{{1,99}}+)\}}|([^xuUN]))"
 )
 _ESCAPE_SO_FAR = re.compile(
-    rf"\\(?:[0-7]{{0,2}}|x{_HEX}?|u{_HEX}{{0,3}}|U{_HEX}{{0,7}}|N|N\{{[\w -]{{0,99}}+)\Z"
+    rf"(?:[0-7]{{1,2}}|x{_HEX}?|u{_HEX}{{0,3}}|U{_HEX}{{0,7}}|N|N\{{[\w -]{{0,99}}+)\Z"
 )
-_SIMPLE_ESCAPES = dict(zip("'\"\\abfnrtv", "'\"\\\a\b\f\n\r\t\v", strict=True)) | {"\n": ""}
+_SIMPLE_ESCAPES = {"'": "'", "a": "\\u0007", "v": "\\u000b", "\n": ""} | {
+    same: "\\" + same for same in '"\\bfnrt'
+}
 
 _DECIMAL = re.compile(r"([+-]?+)([0-9]*+)(?>\.([0-9]*+)|)(?>([eE][+-]?+[0-9]++)|)")
 _OTHER_BASE = re.compile(r"[+-]?+0(?:[xX][0-9a-fA-F]{1,400}+|[oO][0-7]{1,400}+|[bB][01]{1,400}+)")
@@ -34,9 +35,11 @@ def escaped(text: str) -> str:
 
 
 def read_escape(text: str, at: int, *, raw: bool) -> tuple[str, int]:
-    """The JSON for the escape at `at`, and where it ends. That is `at` if more text is needed."""
+    """The JSON for what follows a backslash, and where that ends: at `at` if more text is needed."""
     if raw:
-        return (escaped(text[at : at + 2]), at + 2) if at + 1 < len(text) else ("", at)
+        return escaped("\\" + text[at]), at + 1
+    if text[at] in _SIMPLE_ESCAPES:
+        return _SIMPLE_ESCAPES[text[at]], at + 1
     if _ESCAPE_SO_FAR.match(text, at):
         return "", at
     found = _ESCAPE.match(text, at)
@@ -45,13 +48,13 @@ def read_escape(text: str, at: int, *, raw: bool) -> tuple[str, int]:
     octal, byte, wide, name, letter = found.groups()
     try:
         if letter:
-            meaning = _SIMPLE_ESCAPES.get(letter, found[0])
+            meaning = "\\" + letter
         elif name:
             meaning = unicodedata.lookup(name)
         elif octal or byte or wide:
             meaning = chr(int(octal, 8) if octal else int(byte or wide, 16))
         else:
-            return found[0], found.end()
+            return "\\" + found[0], found.end()
     except (KeyError, ValueError, OverflowError):
         raise Mismatch("an escape names no character") from None
     # A surrogate stays an escape, so that the text can be encoded.

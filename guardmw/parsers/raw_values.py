@@ -12,6 +12,8 @@ from guardmw.spool import Spool
 
 # Other spellings than JSON's are tried all at once when the value closes, so only for a short one.
 _MAX_LOOSE_CHARACTERS = 16_384
+# Checking a long piece is several times cheaper than checking its tokens.
+_BATCH_CHARACTERS = 768
 
 _KIND_BY_LEAD = {"{": "object", "[": "array", '"': "string", "n": "null", "t": "boolean", "f": "boolean"}
 _PYTHON_WORDS = {"None": "null", "True": "true", "False": "false"}
@@ -21,9 +23,10 @@ _LOOSE_WORDS = {"none": "null", "null": "null", "true": "true", "false": "false"
 class RawValue:
     """Holds a value until it closes. It is checked as JSON on the way, so that closing is quick."""
 
-    __slots__ = ("_is_json", "_measure", "_mended", "_scanner", "_text")
+    __slots__ = ("_batch", "_is_json", "_measure", "_mended", "_scanner", "_text")
 
     def __init__(self) -> None:
+        self._batch = ""
         self._text = Spool()
         self._mended: Spool | None = None  # only if a string in it has a raw control character
         self._measure = Measure()
@@ -31,6 +34,12 @@ class RawValue:
         self._is_json = True
 
     def write(self, text: str) -> None:
+        self._batch += text
+        if len(self._batch) > _BATCH_CHARACTERS:
+            self._check_batch()
+
+    def _check_batch(self) -> None:
+        text, self._batch = self._batch, ""
         if self._is_json:
             scanner = self._scanner
             json, stop = ("", 0) if scanner.done else scanner.mend(text, 0, scanner.scan(text))
@@ -44,6 +53,7 @@ class RawValue:
 
     def as_json(self, types: Types, *, python_words: bool) -> tuple[str, int]:
         """The value as JSON, and its depth. `python_words` says that null is normally written `None`."""
+        self._check_batch()
         text = self._text.read()
         if text in types.strings:
             return encode_basestring(text), 0

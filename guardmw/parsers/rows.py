@@ -9,7 +9,7 @@ from guardmw.parsers.cursor import Cursor, Markers, Reading, markers
 from guardmw.parsers.names import IdRule
 from guardmw.parsers.output import Call
 
-# The longest real marker, a run of PLaMo's tokens, has 70 characters.
+# The longest built-in marker, a pair of PLaMo's tokens, has under 70 characters.
 _MAX_MARKER_CHARACTERS = 100
 
 Spellings: TypeAlias = str | tuple[str, ...]

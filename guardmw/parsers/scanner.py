@@ -44,6 +44,8 @@ def _flat_container(space: str) -> re.Pattern[str]:
 # In a long fragment, one match skips a whole row. It may pass spaces once one has been measured.
 _COMPACT_ROW, _SPACED_ROW = _flat_container(""), _flat_container(" ?+")
 _LONG_FRAGMENT = 32
+# Stepping through this many characters is cheaper than one match.
+_SHORT_STRING = 2
 
 _OTHER, _SPACE, _COMMA, _OPEN, _CLOSE = range(-5, 0)
 _MOVES: list[dict[str, int]] = []
@@ -113,7 +115,7 @@ class InvalidJSON(ValueError):
 class ValueScanner:
     """Follows one JSON value, and stops where it ends or goes wrong."""
 
-    __slots__ = ("_closers", "_measure", "_measures_depth", "_spaces", "_state", "done")
+    __slots__ = ("_closers", "_measure", "_measures_depth", "_spaces", "_state", "done", "in_string")
 
     def __init__(self, measure: Measure, *, measures_depth: bool = True) -> None:
         self._measure = measure
@@ -122,6 +124,8 @@ class ValueScanner:
         self._state = _VALUE
         self._spaces = 0  # at the end of the last fragment
         self.done = False
+        # While this holds, printable text without a quote or a backslash need not be scanned.
+        self.in_string = False
 
     @property
     def may_end(self) -> bool:
@@ -132,8 +136,6 @@ class ValueScanner:
         """Advance over all that is valid as it stands, and return where that ends."""
         state = self._state
         end = len(text)
-        if state == _STRING and not start and '"' not in text and "\\" not in text and text.isprintable():
-            return end
         closers = self._closers
         spaces_before, self._spaces = self._spaces, 0
         at = start
@@ -145,7 +147,8 @@ class ValueScanner:
             elif move == _OTHER:
                 if character < " " or (state != _STRING and state != _KEY_STRING):
                     break
-                at = _STRING_RUN(text, at).end() - 1
+                if end - at > _SHORT_STRING:
+                    at = _STRING_RUN(text, at).end() - 1
             elif move == _OPEN:
                 measure = self._measure
                 if len(closers) >= measure.depth and self._measures_depth:
@@ -184,6 +187,7 @@ class ValueScanner:
                 break
             at += 1
         self._state = state
+        self.in_string = state == _STRING
         if state == _AFTER_VALUE and not closers:
             self.done = True
         return at
@@ -222,6 +226,9 @@ class ObjectScanner:
 
     def feed(self, fragment: str) -> str:
         """Return the fragment, with raw control characters in strings escaped. Raises `InvalidJSON`."""
+        value = self._value
+        if value.in_string and '"' not in fragment and "\\" not in fragment and fragment.isprintable():
+            return fragment
         if not self.started:
             first = self._skip_space(fragment)
             if first == len(fragment):
@@ -234,7 +241,6 @@ class ObjectScanner:
             if self._skip_space(fragment) < len(fragment):
                 raise InvalidJSON("text follows the object")
             return fragment
-        value = self._value
         stop = value.scan(fragment)
         if stop == len(fragment):
             self.done = value.done

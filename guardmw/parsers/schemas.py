@@ -167,7 +167,11 @@ class Parameters:
                 *of_each("allOf"),
             ]
         ) or _types_of(
-            {kind for key, kind in (("properties", "object"), ("items", "array")) if key in schema}
+            {
+                kind
+                for key, kind in (("properties", "object"), ("items", "array"))
+                if isinstance(schema.get(key), dict)
+            }
         )
         if types and schema.get("nullable") is True:
             return Types(types.kinds | {"null"}, types.strings)

@@ -10,6 +10,10 @@ from guardmw.parsers.tagged_body import TaggedValues
 _THINK = ("<think>", "</think>")
 _MISTRAL_THINK = ("[THINK]", "[/THINK]")
 _GEMMA_THINK = (("<|channel>thought\n", "<channel|>"), ("<|channel>thought", "<channel|>"))
+_COHERE_THINK = ("<|START_THINKING|>", "<|END_THINKING|>")
+_APERTUS_THINK = ("<|inner_prefix|>", "<|inner_suffix|>")
+_PLAMO_THINK = ("<|plamo:begin_think:plamo|>", "<|plamo:end_think:plamo|>")
+_SEED_THINK = ("<seed:think>", "</seed:think>")
 _RESPONSE = ("<response>", "</response>")
 _CHATML_END = "<|im_end|>"
 _LLAMA_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|eom|>")
@@ -139,6 +143,8 @@ _SPACED_DSML = _dsml("｜DSML｜ ", "calls")
 _GCML = _dsml("｜GCML｜", "tool_calls")
 # Each checkpoint may add a suffix of its own to every tag. These are the published ones.
 _HUNYUAN_SUFFIXES = ("", ":opensource", ":6124c78e")
+_HUNYUAN_THINK = tuple((f"<think{suffix}>", f"</think{suffix}>") for suffix in _HUNYUAN_SUFFIXES)
+_HUNYUAN = tuple(map(_hunyuan, _HUNYUAN_SUFFIXES))
 
 # A name, then a literal that is not JSON
 
@@ -204,27 +210,27 @@ FORMATS = (
         "cohere_command4",
         _COHERE,
         aliases="cohere_command3",
-        reasoning=[("<|START_THINKING|>", "<|END_THINKING|>")],
+        reasoning=[_COHERE_THINK],
         answer_tags=("<|START_RESPONSE|>", "<|END_RESPONSE|>", "<|START_TEXT|>", "<|END_TEXT|>"),
     ),
-    Format("apertus", _APERTUS, aliases="apertus2509", reasoning=[("<|inner_prefix|>", "<|inner_suffix|>")]),
+    Format("apertus", _APERTUS, aliases="apertus2509", reasoning=[_APERTUS_THINK]),
     Format("gigachat3", _GIGACHAT3, answer_tags="<|message_sep|>", end_of_turn="</s>"),
     Format(
         "plamo3",
         _PLAMO,
-        reasoning=[(_plamo("begin_think"), _plamo("end_think"))],
+        reasoning=[_PLAMO_THINK],
         end_of_turn="<|plamo:tag|>",
     ),
     Format("deepseek_v41", _SPACED_DSML, aliases="deepseekv41", end_of_turn=_DEEPSEEK_END),
     Format("gigachat35", _GCML, end_of_turn=("<|message_sep|>", "</s>")),
-    Format("seed_oss", _SEED, reasoning=[("<seed:think>", "</seed:think>")], end_of_turn="<seed:eos>"),
+    Format("seed_oss", _SEED, reasoning=[_SEED_THINK], end_of_turn="<seed:eos>"),
     Format("mimo", replace(_QWEN, body=replace(_QWEN_VALUES, trims_newlines=False)), end_of_turn=_CHATML_END),
     Format("iquest_q1", _IQUEST),
     Format(
         "hunyuan",
-        *map(_hunyuan, _HUNYUAN_SUFFIXES),
+        *_HUNYUAN,
         aliases=("hy_v3", "hy_v4"),
-        reasoning=[(f"<think{suffix}>", f"</think{suffix}>") for suffix in _HUNYUAN_SUFFIXES],
+        reasoning=_HUNYUAN_THINK,
     ),
     Format("dots", _DOTS, _DOTS_JSON),
     Format("step3", _STEP3, end_of_turn=_DEEPSEEK_END),
@@ -237,8 +243,12 @@ FORMATS = (
         *(_QWEN, _SEED, _DOTS, _DOTS_JSON, _STEP3, _GLM, _IQUEST, _DSML, _SPACED_DSML, _GCML),
         *(_GEMMA4, _FUNCTIONGEMMA),
         *(replace(form, unmarked="") for form in (_LLAMA, *_PYTHONIC)),
-        replace(_MINIMAX, needs_opener=True),
-        reasoning=(_THINK, _MISTRAL_THINK, *_GEMMA_THINK, ("<seed:think>", "</seed:think>")),
+        *(replace(form, needs_opener=True) for form in (_MINIMAX, *_HUNYUAN)),
+        reasoning=(
+            *(_THINK, _MISTRAL_THINK, _COHERE_THINK, _APERTUS_THINK, _PLAMO_THINK, _SEED_THINK),
+            *_GEMMA_THINK,
+            *_HUNYUAN_THINK,
+        ),
         end_of_turn=(_CHATML_END, *_LLAMA_ENDS, _DEEPSEEK_END, "</s>", "[e~["),
     ),
 )

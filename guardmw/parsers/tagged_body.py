@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from json.encoder import encode_basestring
 
-from guardmw.parsers.cursor import Cursor, Ended, Markers, Mismatch, Reading, markers
+from guardmw.parsers.cursor import Cursor, Ended, Markers, Mismatch, Reading, Shortcut, markers
 from guardmw.parsers.events import Arguments, Event
 from guardmw.parsers.json_bodies import read_json_arguments, write_no_arguments
 from guardmw.parsers.output import Call
@@ -14,18 +14,16 @@ from guardmw.parsers.raw_values import RawValue
 from guardmw.parsers.rows import Body, Spellings, check_markers, spellings
 from guardmw.parsers.scanner import Run, run_of
 from guardmw.parsers.schemas import NOT_STRING, STRING, Parameters, Types
-from guardmw.spool import utf8_size
 
 _QUOTED_RUNS = {quote: run_of(rf"[^{quote}\n]*+") for quote in "'\""}
 _ATTRIBUTE_RUN = run_of(r"[^<>\s]*+")
 _KEY_IN_TAG_RUN = run_of(r"[^<>\n]*+")
 _KEY_BETWEEN_TAGS_RUN = run_of(r"[^<]*+")
+_GAP_RUN = run_of(r"\s{0,256}+")
 _TYPE_ATTRIBUTES = {'string="true"': STRING, 'string="false"': NOT_STRING}
 _SELF_CLOSING = "/>"
 # Keys in which DeepSeek sometimes nests all the arguments.
 _WRAPPER_KEYS = ("arguments", "input")
-# Tokens of a held value are checked this many at a time, which is several times cheaper.
-_BATCH_TOKENS = 128
 
 
 @dataclass(frozen=True)
@@ -79,7 +77,7 @@ class TaggedValues(Body):
             return
         members = _Members(cursor, call)
         while (yield from self._finds_key(cursor, closers, members)):
-            yield from self._read_parameter(cursor, call, members)
+            yield from self._read_parameter(cursor, closers, members)
         members.close()
 
     def _read_name(self, cursor: Cursor, call: Call, closers: Markers) -> Reading[bool]:
@@ -115,17 +113,27 @@ class TaggedValues(Body):
             raise Mismatch(f"expected {self.key_opener} or the end of the call")
         return False
 
-    def _read_parameter(self, cursor: Cursor, call: Call, members: "_Members") -> Reading[None]:
+    def _read_parameter(self, cursor: Cursor, closers: Markers, members: "_Members") -> Reading[None]:
         key, types = yield from self._read_key(cursor, members.parameters)
-        if self.trims_newlines and not (yield from cursor.peek(self._value_ends)):
-            yield from cursor.take(markers("\n"))
+        search, write = self._value_ends.search, members.call.write
         if types.kinds == STRING.kinds:
+
+            def stream(token: str) -> list[Event] | None:
+                return None if search(token) else [Arguments(encode_basestring(token)[1:-1])]
+
             members.add(key, '"')
-            yield from self._stream_string(cursor, call)
-            call.write('"')
+            yield from self._read_value(cursor, closers, lambda text: write(escaped(text)), stream)
+            write('"')
             return
         value = RawValue()
-        yield from self._hold(cursor, value.write)
+
+        def hold(token: str) -> list[Event] | None:
+            if search(token):
+                return None
+            value.write(token)
+            return []
+
+        yield from self._read_value(cursor, closers, value.write, hold)
         json, depth = value.as_json(types, python_words=self.python_words)
         members.add(key, json, depth, may_wrap=self.dsml and json.startswith("{"))
 
@@ -143,55 +151,41 @@ class TaggedValues(Body):
             yield from cursor.expect(self.value_opener)
         return key, marked or parameters.types(key) or (NOT_STRING if self.dsml else STRING)
 
-    def _stream_string(self, cursor: Cursor, call: Call) -> Reading[None]:
-        search, spool, measure = self._value_ends.search, cursor.tape.text, cursor.tape.measure
-
-        def shortcut(token: str) -> list[Event] | None:
-            if search(token):
-                return None
-            spool.write(token)
-            measure.size = spool.size
-            return [Arguments(encode_basestring(token)[1:-1])]
-
-        def write(text: str) -> None:
-            call.write(escaped(text))
-
-        while not (ending := cursor.copy_until(self._value_ends, write)):
-            yield shortcut
-        self._pass_ending(cursor, ending)
-
-    def _hold(self, cursor: Cursor, write: Callable[[str], None]) -> Reading[None]:
-        search, tape, measure = self._value_ends.search, cursor.tape, cursor.tape.measure
-        batch: list[str] = []
-
-        def flush() -> None:
-            if batch:
-                text = "".join(batch)
-                batch.clear()
-                tape.write(text)
-                write(text)
-
-        def shortcut(token: str) -> list[Event] | None:
-            if search(token):
-                return None
-            batch.append(token)
-            measure.size += len(token) if token.isascii() else utf8_size(token)
-            if len(batch) == _BATCH_TOKENS or len(token) > _BATCH_TOKENS:
-                flush()
-            return []
-
-        while not (ending := cursor.copy_until(self._value_ends, write)):
-            try:
+    def _read_value(
+        self, cursor: Cursor, closers: Markers, write: Callable[[str], None], shortcut: Shortcut
+    ) -> Reading[None]:
+        has_own_lines = (
+            self.trims_newlines
+            and not (yield from cursor.peek(self._value_ends))
+            and (yield from cursor.take(markers("\n")))
+        )
+        while True:
+            ending = cursor.copy_until(self._value_ends, write)
+            if not ending:
                 yield shortcut
-            except Ended:
-                flush()
-                raise
-            flush()
-        self._pass_ending(cursor, ending)
+            elif (
+                has_own_lines
+                and ending == self.value_closer
+                and not (yield from self._tag_follows(cursor, closers))
+            ):
+                write(ending)
+                cursor.at += len(ending)
+            else:
+                # A marker that only stood in for the closer is left, to be read as itself.
+                cursor.at += len(ending) if ending.endswith(self.value_closer) else 1
+                return
 
-    def _pass_ending(self, cursor: Cursor, ending: str) -> None:
-        """Pass the value's closer. A marker that only stood in for it is left, to be read as itself."""
-        cursor.at += len(ending) if ending.endswith(self.value_closer) else 1
+    def _tag_follows(self, cursor: Cursor, closers: Markers) -> Reading[bool]:
+        """Whether the value's closer, which is at the cursor, is followed by what follows a real one."""
+        for tags in (markers(self.key_opener), closers):
+            while True:
+                after = _GAP_RUN(cursor.text, cursor.at + len(self.value_closer)).end()
+                if (tag := cursor.marker_at(after, tags)) is not None:
+                    break
+                yield None
+            if tag:
+                return True
+        return False
 
 
 def _read_label(cursor: Cursor, bare: Run) -> Reading[str]:

@@ -1,0 +1,185 @@
+"""The structure that Python's and Gemma's literals share, rewritten as JSON piece by piece."""
+
+from guardmw.parsers.cursor import Mismatch
+from guardmw.parsers.events import Measure
+from guardmw.parsers.scanner import SPACE_RUN, WHITESPACE
+
+# Of a number or a bare key. Python's own limit on digits is 4,300.
+_MAX_WORD_CHARACTERS = 8192
+# Until its first item ends, `{` may open a set and `(` a plain value. A longer item rules those out.
+_MAX_UNDECIDED_CHARACTERS = 1024
+
+# What is expected next.
+_VALUE, _ITEM, KEY, _COLON, _COMMA = range(5)
+_EXPECTED = ("a literal", "a literal", "a key", "a value for the key", "a comma or a closing bracket")
+# What is open. A group is a parenthesis that has had no comma yet. Keywords are a call's `a=1`.
+_LIST, _GROUP, _TUPLE, _SET, _DICT, KEYWORDS = range(6)
+_OPENED_BY = {"[": _LIST, "(": _GROUP, "{": _DICT}
+_CLOSED_BY = "]))}})"
+
+
+class Transcoder:
+    """The brackets, commas and keys of one literal. Subclasses know the strings and the bare words."""
+
+    _assignment = ":"
+    _brackets = "[{"
+    _has_sets = False
+
+    def __init__(self, measure: Measure, *, is_arguments: bool, measures_depth: bool = True) -> None:
+        self._measure = measure
+        self._is_arguments = is_arguments  # if so, a leading `(` opens keywords, and `{` never a set
+        self._measures_depth = measures_depth
+        self._json: list[str] = []
+        self._undecided = -1  # the index in `_json` of a bracket that may yet change
+        self._open = bytearray()
+        self._expected = _VALUE
+        self._comma = ""  # written only once an item follows, since a trailing one is allowed
+        self._spaces = 0
+        self._word = ""
+        self._word_run = SPACE_RUN
+        self._quote = ""  # what ends the open string
+        self._last_quote = ""  # of a string that has ended, but that the next may continue
+        self._key_as_item = ""  # the JSON of a bare key, should it turn out to be in a set
+        # While this is set, text without it or a backslash is only string content, and need not be scanned.
+        self.end_lead = ""
+        self.done = False
+        self.fault = ""
+
+    def take(self) -> str:
+        """The JSON that is ready."""
+        pieces = self._json
+        if self._undecided >= 0:
+            if self._is_undecided():
+                self._json, pieces = pieces[self._undecided :], pieces[: self._undecided]
+                self._undecided, self.end_lead = 0, ""
+                return "".join(pieces)
+            self._undecided = -1
+        self._json = []
+        return "".join(pieces)
+
+    def _is_undecided(self) -> bool:
+        first_item = "".join(self._json[self._undecided :])
+        return self._undecided >= 0 and len(first_item) <= _MAX_UNDECIDED_CHARACTERS
+
+    def scan(self, text: str, at: int = 0) -> int:
+        """Advance until `done`, a `fault`, or something that only more text can settle. Say where."""
+        end = len(text)
+        try:
+            while at < end:
+                if self._quote:
+                    stop = self._read_string(text, at)
+                elif self._word:
+                    if text[at] != ",":
+                        rest = self._word_run(text, at)[0][: _MAX_WORD_CHARACTERS - len(self._word)]
+                        self._word += rest
+                        at += len(rest)
+                    if at < end:
+                        self._end_word(text[at])
+                    continue
+                elif text[at] in WHITESPACE:
+                    at += 1
+                    self._spaces += 1
+                    if self._spaces > self._measure.whitespace:
+                        self._measure.whitespace = self._spaces
+                    continue
+                else:
+                    stop = self._read_symbol(text, at)
+                    self._spaces = 0
+                    if self.done:
+                        return stop
+                if stop == at:
+                    break
+                at = stop
+        except Mismatch as mismatch:
+            self.fault = str(mismatch)
+        return at
+
+    def _read_symbol(self, text: str, at: int) -> int:
+        symbol, expected, open = text[at], self._expected, self._open
+        if self._last_quote:
+            if symbol in "'\"":
+                return self._begin_scalar(text, at)
+            self._last_quote = ""
+            self._json.append('"')
+        if expected <= KEY and symbol not in ",)]}":
+            if expected != KEY and (symbol in self._brackets or (symbol == "(" and not open)):
+                self._open_bracket(symbol)
+                return at + 1
+            return self._begin_scalar(text, at)
+        if not open:
+            self.done = expected == _COMMA
+            if self.done:
+                return at
+        elif expected == _COLON:
+            if symbol == (self._assignment if open[-1] == KEYWORDS else ":"):
+                self._json.append(":")
+                self._expected, self._undecided, self._key_as_item = _VALUE, -1, ""
+                return at + 1
+            if symbol in ",}" and self._is_undecided():
+                self._become_set()
+                return self._read_symbol(text, at)
+        elif symbol == "," and expected == _COMMA:
+            if open[-1] == _GROUP:
+                open[-1] = _TUPLE
+            self._comma, self._undecided = ",", -1
+            self._expected = KEY if open[-1] >= _DICT else _ITEM
+            return at + 1
+        elif symbol == _CLOSED_BY[open[-1]] and expected != _VALUE:
+            self._close_bracket()
+            return at + 1
+        raise Mismatch(f"expected {_EXPECTED[expected]}")
+
+    def _open_bracket(self, symbol: str) -> None:
+        outermost = self._is_arguments and not self._open
+        kind = KEYWORDS if outermost and symbol == "(" else _OPENED_BY[symbol]
+        may_change = self._has_sets and kind != _LIST and not outermost
+        self._json += (self._comma, "{" if kind >= _DICT else "[")
+        self._comma, self._undecided = "", len(self._json) - 1 if may_change else -1
+        self._expected = KEY if kind >= _DICT else _ITEM
+        self._open.append(kind)
+        if len(self._open) > self._measure.depth and self._measures_depth:
+            self._measure.depth = len(self._open)
+
+    def _close_bracket(self) -> None:
+        kind = self._open.pop()
+        if kind != _GROUP or self._expected == _ITEM:
+            self._json.append("}" if kind >= _DICT else "]")
+        elif self._is_undecided():
+            self._json[self._undecided] = ""
+        else:
+            raise Mismatch("only a short scalar may stand alone in parentheses")
+        self._comma, self._undecided, self._expected = "", -1, _COMMA
+        self.done = not self._open
+
+    def _become_set(self) -> None:
+        self._json[self._undecided] = "["
+        if self._key_as_item:
+            self._json[-1], self._key_as_item = self._key_as_item, ""
+        self._open[-1], self._expected = _SET, _COMMA
+
+    def _write_scalar(self, json: str) -> None:
+        self._json.append(self._comma + json)
+        self._comma = ""
+        self._expected = _COLON if self._expected == KEY else _COMMA
+
+    def _begin_word(self, text: str, at: int) -> int:
+        stop = self._word_run(text, at).end()
+        if stop == at:
+            raise Mismatch(f"expected {_EXPECTED[self._expected]}")
+        self._word = text[at:stop]
+        return stop
+
+    def _end_word(self, following: str) -> None:
+        word, self._word = self._word, ""
+        if len(word) == _MAX_WORD_CHARACTERS:
+            raise Mismatch("a number or a bare word is too long")
+        self._write_word(word, following)
+
+    def _begin_scalar(self, text: str, at: int) -> int:
+        raise NotImplementedError
+
+    def _read_string(self, text: str, at: int) -> int:
+        raise NotImplementedError
+
+    def _write_word(self, word: str, following: str) -> None:
+        raise NotImplementedError

@@ -1,0 +1,126 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from benchmarks.workloads import WRITERS, render
+from guardmw.parsers import formats
+from guardmw.parsers.formats import (
+    Form,
+    Format,
+    JsonEnvelope,
+    LiteralCall,
+    NameThenJson,
+    TaggedValues,
+    find_format,
+    register_format,
+)
+from guardmw.parsers.table import FORMATS, UNSUPPORTED
+from tests.parsers.reading import read
+
+PAGE = (Path(__file__).parents[2] / "docs" / "formats.md").read_text(encoding="utf-8")
+CALLS = [("tide_at", {"port": "Vik", "days": 2}), ("ring_bell", {})]
+SERVER_NAMES = {
+    "hermes": "hermes qwen3_json granite4 qwen qwen25 trinity",
+    "llama3_json": "llama3_json llama4_json llama3",
+    "mistral": "mistral",
+    "granite": "granite",
+    "phi4_mini_json": "phi4_mini_json",
+    "internlm": "internlm interns1",
+    "jamba": "jamba",
+    "xlam": "xlam",
+    "deepseek_v3": "deepseek_v3 deepseekv3",
+    "deepseek_v31": "deepseek_v31 deepseekv31",
+    "kimi_k2": "kimi_k2",
+    "harmony": "openai gpt-oss",
+    "qwen3_coder": "qwen3_coder qwen3_xml step3p5 step5 nanbeige",
+    "glm45": "glm45 poolside_v1 glm spark25",
+    "glm47": "glm47 ling3",
+    "minimax_m2": "minimax_m2 minimax-m2",
+    "deepseek_v32": "deepseek_v32 deepseekv32",
+    "deepseek_v4": "deepseek_v4 deepseekv4",
+    "pythonic": "pythonic llama4_pythonic olmo3 lfm2",
+    "gemma4": "gemma4",
+}
+UNDETECTED = {"llama3_json", "pythonic", "xlam", "phi4_mini_json", "granite-20b-fc", "gigachat3"}
+
+
+@pytest.fixture
+def registry(monkeypatch):
+    monkeypatch.setattr(formats, "_by_name", dict(formats._by_name))
+
+
+def test_the_servers_names_are_aliases():
+    pairs = [(format, name) for format, names in SERVER_NAMES.items() for name in names.split()]
+    assert len(pairs) == 45
+    for format, name in pairs:
+        assert find_format(f" {name.upper()} ").name == format
+
+
+def test_a_bad_name_is_explained():
+    with pytest.raises(ValueError, match="unknown format 'qwen3-coder'; did you mean 'qwen3_coder'"):
+        find_format("qwen3-coder")
+    with pytest.raises(ValueError, match="'kimi_k3' is not supported"):
+        find_format("kimi_k3")
+
+
+def test_only_harmony_always_splits():
+    assert [format.name for format in FORMATS if format.always_splits] == ["harmony"]
+
+
+@pytest.mark.parametrize("format", WRITERS)
+def test_auto_reads_unambiguous_markers_and_leaves_the_rest(format):
+    text = render(format, CALLS)
+    result = read("auto", text)
+    assert (result.calls, result.content) == (([], text) if format in UNDETECTED else (CALLS, ""))
+
+
+@pytest.mark.parametrize(
+    ("form", "text"),
+    [
+        (Form(JsonEnvelope("tool", "input"), "@@"), '@@{"tool": "tide_at", "input": {"days": 2}}'),
+        (Form(NameThenJson(">"), "<function=", "</function>"), '<function=tide_at>{"days": 2}</function>'),
+        (Form(TaggedValues("<p ", "</p>"), "<do ", "</do>"), "<do tide_at><p days>2</p></do>"),
+        (Form(LiteralCall(), "CALL:"), "CALL: tide_at(days=2)"),
+    ],
+)
+def test_a_row_of_ones_own(registry, form, text):
+    register_format(Format("Acme", form, aliases="acme2"))
+    assert find_format("acme") is find_format("acme2")
+    result = read("acme", "So: " + text)
+    assert (result.calls, result.content) == ([("tide_at", {"days": 2})], "So: ")
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: Format("hermes", Form(JsonEnvelope(), "@")), "is taken"),
+        (lambda: Format("none", Form(JsonEnvelope(), "@")), "is taken"),
+        (lambda: Format("a:b", Form(JsonEnvelope(), "@")), "may hold only"),
+        (lambda: Format("acme"), "at least one Form"),
+        (lambda: Format("acme", JsonEnvelope()), "Form rows"),
+        (lambda: Format("acme", reasoning=("<a>", "</a>")), "pairs"),
+        (lambda: Form("json", "@"), "body must be"),
+        (lambda: Form(JsonEnvelope()), "needs an opener"),
+        (lambda: Form(JsonEnvelope(), ["@"]), "opener must be a string"),
+        (lambda: Form(JsonEnvelope(), "@", "\n@"), "closer must not begin with whitespace"),
+        (lambda: Form(NameThenJson(), "@", needs_list=True), "needs_list"),
+        (lambda: Form(JsonEnvelope(), "@", ids="uuid"), "ids must be"),
+        (lambda: TaggedValues("<p ", ""), "value_closer"),
+    ],
+)
+def test_a_bad_row_is_explained(registry, make, message):
+    with pytest.raises(ValueError, match=message):
+        register_format(make())
+
+
+def test_the_page_lists_every_name():
+    names = {name for format in FORMATS for name in (format.name, *format.aliases)} | UNSUPPORTED
+    assert {name for name in names if f"`{name}`" not in PAGE} == set()
+
+
+def test_the_snippets_run(registry):
+    snippets = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+    assert snippets
+    for snippet in snippets:
+        exec(snippet, {})

@@ -1,0 +1,194 @@
+"""What holds for every format: random calls come back, and mutated text is accounted for."""
+
+import json
+import random
+import re
+from functools import cache
+
+import pytest
+
+from benchmarks.workloads import WRITERS, near_misses, render, tokens
+from guardmw.parsers.events import CallEnd, IncompleteCall, Measure, Reasoning, Text
+from guardmw.parsers.formats import find_format
+from guardmw.parsers.table import FORMATS
+from tests.parsers.reading import CASES, parser_for, read, read_chunks, tools_of
+
+ROUNDS = 60
+every_format = pytest.mark.parametrize("format", WRITERS)
+
+FRAGMENTS = [*"\"'\\\n\t\r\0 {}[](),:=<>|/`éя潮🌊\u2028\ud800", "true", "None", "007", "-1.5", "\\n", "word"]
+KINDS = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+# Where strings have no escapes, these cannot be told from their end.
+UNDECIDABLE = re.compile(
+    r"""</[^<>]*parameter>|</arg_value>|<\|"\|>|<escape>|(^|\n)(</function>|<parameter=)"""
+)
+QUOTING = {format for format in WRITERS if "\\n" in render(format, [("a", {"b": "\n"})])}
+
+
+@cache
+def markers_of(format):
+    sample = render(format, [("a", {"b": "c"}), ("d", {})])
+    return [token for token in tokens(sample) if len(token) > 4] + ["<think>", "</think>"]
+
+
+def random_string(rng, format):
+    pool = FRAGMENTS + markers_of(format)
+    while True:
+        text = "".join(
+            rng.choice(pool) if rng.random() < 0.9 else chr(rng.randrange(0xE000, 0x110000))
+            for _ in range(rng.randrange(8))
+        )
+        if format in QUOTING or not UNDECIDABLE.search(text):
+            # dots takes a newline at either end for framing, but does not write one.
+            return text.strip("\n") if format == "dots" else text
+
+
+def random_value(rng, format, depth):
+    def key(index):
+        bare = depth == 0 or "gemma" in format
+        return (
+            rng.choice(["name", "from", "größe", "k_"]) + str(index) if bare else random_string(rng, format)
+        )
+
+    kind = 5 if depth == 0 else rng.randrange(6 if depth < 4 else 4)
+    if kind == 5:
+        return {key(index): random_value(rng, format, depth + 1) for index in range(rng.randrange(4))}
+    if kind == 4:
+        return [random_value(rng, format, depth + 1) for _ in range(rng.randrange(4))]
+    if kind == 3:
+        return rng.choice([None, True, False, 0, -7, 10**30, 2.5, -1e-7, 1e22])
+    return random_string(rng, format)
+
+
+def random_calls(rng, format):
+    names = rng.sample(["tide_at", "log-entry", "fs.read", "a"], rng.randint(1, 3))
+    calls = [(name, random_value(rng, format, 0)) for name in names]
+    tools = {
+        name: {
+            "properties": {key: {"type": KINDS.get(type(value), "null")} for key, value in arguments.items()}
+        }
+        for name, arguments in calls
+    }
+    return calls, tools
+
+
+def random_chunks(rng, text):
+    cuts = sorted(rng.randrange(len(text) + 1) for _ in range(rng.choice([1, len(text) // 8, len(text)])))
+    return [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
+
+
+def depth_of(value):
+    items = value.values() if isinstance(value, dict) else value
+    return 1 + max(map(depth_of, items), default=0) if isinstance(value, dict | list) else 0
+
+
+def mutated(rng, format, text):
+    pool = FRAGMENTS + markers_of(format)
+    for _ in range(rng.randint(1, 4)):
+        at, other = rng.randrange(len(text) + 1), rng.randrange(len(text) + 1)
+        text = rng.choice(
+            [
+                text[:at] + rng.choice(pool) + text[at:],
+                text[:at] + text[at + rng.randint(1, 12) :],
+                text[:at] + text[other : other + 60] + text[at:],
+                text[:at],
+            ]
+        )
+    return text
+
+
+def assert_chunking_does_not_matter(rng, format, text, tools):
+    options = {name: rng.random() < 0.3 for name in ("cut", "split_reasoning", "starts_in_reasoning")}
+    result = read_chunks(format, [text], tools, **options)
+    assert read_chunks(format, text, tools, **options) == result
+    assert read_chunks(format, random_chunks(rng, text), tools, **options) == result
+    assert all(isinstance(arguments, dict) for _, arguments in result.calls)
+
+
+def test_every_format_has_a_writer():
+    assert set(WRITERS) == {format.name for format in FORMATS}
+
+
+@every_format
+def test_random_calls_come_back(format):
+    rng = random.Random(format)
+    for _ in range(ROUNDS):
+        calls, tools = random_calls(rng, format)
+        text = render(format, calls)
+        result = read_chunks(format, random_chunks(rng, text), tools)
+        assert json.dumps(result.calls) == json.dumps(calls)
+        assert result.content == ""
+        assert [measure.depth for measure in result.only(Measure)] == [depth_of(call[1]) for call in calls]
+        assert result == read_chunks(format, [text], tools)
+
+
+@every_format
+def test_mutated_text_gives_one_result_however_it_is_chunked(format):
+    rng = random.Random(format)
+    for _ in range(ROUNDS):
+        calls, tools = random_calls(rng, format)
+        text = mutated(rng, format, render(format, calls))
+        assert_chunking_does_not_matter(rng, format, text, tools)
+
+
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if len(case["text"]) < 500], ids=lambda case: case["id"]
+)
+def test_mutated_cases_give_one_result_however_they_are_chunked(case):
+    rng, format = random.Random(case["id"]), find_format(case["format"]).name
+    for _ in range(ROUNDS // 6):
+        text = mutated(rng, format, case["text"])
+        assert_chunking_does_not_matter(rng, rng.choice([format, format, "auto"]), text, tools_of(case))
+
+
+@pytest.mark.parametrize("format", [format for format in WRITERS if format != "harmony"])
+def test_no_mutated_text_disappears(format):
+    """The text is the events' texts and the finished calls, in order, with only framing between them."""
+    rng = random.Random(format)
+    closers = [*markers_of(format), "</｜DSML｜ invoke>", "</｜DSML｜ calls>", "```", *"],;"]
+    framing = rb"(?:\s|%s)*" % b"|".join(re.escape(closer.encode()) for closer in closers)
+    for _ in range(ROUNDS):
+        calls, tools = random_calls(rng, format)
+        text = mutated(rng, format, render(format, calls))
+        events = read_chunks(format, random_chunks(rng, text), tools, cut=rng.random() < 0.5).events
+        pattern = b""
+        for before, event in zip([None, *events], events, strict=False):
+            if isinstance(event, CallEnd):
+                pattern += b".{%d}" % before.size + framing
+            elif isinstance(event, Text | IncompleteCall):
+                pattern += re.escape(event.text.encode("utf-8", "surrogatepass"))
+        assert re.fullmatch(pattern, text.encode("utf-8", "surrogatepass"), re.DOTALL)
+
+
+def test_only_headers_and_terminators_disappear_from_mutated_harmony():
+    rng = random.Random(0)
+    for _ in range(ROUNDS * 10):
+        calls, tools = random_calls(rng, "harmony")
+        text = "<|channel|>analysis<|message|>§ §<|end|><|start|>assistant" + render("harmony", calls)
+        text = mutated(rng, "harmony", text + "<|start|>assistant<|channel|>final<|message|>§ §<|return|>")
+        # No header can hold this character, so each must come out as text or in a finished call.
+        text = "".join(character + "§" * (rng.random() < 0.01) for character in text)
+        result = read_chunks("harmony", random_chunks(rng, text), tools)
+        kept = result.joined(Text | Reasoning | IncompleteCall) + repr(result.raw_calls)
+        assert kept.count("§") == text.count("§")
+
+
+@every_format
+def test_the_measure_only_grows_within_a_call(format):
+    rng = random.Random(format)
+    calls, tools = random_calls(rng, format)
+    parser, last = parser_for(format, tools, measured=True), Measure()
+    for character in render(format, calls):
+        reported = [event for event in parser.feed(character) if isinstance(event, Measure)]
+        now = reported[0] if reported else parser.measure
+        assert now.size >= last.size
+        assert now.depth >= last.depth
+        assert now.whitespace >= last.whitespace
+        last = Measure() if reported else Measure(now.size, now.depth, now.whitespace)
+    assert parser.measure == Measure()
+
+
+@every_format
+def test_near_misses_are_prose(format):
+    text = near_misses(format, 1)
+    assert read(format, text).events == [Text(text)]

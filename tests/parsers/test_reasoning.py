@@ -1,0 +1,124 @@
+import pytest
+
+from guardmw.parsers.events import CallEnd, IncompleteCall, MalformedCall, Measure, Reasoning, Text
+from tests.parsers.reading import parser_for, read
+
+BELL = '<tool_call>{"name": "ring_bell", "arguments": {}}</tool_call>'
+RUNG = [("ring_bell", {})]
+either_way = pytest.mark.parametrize("split", [False, True])
+
+
+@pytest.mark.parametrize(
+    ("format", "opener", "closer"),
+    [
+        (None, "<think>", "</think>"),
+        ("hermes", "<think>", "</think>"),
+        ("mistral", "[THINK]", "[/THINK]"),
+        ("mistral", "<think>", "</think>"),
+        ("gemma4", "<|channel>thought\n", "<channel|>"),
+        ("granite", "Here is my thought process:", "Here is my response:"),
+        ("seed_oss", "<seed:think>", "</seed:think>"),
+        ("cohere_command4", "<|START_THINKING|>", "<|END_THINKING|>"),
+        ("auto", "[THINK]", "[/THINK]"),
+    ],
+)
+def test_a_think_block_is_kept_or_split(format, opener, closer):
+    text = f"{opener}Hm.{closer}Yes."
+    split = [Reasoning("Hm."), Text("Yes.")]
+    assert read(format, text).events == [Text(text)]
+    assert read(format, text, split_reasoning=True).events == split
+    assert read(format, text, split_reasoning=True, calls=False).events == split
+    for opened in (text, text.removeprefix(opener)):
+        assert read(format, opened, split_reasoning=True, starts_in_reasoning=True).events == split
+        assert read(format, opened, starts_in_reasoning=True).events == [Text(opened)]
+
+
+def test_answer_tags_go_only_when_splitting():
+    text = "<think>Hm.</think><response>Yes.</response>"
+    assert read("granite", text).content == text
+    assert read("granite", text, split_reasoning=True).content == "Yes."
+
+
+@either_way
+@pytest.mark.parametrize(
+    "thought",
+    [
+        f"Maybe {BELL}\n{BELL} or not.",
+        f"{BELL}\n",
+        BELL.replace("{}", "{oops}"),
+        '<tool_call>{"name": "ring_bell", ',
+        '<tool_call>[{"name": "a"}, {"name": "b"}, ',
+    ],
+)
+def test_a_draft_stays_thinking_when_the_block_closes(thought, split):
+    result = read("hermes", f"<think>{thought}</think>{BELL}", split_reasoning=split)
+    assert result.calls == RUNG
+    assert result.only(MalformedCall) == []
+    assert result.events[0] == (Reasoning(thought) if split else Text(f"<think>{thought}</think>"))
+
+
+@either_way
+def test_a_draft_is_a_call_if_the_reply_stops_with_the_block_open(split):
+    result = read("hermes", f"Hm.{BELL}\n{BELL} Done.", starts_in_reasoning=True, split_reasoning=split)
+    assert result.calls == RUNG * 2
+    assert result.joined(Reasoning if split else Text) == "Hm. Done."
+    assert result.only(Measure) == read("hermes", BELL * 2).only(Measure)
+
+
+@pytest.mark.parametrize("thought", [BELL, BELL + "\n", BELL[:-5], BELL + "\n" + BELL[:40]])
+def test_a_cut_draft_stays_thinking(thought):
+    assert read("hermes", "<think>" + thought, cut=True, split_reasoning=True).events == [Reasoning(thought)]
+
+
+def test_a_half_draft_at_a_normal_stop_is_incomplete():
+    result = read("hermes", "<think>" + BELL + BELL[:40])
+    assert result.calls == RUNG
+    assert result.events[-1] == IncompleteCall(BELL[:40])
+
+
+def test_a_missing_closer_is_forgiven_in_a_draft():
+    result = read("qwen3_coder", "<think><function=tide_at><parameter=days>1</parameter>")
+    assert result.calls == [("tide_at", {"days": 1})]
+
+
+def test_a_draft_is_given_up_when_thinking_goes_on():
+    assert read("hermes", f"<think>{BELL}{'.' * 1024}").calls == RUNG
+    text = f"<think>{BELL}{'.' * 1025}"
+    assert read("hermes", text).events == parser_for("hermes").feed(text) == [Text(text)]
+
+
+def test_drafts_are_measured_together():
+    parser = parser_for("hermes")
+    parser.feed("<think>" + BELL * 3 + BELL[:40])
+    assert parser.measure.size == len(BELL) * 3 + 40
+    parser.feed(BELL[40:] + "</think>")
+    assert parser.measure == Measure()
+
+
+def test_a_flood_of_drafts_stays_text():
+    text = "<think>" + (BELL + "\n") * 300
+    assert read("hermes", text).events == [Text(text)]
+    assert read("hermes", text + "</think>" + BELL).calls == RUNG
+
+
+def test_a_think_marker_in_an_argument_is_data():
+    call = '<tool_call>{"name": "a", "arguments": {"b": "<think></think>"}}</tool_call>'
+    for text in (call, "<think>" + call):
+        assert read("hermes", text, split_reasoning=True).calls == [("a", {"b": "<think></think>"})]
+
+
+@either_way
+@pytest.mark.parametrize("format", ["harmony", "auto"])
+def test_harmony_always_splits(format, split):
+    text = (
+        "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Yes.<|return|>"
+    )
+    for calls in (True, False):
+        result = read(format, text, split_reasoning=split, calls=calls)
+        assert result.events == [Reasoning("Hm."), Text("Yes.")]
+
+
+def test_without_calls_a_harmony_call_is_verbatim_text():
+    text = "<|channel|>commentary to=functions.ring_bell<|message|>{}"
+    assert CallEnd() in read("harmony", text).events
+    assert read("harmony", text + "<|call|>", calls=False).events == [Text(text)]
