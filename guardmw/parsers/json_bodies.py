@@ -22,7 +22,8 @@ _MAX_QUOTED_NAME = 2 + 12 * MAX_NAME_CHARACTERS
 _HARMLESS_KEYS = ("type", "id", "tool_call_id")
 # String content up to an escape, or a surrogate pair of them, that is not yet whole.
 _WHOLE_ESCAPES = run_of(
-    r'(?>(?:[^"\\]++|\\[^u]|\\u[dD][89abAB]..\\u....|\\u(?![dD][89abAB])....|\\u....(?=[^\\]|\\[^u]))*)'
+    r'(?>(?:[^"\\]++|\\[^u]|\\u(?![dD][89abAB])....'
+    r"|\\u....\\u[dD][c-fC-F]..|\\u....(?=[^\\]|\\[^u]|\\u(?![dD][c-fC-F])..))*)"
 )
 
 

@@ -81,7 +81,8 @@ class PythonTranscoder(Transcoder):
         else:
             self._escaping = character == "\\"
             json, stop = "" if self._escaping else escaped(character), at + 1
-        self._json.append(json)
+        if json:  # or a run of continued lines could grow the list without bound
+            self._json.append(json)
         self._empty, self.end_lead = False, "" if self._escaping else quote[0]
         return stop
 

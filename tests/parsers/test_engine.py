@@ -181,6 +181,23 @@ def test_extreme_values(format):
     assert result.only(Measure)[0].whitespace <= 1
 
 
+def test_quoted_arguments_keep_surrogate_pairs_together():
+    value = "\ud83d🌊\ud83d\n\ud83d"
+    envelope = json.dumps({"name": "a", "arguments": f'{{"b": "{value}"}}'})
+    assert read("hermes", "<tool_call>" + envelope).calls == [("a", {"b": value})]
+
+
+def test_continued_lines_in_a_first_key_take_no_memory():
+    parser = parser_for("pythonic")
+    parser.feed("[tide_at(port={'")
+    tracemalloc.start()
+    try:
+        parser.feed("\\\n" * 10_000)
+        assert tracemalloc.get_traced_memory()[0] < 2 * parser.measure.size
+    finally:
+        tracemalloc.stop()
+
+
 def test_mistral_ids_are_nine_alphanumerics_and_distinct():
     text = "[TOOL_CALLS]a[CALL_ID]p0Rt5xY2z[ARGS]{}" * 50 + '[TOOL_CALLS][{"name": "a"}]'
     ids = {event.id for event in parser_for("mistral").feed(text) if isinstance(event, CallStart)}
