@@ -19,9 +19,10 @@ from guardmw import GuardMiddleware
 @asynccontextmanager
 async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, httpx2.AsyncClient]]:
     # By default httpx2 allows 100 connections and 5 s of silence. Both are too few for model streams.
+    # Connections are not reused, since llama.cpp closes them unannounced.
     async with httpx2.AsyncClient(
         base_url=os.environ.get("UPSTREAM_URL", "http://127.0.0.1:8080/v1"),
-        limits=httpx2.Limits(max_connections=None),
+        limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0),
         timeout=httpx2.Timeout(None, connect=10),
     ) as client:
         yield {"client": client}

@@ -37,7 +37,10 @@ RUNAWAY = (Call("write", '{"text": "'), RunAway(Arguments("123 ")))
 
 @contextmanager
 def sidecar(app, prefix=""):
-    with serve(app, lifespan="off") as upstream, serve(create_app(upstream + prefix)) as url:
+    with (
+        serve(app, lifespan="off", proxy_headers=False) as upstream,
+        serve(create_app(upstream + prefix)) as url,
+    ):
         yield url
 
 
@@ -122,9 +125,12 @@ class TestForwarding:
         kept = [["authorization", "Bearer k"], ["cookie", "a=1; b"], ["x-tag", "1"], ["x-tag", "2"]]
         dropped = [("connection", "X-Hop"), ("x-hop", "1"), ("te", "trailers"), ("proxy-authorization", "p")]
         replaced = [("accept-encoding", "br"), ("x-forwarded-for", "client.test")]
-        host, *rest = json.loads(send_raw(echo_url, "GET", "/", kept + dropped + replaced)[1])["headers"]
+        host, *rest, connection = json.loads(send_raw(echo_url, "GET", "/", kept + dropped + replaced)[1])[
+            "headers"
+        ]
         assert re.fullmatch(r"127\.0\.0\.1:\d+", host[1])
         assert rest[:-1] == [*kept, ["accept-encoding", "identity"]]
+        assert connection == ["connection", "close"]
         assert rest[-1][1].startswith("client.test, ")
 
     @pytest.mark.parametrize("chunked", [False, True])
@@ -200,6 +206,13 @@ class TestForwarding:
 
         with sidecar(StreamingResponse(chunks())) as url, pytest.raises(httpx2.RemoteProtocolError):
             httpx2.get(f"{url}/v1/files/1/content")
+
+    def test_no_request_goes_out_on_a_connection_that_the_upstream_may_have_closed(self):
+        async def app(scope, receive, send):
+            await JSONResponse(scope["client"][1])(scope, receive, send)
+
+        with sidecar(app) as url, httpx2.Client() as client:
+            assert len({client.post(url).json() for _ in range(3)}) == 3
 
     def test_there_is_no_ceiling_on_connections(self):
         model = ScriptedModel(Stall())

@@ -17,8 +17,6 @@ from guardmw.dialects.routes import Routes
 RawHeaders = list[tuple[bytes, bytes]]
 
 CONNECT_TIMEOUT = 10.0
-# Model servers close an idle connection after 2 to 5 s, and a POST that races with that cannot be retried.
-REUSE_CONNECTIONS_FOR = 1.0
 MAX_HEADER_BYTES = 64 * 1024
 
 HOP_BY_HOP = frozenset(
@@ -39,7 +37,9 @@ class Proxy:
 
     async def __aenter__(self) -> Self:
         self.session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=REUSE_CONNECTIONS_FOR),
+            # llama.cpp closes a connection after each stream without saying so. A POST that reused one
+            # would sometimes fail, and is not safe to retry.
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
             timeout=aiohttp.ClientTimeout(
                 total=None, sock_connect=CONNECT_TIMEOUT
             ),  # the guard times the rest
