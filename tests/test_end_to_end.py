@@ -38,7 +38,7 @@ TRIPS = {
     "idle_timeout": ({"idle_timeout": 0.3}, [OPENING, Stall()], 20),
     "total_timeout": ({"total_timeout": 0.3}, ENDLESS, 0.3 / PACE),
     "parse_timeout": ({"parse_timeout": "0.001ms", "offload": "thread"}, ENDLESS, 2),
-    "parse_budget": ({"parse_budget": "0.2ms"}, ENDLESS, 200),
+    "parse_budget": ({"parse_budget": "0.2ms"}, [Call("rm", '{"a": "'), RunAway(Arguments("abcd"))], 200),
 }
 A_FEW = 15
 

@@ -1,0 +1,51 @@
+# Every target sets up what it needs, in a virtual environment of its own.
+PYTHON ?= python3
+BIN = .venv/bin
+
+.PHONY: demo test lint bench bench-peers soak fuzz test-oldest test-install test-model test-ray
+
+define install
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --upgrade 'pip>=25.1'
+	$(@D)/bin/python -m pip install --quiet $(1)
+	touch $@
+endef
+
+.venv/ready: pyproject.toml
+	$(call install,--editable '.[all]' --group dev)
+
+.venv-demo/ready: pyproject.toml
+	$(call install,--editable '.[server]')
+
+demo: .venv-demo/ready
+	.venv-demo/bin/guardmw demo
+
+test: .venv/ready
+	$(BIN)/pytest --numprocesses 2
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# The rest run outside CI.
+
+bench: .venv/ready
+	$(BIN)/python -m benchmarks
+
+soak: .venv/ready
+	$(BIN)/python -m benchmarks.soak
+
+.venv-model/ready:
+	$(call install,torch==2.13.0 'transformers[serving]' requests)
+
+test-model: .venv/ready .venv-model/ready
+	MODEL_ENV=.venv-model $(BIN)/pytest tests/model/real_model.py
+
+.venv-ray/ready: pyproject.toml
+	$(call install,--editable . 'ray[serve]' --group test)
+
+# Ray probes outside addresses, so it gets a network namespace with no route out. Linux only.
+test-ray: .venv-ray/ready
+	unshare --user --map-root-user --net --pid --fork --mount-proc --kill-child \
+		sh -c 'ip link set lo up && .venv-ray/bin/python -m pytest tests/model/ray_replicas.py'
