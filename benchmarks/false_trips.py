@@ -1,0 +1,37 @@
+"""Every source file of the standard library, as prose and as arguments, with nothing shadowed."""
+
+import sys
+import sysconfig
+import tokenize
+from pathlib import Path
+
+from guardmw.testing import Call, ScriptedModel
+from tests.harness import guard, hermes
+
+
+def sources():
+    for path in sorted(Path(sysconfig.get_path("stdlib")).rglob("*.py")):
+        if "site-packages" not in path.parts:
+            try:
+                with tokenize.open(path) as file:
+                    yield path, file.read()
+            except (SyntaxError, UnicodeDecodeError):  # Python's own tests of bad encodings
+                continue
+
+
+def main():
+    files = size = faults = 0
+    for path, source in sources():
+        steps = [source, hermes("rm", {"text": source}), Call("ls", {"text": source})]
+        result = guard(ScriptedModel(*steps, token_size=1000), format="hermes", shadow="none")
+        files, size = files + 1, size + len(source)
+        if result.trips or result.chat.calls != [("rm", {"text": source}), ("ls", {"text": source})]:
+            faults += 1
+            print(path.name, *(f"{trip.reason} {trip.seen}" for trip in result.trips))
+    print(f"{faults} of {files:,} files ({size / 1e6:.0f} million characters) tripped or came out wrong")
+    if faults:
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

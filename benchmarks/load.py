@@ -1,0 +1,126 @@
+"""200 paced streams through real uvicorn: the server's CPU, and the delay that hostile streams add."""
+
+import asyncio
+import io
+import json
+import re
+import sys
+from collections import Counter
+from statistics import median, quantiles
+from time import monotonic
+
+import aiohttp
+
+from benchmarks.server import CHAT, HOSTILE, MIB, PACE, recordings
+from benchmarks.streams import REQUEST, require, verdict
+from tests.servers import serve_command
+
+STREAMS = 200
+TOKENS = 400
+CPU_TARGETS = {"prose": 1.15, "raw code": 1.0, "structured code": 1.0}
+MAX_DELAY_MS = 25
+BODY = json.dumps(REQUEST).encode()
+LARGE_BODY = json.dumps(
+    {**REQUEST, "messages": [{"role": "user", "content": "Hi"}] * (4 * MIB // 35)}
+).encode()
+STAMP = re.compile(rb'"content": ?"(\d+\.\d+) "')
+ENDING = re.compile(rb'"reason":"(\w+)"|"finish_reason": ?"(\w+)"')
+
+
+def post(session, side, kind, number=0, body=BODY):
+    # Real streams do not tick together, so each has its own phase.
+    query = {"kind": kind, "offset": PACE * number / STREAMS}
+    return session.post(f"/{side}{CHAT}", params=query, data=body)
+
+
+async def cpu_seconds(session, side, kind, stream):
+    async def clock():
+        async with session.get("/cpu") as response:
+            return await response.json()
+
+    async def read(number):
+        async with post(session, side, kind, number) as response:
+            output = await response.read()
+        if side == "guarded":
+            stream.check(output)
+        else:
+            require(output == b"".join(stream.events), "the bare stream was changed")
+
+    before = await clock()
+    await asyncio.gather(*map(read, range(STREAMS)))
+    return await clock() - before
+
+
+async def report_cpu(session, streams):
+    print(f"uvicorn's CPU, guarded over bare: {STREAMS} streams, a token every {PACE * 1000:g} ms")
+    met = True
+    for kind, target in CPU_TARGETS.items():
+        ratios = []
+        for _ in range(5):
+            bare, guarded = [
+                await cpu_seconds(session, side, kind, streams[kind]) for side in ("bare", "guarded")
+            ]
+            ratios.append(guarded / bare)
+        spread = f"(from {min(ratios):.2f} to {max(ratios):.2f})"
+        print(f"{kind:18}{median(ratios):6.2f} {spread}", verdict(median(ratios), target), flush=True)
+        met &= median(ratios) <= target
+    return met
+
+
+async def delays(session, hostile):
+    """Milliseconds from when each healthy token was due to its arrival, and how the hostile ones ended."""
+    found, endings = [], Counter()
+
+    async def read(number):
+        stamps = 0
+        async with post(session, "guarded", str(TOKENS), number) as response:
+            async for line in response.content:
+                if stamp := STAMP.search(line):
+                    stamps += 1
+                    if 50 < stamps < TOKENS - 50:  # while all the streams are running
+                        found.append((monotonic() - float(stamp[1])) * 1000)
+        require(stamps == TOKENS, "a healthy stream lost tokens")
+
+    async def harass(kind):
+        while not healthy.done():
+            body = LARGE_BODY if kind == "4 MiB requests" else BODY
+            async with post(session, "guarded", kind, body=io.BytesIO(body)) as response:
+                ending = ENDING.findall((await response.read())[-1000:])
+            require(ending, f"no ending for {kind}")
+            endings[f"{kind}: {b''.join(ending[-1]).decode()}"] += 1
+
+    healthy = asyncio.gather(*map(read, range(STREAMS)))
+    await asyncio.gather(healthy, *map(harass, hostile))
+    return quantiles(found, n=100)[98], endings
+
+
+async def report_delay(session, hostile=HOSTILE * 2):
+    print(f"\np99 delay of {STREAMS} healthy streams, alone and beside {len(hostile)} hostile ones")
+    added = []
+    for _ in range(3):
+        (alone, _), (beside, endings) = await delays(session, ()), await delays(session, hostile)
+        print(f"{alone:6.1f} ms, then {beside:.1f} ms", flush=True)
+        added.append(beside - alone)
+    print(*(f"  {count} x {ending}" for ending, count in sorted(endings.items())), sep="\n")
+    print(f"Added: {median(added):.1f} ms", verdict(median(added), MAX_DELAY_MS))
+    return median(added) <= MAX_DELAY_MS
+
+
+async def measure(url, streams):
+    async with aiohttp.ClientSession(
+        url, connector=aiohttp.TCPConnector(limit=0, force_close=True)
+    ) as session:
+        return all([await report_cpu(session, streams), await report_delay(session)])
+
+
+def main():
+    streams = recordings()
+    with serve_command(sys.executable, "-m", "benchmarks.server", "{port}") as server:
+        met = asyncio.run(measure(server.url, streams))
+        server.log.write_text("")  # a record for every hostile stream, which would be printed
+    if not met:
+        sys.exit("A target was missed.")
+
+
+if __name__ == "__main__":
+    main()

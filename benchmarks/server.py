@@ -1,0 +1,105 @@
+"""The server that benchmarks.load measures: it plays recorded streams, behind the guard or bare."""
+
+import asyncio
+import json
+import sys
+from functools import cache
+from time import monotonic, process_time
+
+import uvicorn
+from starlette.applications import Starlette
+from starlette.responses import JSONResponse, StreamingResponse
+from starlette.routing import Mount, Route
+
+from benchmarks import workloads
+from benchmarks.streams import KIB, Stream
+from guardmw import GuardMiddleware
+
+PACE = 0.02
+MIB = KIB * KIB
+CHAT = "/v1/chat/completions"
+
+
+def chunk(text, finish=None):
+    choice = {"index": 0, "delta": {"content": text}, "finish_reason": finish}
+    envelope = {"id": "chatcmpl-1", "object": "chat.completion.chunk", "created": 1, "model": "a-model"}
+    return b"data: %b\n\n" % json.dumps({**envelope, "choices": [choice]}).encode()
+
+
+@cache
+def hostile_reply(kind):
+    call = workloads.render("hermes", [(workloads.TOOL, workloads.rows(MIB - 64 * KIB))])
+    nested = (
+        f'<tool_call>{{"name": "{workloads.TOOL}", "arguments": {{"a": ['
+        + ("[" * 120 + "]" * 120 + ",") * 4000
+    )
+    chunks = {
+        "megabyte chunks": [chunk(call)],
+        "megabytes of events": [b"".join(map(chunk, workloads.tokens(call[: 24 * KIB])))],
+        "near-miss markers": [chunk(workloads.near_misses("hermes", MIB))],
+        "deep nesting": [chunk(nested), chunk("[" * MIB)],
+        "4 MiB requests": [chunk("Done")],
+    }[kind]
+    return [*chunks, chunk("", "stop"), b"data: [DONE]\n\n"]
+
+
+HOSTILE = ("megabyte chunks", "megabytes of events", "near-miss markers", "deep nesting", "4 MiB requests")
+RECORDED = {}
+
+
+async def paced(events, offset):
+    due = monotonic() + offset
+    for event in events:
+        due += PACE
+        await asyncio.sleep(due - monotonic())
+        yield event
+
+
+async def stamped(count, offset):
+    """Each token is the time at which it was due, so the client sees all the delay that the loop adds."""
+    due = monotonic() + offset
+    for _ in range(count):
+        due += PACE
+        await asyncio.sleep(due - monotonic())
+        yield chunk(f"{due:.4f} ")
+    yield chunk("", "stop") + b"data: [DONE]\n\n"
+
+
+async def at_once(chunks):
+    for data in chunks:
+        yield data
+        await asyncio.sleep(0)
+
+
+async def chat(request):
+    async for _ in request.stream():
+        pass
+    kind, offset = request.query_params["kind"], float(request.query_params.get("offset", 0))
+    if kind in RECORDED:
+        events = paced(RECORDED[kind].events, offset)
+    elif kind in HOSTILE:
+        events = at_once(hostile_reply(kind))
+    else:
+        events = stamped(int(kind), offset)
+    return StreamingResponse(events, media_type="text/event-stream")
+
+
+def recordings():
+    return {kind: Stream(kind, KIB) for kind in ("prose", "raw code", "structured code")}
+
+
+def main():
+    RECORDED.update(recordings())
+    for kind in HOSTILE:
+        hostile_reply(kind)
+    model = Starlette(routes=[Route(CHAT, chat, methods=["POST"])])
+    routes = [
+        Route("/cpu", lambda request: JSONResponse(process_time())),
+        Mount("/bare", model),
+        Mount("/guarded", GuardMiddleware(model, format="hermes")),
+    ]
+    uvicorn.run(Starlette(routes=routes), port=int(sys.argv[1]), log_level="warning", backlog=4096)
+
+
+if __name__ == "__main__":
+    main()
