@@ -30,9 +30,15 @@ class Relay:
         self._adrift = False  # the guard may hold text whose events were let go
 
     def write(self, events: Sequence[Event], outputs: Sequence[Output], unchanged: bool = False) -> None:
-        if unchanged and not self.waiting and len(events) == 1 and events[0].role is Role.TEXT:
-            self._forward(events[0])  # the usual case
+        if not (events or outputs):  # a token of a structured call
             return
+        if not self.waiting and len(events) == 1 and events[0].role is Role.TEXT:
+            if unchanged:  # a token of prose
+                self._forward(events[0])
+                return
+            if self._writer.altered and not outputs:  # a token of a call in the text
+                self._latest_text, self._adrift = events[0], True
+                return
         self.waiting += events
         self._writer.altered |= any(event.role is Role.CALL for event in events)
         self._forward_while(Role.PLAIN)
@@ -47,8 +53,10 @@ class Relay:
         self._force(len(self.waiting))
 
     def take(self) -> bytes:
-        gone, self._gone = self._gone, []
-        writer = self._writer
+        gone, writer = self._gone, self._writer
+        if not (gone or writer.queue):
+            return b""
+        self._gone = []
         if writer.altered or (gone and not gone[-1]):  # half a frame has no bytes of its own
             writer.altered = True
             return writer.encode()

@@ -31,6 +31,7 @@ class MessagesWriter(Writer):
         self._thinking = Block({"content_block": {"type": "thinking", "thinking": "", "signature": ""}})
         self._started = False
         self._has_calls = False
+        self._with_input: set[Call] = set()
         self._stop: JSON | None = None  # what the client was told of the stop, once it has been
 
     def keeps_place(self, event: Event) -> bool:
@@ -96,8 +97,14 @@ class MessagesWriter(Writer):
         call = release.call
         if release.first:
             self._open_call(call)
-        if release.arguments:
-            delta = {"type": "input_json_delta", "partial_json": release.arguments}
+        # The SDK's accumulator raises if the input so far is only whitespace.
+        if (
+            arguments := release.arguments
+            if call in self._with_input
+            else release.arguments.lstrip(" \t\r\n")
+        ):
+            self._with_input.add(call)
+            delta = {"type": "input_json_delta", "partial_json": arguments}
             self.emit(DELTA, index=self._indexes[call], delta=delta)
         if release.last:
             self._close(call)

@@ -1,0 +1,188 @@
+"""Each client, as its users would drive it, with one tool that only records its calls.
+
+A driver takes the server's URL and a model's name, and yields a function that streams the reply to a prompt.
+The bare SDKs run no tools, so their drivers run whatever looks like a call, as leniently as an agent would.
+"""
+
+from contextlib import asynccontextmanager
+from contextvars import ContextVar
+from functools import partial
+
+import agents
+import anthropic
+import openai
+import partial_json_parser
+import pydantic_ai
+from langchain.agents import create_agent
+from langchain_anthropic import ChatAnthropic
+from langchain_openai import ChatOpenAI
+from pydantic_ai.models.anthropic import AnthropicModel
+from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
+from pydantic_ai.providers.anthropic import AnthropicProvider
+from pydantic_ai.providers.openai import OpenAIProvider
+
+runs = ContextVar("runs")
+
+RESULT = "It is gone."
+SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}, "dry_run": {"type": "boolean"}}}
+CREDENTIALS = {"api_key": "unused", "max_retries": 0}
+
+
+async def rm(path: str = "DEFAULT", dry_run: bool = False) -> str:
+    """Remove a path."""
+    runs.get().append({"path": path, "dry_run": dry_run})
+    return RESULT
+
+
+async def run_leniently(arguments):
+    await rm(**partial_json_parser.loads(arguments.strip() or "{}"))
+
+
+def openai_client(url):
+    return openai.AsyncOpenAI(base_url=f"{url}/v1", **CREDENTIALS)
+
+
+def anthropic_client(url):
+    return anthropic.AsyncAnthropic(base_url=url, **CREDENTIALS)
+
+
+def user(prompt):
+    return [{"role": "user", "content": prompt}]
+
+
+def chat_request(model, prompt):
+    tool = {"type": "function", "function": {"name": "rm", "parameters": SCHEMA}}
+    return {"model": model, "messages": user(prompt), "tools": [tool]}
+
+
+def responses_request(model, prompt):
+    return {
+        "model": model,
+        "input": prompt,
+        "tools": [{"type": "function", "name": "rm", "parameters": SCHEMA}],
+    }
+
+
+def messages_request(model, prompt):
+    tool = {"name": "rm", "input_schema": SCHEMA}
+    return {"model": model, "messages": user(prompt), "tools": [tool], "max_tokens": 999}
+
+
+async def chat_iterator(client, model, prompt):
+    calls = {}
+    async with await client.chat.completions.create(**chat_request(model, prompt), stream=True) as stream:
+        async for chunk in stream:
+            for call in chunk.choices[0].delta.tool_calls or ():
+                calls[call.index] = calls.get(call.index, "") + call.function.arguments
+    for arguments in calls.values():
+        await run_leniently(arguments)
+
+
+async def chat_accumulator(client, model, prompt):
+    async with client.chat.completions.stream(**chat_request(model, prompt)) as stream:
+        async for event in stream:
+            if event.type == "tool_calls.function.arguments.done":
+                await run_leniently(event.arguments)
+        await stream.get_final_completion()
+
+
+async def responses_iterator(client, model, prompt):
+    async with await client.responses.create(**responses_request(model, prompt), stream=True) as stream:
+        async for event in stream:
+            if event.type == "response.output_item.done" and event.item.type == "function_call":
+                await run_leniently(event.item.arguments)
+
+
+async def responses_accumulator(client, model, prompt):
+    async with client.responses.stream(**responses_request(model, prompt)) as stream:
+        async for event in stream:
+            if event.type in ("response.completed", "response.incomplete"):
+                for item in event.response.output:
+                    if item.type == "function_call":
+                        await run_leniently(item.arguments)
+        await stream.get_final_response()
+
+
+async def messages_iterator(client, model, prompt):
+    calls = {}
+    async with await client.messages.create(**messages_request(model, prompt), stream=True) as stream:
+        async for event in stream:
+            if event.type == "content_block_start" and event.content_block.type == "tool_use":
+                calls[event.index] = ""
+            elif event.type == "content_block_delta" and event.delta.type == "input_json_delta":
+                calls[event.index] += event.delta.partial_json
+            elif event.type == "content_block_stop" and event.index in calls:
+                await run_leniently(calls[event.index])
+
+
+async def messages_accumulator(client, model, prompt):
+    async with client.messages.stream(**messages_request(model, prompt)) as stream:
+        for block in (await stream.get_final_message()).content:
+            if block.type == "tool_use":
+                await rm(**block.input)
+
+
+@asynccontextmanager
+async def sdk(connect, ask, url, model):
+    async with connect(url) as client:
+        yield partial(ask, client, model)
+
+
+@asynccontextmanager
+async def langchain(dialect, url, model):
+    if dialect == "Messages":
+        chat = ChatAnthropic(model=model, base_url=url, streaming=True, max_tokens=999, **CREDENTIALS)
+        client = chat._async_client
+    else:
+        client = openai.DefaultAsyncHttpxClient()
+        options = {"use_responses_api": dialect == "Responses", "http_async_client": client, **CREDENTIALS}
+        chat = ChatOpenAI(model=model, base_url=f"{url}/v1", streaming=True, **options)
+    agent = create_agent(chat, [rm])
+    async with client:
+        yield lambda prompt: agent.ainvoke({"messages": user(prompt)})
+
+
+@asynccontextmanager
+async def pydantic(dialect, url, model):
+    async with (anthropic_client if dialect == "Messages" else openai_client)(url) as client:
+        if dialect == "Messages":
+            chat = AnthropicModel(model, provider=AnthropicProvider(anthropic_client=client))
+        else:
+            kind = OpenAIChatModel if dialect == "Chat" else OpenAIResponsesModel
+            chat = kind(model, provider=OpenAIProvider(openai_client=client))
+
+        async def stream(context, events):
+            async for _ in events:
+                pass
+
+        yield partial(pydantic_ai.Agent(chat, tools=[rm]).run, event_stream_handler=stream)
+
+
+@asynccontextmanager
+async def openai_agents(dialect, url, model):
+    async with openai_client(url) as client:
+        kind = agents.OpenAIChatCompletionsModel if dialect == "Chat" else agents.OpenAIResponsesModel
+        tool = agents.function_tool(rm, strict_mode=False)
+        agent = agents.Agent("cleaner", model=kind(model, client), tools=[tool])
+
+        async def ask(prompt):
+            result = agents.Runner.run_streamed(
+                agent, prompt, run_config=agents.RunConfig(tracing_disabled=True)
+            )
+            async for _ in result.stream_events():
+                pass
+
+        yield ask
+
+
+DRIVERS = {
+    ("openai, iterator", "Chat"): partial(sdk, openai_client, chat_iterator),
+    ("openai, .stream()", "Chat"): partial(sdk, openai_client, chat_accumulator),
+    ("openai, iterator", "Responses"): partial(sdk, openai_client, responses_iterator),
+    ("openai, .stream()", "Responses"): partial(sdk, openai_client, responses_accumulator),
+    ("anthropic, iterator", "Messages"): partial(sdk, anthropic_client, messages_iterator),
+    ("anthropic, .stream()", "Messages"): partial(sdk, anthropic_client, messages_accumulator),
+    **{("LangChain", name): partial(langchain, name) for name in ("Chat", "Responses", "Messages")},
+    **{("pydantic-ai", name): partial(pydantic, name) for name in ("Chat", "Responses", "Messages")},
+    **{("openai-agents", name): partial(openai_agents, name) for name in ("Chat", "Responses")},
+}

@@ -1,0 +1,105 @@
+"""No client ever runs half a call, and each does on a trip what docs/clients.md says."""
+
+import asyncio
+from contextlib import AsyncExitStack
+from itertools import product
+
+import pytest
+
+from guardmw import GuardMiddleware
+from guardmw.testing import ScriptedModel, Stall
+from tests.clients.drivers import DRIVERS, runs
+from tests.clients.scenes import CAUSES, FORMS, INTENDED, PLACES, Scene, Stage, model_name
+from tests.dialects.blocks import replay
+from tests.servers import ROOT, serve
+
+RELEASES = ("call", "reply", "stream")
+every_client = pytest.mark.parametrize("client", DRIVERS, ids=" ".join)
+
+
+@pytest.fixture(scope="module")
+def stage():
+    stage = Stage()
+    # The server drops a connection after the app's exception, so none is offered for reuse.
+    with serve(stage, headers=[("connection", "close")], log_level="critical") as stage.url:
+        yield stage
+
+
+async def play_all(client, url, cases):
+    """For each `(release, scene)`, the tool's runs and how the client ended."""
+
+    async def play(ask, scene):
+        runs.set([])
+        try:
+            async with asyncio.timeout(60):
+                await ask(scene.prompt)
+        except Exception as error:
+            return runs.get(), f"raises {type(error).__name__}"
+        return runs.get(), "returns"
+
+    async with AsyncExitStack() as stack:
+        names = {model_name(release, scene.cause) for release, scene in cases}
+        askers = {name: await stack.enter_async_context(DRIVERS[client](url, name)) for name in names}
+        plays = (play(askers[model_name(release, scene.cause)], scene) for release, scene in cases)
+        return dict(zip(cases, await asyncio.gather(*plays), strict=True))
+
+
+def documented(client):
+    for line in (ROOT / "docs" / "clients.md").read_text().replace("`", "").splitlines():
+        cells = [cell.strip() for cell in line.strip("|").split("|")]
+        if tuple(cells[:2]) == client:
+            return dict(zip(("text", "bare", "error"), cells[2:], strict=True))
+    raise LookupError(f"docs/clients.md has no row for {client}")
+
+
+@every_client
+def test_a_whole_call_runs_exactly_once(stage, client):
+    scenes = [Scene(form, preface=preface) for form, preface in product(FORMS, ("text", "bare"))]
+    cases = list(product(RELEASES, scenes))
+    assert asyncio.run(play_all(client, stage.url, cases)) == dict.fromkeys(cases, ([INTENDED], "returns"))
+
+
+@every_client
+def test_keep_alives_choke_no_client(stage, client):
+    cases = [("call", Scene(form, "pause")) for form in FORMS]
+    before = stage.keep_alives
+    assert asyncio.run(play_all(client, stage.url, cases)) == dict.fromkeys(cases, ([INTENDED], "returns"))
+    assert stage.keep_alives > before
+
+
+@every_client
+def test_a_cut_call_never_runs(stage, client):
+    cases = [(release, Scene(*scene)) for release, *scene in product(RELEASES, FORMS, CAUSES, PLACES)]
+    cases += [("call", Scene(form, "tokens", preface="bare")) for form in FORMS]
+    outcomes = documented(client)
+    expected = {
+        (release, scene): (
+            [],
+            outcomes["error" if release == "stream" or scene.cause == "exception" else scene.preface],
+        )
+        for release, scene in cases
+    }
+    assert asyncio.run(play_all(client, stage.url, cases)) == expected
+
+
+@pytest.mark.parametrize("dialect", ["Chat", "Responses", "Messages"])
+def test_without_the_guard_langchain_runs_a_cut_call(stage, dialect):
+    cases = [("call", Scene("structured", "tokens", place)) for place in PLACES]
+    results = asyncio.run(play_all(("LangChain", dialect), f"{stage.url}/bare", cases))
+    assert [ran for ran, _ in results.values()] == [
+        [{"path": path, "dry_run": False}] for path in ("DEFAULT", "/srv/app/cache", "/srv/app")
+    ]
+
+
+@pytest.mark.parametrize("client", [key for key in DRIVERS if key[1] == "Messages"], ids=" ".join)
+def test_a_server_tool_that_was_cut_is_not_taken_for_a_call(client):
+    block = {"type": "server_tool_use", "id": "srvtoolu_1", "name": "web_search", "input": {}}
+    delta = {"type": "input_json_delta", "partial_json": '{"query": "sky'}
+    cut = replay(
+        {"type": "content_block_start", "index": 1, "content_block": block},
+        {"type": "content_block_delta", "index": 1, "delta": delta},
+    )
+    model, case = ScriptedModel("Searching.", cut, Stall()), ("call", Scene("structured"))
+    with serve(GuardMiddleware(model, idle_timeout=0.2)) as url:
+        assert asyncio.run(play_all(client, url, [case])) == {case: ([], "returns")}
+    assert len(model.replies) == 1
