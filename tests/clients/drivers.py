@@ -109,7 +109,7 @@ async def messages_iterator(client, model, prompt):
         async for event in stream:
             if event.type == "content_block_start" and event.content_block.type == "tool_use":
                 calls[event.index] = ""
-            elif event.type == "content_block_delta" and event.delta.type == "input_json_delta":
+            elif event.type == "content_block_delta" and event.index in calls:
                 calls[event.index] += event.delta.partial_json
             elif event.type == "content_block_stop" and event.index in calls:
                 await run_leniently(calls[event.index])
