@@ -167,7 +167,9 @@ class Settings:
         """Read the `GUARDMW_` variables. A keyword wins over its variable."""
         for name in overrides.keys() - NAMES:
             raise SettingsError(f"there is no setting {name}{values.did_you_mean(name, NAMES)}")
-        return cls(**{**read_environment(os.environ), **overrides})
+        variables = {name: os.environ[key] for name, key in find_variables(os.environ).items()}
+        given = {name: value for name, value in overrides.items() if not _is_empty(value)}
+        return cls(**{**variables, **given})
 
 
 NAMES = tuple(setting.name for setting in fields(Settings))
@@ -177,8 +179,12 @@ def _is_importable(parser: type) -> bool:
     return parser.__module__ != "__main__" and "<locals>" not in parser.__qualname__
 
 
-def read_environment(environment: Mapping[str, str]) -> dict[str, str]:
-    """The settings that are set, by field name. An unknown `GUARDMW_` name gets a warning."""
+def _is_empty(value: object) -> bool:
+    return isinstance(value, str) and not values.clean(value)
+
+
+def find_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    """The variable of each field that has one set. An unknown `GUARDMW_` name gets a warning."""
     found = {}
     for key in sorted(environment, reverse=True):  # so that the upper-case spelling wins
         if key.upper().startswith(PREFIX):
@@ -186,8 +192,8 @@ def read_environment(environment: Mapping[str, str]) -> dict[str, str]:
             if name not in NAMES:
                 hint = values.did_you_mean(key.upper(), map(variable, NAMES))
                 logs.warning("guardmw.unknown_setting", detail=f"{key} is not a setting{hint}")
-            elif values.clean(environment[key]):
-                found[name] = environment[key]
+            elif not _is_empty(environment[key]):
+                found[name] = key
     return found
 
 

@@ -4,25 +4,41 @@ Each takes the text of a variable or a Python value, its own result included, an
 with what it accepts.
 """
 
-import math
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from difflib import get_close_matches
+from fractions import Fraction
 from pkgutil import resolve_name
 from typing import Any, TypeVar
 
 from guardmw.dialects import DIALECTS
 from guardmw.parsers.formats import Format, find_format
+from guardmw.tokens import Tokenizer
 from guardmw.trips import FATAL, Reason
 
 T = TypeVar("T")
 Reader = Callable[[Any], T]
 ParserSpec = Format | type | None
 
-_QUANTITY = re.compile(r"(\d+(?:\.\d+)?|\.\d+)\s*([a-z]*)", re.ASCII)
+_QUANTITY = re.compile(r"([0-9]+(?:\.[0-9]+)?|\.[0-9]+)\s*([a-z]*)")
+_LARGEST = 2**63
+# As in `write_*=1,5MiB`, which would be one byte for that tool and 5 MiB for the rest.
+_COMMA_IN_NUMBER = re.compile(r"=\s*\d{1,3},\d[^,=]*(,|$)")
+# A list written as JSON or with semicolons would match no tool, and so deny none.
+_GLOB = re.compile(r"""[^\s;"'“”‘’]+""")
+_LIBRARY = re.compile(r"(tiktoken|hf)\s*:\s*", re.IGNORECASE)
 _BYTES = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
-_SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+_SECONDS: dict[str, int | Fraction] = {
+    "": 1,
+    "ms": Fraction(1, 1000),
+    "s": 1,
+    "sec": 1,
+    "m": 60,
+    "min": 60,
+    "h": 3600,
+}
 _FLAGS = dict.fromkeys(["true", "1", "yes", "on"], True) | dict.fromkeys(["false", "0", "no", "off"], False)
 
 
@@ -42,16 +58,17 @@ def _is_off(value: Any) -> bool:
     return value is None or (isinstance(value, str) and clean(value).lower() == "off")
 
 
-def _quantity(value: Any, units: Mapping[str, float], accepts: str, whole: bool) -> float:
+def _quantity(value: Any, units: Mapping[str, int | Fraction], accepts: str, whole: bool) -> Fraction:
     if isinstance(value, str) and (found := _QUANTITY.fullmatch(clean(value).lower())):
         number, unit = found.groups()
         # Without a unit, "1.000" is more likely a thousand than one.
         if unit in units and not (whole and "." in number and units[unit] == 1):
-            value = float(number) * units[unit]
-    is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    if not is_number or not 0 < value < math.inf or (whole and value < 1):
+            value = Fraction(number) * units[unit]  # in floats, 8.2 MB would be a byte short
+            value = int(value) if whole else value
+    is_number = isinstance(value, int | float | Fraction) and not isinstance(value, bool)
+    if not is_number or not 0 < value < _LARGEST or (whole and value % 1):
         raise ValueError(f"expected {accepts}, or off")
-    return float(value)
+    return Fraction(value)
 
 
 def size(value: Any) -> int | None:
@@ -74,7 +91,7 @@ def duration(value: Any) -> float | None:
     if isinstance(value, timedelta):
         value = value.total_seconds()
     accepts = "a time above zero, such as 30, 1.5s, 250ms, 5m or 1h"
-    return None if _is_off(value) else _quantity(value, _SECONDS, accepts, whole=False)
+    return None if _is_off(value) else float(_quantity(value, _SECONDS, accepts, whole=False))
 
 
 def flag(value: Any) -> bool:
@@ -99,9 +116,14 @@ def backend(value: Any) -> str | None:
 
 
 def tokenizer(value: Any) -> Any:
-    if callable(value):
+    if callable(value) or isinstance(value, Tokenizer):
         return value
-    return None if _is_off(value) or str(value).lower() == "none" else clean(str(value))
+    if not isinstance(value, str | os.PathLike | None):
+        raise ValueError("expected tiktoken:NAME, hf:REPO, the path of a tokenizer.json, or a callable")
+    if (name := clean(str(value))).lower() in ("none", "off"):
+        return None
+    library = _LIBRARY.match(name)
+    return f"{library[1].lower()}:{name[library.end() :]}" if library else name
 
 
 def _items(value: Any) -> list[Any]:
@@ -123,7 +145,7 @@ def _rules(value: Any, read: Reader[T]) -> tuple[tuple[str, T], ...]:
         else:
             pattern, setting = "*", item
         pattern = clean(str(pattern))
-        if not pattern or pattern in dict(rules):
+        if not pattern or any(pattern.lower() == other.lower() for other, _ in rules):
             raise ValueError("expected one value, or comma-separated entries that each name something else")
         rules.append((pattern, read(setting)))
     if not rules:
@@ -134,6 +156,8 @@ def _rules(value: Any, read: Reader[T]) -> tuple[tuple[str, T], ...]:
 def sizes_by_tool(default: int) -> Reader[tuple[tuple[str, int | None], ...]]:
     def read(value: Any) -> tuple[tuple[str, int | None], ...]:
         try:
+            if isinstance(value, str) and _COMMA_IN_NUMBER.search(value):
+                raise ValueError
             rules = _rules(value, size)
         except ValueError:
             accepts = "a size above zero such as 131072, 128KiB or 1 MB; off; or sizes by tool"
@@ -174,7 +198,8 @@ def globs(value: Any) -> tuple[str, ...] | None:
     if _is_off(value):
         return None
     patterns = _items(value)
-    if not all(isinstance(pattern, str) and len(pattern.split()) == 1 for pattern in patterns):
+    only_commas = isinstance(value, str) and not patterns
+    if only_commas or not all(isinstance(pattern, str) and _GLOB.fullmatch(pattern) for pattern in patterns):
         raise ValueError("expected tool names or globs with commas between them, such as declared,search_*")
     return tuple(patterns)
 

@@ -1,0 +1,80 @@
+"""Keeps the tables of docs/settings.md derived from `Settings`. Run as a module, it writes them."""
+
+import re
+from dataclasses import fields
+from pathlib import Path
+
+from guardmw import Reason, Settings
+
+PAGE = Path(__file__).parent.parent / "docs" / "settings.md"
+TABLES = re.compile(
+    r"(?<=<!-- tables: python -m tests.test_settings_page -->\n).*(?=<!-- end -->)", re.DOTALL
+)
+
+# Each table begins at this field.
+HEADINGS = {
+    "enabled": "Behaviour",
+    "max_tool_call_bytes": "Sizes and counts",
+    "first_token_timeout": "Times",
+    "allow_tools": "Tools",
+    "tokenizer": "Tokens",
+    "offload": "Workers, logs and metrics",
+}
+# Any other setting's trip reason, if it has one, is its name without `max_`.
+REASONS = {
+    "max_whitespace_run": "whitespace",
+    "max_repetition_bytes": "repetition",
+    "allow_tools": "tool_denied",
+    "deny_tools": "tool_denied",
+    "validate_arguments": "schema",
+}
+WHY = {
+    "max_tool_call_bytes": "Real calls reach 86,000 characters.",
+    "max_tool_calls": "Batches of 15 are healthy; a runaway had 3,451.",
+    "max_whitespace_run": "Indented code is healthy.",
+    "max_identical_calls": "Runaways had 43 and more.",
+    "first_token_timeout": "A healthy prefill took 562 s.",
+    "idle_timeout": "A healthy server was silent for 330 s while it buffered a call.",
+}
+
+
+def reason_of(name):
+    reason = REASONS.get(name, name.removeprefix("max_"))
+    return reason if reason in set(Reason) else None
+
+
+def tables():
+    groups = {}
+    for setting in fields(Settings):
+        if setting.name in HEADINGS:
+            rows = groups[HEADINGS[setting.name]] = []
+        reason = reason_of(setting.name)
+        rows.append(
+            {
+                "Setting": f"`{setting.name.upper()}`",
+                "Default": f"`{setting.default}`" if setting.default else "unset",
+                "Trip reason": f"`{reason}`" if reason else "",
+                "Meaning": setting.metadata["doc"],
+                "Why this default": WHY.get(setting.name, ""),
+            }
+        )
+    lines = []
+    for heading, rows in groups.items():
+        columns = [column for column in rows[0] if any(row[column] for row in rows)]
+        lines += [f"## {heading}", "", f"| {' | '.join(columns)} |", "|---" * len(columns) + "|"]
+        lines += [f"| {' | '.join(row[column] for column in columns)} |" for row in rows] + [""]
+    return "\n".join(["", *lines, ""])
+
+
+def test_the_tables_follow_the_dataclass():
+    advice = "docs/settings.md is out of date: run python -m tests.test_settings_page"
+    assert TABLES.search(PAGE.read_text("utf-8"))[0] == tables(), advice
+
+
+def test_the_page_names_every_trip_reason():
+    page = PAGE.read_text("utf-8")
+    assert [reason for reason in Reason if f"`{reason}`" not in page] == []
+
+
+if __name__ == "__main__":
+    PAGE.write_text(TABLES.sub(lambda _: tables(), PAGE.read_text("utf-8")), "utf-8")
