@@ -1,0 +1,95 @@
+"""Run saved replies or raw model text through the current settings.
+
+It shows the calls, the trips and how near each limit came. The exit status is 1 if a trip was
+enforced, and 2 if a file could not be replayed.
+"""
+
+import argparse
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import redirect_stdout
+from dataclasses import replace
+from pathlib import Path
+
+from guardmw.asgi.shared import Shared
+from guardmw.cli.errors import CommandError
+from guardmw.cli.replay import report
+from guardmw.cli.replay.player import play
+from guardmw.cli.replay.recording import RAW, identify
+from guardmw.cli.replay.request import SavedRequest, read_request, request_beside, sibling
+from guardmw.cli.replay.result import Result
+from guardmw.cli.replay.saved import STDIN, Unreadable, open_saved
+from guardmw.cli.replay.terminal import Progress, printable, tolerant_stdout
+from guardmw.dialects import DIALECTS
+from guardmw.settings import Settings, tokenizer_for
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "files", nargs="+", metavar="FILE", help="an SSE stream, a JSON reply or raw model text; - for stdin"
+    )
+    parser.add_argument(
+        "--request",
+        metavar="FILE",
+        help="the request's body, or a list of tools (default: the .json file of the same name, if any)",
+    )
+    parser.add_argument(
+        "--dialect", choices=[*DIALECTS, RAW], help="what the files hold (default: told from their content)"
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON, with each call's whole arguments")
+
+
+def run(args: argparse.Namespace) -> int:
+    if [*args.files, args.request].count(STDIN) > 1:
+        raise CommandError("standard input can be read only once")
+    settings = Settings.from_env()
+    tokenizer_for(settings)
+    try:
+        request = None if args.request is None else read_request(args.request)
+    except Unreadable as error:
+        raise CommandError(printable(f"{args.request}: {error}")) from None
+    shared = Shared(replace(settings, metrics=False))  # a replay must not add to a server's metrics
+    statuses = [0]
+
+    def results() -> Iterator[Result]:
+        for name in without_requests(args.files):
+            with Result(name) as result:
+                try:
+                    with redirect_stdout(sys.stderr):  # a custom parser may print
+                        replay(result, request, args.dialect, settings, shared)
+                except Unreadable as error:
+                    result.error = str(error)
+                    print(printable(f"guardmw replay: {name}: {error}"), file=sys.stderr)
+                statuses.append(result.status)
+                yield result
+
+    with tolerant_stdout():
+        if args.json:
+            report.write_json(results())
+        else:
+            from guardmw.cli.replay import tables
+
+            tables.show(results())
+    return max(statuses)
+
+
+def without_requests(names: Sequence[str]) -> list[str]:
+    """So that `captures/*` works, leave out a .json file that is the request of another file."""
+    beside = {sibling(name) for name in names}
+    return [name for name in names if Path(name) not in beside or not holds_request(name)]
+
+
+def holds_request(name: str) -> bool:
+    try:
+        read_request(name)
+    except Unreadable:
+        return False
+    return True
+
+
+def replay(
+    result: Result, request: SavedRequest | None, dialect: str | None, settings: Settings, shared: Shared
+) -> None:
+    with Progress(result.file) as progress, open_saved(result.file, progress.update) as text:
+        recording = identify(text, dialect, settings.max_event_bytes)
+        play(recording, request or request_beside(result.file), settings, shared, result)

@@ -1,0 +1,208 @@
+"""What a file holds, told from its content, and the pieces in which a server would have sent it."""
+
+import io
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+from itertools import chain, pairwise
+
+from guardmw.asgi.reporter import read_partial
+from guardmw.cli.replay.request import is_request
+from guardmw.cli.replay.saved import BLOCK, Text, Unreadable
+from guardmw.dialects import DIALECTS
+from guardmw.dialects.codec import Codec, Dialect
+from guardmw.dialects.jsonio import as_object, as_text, dumps, loads
+from guardmw.parts import Content, Fragment, Request, Thought
+from guardmw.sse import Frame, Framer
+
+RAW = "raw"
+
+_LONGEST_SAMPLE = 16 * 2**20  # of one event or reply, unless MAX_EVENT_BYTES allows more
+_SAMPLE_EVENTS = 32
+_FIELDS = ("data:", "event:", "id:", "retry:", ":")
+_LINE_END = re.compile(r"\r\n?|\n")
+_JSON_MEMBER = re.compile(rb'\{\s*"[^"]*"\s*:')
+_JSON_OPENINGS = ("{", "[{", "[\n", "[\r", "```", "//", "#", "$ ")
+_REPLY_MEMBER = re.compile(
+    r'"(?:finish|stop)_reason"\s*:|"object"\s*:\s*"(?:chat\.completion|text_completion|response")'
+)
+_MODEL = re.compile(rb'"model"\s*:\s*("(?:[^"\\]|\\.){1,256}")')
+_JSON_DIALECTS = [dialect for dialect in DIALECTS.values() if dialect.members]
+
+
+class Kind(StrEnum):
+    STREAM = "stream"
+    DOCUMENT = "document"
+    RAW = "raw"
+
+
+@dataclass
+class Recording:
+    kind: Kind
+    dialect: Dialect
+    pieces: Iterable[str]
+    model: str | None = None  # as the reply names it
+
+
+def identify(text: Text, forced: str | None, event_limit: int | None) -> Recording:
+    if forced == RAW:
+        return _raw(text)
+    dialect = DIALECTS[forced] if forced else None
+    longest = max(event_limit or 0, _LONGEST_SAMPLE)
+    head = text.peek()
+    if _looks_like_sse(head):
+        return _stream(text, dialect, longest if event_limit else None)
+    if head.lstrip().startswith("{") and (recording := _document(text, dialect, longest)):
+        return recording
+    if head.lstrip().startswith(_JSON_OPENINGS) and _REPLY_MEMBER.search(head) and not _is_object(head):
+        raise Unreadable(
+            "it looks like a reply, but is not one JSON object; for model text use --dialect raw"
+        )
+    if dialect:
+        raise Unreadable(f"it is not a reply in the {dialect.name} dialect; for model text use --dialect raw")
+    return _raw(text)
+
+
+def _is_object(text: str) -> bool:
+    return isinstance(loads(text.encode()), dict)
+
+
+def _raw(text: Text) -> Recording:
+    return Recording(Kind.RAW, DIALECTS["text"], _restore_line_ends(text))
+
+
+def _restore_line_ends(text: Text) -> Iterator[str]:
+    """The first line end shows how the file was saved. After an LF there, any CR is the model's own."""
+    head = text.peek()
+    first = _LINE_END.search(head)
+    saved_as = first[0] if first and (first[0] != "\r" or "\n" not in head) else "\n"
+    for block in text.pieces():
+        if block.endswith("\r") and text.peek(1) == "\n":
+            block += text.read(1)
+        yield block.replace(saved_as, "\n")
+
+
+def _looks_like_sse(head: str) -> bool:
+    lines = [line for line in map(str.strip, _LINE_END.split(head)) if line]
+    fields = [line.startswith(_FIELDS) for line in lines]
+    # A command line or a title may stand on top, and a long wait leaves nothing but keep-alives.
+    mostly = sum(fields) > len(lines) / 2
+    has_data = any(line.startswith("data:") for line in lines)
+    return (has_data and (mostly or fields[0])) or (mostly and len(head) == BLOCK)
+
+
+def _stream(text: Text, dialect: Dialect | None, longest: int | None) -> Recording:
+    events = _events(_lines(text, longest), longest)
+    sample, frames, size = [], [], 0
+    for event in events:
+        frame = Framer(0).parse(_trimmed(event).encode())
+        if frame.data is not None:
+            sample.append(event)
+            frames.append(frame)
+            size += len(event)
+            if len(sample) == _SAMPLE_EVENTS or size > _LONGEST_SAMPLE:
+                break
+    dialect = dialect or _best_dialect(frames, lambda dialect: dialect.stream_codec(Request()))
+    if dialect is None:
+        payloads = [frame.data for frame in frames if frame.data and frame.data != b"[DONE]"]
+        if payloads and all(map(_JSON_MEMBER.match, payloads)):
+            raise Unreadable("its events are cut short, or are JSON in no known dialect; see --dialect")
+        dialect = DIALECTS["text"]
+    pieces: Iterable[str] = chain(sample, events)
+    if not dialect.members:  # its tokens stand bare, so every space counts
+        return Recording(Kind.STREAM, dialect, pieces)
+    return Recording(Kind.STREAM, dialect, map(_trimmed, pieces), _model_in(frames))
+
+
+def _lines(text: Text, longest: int | None) -> Iterator[str]:
+    """Lines without their ends. One that is far too long to pass comes in parts."""
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    begun: list[str] = []
+    for block in text.pieces():
+        *lines, rest = newlines.decode(block).split("\n")
+        if lines:
+            lines[0], begun = "".join([*begun, lines[0]]), []
+            yield from lines
+        begun.append(rest)
+        if longest and (len(begun) - 2) * BLOCK > longest:
+            yield "".join(begun)
+            begun = []
+    yield "".join(begun)
+
+
+def _events(lines: Iterable[str], longest: int | None) -> Iterator[str]:
+    """Whole events, even where the blank lines were padded with spaces, filtered out or left off the end."""
+    event: list[str] = []
+    size = data_lines = 0
+    for line in chain(map(str.lstrip, lines), [""]):
+        is_data = line.startswith("data:")
+        runs_on = data_lines == 1 and (is_data or line.startswith("event:")) and _is_whole(event[-1])
+        if event and (not line or runs_on or (longest and size > longest)):
+            yield "\n".join(event) + "\n\n"
+            event, size, data_lines = [], 0, 0
+        if line and not line.startswith(":"):
+            event.append(line)
+            size += len(line) + 1
+            data_lines += is_data
+
+
+def _is_whole(line: str) -> bool:
+    """Whether a line has all of an event of a JSON dialect, which names its type or its choices."""
+    payload = as_object(loads(line.removeprefix("data:").encode()))
+    return "type" in payload or "choices" in payload
+
+
+def _trimmed(event: str) -> str:
+    if " \n" not in event and "\t\n" not in event:
+        return event
+    return "\n".join(line.rstrip(" \t") for line in event.split("\n"))
+
+
+def _document(text: Text, dialect: Dialect | None, longest: int) -> Recording | None:
+    """None for JSON that is no reply, since some models write a call as bare JSON."""
+    sample = text.peek(longest + 1)
+    whole = loads(sample.encode()) if len(sample) <= longest else None
+    value = as_object(whole or read_partial(sample[: BLOCK // 4]))
+    frames = [Frame(data := dumps(value), data)]
+    found = _best_dialect(frames, lambda dialect: dialect.document_codec(Request()))
+    if found is None:
+        if is_request(value):
+            raise Unreadable("it is a request, not a reply; give it with --request")
+        if whole and value.get("error"):
+            raise Unreadable("it is an error, and only a 2xx response is guarded")
+        if not (dialect and dialect.members and whole is None and len(sample) > longest):
+            return None
+    elif whole is None and len(sample) <= longest:
+        raise Unreadable(f"it begins as a {found.name} reply, but is cut short or is not one JSON value")
+    chosen = dialect or found
+    if not (chosen and chosen.members):
+        return None
+    return Recording(Kind.DOCUMENT, chosen, _without_last_lines(_restore_line_ends(text)), _model_in(frames))
+
+
+def _without_last_lines(blocks: Iterable[str]) -> Iterator[str]:
+    """The blank space that an editor leaves at the end is no part of a reply's size."""
+    for block, following in pairwise(chain(blocks, [""])):
+        yield block if following else block.rstrip()
+
+
+def _best_dialect(frames: list[Frame], codec_of: Callable[[Dialect], Codec | None]) -> Dialect | None:
+    """The dialect whose own codec finds the most in the frames."""
+
+    def score(dialect: Dialect) -> tuple[int, int]:
+        codec, tokens, recognised = codec_of(dialect), 0, 0
+        for frame in frames:
+            if codec and (parts := codec.read(frame)) is not None:
+                tokens += sum(isinstance(part, Content | Thought | Fragment) for part in parts)
+                recognised += frame.data != b"[DONE]"
+        return tokens, recognised
+
+    scores = {dialect: score(dialect) for dialect in _JSON_DIALECTS}
+    best = max(scores, key=scores.__getitem__)
+    return best if any(scores[best]) else None
+
+
+def _model_in(frames: list[Frame]) -> str | None:
+    names = (_MODEL.search(frame.data or b"") for frame in frames)
+    return next((as_text(loads(name[1])) for name in names if name), None)

@@ -1,0 +1,85 @@
+"""The request behind a saved reply, which says what the tools are."""
+
+import json
+from dataclasses import dataclass
+from os.path import isfile
+from pathlib import Path
+from typing import Any
+
+from guardmw.cli.replay.saved import STDIN, Unreadable, open_saved
+from guardmw.dialects import DIALECTS
+from guardmw.dialects.body import Body
+from guardmw.dialects.codec import Dialect
+from guardmw.dialects.jsonio import as_object, dumps
+from guardmw.dialects.tools import read_tools
+from guardmw.parts import Request
+
+_MOST_CHARACTERS = 256 * 2**20
+_PROMPTS = ("messages", "input", "prompt", "previous_response_id", "conversation")
+_REPLIES = ("choices", "output", "content")
+
+
+class NotARequest(Unreadable):
+    pass
+
+
+@dataclass
+class SavedRequest:
+    file: str
+    data: bytes  # a JSON object
+
+    def read(self, dialect: Dialect) -> tuple[Request, Dialect | None]:
+        """The request, and the dialect that it is a whole body of. That need not be the reply's."""
+        for candidate in (dialect, *DIALECTS.values()):
+            if candidate.members and (request := candidate.read_request(self.body(candidate))):
+                return request, candidate
+        body = Body(self.data, ("model", "tools"))
+        tools = read_tools(body)
+        return Request(model=body.text("model"), tools=tools, expects_calls=bool(tools)), None
+
+    def body(self, dialect: Dialect) -> Body:
+        return Body(self.data, dialect.members)
+
+
+def is_request(value: dict[str, Any]) -> bool:
+    body = as_object(value.get("request")) or value
+    # `input` alone may be the arguments of a call that a model wrote as bare JSON.
+    return "messages" in body or ("model" in body and any(key in body for key in _PROMPTS))
+
+
+def read_request(name: str) -> SavedRequest:
+    """Read a request's body, an object that has one under `request`, or a list of tools."""
+    with open_saved(name) as text:
+        source = text.read(_MOST_CHARACTERS)
+    try:
+        value = json.loads(source)
+        if isinstance(value, list):
+            value = {"tools": value}
+        value = as_object(as_object(value).get("request")) or as_object(value)
+        saved = SavedRequest(name, dumps(value))
+        request, dialect = saved.read(DIALECTS["chat"])
+    except json.JSONDecodeError as error:
+        raise Unreadable(f"it is not JSON: line {error.lineno}, column {error.colno}: {error.msg}") from None
+    except (ValueError, RecursionError):
+        raise Unreadable("its JSON is nested too deeply, or has a number too long to read") from None
+    if any(key in value for key in _REPLIES) or not (
+        dialect or request.tools or request.model or value.get("tools") == []
+    ):
+        raise NotARequest("expected a request's body, or a list of tools that have names")
+    return saved
+
+
+def sibling(name: str) -> Path | None:
+    path = Path(name)
+    has_one = name != STDIN and path.name not in ("", "..") and path.suffix.lower() != ".json"
+    return path.with_suffix(".json") if has_one else None
+
+
+def request_beside(name: str) -> SavedRequest | None:
+    path = sibling(name)
+    try:
+        return read_request(str(path)) if path and isfile(path) else None
+    except NotARequest:  # such as the same reply, not streamed
+        return None
+    except Unreadable as error:
+        raise Unreadable(f"its request, {path}: {error}") from None

@@ -1,0 +1,109 @@
+"""What the replay of one file found."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from tempfile import SpooledTemporaryFile
+from typing import Self
+
+from guardmw.trips import Reason
+
+# The limits that a file can be held against, and the setting of each.
+LIMITS = {
+    Reason.TOOL_CALL_BYTES: "max_tool_call_bytes",
+    Reason.TOOL_CALLS: "max_tool_calls",
+    Reason.DEPTH: "max_depth",
+    Reason.WHITESPACE: "max_whitespace_run",
+    Reason.IDENTICAL_CALLS: "max_identical_calls",
+    Reason.REPETITION: "max_repetition_bytes",
+    Reason.EVENT_BYTES: "max_event_bytes",
+    Reason.HELD_BYTES: "max_held_bytes",
+    Reason.REQUEST_BYTES: "max_request_bytes",
+    Reason.PROMPT_TOKENS: "max_prompt_tokens",
+    Reason.COMPLETION_TOKENS: "max_completion_tokens",
+}
+TIMERS = (Reason.FIRST_TOKEN_TIMEOUT, Reason.IDLE_TIMEOUT, Reason.TOTAL_TIMEOUT, Reason.SEND_TIMEOUT)
+
+
+@dataclass
+class ReleasedCall:
+    choice: int
+    name: str
+    arguments: str
+
+
+@dataclass
+class Tripped:
+    reason: Reason
+    enforced: bool
+    limit: float | None
+    seen: float | None
+    tool: str | None
+    detail: str | None
+    withheld: tuple[str, ...]
+    arguments: str  # the start of the cut call's
+    event: int | None  # counted from 1, in a stream
+    traceback: str | None
+
+
+@dataclass
+class Malformed:
+    tool: str | None
+    size: int | None
+    detail: str
+
+
+@dataclass
+class Nearness:
+    seen: float
+    limit: float | None
+
+
+class CallLog:
+    """Calls, kept on disk once they are large, since a file may hold any number."""
+
+    def __init__(self) -> None:
+        self._file = SpooledTemporaryFile(2**20)  # noqa: SIM115
+        self._count = 0
+
+    def append(self, call: ReleasedCall) -> None:
+        self._file.write(json.dumps(vars(call)).encode() + b"\n")
+        self._count += 1
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[ReleasedCall]:
+        self._file.seek(0)
+        return (ReleasedCall(**json.loads(line)) for line in self._file)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+@dataclass
+class Result:
+    file: str
+    error: str | None = None
+    kind: str = ""
+    dialect: str | None = None
+    model: str | None = None
+    format: str | None = None
+    request: str | None = None
+    tools: list[str] = field(default_factory=list)
+    ending: str | None = None  # the guard's, if it gave one: soft, error or refusal
+    calls: CallLog = field(default_factory=CallLog)
+    trips: list[Tripped] = field(default_factory=list)
+    malformed: list[Malformed] = field(default_factory=list)
+    limits: dict[Reason, Nearness] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def status(self) -> int:
+        return 2 if self.error else int(any(trip.enforced for trip in self.trips))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.calls.close()

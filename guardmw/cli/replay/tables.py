@@ -1,0 +1,155 @@
+"""Results for people. Whatever came from a file goes through `plain`, and is never read as markup."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+from rich import box
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from guardmw.cli.replay.result import LIMITS, Result, Tripped
+from guardmw.cli.replay.terminal import printable
+from guardmw.trips import Reason
+
+_MOST_CALLS = 40
+_PREVIEW = 160
+_BAR = 10
+_NEAR = 0.8
+_ENDINGS = {"soft": "a soft ending", "error": "an error", "refusal": "an HTTP error"}
+
+
+def show(results: Iterable[Result]) -> None:
+    console = Console(highlight=False)
+    console.width = min(console.width, 120)
+    shown = False
+    for result in results:
+        if not result.error:
+            shown = True
+            for section in sections(result, console.options.ascii_only):
+                console.print(section)
+            console.print()
+    if shown:
+        console.print("Not judged, as a file has no timing: first-token, idle, total and send timeouts.")
+
+
+def plain(text: str | None, style: str = "", most: int = _PREVIEW) -> Text:
+    return Text(printable(text or "", most), style)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number or 'no'} {noun}{'' if number == 1 else 's'}"
+
+
+def table(*headings: str, numbers: tuple[str, ...] = ()) -> Table:
+    made = Table(box=box.ROUNDED, border_style="dim")
+    for heading in headings:
+        made.add_column(heading, justify="right" if heading in numbers else "left", overflow="fold")
+    return made
+
+
+def sections(result: Result, ascii_only: bool) -> Iterator[RenderableType]:
+    yield Text.assemble(plain(result.file, "bold", most=1024), ": ", verdict(result))
+    yield plain(description(result), "dim", most=1024)
+    if result.request:
+        yield plain(f"{counted(len(result.tools), 'tool')} in {result.request}", "dim", most=1024)
+    if result.calls:
+        yield calls(result)
+    if result.trips:
+        yield trips(result)
+    if result.malformed:
+        yield malformed(result)
+    if any(near.seen for near in result.limits.values()):
+        yield limits(result, ascii_only)
+    for note in result.notes:
+        yield plain(note, most=1024)
+
+
+def verdict(result: Result) -> Text:
+    facts = [counted(len(result.calls), "call"), counted(len(result.trips), "trip")]
+    if result.malformed:
+        facts.append(counted(len(result.malformed), "malformed call"))
+    ending = f"; the client gets {_ENDINGS[result.ending]}" if result.ending else ""
+    style = "red" if result.ending else "yellow" if result.trips or result.malformed else "green"
+    return Text(", ".join(facts) + ending, style)
+
+
+def description(result: Result) -> str:
+    kinds = {"raw": "raw model text", "stream": f"{result.dialect} stream"}
+    facts = [kinds.get(result.kind, f"{result.dialect} reply"), f"format {result.format or 'none'}"]
+    if result.model:
+        facts.append(f"model {result.model[:_PREVIEW]}")
+    return ", ".join(facts)
+
+
+def calls(result: Result) -> Table:
+    made = table("Call", "Arguments")
+    for call in islice(result.calls, _MOST_CALLS):
+        name = plain(call.name, "green", most=64)
+        if call.choice:
+            name.append(f" (choice {call.choice})", "dim")
+        made.add_row(name, plain(call.arguments))
+    if len(result.calls) > _MOST_CALLS:
+        made.add_row("", Text(f"and {len(result.calls) - _MOST_CALLS:,} more; --json has all", "dim"))
+    return made
+
+
+def trips(result: Result) -> Table:
+    made = table("Trip", "Action", "What happened")
+    made.columns[0].no_wrap = made.columns[1].no_wrap = True
+    for trip in result.trips:
+        action, style = ("enforced", "red") if trip.enforced else ("shadowed", "yellow")
+        made.add_row(Text(trip.reason, style), action, Text("\n").join(map(plain, story(trip))))
+    return made
+
+
+def story(trip: Tripped) -> Iterator[str]:
+    facts = [] if trip.seen is None or trip.limit is None else [f"{trip.seen:,} is over {trip.limit:,}"]
+    facts += [f"in {trip.tool}"] if trip.tool else []
+    facts += [f"at event {trip.event:,}"] if trip.event else []
+    if facts:
+        yield ", ".join(facts)
+    if trip.traceback:
+        *_, error = trip.traceback.splitlines()
+        yield f"{error}: {trip.detail}"
+    elif trip.detail:
+        yield trip.detail
+    if trip.withheld:
+        yield f"withheld: {', '.join(trip.withheld)}"
+    if trip.arguments:
+        yield f"arguments: {trip.arguments}"
+
+
+def malformed(result: Result) -> Table:
+    made = table("Malformed call", "Bytes", "Why it stays text", numbers=("Bytes",))
+    for call in result.malformed:
+        made.add_row(plain(call.tool or "(no name)", "yellow", 64), f"{call.size or 0:,}", plain(call.detail))
+    return made
+
+
+def limits(result: Result, ascii_only: bool) -> Table:
+    made = table("Limit", "Seen", "Allowed", "Used", numbers=("Seen", "Allowed"))
+    for reason, near in result.limits.items():
+        if not near.seen:
+            continue
+        allowed = "off" if near.limit is None else amount(reason, near.limit)
+        used = bar(near.seen / near.limit, ascii_only) if near.limit else Text()
+        made.add_row(LIMITS[reason].upper(), amount(reason, near.seen), allowed, used)
+    return made
+
+
+def amount(reason: Reason, value: float) -> str:
+    if not LIMITS[reason].endswith("_bytes"):
+        return f"{value:,}"
+    for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if value >= size:
+            return f"{round(value / size, 1):g} {unit}"
+    return f"{value:,} B"
+
+
+def bar(share: float, ascii_only: bool) -> Text:
+    full, empty = ("#", ".") if ascii_only else ("█", "·")
+    style = "red" if share > 1 else "yellow" if share >= _NEAR else "green"
+    filled = round(min(share, 1) * _BAR)
+    percent = "<1%" if 0 < share < 0.01 else f"{share:,.0%}"
+    return Text.assemble((full * filled, style), (empty * (_BAR - filled), "dim"), f" {percent:>4}")
