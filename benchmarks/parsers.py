@@ -14,7 +14,7 @@ import partial_json_parser
 from benchmarks import workloads
 from guardmw.parsers.engine import FormatParser
 from guardmw.parsers.events import Arguments, CallEnd, Measure, Text
-from guardmw.parsers.formats import find_format
+from guardmw.parsers.registry import find_format
 from guardmw.parsers.scanner import ObjectScanner
 
 KIB = 1024

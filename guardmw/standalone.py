@@ -9,7 +9,7 @@ from guardmw.dialects.jsonio import dumps
 from guardmw.dialects.prompts import request_texts
 from guardmw.dialects.tools import read_tools
 from guardmw.parsers.engine import FormatParser
-from guardmw.parsers.formats import find_format
+from guardmw.parsers.registry import find_format
 from guardmw.parts import Schemas
 from guardmw.settings import Settings
 

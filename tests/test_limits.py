@@ -157,6 +157,11 @@ def test_a_raw_control_character_is_escaped(write):
     assert run(write.call("rm", '{"a": "x\n\ty"}')).chat.calls == [("rm", {"a": "x\n\ty"})]
 
 
+def test_json_that_was_closed_too_early_is_not_run():
+    text = hermes("rm", '{"path": "/srv"}}, "dry_run": true}')
+    assert (run(text).chat.calls, run(text).chat.content) == ([], text)
+
+
 def test_a_call_needs_a_name():
     assert guard(sending(piece("{}", id="x"), chunk("stop"), DONE)).reasons == ["invalid_arguments"]
 
@@ -169,10 +174,8 @@ def test_json_suite(write):
         released = [entry["function"]["arguments"] for entry in entries]
         if case["valid"]:
             assert released == [arguments], case["name"]
-        for text in released:
-            assert json.loads(text, parse_constant=pytest.fail) == json.loads(arguments, strict=False), case[
-                "name"
-            ]
+        elif released:  # a raw control character is the one fault that is repaired
+            assert json.loads(released[0], parse_constant=pytest.fail) == json.loads(arguments, strict=False)
 
 
 def shared_cases():

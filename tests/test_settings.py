@@ -13,7 +13,7 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 from guardmw import GuardMiddleware, Reason, Settings, SettingsError
-from guardmw.parsers.formats import find_format
+from guardmw.parsers.registry import find_format
 from guardmw.settings import NAMES, only_watches, parser_for, variable
 from guardmw.settings.spelling import spell
 from guardmw.testing import ScriptedModel

@@ -110,6 +110,7 @@ class JsonEnvelope(Body):
 
     leads = ("{",)
     chains = True
+    is_json = True
 
     def __post_init__(self) -> None:
         check_markers(name_key=self.name_key, arguments_key=self.arguments_key)
@@ -199,6 +200,8 @@ class NameThenJson(Body):
     separator: Spellings = ()
     # A marker that is followed by an id of the model's, which is skipped.
     id_marker: str = ""
+
+    is_json = True
 
     def __post_init__(self) -> None:
         check_markers(separator=self.separator, id_marker=self.id_marker)

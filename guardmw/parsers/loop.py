@@ -104,6 +104,8 @@ class Reply:
             while True:
                 call.needs_declared, call.id_rule = needs_declared, form.ids
                 yield from self._read_call(form, call)
+                if form.body.is_json and spellings(form.call_closer, form.closer):
+                    yield from self._refuse_more_json(call, "}" if in_list else '}],"')
                 call.end()
                 if not (yield from self._read_gap(form, in_list)):
                     return
@@ -139,6 +141,18 @@ class Reply:
             yield from self._cursor.take(markers(*form.call_openers))
             yield from self._cursor.skip_space()
         yield from form.body.read(self._cursor, call, form.closers)
+
+    def _refuse_more_json(self, call: Call, marks: str) -> Reading[None]:
+        """JSON that goes on where the closer is due was closed too early, so arguments may be missing."""
+        cursor = self._cursor
+        try:
+            while cursor.at == len(cursor.text):
+                yield None
+        except Ended:
+            call.end()
+            raise
+        if cursor.text[cursor.at] in marks:
+            raise Mismatch("the JSON goes on after its end")
 
     def _read_gap(self, form: Form, in_list: bool) -> Reading[bool]:
         """Pass what follows a call, and say whether the next call of the section may be at the cursor."""

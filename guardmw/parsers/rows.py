@@ -37,6 +37,8 @@ class Body:
     leads: tuple[str, ...] = ()
     # Whether bodies may follow one another, in a list or not, with no marker of their own.
     chains = False
+    # Whether it ends with a JSON object.
+    is_json = False
 
     def read(self, cursor: Cursor, call: Call, closers: Markers) -> Reading[None]:
         """Return as soon as the call is whole, leaving any closer unread. Raises `Mismatch`."""

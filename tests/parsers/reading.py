@@ -15,7 +15,7 @@ from guardmw.parsers.events import (
     Reasoning,
     Text,
 )
-from guardmw.parsers.formats import find_format
+from guardmw.parsers.registry import find_format
 
 CASES = [
     json.loads(line)

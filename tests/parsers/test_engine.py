@@ -45,7 +45,8 @@ def test_events_come_as_soon_as_they_are_known():
     assert parser.feed("潮") == [Arguments("潮")]
     assert parser.measure == Measure(size=60, depth=1, whitespace=2)
     assert parser.feed('"}') == [Arguments('"}')]
-    assert parser.feed("}") == [CallEnd()]
+    assert parser.feed("}") == []  # one more brace would show that it closed too early
+    assert parser.feed("\n") == [CallEnd()]
     assert parser.measure == Measure()
 
 

@@ -4,17 +4,17 @@ from pathlib import Path
 import pytest
 
 from benchmarks.workloads import WRITERS, render
-from guardmw.parsers import formats
-from guardmw.parsers.formats import (
+from guardmw.formats import (
     Form,
     Format,
     JsonEnvelope,
     LiteralCall,
     NameThenJson,
     TaggedValues,
-    find_format,
     register_format,
 )
+from guardmw.parsers import registry
+from guardmw.parsers.registry import find_format
 from guardmw.parsers.table import FORMATS, UNSUPPORTED
 from tests.parsers.reading import read
 
@@ -46,8 +46,8 @@ UNDETECTED = {"llama3_json", "pythonic", "xlam", "phi4_mini_json", "granite-20b-
 
 
 @pytest.fixture
-def registry(monkeypatch):
-    monkeypatch.setattr(formats, "_by_name", dict(formats._by_name))
+def own_table(monkeypatch):
+    monkeypatch.setattr(registry, "_by_name", dict(registry._by_name))
 
 
 def test_the_servers_names_are_aliases():
@@ -84,7 +84,7 @@ def test_auto_reads_unambiguous_markers_and_leaves_the_rest(format):
         (Form(LiteralCall(), "CALL:"), "CALL: tide_at(days=2)"),
     ],
 )
-def test_a_row_of_ones_own(registry, form, text):
+def test_a_row_of_ones_own(own_table, form, text):
     register_format(Format("Acme", form, aliases="acme2"))
     assert find_format("acme") is find_format("acme2")
     result = read("acme", "So: " + text)
@@ -109,7 +109,7 @@ def test_a_row_of_ones_own(registry, form, text):
         (lambda: TaggedValues("<p ", ""), "value_closer"),
     ],
 )
-def test_a_bad_row_is_explained(registry, make, message):
+def test_a_bad_row_is_explained(own_table, make, message):
     with pytest.raises(ValueError, match=message):
         register_format(make())
 
@@ -119,7 +119,7 @@ def test_the_page_lists_every_name():
     assert {name for name in names if f"`{name}`" not in PAGE} == set()
 
 
-def test_the_snippets_run(registry):
+def test_the_snippets_run(own_table):
     snippets = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
     assert snippets
     for snippet in snippets:

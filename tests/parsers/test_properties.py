@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.workloads import WRITERS, near_misses, render, tokens
 from guardmw.parsers.events import CallEnd, IncompleteCall, Measure, Reasoning, Text
-from guardmw.parsers.formats import find_format
+from guardmw.parsers.registry import find_format
 from guardmw.parsers.table import FORMATS
 from tests.parsers.reading import CASES, parser_for, read, read_chunks, tools_of
 
@@ -185,6 +185,7 @@ def test_the_measure_only_grows_within_a_call(format):
         assert now.depth >= last.depth
         assert now.whitespace >= last.whitespace
         last = Measure() if reported else Measure(now.size, now.depth, now.whitespace)
+    parser.close()
     assert parser.measure == Measure()
 
 

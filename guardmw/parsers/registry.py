@@ -3,22 +3,8 @@
 import difflib
 import re
 
-from guardmw.parsers.json_bodies import JsonEnvelope, NameThenJson
-from guardmw.parsers.literal_body import LiteralCall
-from guardmw.parsers.rows import Form, Format
+from guardmw.parsers.rows import Format
 from guardmw.parsers.table import FORMATS, UNSUPPORTED
-from guardmw.parsers.tagged_body import TaggedValues
-
-__all__ = [
-    "Form",
-    "Format",
-    "JsonEnvelope",
-    "LiteralCall",
-    "NameThenJson",
-    "TaggedValues",
-    "find_format",
-    "register_format",
-]
 
 # The FORMAT setting gives `:`, `=`, `,` and `*` meanings of their own.
 _is_valid_name = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*+").fullmatch
