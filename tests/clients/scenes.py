@@ -5,7 +5,7 @@ import re
 from dataclasses import astuple, dataclass
 
 from guardmw import GuardMiddleware, Settings
-from guardmw.testing import Arguments, Call, Crash, Drop, OutOfTokens, RunAway, ScriptedModel, Sleep, Stall
+from guardmw.testing import Arguments, Call, Crash, Drop, OutOfTokens, RunAway, ScriptedModel, Sleep
 
 INTENDED = {"path": "/srv/app/cache", "dry_run": True}
 ARGUMENTS = json.dumps(INTENDED)
@@ -18,7 +18,8 @@ PLACES = {
     "key": ('{"path": "/srv/app/cache", "dry', "y" * 16),
     "value": ('{"path": "/srv/app', "p" * 16),
 }
-FAILURES = {"timeout": Stall(), "tokens": OutOfTokens(), "exception": Crash(), "drop": Drop()}
+# For a timeout, `Stage` turns the end of the body into a stall.
+FAILURES = {"timeout": Drop(), "tokens": OutOfTokens(), "exception": Crash(), "drop": Drop()}
 CAUSES = ("cap", *FAILURES)
 
 
@@ -68,17 +69,34 @@ def model_name(release, cause):
 
 def settings_for(scope, model):
     release, timers = model.split("-")
-    short = {"timeout": {"idle_timeout": 0.3}, "pause": {"heartbeat": 0.02}}.get(timers, {})
+    scope["stalls"] = timers == "timeout"
+    short = {"timeout": {"idle_timeout": 0.1}, "pause": {"heartbeat": 0.02}}.get(timers, {})
     return Settings(format="hermes", release=release, max_tool_call_bytes=128, **short)
 
 
 class Stage:
-    """An ASGI app: the model, guarded except under `/bare`. It notes what the guard did."""
+    """An ASGI app: the model, guarded except under `/bare`. It notes trips and keep-alives."""
 
     def __init__(self):
         self.model = ScriptedModel(play, token_size=16)
-        self.guarded = GuardMiddleware(self.model, settings_for=settings_for)
+        self.trips = []
+        self.guarded = GuardMiddleware(self.stalling, settings_for=settings_for, on_trip=self.trips.append)
         self.keep_alives = 0
+
+    async def stalling(self, scope, receive, send):
+        """Sends all that comes before a stall at once, so that the timer cannot ring ahead of the cut."""
+        if not scope.get("stalls"):
+            return await self.model(scope, receive, send)
+        messages = []
+
+        async def collect(message):
+            messages.append(message)
+
+        await self.model(scope, receive, collect)
+        start, *bodies = messages
+        await send(start)
+        await send({**bodies[0], "body": b"".join(message["body"] for message in bodies)})
+        return await receive()  # the guard's disconnect
 
     async def __call__(self, scope, receive, send):
         async def counting(message):

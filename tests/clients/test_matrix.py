@@ -1,6 +1,7 @@
 """No client ever runs half a call, and each does on a trip what docs/clients.md says."""
 
 import asyncio
+from collections import Counter
 from contextlib import AsyncExitStack
 from itertools import product
 
@@ -11,9 +12,10 @@ from guardmw.testing import ScriptedModel, Stall
 from tests.clients.drivers import DRIVERS, runs
 from tests.clients.scenes import CAUSES, FORMS, INTENDED, PLACES, Scene, Stage, model_name
 from tests.dialects.blocks import replay
-from tests.servers import ROOT, serve
+from tests.servers import ROOT, serve, wait_until
 
 RELEASES = ("call", "reply", "stream")
+REASONS = {"cap": "tool_call_bytes", "timeout": "idle_timeout"}
 every_client = pytest.mark.parametrize("client", DRIVERS, ids=" ".join)
 
 
@@ -79,7 +81,13 @@ def test_a_cut_call_never_runs(stage, client):
         )
         for release, scene in cases
     }
+    stage.trips.clear()
     assert asyncio.run(play_all(client, stage.url, cases)) == expected
+    wait_until(lambda: len(stage.trips) >= len(cases))
+    reasons = Counter(REASONS.get(scene.cause, "incomplete_call") for _, scene in cases)
+    assert Counter((trip.reason, trip.tool) for trip in stage.trips) == {
+        (r, "rm"): n for r, n in reasons.items()
+    }
 
 
 @pytest.mark.parametrize("dialect", ["Chat", "Responses", "Messages"])
