@@ -36,6 +36,19 @@ bench: .venv/ready
 soak: .venv/ready
 	$(BIN)/python -m benchmarks.soak
 
+# Each lower bound in pyproject.toml, as a pin.
+.venv-oldest/ready: pyproject.toml
+	mkdir -p $(@D)
+	grep -oE '"[a-z-]+>=[0-9][^"]*"' pyproject.toml | tr -d '"' | sed 's/>=/==/' > $(@D)/pins.txt
+	$(call install,--constraint $(@D)/pins.txt --editable '.[all]' --group test)
+
+# The agent frameworks need newer releases than these.
+test-oldest: .venv-oldest/ready
+	.venv-oldest/bin/pytest --numprocesses 2 --ignore tests/clients
+
+test-install: .venv/ready
+	$(BIN)/pytest tests/installing.py
+
 .venv-model/ready:
 	$(call install,torch==2.13.0 'transformers[serving]' requests)
 

@@ -1,4 +1,3 @@
-import re
 from pathlib import Path
 
 import pytest
@@ -117,10 +116,3 @@ def test_a_bad_row_is_explained(own_table, make, message):
 def test_the_page_lists_every_name():
     names = {name for format in FORMATS for name in (format.name, *format.aliases)} | UNSUPPORTED
     assert {name for name in names if f"`{name}`" not in PAGE} == set()
-
-
-def test_the_snippets_run(own_table):
-    snippets = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
-    assert snippets
-    for snippet in snippets:
-        exec(snippet, {})
