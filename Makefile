@@ -62,3 +62,13 @@ test-model: .venv/ready .venv-model/ready
 test-ray: .venv-ray/ready
 	unshare --user --map-root-user --net --pid --fork --mount-proc --kill-child \
 		sh -c 'ip link set lo up && .venv-ray/bin/python -m pytest tests/model/ray_replicas.py'
+
+# The peers' own dependencies are for a GPU, so they are installed without them.
+.venv-peers/libraries: pyproject.toml benchmarks/peers-requirements.txt
+	$(call install,--editable . --requirement benchmarks/peers-requirements.txt)
+
+.venv-peers/ready: .venv-peers/libraries
+	$(call install,--no-deps vllm==0.33.0 sglang==0.5.23 xgrammar==0.2.8)
+
+bench-peers: .venv-peers/ready
+	VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 .venv-peers/bin/python -m benchmarks.peers $(ARGS)
