@@ -12,6 +12,9 @@ from msgspec import Struct
 
 from guardmw.trips import Breach
 
+# About what it takes to remember one more call or block, however empty. It counts toward MAX_HELD_BYTES.
+RECORD_BYTES = 1024
+
 
 @dataclass(eq=False, slots=True)
 class Call:
@@ -131,6 +134,7 @@ class Request:
     stream: bool = True
     tools: dict[str, Tool] = field(default_factory=dict)
     expects_calls: bool = False  # calls may be parsed from the reply's text
+    parsed: bool = False  # set by the guard if it does parse the text, for calls or for reasoning
     single_call: bool = False  # the reply has room for one call only
     choices: int = 1
     wants_usage: bool = False

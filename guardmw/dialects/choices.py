@@ -11,11 +11,15 @@ from guardmw.dialects.codec import NOTE_KEY, Codec, Dialect, DocumentCodec, Note
 from guardmw.dialects.jsonio import as_object, as_objects, as_text, dumps, loads
 from guardmw.parts import Content, Failure, Finish, Output, Part, Release, Request, Terminator, Thought, Usage
 from guardmw.sse import Frame
+from guardmw.trips import Breach, Reason
 
 JSON = dict[str, Any]
 
 _DONE = b"[DONE]"
 _MOST_CHOICES = 128  # OpenAI's own limit; `n` comes from the client
+# Each choice in a reply takes memory, and in a stream it adds to the cost of every later event.
+_CHOICE_BYTES = 4096
+_MOST_STREAMED_CHOICES, _MOST_WHOLE_CHOICES = 2048, 32768
 _IDENTITY = ("id", "object", "created", "model", "system_fingerprint")
 
 # Anything else, known (`length`, `content_filter`, `abort`) or not, may have cut a call.
@@ -42,6 +46,11 @@ def index_of(choice: JSON, position: int) -> int:
 def read_finish(index: int, choice: JSON) -> list[Part]:
     reason = as_text(choice.get("finish_reason"))
     return [Finish(index, cut=reason.lower() not in _NORMAL_STOPS)] if reason else []
+
+
+def _check_choices(count: int, limit: int) -> None:
+    if count > limit:
+        raise Breach(Reason.HELD_BYTES, detail=f"the reply has more than {limit} choices")
 
 
 def _by_choice(outputs: Sequence[Output]) -> dict[int, list[Output]]:
@@ -73,6 +82,8 @@ class ChoiceStream(Codec):
         self._chunk: JSON = {}
         self._identity: JSON = {}
         self._unsent: JSON = {}  # top-level members of chunks that were held back whole
+        self._unsent_bytes = 0
+        self._known: set[int] = set()  # choices that the app has begun
         self._usage: JSON | None = None
         self._usage_sent = False
         self._ended = False
@@ -109,7 +120,11 @@ class ChoiceStream(Codec):
         parts: list[Part] = []
         choices = as_objects(choices)
         for position, choice in enumerate(choices):
-            parts += self.read_choice(index_of(choice, position), choice)
+            if (index := index_of(choice, position)) not in self._known:
+                self.held += _CHOICE_BYTES if self._known else 0
+                self._known.add(index)
+                _check_choices(len(self._known), _MOST_STREAMED_CHOICES)
+            parts += self.read_choice(index, choice)
         if usage := chunk.get("usage"):
             self._usage = as_object(usage)
         if usage or len(choices) != 1:
@@ -145,10 +160,15 @@ class ChoiceStream(Codec):
             written += ([choice] for choice in replacements)
             self.opened.add(index)
         last_only = {key: envelope.pop(key) for key in ("usage", "error") if envelope.get(key)}
+        unsent = len(self._unsent)
         self._unsent |= envelope
         if not written and not last_only:
+            if 0 < unsent < len(self._unsent):
+                self._unsent_bytes += len(frame.raw)
+                self.held += len(frame.raw)
             self._record(outputs, {})
             return b""
+        self.held, self._unsent_bytes = self.held - self._unsent_bytes, 0
         envelope, self._unsent = self._envelope() | self._unsent, {}
         chunks = [{**envelope, "choices": choices} for choices in written or [[]]]
         chunks[-1] |= last_only | _note_in(outputs)
@@ -210,6 +230,7 @@ class ChoiceDocument(DocumentCodec):
         choices = as_objects(self._document.get("choices"))
         if not choices:
             return None
+        _check_choices(len(choices), _MOST_WHOLE_CHOICES)
         groups = [self.read_choice(at, choice) + read_finish(at, choice) for at, choice in enumerate(choices)]
         # A trip ends every choice after it, so the ones that stopped by themselves go first.
         groups.sort(key=lambda parts: any(isinstance(part, Finish) and part.cut for part in parts))

@@ -11,7 +11,7 @@ from guardmw.guard.limits import Limits
 from guardmw.guard.runaways import Watch
 from guardmw.parsers.events import Measure
 from guardmw.parsers.scanner import InvalidJSON, ObjectScanner
-from guardmw.parts import Call, Output, Release
+from guardmw.parts import RECORD_BYTES, Call, Output, Release
 from guardmw.spool import Spool, utf8_size
 from guardmw.trips import Breach, Reason
 
@@ -80,7 +80,7 @@ class Holding:
 
     @property
     def held(self) -> int:
-        return sum(held.arguments.size for held in self.queue)
+        return sum(held.arguments.size for held in self.queue) + RECORD_BYTES * max(self._opened - 1, 0)
 
     def open(self, call: Call, scan: bool, most: int | None = None) -> HeldCall:
         held = HeldCall(call, self.limits, scan)

@@ -7,6 +7,7 @@ says something else or falls silent: junk may still follow the closing brace, an
 from guardmw.guard.holding import HeldCall, Holding
 from guardmw.guard.jobs import Steps
 from guardmw.parts import Call
+from guardmw.trips import NAME_CHARACTERS, Reason
 
 
 class StructuredCalls:
@@ -19,6 +20,8 @@ class StructuredCalls:
         if call not in self._calls:
             self._calls[call] = self._holding.open(call, scan=True)
         held = self._calls[call]
+        if len(call.name) > NAME_CHARACTERS:  # one that comes in pieces could grow without end
+            self._holding.limits.check(Reason.TOOL_CALL_BYTES, len(call.name), held.size_limit, call.name)
         if (
             not held.withheld
             and call.name != held.cleared_name

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from guardmw.parts import Call, Content, Fragment, Part, Progress
+from guardmw.parts import RECORD_BYTES, Call, Content, Fragment, Part, Progress
 from guardmw.sse import Frame
 
 JSON = dict[str, Any]
@@ -49,12 +49,16 @@ class Event(Struct):
 class Reader(ABC):
     """Turns the app's JSON into `parts` for the guard and `events` for the relay."""
 
+    # See `Codec`.
+    noise_keys: tuple[bytes, ...] = ()
+    keeps_tokens = False
+
     def __init__(self) -> None:
         self.parts: list[Part] = []
         self.events: list[Event] = []
         self.envelope: JSON = {}  # the reply's own members, such as its id and usage
         self.held = 0
-        self.size = 0  # of the frame being read
+        self.size = 0  # of the frame being read, until it is counted in `held`
 
     @abstractmethod
     def recognises(self, kind: str) -> bool:
@@ -87,7 +91,12 @@ class Reader(ABC):
         self.parts.append(part)
         self.events.append(Event(kind, data, Role.ECHO, block, part))
         if block and block.call:
-            self.held += self.size
+            self.keep()
+
+    def keep(self) -> None:
+        """Count one more thing from this frame that stays in memory."""
+        self.held += self.size + RECORD_BYTES
+        self.size = 0
 
     def add_call(self, block: Block, call: Call) -> None:
         block.call, call.origin = call, block

@@ -82,9 +82,11 @@ class Calls:
         if name and name != call.name and not (call.name and call.origin.has_arguments):
             call.name += name
             self._keep(name)
-        _merge(call.origin.unsent, extras)
-        if any(extras.values()):
+        if extras and (any(extras.values()) or extras.keys() - call.origin.unsent.keys()):
             self._keep(extras)
+        _merge(call.origin.unsent, extras)
+        if isinstance(slot, str) and slot not in self._slots:
+            self._keep(slot)
         call.origin.has_arguments |= bool(arguments)
         self._slots[slot] = self._latest = call
         self.plain &= not name or bool(call_id)  # a bare name may begin the next call

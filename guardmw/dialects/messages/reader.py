@@ -47,7 +47,6 @@ class MessagesReader(Reader):
         if kind == DELTA:
             self._read_delta(data)
         elif kind == START:
-            self.held += self.size
             self._blocks[as_index(data.get("index"))] = self._start(data)
         elif kind == STOP:
             self._stop(data, self._blocks.get(as_index(data.get("index"))))
@@ -100,6 +99,7 @@ class MessagesReader(Reader):
         return block
 
     def _start(self, data: JSON) -> ContentBlock:
+        self.keep()
         content = as_object(data.get("content_block"))
         block = ContentBlock(data, is_text=content.get("type") == "text")
         if content.get("type") == "tool_use":
@@ -124,6 +124,7 @@ class MessagesReader(Reader):
         self._token_key = _TOKEN_KEYS.get(kind)
         if kind == "text_delta":
             if block is None or not block.is_text:
+                self.keep()
                 block = self._blocks[index] = ContentBlock(
                     _opening({"type": "text", "text": ""}), is_text=True
                 )

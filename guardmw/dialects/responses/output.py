@@ -16,7 +16,7 @@ from guardmw.dialects.responses.items import (
 )
 from guardmw.dialects.responses.reader import THOUGHT_DELTAS
 from guardmw.dialects.responses.shown import ShownItem, ShownPart
-from guardmw.parts import Call, Output, Release, Request, Thought
+from guardmw.parts import RECORD_BYTES, Call, Output, Release, Request, Thought
 from guardmw.spool import Spool, utf8_size
 
 
@@ -60,6 +60,8 @@ class ItemWriter(Writer):
             if isinstance(output, Thought):
                 self._keep_thought(item, event, output.text)
                 changes["delta"] = output.text
+            elif item.source.type == "reasoning" and item.open:
+                self._follow_reasoning(item, event)
             self.pass_on(event, changes)
 
     def _forward_to_part(self, event: Event, source: Source, parent: Source) -> None:
@@ -90,8 +92,21 @@ class ItemWriter(Writer):
             kind = THOUGHT_DELTAS[event.kind]
             key = kind, as_index(event.data.get(f"{CONTENTS[kind][2]}_index"))
             if key not in item.parts:
+                self.held += RECORD_BYTES
                 item.parts[key] = ShownPart({"type": kind}, {}, open=False)
             self._keep(item.parts[key], text)
+
+    def _follow_reasoning(self, item: ShownItem, event: Event) -> None:
+        """Note which of its parts are open, for an ending of ours to close."""
+        index = as_index(event.data.get("content_index"))
+        key = "reasoning_text", index
+        if event.kind == PART_ADDED:
+            self.held += RECORD_BYTES
+            address = {**item.address, "content_index": index}
+            item.parts[key] = ShownPart({"type": "reasoning_text", "text": ""}, address)
+        elif part := item.parts.get(key):
+            part.text_done |= event.kind == "response.reasoning_text.done"
+            part.open &= event.kind != PART_DONE
 
     def write_text(self, text: str, like: Event | None) -> None:
         part = self._part_for(like.block if like else self._text)
@@ -163,6 +178,7 @@ class ItemWriter(Writer):
             self.close_item(self._own)
         item = ShownItem(source, self.next_index(event.data.get("output_index")), body)
         self.items.append(item)
+        self.held += RECORD_BYTES
         self.pass_on(event, {"output_index": item.index, "item": body})
         return item
 

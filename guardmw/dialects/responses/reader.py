@@ -30,10 +30,14 @@ _PART_EVENTS = {
     **dict.fromkeys((TEXT_DELTA, TEXT_DONE, "response.output_text.annotation.added"), "output_text"),
     **dict.fromkeys(("response.refusal.delta", "response.refusal.done"), "refusal"),
 }
+_DELTAS = {TEXT_DELTA, *THOUGHT_DELTAS, *(f"{stem}.delta" for stem, _ in CARRIERS.values())}
 _PINGS = frozenset({"keepalive", "ping", "response.keep_alive"})
 
 
 class ResponsesReader(Reader):
+    noise_keys = (b"sequence_number", b"obfuscation")
+    keeps_tokens = True
+
     def __init__(self) -> None:
         super().__init__()
         self._items = Items()
@@ -42,16 +46,18 @@ class ResponsesReader(Reader):
     def recognises(self, kind: str) -> bool:
         return kind.startswith("response.") or kind == "error"
 
+    def token_key(self, kind: str) -> bytes | None:
+        return b'"delta"' if kind in _DELTAS else None
+
     def read_event(self, kind: str, data: JSON) -> None:
         if kind in _PART_EVENTS:
             self._read_content(kind, data)
         elif kind in _CALL_EVENTS:
             self._read_arguments(kind, data)
         elif kind == ITEM_ADDED and isinstance(data.get("item"), dict):
-            self.held += self.size
             self._open_item(data)
         elif kind == ITEM_DONE and isinstance(data.get("item"), dict):
-            self.held += self.size
+            self.keep()
             source = self._items.find_closing(data["item"], as_index(data.get("output_index")))
             self._close_item(source or self._spell_out(data["item"], data.get("output_index")), data)
         elif kind in (PART_ADDED, PART_DONE) and (message := self._items.find(data, "message")):
@@ -78,8 +84,8 @@ class ResponsesReader(Reader):
         return True
 
     def _note_envelope(self, data: JSON) -> None:
-        if not self.envelope:
-            self.held += self.size
+        if as_object(data.get("response")).keys() - self.envelope.keys():
+            self.keep()
         identity = {"id": self.envelope["id"]} if self.envelope.get("id") else {}
         self.envelope = {**self.envelope, **as_object(data.get("response")), **identity, "output": []}
 
@@ -119,6 +125,7 @@ class ResponsesReader(Reader):
             self.add_echo(kind, data, source)
 
     def _new_item(self, opening: JSON) -> Source:
+        self.keep()
         item = opening["item"]
         source = Source(opening, is_text=item.get("type") == "message", body=item)
         self._items.add(source, as_index(opening.get("output_index")))
@@ -222,13 +229,14 @@ class ResponsesReader(Reader):
         elif kind == TEXT_DONE:
             self._take_text(part, data)
             self.add(kind, data, Role.CLOSING, part)
-        elif part.is_text:
+        elif part.is_text:  # an annotation
+            self.keep()
             self.add(kind, data, block=part)
         else:
             self.add_echo(kind, data, part)
 
     def _read_part(self, kind: str, data: JSON, message: Source) -> None:
-        self.held += self.size if kind == PART_ADDED else 0
+        self.keep()
         index = as_index(data.get("content_index"))
         if kind == PART_ADDED:
             self._open_part(message, len(message.children) if index is None else index, data)
@@ -238,6 +246,7 @@ class ResponsesReader(Reader):
             self._close_part(message.children.get(index) or self._open_part(message, index, implied), data)
 
     def _new_part(self, message: Source, index: int, opening: JSON) -> Source:
+        self.keep()
         body = as_object(opening.get("part"))
         part = Source(opening, is_text=body.get("type") == "output_text", body=body, parent=message)
         message.children[index] = part
