@@ -8,6 +8,7 @@ Any exception from them, or from driving a job, goes to `end`.
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import groupby
 
 from guardmw.dialects.codec import Codec
@@ -85,7 +86,7 @@ class Reply(ABC):
 
     @abstractmethod
     def feed(self, data: bytes, tried_lane: bool = False) -> Steps:
-        """Take a chunk of the app's body. `tried_lane`: the driver has had None for it from `lane`."""
+        """Take a chunk of the app's body. `tried_lane`: the driver has offered it to `lane` in vain."""
 
     @abstractmethod
     def close(self, orderly: bool) -> Steps:
@@ -116,6 +117,12 @@ class Reply(ABC):
                 guard.limits.notices.append(breach := breach_from(Reason.INTERNAL_ERROR, error))
         self.failed = True
         self._outbox.append(self._codec.error_ending(str(breach), breach.note()))
+
+    def release(self) -> None:
+        """Free what `held` counted. Only the output is wanted now, though the app may run on for long."""
+        self.guard.release()
+        self.lane = self._unwritten = None
+        vars(self).pop("_codec", None)  # it may be gone already
 
     def _read(self, frame: Frame) -> list[Part] | None:
         """Decode a frame. One that is not in our dialect goes out as it is."""
@@ -160,6 +167,11 @@ class StreamedReply(Reply):
     def held(self) -> int:
         return super().held + self._framer.pending
 
+    def release(self) -> None:
+        super().release()
+        self._lane = None
+        self._framer.close()
+
     def keep_alive(self) -> bytes:
         return self._framer.keep_alive()
 
@@ -196,38 +208,51 @@ class StreamedReply(Reply):
     def _take_in_lane(self, frame: Frame) -> bool:
         if self._lane is None or frame.data is None:
             return False
-        verdict = self._lane.feed(frame.raw)
-        if verdict is None:
+        if not self._lane.feed(frame.raw):
             self._drop_lane()
             return False
         self.progressed = True
-        if verdict:
+        if self._lane.forwards:
             self._outbox.append(frame.raw)
         return True
 
     def _drop_lane(self) -> None:
-        if self._lane and self._lane.used:
+        lane, self.lane, self._lane = self._lane, None, None
+        if lane and lane.used:
             self._wasted_lanes = 0
-        self._lane = None
+            lane.catch_up()
 
     def _learn(self, frame: Frame, parts: list[Part]) -> None:
-        key = self._codec.token_key
-        if key and len(parts) == 1 and isinstance(parts[0], Content | Thought | Fragment):
+        codec = self._codec
+        if not (codec.token_key and len(parts) == 1 and isinstance(parts[0], Content | Thought | Fragment)):
+            return
+        if (taker := self.guard.token_taker(parts[0])) and codec.may_skip(forwarded=taker[1]):
             # Some servers change every frame in some other way too. Then try only now and again.
             self._wasted_lanes += 1
-            if (self._wasted_lanes < 8 or self._wasted_lanes % 64 == 0) and (
-                take := self.guard.token_taker(parts[0])
-            ):
-                self._lane = Lane.learn(frame.raw, key, self._lane_bytes, take)
+            if self._wasted_lanes < 16 or self._wasted_lanes % 32 == 0:
+                with suppress(LookupError):
+                    self._lane = Lane(frame.raw, codec, self._lane_bytes, *taker, retell=self._retell)
+
+    def _retell(self, raw: bytes, forwarded: bool) -> None:
+        parts = self._codec.read(self._framer.parse(raw)) or []
+        passed = [part for part in parts if forwarded and isinstance(part, Content | Thought)]
+        self._codec.write(passed, unchanged=forwarded)  # the client has had these bytes, or gets none
+
+    def end(self, cause: Exception) -> None:
+        try:
+            self._drop_lane()
+        except Exception as error:
+            cause = error
+        super().end(cause)
 
     def settle(self) -> Steps:
         """The app has been silent for a while after a whole call, so nothing more of it is coming."""
-        self.lane = self._lane = None
+        self._drop_lane()
         yield from self.guard.settle()
         self._write()
 
     def close(self, orderly: bool) -> Steps:
-        self.lane = self._lane = None
+        self._drop_lane()
         if self.held > INLINE_BYTES:
             yield None
         # Clients discard an event that lacks its blank line, but not all of them, so it is guarded too.
@@ -252,7 +277,7 @@ class StreamedReply(Reply):
 
     def crash(self) -> Steps:
         """The app raised. The client gets the error ending, whatever else it has had."""
-        self.lane = self._lane = None
+        self._drop_lane()
         if self.foreign:
             self._outbox.append(self._framer.close())
             return
@@ -293,6 +318,10 @@ class WholeReply(Reply):
         else:
             self.changed = False
         self.closed = True
+
+    def release(self) -> None:
+        super().release()
+        self._body = bytearray()
 
     def end(self, cause: Exception) -> None:
         self._body = bytearray()

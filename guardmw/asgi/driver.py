@@ -109,5 +109,7 @@ class Driver:
         """No more work is wanted. If some is under way, call this again once `run` has returned."""
         if self._waiting:
             self._waiting.cancel()
-        elif self._lease:
+            return
+        self.reply.release()
+        if self._lease:
             self._lease.release()

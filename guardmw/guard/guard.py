@@ -39,10 +39,14 @@ class Guard:
         self._settings = settings
         self._request = request
         self._release = settings.release if streamed or settings.release == "reply" else "call"
-        self._parse = parse
         self._format = parser_for(settings, request.model)
         self._schemas = Schemas(request.tools)
         self._custom = CustomParsers(self._format, request.tools) if isinstance(self._format, type) else None
+        row = self._row = None if isinstance(self._format, type) else self._format
+        finds_calls = self._format is not None and request.expects_calls
+        request.parsed = parse and (
+            finds_calls or settings.reasoning == "split" or bool(row and row.always_splits)
+        )
         tokenizer = tokenizer_for(settings)
         counts = settings.max_completion_tokens or request.wants_usage
         self._budget = TokenBudget(tokenizer, self.limits) if tokenizer and counts else None
@@ -87,7 +91,7 @@ class Guard:
                     )
                 self.outputs.append(part)
 
-    def token_taker(self, part: Content | Thought | Fragment) -> TokenTaker | None:
+    def token_taker(self, part: Content | Thought | Fragment) -> tuple[TokenTaker, bool] | None:
         return self._choice(part.call.choice if isinstance(part, Fragment) else part.choice).token_taker(part)
 
     def settle(self) -> Steps:
@@ -114,6 +118,14 @@ class Guard:
         withheld = [held for choice in self.choices.values() for held in choice.holding.drain(False)]
         if breach:
             self._name_withheld(breach, withheld)
+
+    def release(self) -> None:
+        for choice in self.choices.values():
+            choice.raw = None
+            for held in choice.holding.queue:
+                held.arguments.clear()
+        self.outputs.clear()
+        self._custom = None
 
     def is_error(self, breach: Breach) -> bool:
         return self.needs_error or breach.reason in ERRORS or self._settings.ending == "error"
@@ -163,25 +175,20 @@ class Guard:
         if index not in self.choices:
             holding = Holding(index, self.limits, self._release, self.outputs)
             self.choices[index] = Choice(
-                holding, self._raw_calls(holding) if self._parse else None, self._budget
+                holding, self._raw_calls(holding) if self._request.parsed else None, self._budget
             )
         return self.choices[index]
 
-    def _raw_calls(self, holding: Holding) -> RawCalls | None:
+    def _raw_calls(self, holding: Holding) -> RawCalls:
         settings, request = self._settings, self._request
         if self._custom and request.expects_calls:
             return CustomCalls(holding, request.single_call, self._custom)
-        row = None if isinstance(self._format, type) else self._format
-        calls = row is not None and request.expects_calls
-        split = settings.reasoning == "split"
-        if not (calls or split or (row and row.always_splits)):
-            return None
         parser = FormatParser(
-            row,
+            self._row,
             self._schemas,
-            split_reasoning=split,
+            split_reasoning=settings.reasoning == "split",
             starts_in_reasoning=settings.starts_in_reasoning,
-            calls=calls,
+            calls=self._row is not None and request.expects_calls,
             measured=True,
         )
         return BuiltInCalls(holding, request.single_call, parser)

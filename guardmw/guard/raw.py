@@ -102,39 +102,45 @@ class BuiltInCalls(RawCalls):
     def __init__(self, holding: Holding, single_call: bool, parser: FormatParser) -> None:
         super().__init__(holding, single_call)
         self.parser = parser
-        self._parsed: Sequence[Event] | None = None  # by `token`, for `feed` to apply
+        self._parsed: Sequence[Event] | None = None  # on a short path, for `feed` to apply
         self._feeding = False
 
     @property
     def held(self) -> int:
         return self.parser.measure.size
 
-    def token(self, text: str) -> bool | None:
-        """The short path: True if `text` is prose, False if it is held. After None, `feed` the same text."""
-        parser = self.parser
+    def pass_token(self, text: str) -> bool:
+        """The short path for prose. After False, `feed` must be given the same text."""
+        try:
+            events = self.parser.feed(text)
+        except Exception as error:
+            raise breach_from(Reason.PARSER_ERROR, error) from error
+        if len(events) == 1 and type(event := events[0]) is Text and event.text == text:
+            return True
+        self._parsed = events
+        return False
+
+    def hold_token(self, text: str) -> bool:
+        """The same, inside a call that the client has not seen."""
+        parser, held, limits = self.parser, self.open, self._limits
+        assert held
         try:
             events = parser.feed(text)
         except Exception as error:
             raise breach_from(Reason.PARSER_ERROR, error) from error
-        held = self.open
-        if len(events) == 1:
-            event = events[0]
-            if type(event) is Text and event.text == text:
-                return True
-            if type(event) is Arguments and held and not held.shown:
-                held.arguments.write(event.json_fragment)
-                events = []
-        if events or held is None:
+        if len(events) == 1 and type(event := events[0]) is Arguments:
+            held.arguments.write(event.json_fragment)
+        elif events:
             self._parsed = events
-            return None
-        measure, limits = parser.measure, self._limits
+            return False
+        measure = parser.measure
         if (
             measure.size > held.size_limit
             or measure.depth > limits.depth
             or measure.whitespace > limits.whitespace
         ):
             self._check(measure)
-        return False
+        return True
 
     def feed(self, text: str) -> Steps:
         events, self._parsed = self._parsed, None
@@ -145,7 +151,7 @@ class BuiltInCalls(RawCalls):
 
     def abandon(self) -> None:
         # In the middle of a feed, the parser is already past the place where the reply ends.
-        if not self._feeding and not self.open:
+        if not (self._feeding or self._parsed or self.open):
             for event in self._run(self.parser.close, True):
                 if isinstance(event, Text | Reasoning):
                     self._emit(event)

@@ -1,0 +1,1 @@
+"""Thousands of streams at once through uvicorn, healthy and not: `python -m benchmarks.soak`."""

@@ -1,0 +1,112 @@
+"""Nothing that a stream can make the guard keep goes uncounted, and nothing outlives its use."""
+
+import gc
+import json
+import subprocess
+import sys
+import tracemalloc
+from contextlib import contextmanager
+from itertools import islice
+
+import anyio
+import pytest
+
+from guardmw import GuardMiddleware, Settings
+from guardmw.testing import Call, Drop
+from tests.harness import Exchange, hermes
+from tests.reliability.floods import FLOODS
+from tests.reliability.offline import drive, new_reply
+from tests.reliability.past_limits import FILLER
+from tests.reliability.streams import PATHS, ROUTES, WITH_STRUCTURED_CALLS, perform, request_in
+from tests.servers import ROOT
+
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+
+
+@contextmanager
+def tracing():
+    """Yields a function that gives the bytes allocated since, and not yet freed, with the collector off."""
+    gc.disable()
+    tracemalloc.start()
+    try:
+        yield lambda: tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+
+
+@pytest.mark.parametrize("name", FLOODS)
+def test_whatever_is_kept_is_counted(name):
+    flood, count = FLOODS[name], 100
+    settings = Settings(format="hermes", max_tool_calls=None)
+    reply = new_reply(flood.dialect, request_in(flood.dialect), settings)
+    events = list(islice(flood.events(), 2 * count))
+    for event in events[:count]:
+        drive(reply, reply.feed(event))
+    before = reply.held
+    with tracing() as allocated:
+        for event in events[count:]:
+            drive(reply, reply.feed(event))
+        gc.collect(1)
+        kept = allocated()
+    assert not reply.ended
+    assert kept < 2.5 * (reply.held - before) + 16384
+    assert (reply.held > before + 10 * count) == flood.kept
+
+
+@on_linux
+def test_input_past_a_limit_is_refused_at_once_under_a_cap_on_memory():
+    command = [sys.executable, "-m", "tests.reliability.past_limits"]
+    child = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
+    assert (child.returncode, child.stderr) == (0, "")
+    results = [json.loads(line) for line in child.stdout.splitlines()]
+    assert len(results) > 100
+    assert not [
+        result
+        for result in results
+        if (result["reasons"], result["complete"]) != ([result["reason"]], True)
+        or result["taken"] > result["most"]
+    ]
+
+
+@pytest.mark.parametrize("fate", ["trip", "disconnect"])
+@pytest.mark.parametrize(
+    ("dialect", "structured"),
+    [
+        *((name, structured) for name in WITH_STRUCTURED_CALLS for structured in (False, True)),
+        ("text", False),
+    ],
+)
+def test_a_call_is_freed_when_it_stops_being_counted(dialect, structured, fate):
+    """Not later, when the app has finished its background work and the collector has come round."""
+    arguments = '{"a": "' + FILLER * 8
+    script = [Call("rm", arguments) if structured else hermes("rm", arguments)[:-13], Drop()]
+    events = list(perform(dialect, request_in(dialect), script, len(FILLER)))
+    settings = {"format": "hermes", "routes": ROUTES, "max_tool_call_bytes": len(arguments) + 99}
+    exchange = Exchange(request_in(dialect), PATHS[dialect])
+
+    async def app(scope, receive, send):
+        headers = [(b"content-type", b"text/event-stream")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": b":" * 4096 + b"\n", "more_body": True})
+        with tracing() as allocated:
+            for event in events:
+                await send({"type": "http.response.body", "body": event, "more_body": True})
+            assert allocated() > len(arguments)
+            if fate == "trip":
+                await send({"type": "http.response.body", "body": events[-2], "more_body": True})
+            assert exchange.complete == (fate == "trip")
+            exchange.leave()
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            assert allocated() < len(arguments) / 3
+
+    anyio.run(exchange.run, GuardMiddleware(app, parse_timeout=None, **settings))
+    assert exchange.error is None
+
+
+@on_linux
+def test_a_small_soak():
+    command = [sys.executable, "-m", "benchmarks.soak", "--streams", "136", "--rounds", "2", "--held", "4"]
+    soak = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
+    assert soak.returncode == 0, soak.stdout + soak.stderr
