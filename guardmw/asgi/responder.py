@@ -108,11 +108,13 @@ class Responder:
         # All but a few of a stream's messages end here, so this is written for speed.
         began = monotonic()
         try:
-            verdict = lane.feed(body)
+            taken = lane.feed(body)
         except Exception as error:
             self._trip(error)
             return await self._end_response(for_app=True)
-        if verdict:
+        if not taken:
+            return await self._send_in_turn(message, tried_lane=True)
+        if lane.forwards:
             gate.since = began
             try:
                 await client.send(message)
@@ -122,8 +124,6 @@ class Responder:
             finally:
                 gate.open()
             self._timers.token_at = client.sent_at = monotonic()
-        elif verdict is None:
-            return await self._send_in_turn(message, tried_lane=True)
         else:
             self._timers.token_at = now = monotonic()
             self._driver.spent += now - began

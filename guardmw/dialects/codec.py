@@ -27,6 +27,12 @@ class Codec(ABC):
     # they are forwarded or dropped whole.
     token_key: bytes | None = None
 
+    # Members whose values change from frame to frame and do not matter, such as padding.
+    noise_keys: tuple[bytes, ...] = ()
+
+    # Whether the codec needs the text of skipped frames. It gets many at a time, joined into one frame.
+    keeps_tokens = False
+
     # Bytes of the reply that the codec is keeping. They count toward MAX_HELD_BYTES.
     held: int = 0
 
@@ -52,6 +58,10 @@ class Codec(ABC):
     @abstractmethod
     def error_ending(self, message: str, note: Note) -> bytes:
         """End the reply with an error. Nothing, if the client has had its ending."""
+
+    def may_skip(self, forwarded: bool) -> bool:
+        """With a `token_key`: whether frames like the last may now be forwarded, or else dropped."""
+        return True
 
     def end_of_body(self) -> list[Part]:
         """The parts implied by a body that ends in good order."""

@@ -10,8 +10,8 @@ from guardmw.guard.runaways import TokenBudget, Watch
 from guardmw.guard.structured import StructuredCalls
 from guardmw.parts import Content, Fragment, Thought
 
-# Takes one token. True: forward its frame. False: drop it. None: give the guard the whole part after all.
-TokenTaker = Callable[[str], bool | None]
+# Takes one token, and says whether that was all there was to do. If not, the guard must be given its part.
+TokenTaker = Callable[[str], bool]
 
 
 class Choice:
@@ -70,32 +70,29 @@ class Choice:
             self.raw, self.incomplete = None, raw.incomplete
         yield from self.structured.close(cut)
 
-    def token_taker(self, part: Content | Thought | Fragment) -> TokenTaker | None:
-        """A short path for more tokens like `part`, which the guard has just taken."""
+    def token_taker(self, part: Content | Thought | Fragment) -> tuple[TokenTaker, bool] | None:
+        """A short path for more tokens like the `part` just taken, and whether the client gets them."""
         if self.structured.lingering:
             return None
         if isinstance(part, Fragment):
             held = self.structured.find(part.call, bool(part.arguments))
             plain = held.call.name == held.cleared_name and not (held.shown or held.approved or held.withheld)
-            return self._argument_taker(held) if plain else None
-        if isinstance(part, Content) and self.raw:
-            return self._parsing_taker(self.raw) if isinstance(self.raw, BuiltInCalls) else None
-        watch = (self._content if isinstance(part, Content) else self._thought).feed
+            return (self._argument_taker(held), False) if plain else None
+        if isinstance(part, Thought) or self.raw is None:
+            return (self._content if isinstance(part, Content) else self._thought).feed, True
+        if not isinstance(raw := self.raw, BuiltInCalls) or (raw.open and raw.open.shown):
+            return None
+        return self._parsing_taker(raw.hold_token if raw.open else raw.pass_token), raw.open is None
+
+    def _parsing_taker(self, parse: TokenTaker) -> TokenTaker:
+        watch = self._content.feed
 
         def take(text: str) -> bool:
             watch(text)
-            return True
-
-        return take
-
-    def _parsing_taker(self, raw: BuiltInCalls) -> TokenTaker:
-        watch, parse = self._content.feed, raw.token
-
-        def take(text: str) -> bool | None:
-            watch(text)
-            if (verdict := parse(text)) is None:
-                self._begun = True
-            return verdict
+            if parse(text):
+                return True
+            self._begun = True
+            return False
 
         return take
 
@@ -103,12 +100,10 @@ class Choice:
         assert held.watch
         watch, scan, call = held.watch.feed, held.scan, held.call
 
-        def take(text: str) -> bool | None:
+        def take(text: str) -> bool:
             watch(text)
             scan(text)
-            if call.whole:
-                self._begun = True
-                return None
-            return False
+            self._begun = call.whole
+            return not call.whole
 
         return take

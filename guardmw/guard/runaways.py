@@ -54,11 +54,13 @@ class Watch:
         self._limit = limits.settings.max_repetition_bytes
         self._detector = RepetitionDetector(self._limit) if self._limit else None
 
-    def feed(self, text: str) -> None:
+    def feed(self, text: str) -> bool:
+        """Raises a Breach, or returns True so as to serve as a token taker."""
         if self._budget:
             self._budget.spend(self, text)
         if self._detector and (run := self._detector.feed(text)):
             self._found(run)
+        return True
 
     def close(self) -> None:
         if detector := self._detector:

@@ -14,7 +14,8 @@ from pkgutil import resolve_name
 from typing import Any, TypeVar
 
 from guardmw.dialects import DIALECTS
-from guardmw.parsers.registry import Format, find_format
+from guardmw.parsers.registry import find_format
+from guardmw.parsers.rows import Format
 from guardmw.tokens import Tokenizer
 from guardmw.trips import FATAL, Reason
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from guardmw.dialects.blocks.reader import JSON, Event
+from guardmw.dialects.blocks.reader import JSON
 from guardmw.dialects.blocks.relay import Relay
 from guardmw.dialects.blocks.writer import Writer
 from guardmw.dialects.codec import NOTE_KEY, Codec, Dialect, DocumentCodec, Note
@@ -19,6 +19,7 @@ class BlockStream(Codec):
         self._reader = writer.reader
         self._writer = writer
         self._relay = Relay(writer)
+        self.noise_keys, self.keeps_tokens = writer.reader.noise_keys, writer.reader.keeps_tokens
         self._recognised = False
         self._kind = ""
 
@@ -52,14 +53,16 @@ class BlockStream(Codec):
     def write(self, outputs: Sequence[Output], unchanged: bool) -> bytes:
         reader = self._reader
         self._relay.write(reader.events, outputs, unchanged)
-        if len(reader.parts) == 1 and (key := reader.token_key(self._kind)) and self._may_skip(reader.events):
-            self.token_key = key
+        self.token_key = reader.token_key(self._kind) if len(reader.parts) == 1 else None
         return self._take()
 
-    def _may_skip(self, events: list[Event]) -> bool:
+    def may_skip(self, forwarded: bool) -> bool:
+        events, relay = self._reader.events, self._relay
         if isinstance(self._reader.parts[0], Fragment):
             return not events
-        return len(events) == 1 and not self._relay.waiting and self._writer.keeps_place(events[0])
+        if len(events) != 1 or relay.waiting:
+            return False
+        return self._writer.keeps_place(events[0]) if forwarded else relay.adrift
 
     def insert(self, outputs: Sequence[Output]) -> bytes:
         self.token_key = None

@@ -27,7 +27,7 @@ class Relay:
         self._gone: list[bytes] = []  # the app's bytes, which go out while the reply is unaltered
         self._passed = ""  # text from the guard that does not yet fill the next delta
         self._latest_text: Event | None = None
-        self._adrift = False  # the guard may hold text whose events were let go
+        self.adrift = False  # the guard may hold text whose events were let go
 
     def write(self, events: Sequence[Event], outputs: Sequence[Output], unchanged: bool = False) -> None:
         if not (events or outputs):  # a token of a structured call
@@ -37,7 +37,7 @@ class Relay:
                 self._forward(events[0])
                 return
             if self._writer.altered and not outputs:  # a token of a call in the text
-                self._latest_text, self._adrift = events[0], True
+                self._latest_text, self.adrift = events[0], True
                 return
         self.waiting += events
         self._writer.altered |= any(event.role is Role.CALL for event in events)
@@ -123,9 +123,9 @@ class Relay:
         if held > (0 if writer.altered else _PATIENCE):
             self._let_text_go()
         roles = [Role.PLAIN]
-        if not self._adrift:
+        if not self.adrift:
             roles.append(Role.CLOSING)
-        if not writer.request.expects_calls:
+        if not writer.request.parsed:
             roles.append(Role.OPENING)
         self._forward_while(*roles)
 
@@ -152,7 +152,7 @@ class Relay:
 
     def _without_text(self, events: list[Event]) -> list[Event]:
         """Write what the guard has passed of the text in `events`, and return the rest of them."""
-        self._writer.altered = self._adrift = True
+        self._writer.altered = self.adrift = True
         texts = [event for event in events if event.role is Role.TEXT]
         self._latest_text = texts[0] if texts else self._latest_text
         if self._passed:
@@ -164,7 +164,7 @@ class Relay:
 
     def _forward(self, event: Event, output: Output | None = None) -> None:
         if event.role is Role.TEXT:
-            self._latest_text, self._adrift = event, False
+            self._latest_text, self.adrift = event, False
         if event.role is not Role.CALL:
             self._writer.forward(event, output)
             self._gone.append(event.raw)

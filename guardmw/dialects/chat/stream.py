@@ -30,6 +30,7 @@ def _has_news(choice: JSON) -> bool:
 class ChatStream(ChoiceStream):
     chunk_type = "chat.completion.chunk"
     id_prefix = "chatcmpl-"
+    noise_keys = (b"obfuscation",)
 
     def __init__(self, request: Request) -> None:
         super().__init__(request)

@@ -39,6 +39,9 @@ class ResponsesWriter(ItemWriter):
         self._sequence_number = 0
         self._started = False
 
+    def keeps_place(self, event: Event) -> bool:
+        return not self.altered  # after that, each event needs a new number
+
     def number(self, kind: str, data: JSON) -> JSON:
         given = as_index(data.get("sequence_number"))
         if given is None and not self.reader.recognises(kind):
