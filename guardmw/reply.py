@@ -13,7 +13,7 @@ from itertools import groupby
 
 from guardmw.dialects.codec import Codec
 from guardmw.guard.guard import Guard
-from guardmw.guard.jobs import SLICE, Steps
+from guardmw.guard.jobs import SCAN_SLICE, Steps
 from guardmw.guard.limits import or_infinity
 from guardmw.lane import Lane
 from guardmw.parts import Content, Fragment, Output, Part, Release, Thought
@@ -21,8 +21,8 @@ from guardmw.settings import Settings
 from guardmw.sse import EventTooLarge, Frame, Framer
 from guardmw.trips import Breach, Reason, breach_from
 
-# Up to here a chunk is scanned where it arrives, since a hop to a thread would cost more.
-INLINE_BYTES = 2 * SLICE
+# Up to here a chunk is decoded where it arrives, since a hop to a thread would cost more.
+INLINE_BYTES = 2048
 _FRAMING_SLICE = 64 * 1024
 _PINGS = (b"ping", b"keepalive", b"keep-alive", b"heartbeat")
 _APP_ERROR = {"reason": "app_error", "limit": None, "seen": None, "tool": None}
@@ -230,8 +230,9 @@ class StreamedReply(Reply):
             # Some servers change every frame in some other way too. Then try only now and again.
             self._wasted_lanes += 1
             if self._wasted_lanes < 16 or self._wasted_lanes % 32 == 0:
+                most = min(self._lane_bytes, len(frame.raw) + SCAN_SLICE)
                 with suppress(LookupError):
-                    self._lane = Lane(frame.raw, codec, self._lane_bytes, *taker, retell=self._retell)
+                    self._lane = Lane(frame.raw, codec, most, *taker, retell=self._retell)
 
     def _retell(self, raw: bytes, forwarded: bool) -> None:
         parts = self._codec.read(self._framer.parse(raw)) or []

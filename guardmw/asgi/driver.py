@@ -16,7 +16,7 @@ from guardmw.trips import Reason
 
 # While a thread runs Python, the loop waits up to 5 ms for the GIL after each write to a socket.
 # So a worker stops this soon, and the loop serves every other stream before it starts the next hop.
-_HOP_SECONDS = 0.001
+_HOP_SECONDS = 0.0005
 
 
 class _Done:

@@ -24,7 +24,7 @@ _POLL_SECONDS = 0.005
 class Work(Enum):
     """Each kind has a limiter to itself, so that a slow kind cannot starve the others."""
 
-    SCAN = auto()  # our own code, a millisecond at a time
+    SCAN = auto()  # our own code, under a millisecond at a time
     REQUEST = auto()
     COUNT = auto()
     SCHEMA = auto()

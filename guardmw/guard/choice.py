@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from guardmw.guard.holding import HeldCall, Holding
-from guardmw.guard.jobs import SLICE, Steps
+from guardmw.guard.jobs import SCAN_SLICE, SLICE, Steps
 from guardmw.guard.raw import BuiltInCalls, RawCalls
 from guardmw.guard.runaways import TokenBudget, Watch
 from guardmw.guard.structured import StructuredCalls
@@ -29,25 +29,26 @@ class Choice:
     def held(self) -> int:
         return self.holding.held + (self.raw.held if self.raw else 0)
 
-    def _slices(self, text: str, watch: Watch) -> Iterator[str]:
+    def _slices(self, text: str, watch: Watch, most: int) -> Iterator[str]:
         if self._begun:
             self._begun = False
             yield text
             return
         start = 0
-        while piece := text[start : start + watch.slice_size()]:
+        while piece := text[start : start + min(most, watch.slice_size())]:
             watch.feed(piece)
             yield piece
             start += len(piece)
 
     def take_text(self, part: Content | Thought) -> Steps:
-        is_content = isinstance(part, Content)
-        for piece in self._slices(part.text, self._content if is_content else self._thought):
-            if is_content and self.raw:
-                yield from self.raw.feed(piece)
+        watch, raw = (self._content, self.raw) if isinstance(part, Content) else (self._thought, None)
+        most = raw.slice_size if raw else SLICE
+        for piece in self._slices(part.text, watch, most):
+            if raw:
+                yield from raw.feed(piece)
             else:
                 self.holding.outputs.append(type(part)(part.choice, piece))
-            if len(part.text) > SLICE:
+            if len(part.text) > most:
                 yield None
 
     def take_fragment(self, part: Fragment) -> Steps:
@@ -56,9 +57,9 @@ class Choice:
         if self._begun:
             self._begun = False
         else:
-            for piece in self._slices(part.arguments, held.watch):
+            for piece in self._slices(part.arguments, held.watch, SCAN_SLICE):
                 self.structured.add(held, piece)
-                if len(part.arguments) > SLICE:
+                if len(part.arguments) > SCAN_SLICE:
                     yield None
         self.structured.note_whole(held)
 

@@ -73,5 +73,7 @@ class SchemaJob:
 Job = ParseJob | SchemaJob
 Steps = Generator[Job | None, None, None]
 
-# A slice takes about as long to scan as a hop to a worker thread and back.
-SLICE = 1024
+# Characters that are dealt with in one step. Scanning this many costs about as much as a hop to a worker
+# thread and back, and well under a millisecond on the worst text that we know.
+SCAN_SLICE = 256
+SLICE = 1024  # for text that is only watched, or goes to a custom parser

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from guardmw.guard.holding import HeldCall, Holding
-from guardmw.guard.jobs import SLICE, CustomParsers, ParseJob, Steps
+from guardmw.guard.jobs import SCAN_SLICE, SLICE, CustomParsers, ParseJob, Steps
 from guardmw.parsers.engine import FormatParser
 from guardmw.parsers.events import (
     Arguments,
@@ -29,6 +29,8 @@ _MANY_EVENTS = 64
 
 class RawCalls(ABC):
     """Applies the events of any parser. The subclasses run one, and measure its calls."""
+
+    slice_size = SCAN_SLICE
 
     def __init__(self, holding: Holding, single_call: bool) -> None:
         self._holding = holding
@@ -82,10 +84,10 @@ class RawCalls(ABC):
             yield from holding.approve(held)
             self.open = None
         elif scan:
-            for start in range(0, len(event.json_fragment), SLICE):
-                if len(event.json_fragment) > SLICE:
+            for start in range(0, len(event.json_fragment), SCAN_SLICE):
+                if len(event.json_fragment) > SCAN_SLICE:
                     yield None
-                holding.show(held, held.scan(event.json_fragment[start : start + SLICE]))
+                holding.show(held, held.scan(event.json_fragment[start : start + SCAN_SLICE]))
         else:
             held.arguments.write(event.json_fragment)
             holding.show(held, event.json_fragment)
@@ -178,6 +180,8 @@ class BuiltInCalls(RawCalls):
 
 class CustomCalls(RawCalls):
     """A user's parser, which runs in jobs and is trusted with nothing."""
+
+    slice_size = SLICE
 
     def __init__(self, holding: Holding, single_call: bool, parsers: CustomParsers) -> None:
         super().__init__(holding, single_call)
