@@ -249,7 +249,7 @@ class ObjectScanner:
         self.done = value.done
         if stop < len(fragment) and not self.done:
             raise InvalidJSON(value.fault(fragment[stop]))
-        return mended + self.feed(fragment[stop:])
+        return mended + self.feed(fragment[stop:]) if stop < len(fragment) else mended
 
     def _skip_space(self, fragment: str) -> int:
         spaces = len(fragment) - len(fragment.lstrip(WHITESPACE))

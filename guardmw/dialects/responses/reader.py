@@ -70,7 +70,7 @@ class ResponsesReader(Reader):
             self._read_terminal(kind, data)
         elif kind == "error":
             self.add_echo(kind, data, part=Failure())
-        elif kind in _PINGS:
+        elif kind in _PINGS or kind in (ITEM_ADDED, ITEM_DONE):  # without an item, these say nothing
             self.add(kind, data)
         else:
             self._read_other(kind, data)
