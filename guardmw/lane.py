@@ -16,7 +16,7 @@ from guardmw.guard.choice import TokenTaker
 
 _decode_string = msgspec.json.Decoder(str).decode
 _EVENT_ID = re.compile(rb"^id:[ -~]*", re.MULTILINE)
-_BATCH_TOKENS = 128
+_BATCH_TOKENS, _BATCH_BYTES = 128, 4096
 
 Mask = tuple[re.Pattern[bytes], bytes]
 
@@ -43,6 +43,7 @@ class Lane:
 
     __slots__ = (
         "_after",
+        "_batch",
         "_before",
         "_key",
         "_last",
@@ -77,6 +78,7 @@ class Lane:
         start, end = found.span(1)
         self._before, self._after = shape[: start + 1], shape[end - 1 :]
         self._token = slice(start, end - len(shape))
+        self._batch = min(_BATCH_TOKENS, _BATCH_BYTES // (end - start) + 1)
         self._most = most
         self._take = take
         self._retell = retell
@@ -106,7 +108,7 @@ class Lane:
         if (untold := self._untold) is not None:
             self._last = data
             untold.append(text)
-            if len(untold) == _BATCH_TOKENS:
+            if len(untold) == self._batch:
                 self.catch_up()
         return True
 

@@ -40,8 +40,8 @@ class Soak:
         facts = await self.round("all run away", hoarders(streams, held_limit))
         grown, most_held = facts["peak"] - facts["resident"], facts["most_held"]
         print(
-            f"  of MAX_HELD_BYTES, the ledger reached {most_held / held_limit:.2f} and resident memory grew by "
-            f"{grown / held_limit:.2f}, which is {(grown - held_limit) / streams / 1024:+.1f} KiB a stream"
+            f"  of MAX_HELD_BYTES, the ledger reached {most_held / held_limit:.2f} and resident memory grew "
+            f"by {grown / held_limit:.2f}, which is {(grown - held_limit) / streams / 1024:+.1f} KiB a stream"
         )
         self.check(held_limit / 2 < most_held <= held_limit, f"the ledger reached {most_held}")
         self.check(

@@ -16,6 +16,11 @@ class Ledger:
         self._metrics = metrics
         self._holders: dict[Evict, int] = {}
 
+    @property
+    def allowance(self) -> float:
+        """What a holder may take before its next charge, so that all together stay near the limit."""
+        return (self.limit - self.total) / (8 + 2 * len(self._holders))
+
     def charge(self, holder: Evict, size: int) -> None:
         """Record what `holder` holds now. Over the limit, the largest holders are called to give way."""
         self._set(holder, size)

@@ -70,7 +70,7 @@ class Responder:
         self._start: Message = {}
         self._reply: StreamedReply | WholeReply | None = None
         self._lane: Lane | None = None
-        self._credit = self._turn_bytes = int(min(_TURN_BYTES, shared.ledger.limit / 8))
+        self._credit = _TURN_BYTES
         self._app_done = False  # it has nothing more to send
         self._ending: Compose | None = None  # while one is owed
 
@@ -227,6 +227,7 @@ class Responder:
             self._stop(self._output(last=True))
         else:
             self._shared.ledger.charge(self._trip, reply.held)
+            self._credit = int(min(self._credit, self._shared.ledger.allowance))
 
     def _prepare_for_next(self) -> None:
         reply, timers = self._driver.reply, self._timers
@@ -241,7 +242,7 @@ class Responder:
             self._lane = reply.lane
 
     async def _take_stock(self) -> None:
-        self._credit = self._turn_bytes
+        self._credit = _TURN_BYTES
         if self._guarding and not self._feeding.since:
             try:
                 self._driver.check_budget()

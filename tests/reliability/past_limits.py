@@ -1,4 +1,4 @@
-"""Puts endless or outsized input to the guard, in a process whose memory is capped, and prints how each ended.
+"""Puts outsized input to the guard, under a cap on the process's memory, and prints how each ended.
 
 Every limit has its default, except that the floods of tiny events get less room, so as to fill it quickly.
 """

@@ -27,11 +27,13 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 def tracing():
     """Yields a function that gives the bytes allocated since, and not yet freed, with the collector off."""
     gc.disable()
+    gc.freeze()  # so that collecting by hand is quick
     tracemalloc.start()
     try:
         yield lambda: tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()
+        gc.unfreeze()
         gc.enable()
 
 
@@ -47,7 +49,7 @@ def test_whatever_is_kept_is_counted(name):
     with tracing() as allocated:
         for event in events[count:]:
             drive(reply, reply.feed(event))
-        gc.collect(1)
+        gc.collect()
         kept = allocated()
     assert not reply.ended
     assert kept < 2.5 * (reply.held - before) + 16384
@@ -110,3 +112,30 @@ def test_a_small_soak():
     command = [sys.executable, "-m", "benchmarks.soak", "--streams", "136", "--rounds", "2", "--held", "4"]
     soak = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
     assert soak.returncode == 0, soak.stdout + soak.stderr
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("dialect", WITH_STRUCTURED_CALLS)
+async def test_many_small_holders_are_stopped_near_the_limit(dialect):
+    """Each is charged only now and then, and what they take meanwhile must not add up."""
+    limit, streams, taken, trips = 2**20, 100, 0, []
+    script = [Call("rm", '{"a": "' + FILLER), Drop()]
+    events = list(perform(dialect, request_in(dialect), script, token_size=1000))
+
+    async def app(scope, receive, send):
+        nonlocal taken
+        headers = [(b"content-type", b"text/event-stream")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        for event in events:
+            if any(exchange.complete for exchange in exchanges):
+                return
+            await send({"type": "http.response.body", "body": event, "more_body": True})
+            taken += 1000 * (len(event) > 1000)
+            await anyio.lowlevel.checkpoint()
+
+    guard = GuardMiddleware(app, max_held_bytes=limit, on_trip=trips.append)
+    exchanges = [Exchange(request_in(dialect), PATHS[dialect]) for _ in range(streams)]
+    async with anyio.create_task_group() as tasks:
+        for exchange in exchanges:
+            tasks.start_soon(exchange.run, guard)
+    assert "held_bytes" in [trip.reason for trip in trips] and limit / 2 < taken < 1.25 * limit
