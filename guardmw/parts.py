@@ -25,6 +25,9 @@ class Call:
     id: str | None = None
     free_text: bool = False  # its input is not JSON
     origin: Any = None  # the dialect's own notes; None for a call parsed from text
+    namespace: str | None = None
+    doubtful: bool = False  # the server closed its JSON, so only what follows shows that it was not cut
+    cut: bool = False  # the server says so, whatever the JSON looks like
     whole: bool = False  # set by the guard once the arguments are complete
 
 
@@ -53,6 +56,7 @@ class CallClosed(Struct):
     """The app says that no more fragments follow. That does not prove the call whole."""
 
     call: Call
+    proven: bool = False  # the reply is known to stop normally
 
 
 class Finish(Struct):
@@ -66,6 +70,9 @@ class Finish(Struct):
 class Progress(Struct):
     """Work that the guard has no rule for, such as a server-side tool. It holds off the idle timer."""
 
+    choice: int = 0
+    text: str = ""  # any that the model generated for it, to count and to watch for loops
+
 
 class Terminator(Struct):
     """The stream's last word."""
@@ -73,6 +80,8 @@ class Terminator(Struct):
 
 class Failure(Struct):
     """The app's own error event."""
+
+    raises: bool = True  # it has the form that makes the SDKs raise
 
 
 class Release(Struct):
@@ -99,6 +108,7 @@ class Usage(Struct):
 class Tool:
     schema: bytes = b""  # as JSON; empty if the request gave none
     description: str | None = None
+    namespaced: dict[str, bytes] = field(default_factory=dict)  # the schemas of its namesakes
 
 
 class Schemas(Mapping[str, Any]):

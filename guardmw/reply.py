@@ -19,13 +19,14 @@ from guardmw.lane import Lane
 from guardmw.parts import Content, Fragment, Output, Part, Release, Thought
 from guardmw.settings import Settings
 from guardmw.sse import EventTooLarge, Frame, Framer
-from guardmw.trips import Breach, Reason, breach_from
+from guardmw.trips import APP_ERROR, APP_ERROR_MESSAGE, Breach, Reason, breach_from
 
 # Up to here a chunk is decoded where it arrives, since a hop to a thread would cost more.
 INLINE_BYTES = 2048
 _FRAMING_SLICE = 64 * 1024
+_HEAD_BYTES = 4096
 _PINGS = (b"ping", b"keepalive", b"keep-alive", b"heartbeat")
-_APP_ERROR = {"reason": "app_error", "limit": None, "seen": None, "tool": None}
+_APP_ERROR_NOTE = {"reason": APP_ERROR, "limit": None, "seen": None, "tool": None}
 
 
 def _is_filler(frame: Frame) -> bool:
@@ -106,17 +107,19 @@ class Reply(ABC):
         breach = cause if isinstance(cause, Breach) else breach_from(Reason.INTERNAL_ERROR, cause)
         self.breach = breach.with_traceback(None)
         guard.limits.notices.append(breach)
+        usage = None
         try:
             guard.abandon(breach)
             self._write()
+            usage = guard.usage()
             if not guard.is_error(breach):
-                self._outbox.append(self._codec.soft_ending(breach.note(), guard.usage()))
+                self._outbox.append(self._codec.soft_ending(breach.note(), usage))
                 return
         except Exception as error:
             if breach.reason != Reason.INTERNAL_ERROR:
                 guard.limits.notices.append(breach := breach_from(Reason.INTERNAL_ERROR, error))
         self.failed = True
-        self._outbox.append(self._codec.error_ending(str(breach), breach.note()))
+        self._outbox.append(self._codec.error_ending(str(breach), breach.note(), usage))
 
     def release(self) -> None:
         """Free what `held` counted. Only the output is wanted now, though the app may run on for long."""
@@ -124,9 +127,16 @@ class Reply(ABC):
         self.lane = self._unwritten = None
         vars(self).pop("_codec", None)  # it may be gone already
 
+    def _decode(self, frame: Frame) -> list[Part] | None:
+        try:
+            return None if frame.data is None else self._codec.read(frame)
+        except RecursionError:  # it may hold a call, and some client could read it
+            self.guard.limits.breach(Breach(Reason.DEPTH, detail="an event is nested too deeply to read"))
+            return None
+
     def _read(self, frame: Frame) -> list[Part] | None:
         """Decode a frame. One that is not in our dialect goes out as it is."""
-        parts = None if frame.data is None else self._codec.read(frame)
+        parts = self._decode(frame)
         if parts is None:
             self.foreign = not self.recognised and (self.foreign or not _is_filler(frame))
             self._outbox.append(frame.raw)
@@ -181,6 +191,12 @@ class StreamedReply(Reply):
         if tried_lane:
             self._drop_lane()
         for start in range(0, len(data), _FRAMING_SLICE):
+            if not (
+                self.recognised
+                or self._bypassed
+                or self._framer.could_be_events(data[start : start + _HEAD_BYTES])
+            ):
+                self._bypass()
             if self._bypassed:
                 self._outbox.append(data[start:])
                 return
@@ -200,10 +216,14 @@ class StreamedReply(Reply):
             except EventTooLarge as error:
                 if not self.foreign:
                     self._check_event(error.size)
-                self._bypassed = True  # not a stream of ours, so not ours to cut
-                self._outbox.append(self._framer.close())
+                self._bypass()
         if not self._framer.pending:
             self.lane = self._lane
+
+    def _bypass(self) -> None:
+        """This is not a stream of ours, so it is not ours to hold back or cut."""
+        self._bypassed = self.foreign = True
+        self._outbox.append(self._framer.close())
 
     def _take_in_lane(self, frame: Frame) -> bool:
         if self._lane is None or frame.data is None:
@@ -259,13 +279,13 @@ class StreamedReply(Reply):
         # Clients discard an event that lacks its blank line, but not all of them, so it is guarded too.
         tail = self._framer.close()
         frame = self._framer.parse(tail + b"\n\n")
-        parts = None if frame.data is None else self._codec.read(frame)
+        parts = self._decode(frame)
         if parts is not None:
             self.recognised, self._unwritten = True, parts
             yield from self.guard.take(parts)
             self._write()
         yield from self.guard.take(self._codec.end_of_body() if orderly else [])
-        yield from self.guard.close(failed=False, whole=False)
+        yield from self.guard.close(None, whole=False)
         self._write()
         self._outbox.append(self._codec.flush())
         written = self.take()
@@ -283,10 +303,10 @@ class StreamedReply(Reply):
             self._outbox.append(self._framer.close())
             return
         self.guard.needs_error = True
-        yield from self.guard.close(failed=False, whole=False)
+        yield from self.guard.close(None, whole=False)
         self._write()
         self.ended = self.failed = True
-        self._outbox.append(self._codec.error_ending("The server failed while replying", _APP_ERROR))
+        self._outbox.append(self._codec.error_ending(APP_ERROR_MESSAGE, _APP_ERROR_NOTE, self.guard.usage()))
 
 
 class WholeReply(Reply):
@@ -312,7 +332,7 @@ class WholeReply(Reply):
         body, self._body = bytes(self._body), bytearray()
         if (parts := self._read(Frame(body, body))) is not None:
             yield from self.guard.take(parts)
-            yield from self.guard.close(failed=False, whole=True)
+            yield from self.guard.close(None, whole=True)
             self._write()
             self._outbox.append(document := self._codec.flush())
             self.changed = document != body

@@ -9,6 +9,9 @@ _BOM = b"\xef\xbb\xbf"
 _LINE_END = re.compile(rb"\r\n?|\n")
 _EVENT_END = re.compile(rb"\n\n|\n\r\n?|\r\r\n?")
 _COMMENT_OR_BLANK = b":\r\n"
+_FIELDS = (b"data", b"event", b"id", b"retry")
+_JSON_LINES = re.compile(rb'data: ?\{"[^\r\n]*\}\r?\ndata: ?\{"')
+_HEAD_BYTES = 4096
 
 
 class Frame(Struct, gc=False):
@@ -55,6 +58,19 @@ class Framer:
             yield self.parse(raw)
         if len(buffer) > self._limit:
             raise EventTooLarge(len(buffer))
+
+    def could_be_events(self, more: bytes) -> bool:
+        """False if, with `more`, the stream proves to be plain text or lines of JSON under SSE's name."""
+        if len(self._buffer) > _HEAD_BYTES:
+            return True
+        head = bytes(self._buffer) + more
+        if _BOM.startswith(head):
+            return True
+        head = head.removeprefix(_BOM)
+        begins_well = head[:1] in _COMMENT_OR_BLANK or any(
+            field.startswith(head[: len(field)]) for field in _FIELDS
+        )
+        return begins_well and not _JSON_LINES.match(head)
 
     def close(self) -> bytes:
         """Give up the event that the stream left unfinished."""

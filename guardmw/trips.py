@@ -62,6 +62,10 @@ ERRORS = frozenset(
     }
 )
 
+# An exception in the app gets the error ending too, but is not a trip.
+APP_ERROR = "app_error"
+APP_ERROR_MESSAGE = "The server failed while replying"
+
 # Clients and models choose names, so what we repeat of them is clipped.
 NAME_CHARACTERS = 256
 

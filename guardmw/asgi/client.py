@@ -17,11 +17,14 @@ class Client:
         self.sent_at = monotonic()
         self.complete = False  # the last of the body has been handed to the server
         self.gone = False
+        self.torn = False  # a write was cancelled, and may or may not have arrived
 
     async def write(self, compose: Compose) -> None:
         """Wait for any write in flight, and only then decide what to say, so that nothing overtakes."""
         async with self.gate:
             for message in () if self.complete else compose():
                 self.complete |= message["type"] == "http.response.body" and not message.get("more_body")
+                torn, self.torn = self.torn, True
                 await self.send(message)
+                self.torn = torn
                 self.sent_at = monotonic()

@@ -1,5 +1,6 @@
 """Reads a request ahead of the app, to learn whether it is ours and what its reply may hold."""
 
+import zlib
 from collections import deque
 from functools import partial
 
@@ -18,6 +19,8 @@ from guardmw.tokens import count_until
 from guardmw.trips import Breach, Reason
 
 _INLINE_BYTES = 32 * 1024  # skipping over this much JSON takes less than a hop to a thread
+_INFLATABLE = ("gzip", "x-gzip", "deflate")
+_GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 _BEFORE_JSON = b" \t\r\n\0\xef\xbb\xbf\xfe\xff"  # whitespace, any BOM, and the zeros of UTF-16
 
 
@@ -27,6 +30,10 @@ class Intake:
         self.size = 0
         self._receive = receive
         self._dialect = dialect
+        self._encoding = (
+            Headers(scope=scope).get("content-encoding", "").strip().lower().replace("identity", "")
+        )
+        self._shared = shared
         self._workers = shared.workers
         self._ledger = shared.ledger
         self._unread: deque[Message] = deque()  # by the app
@@ -44,7 +51,12 @@ class Intake:
             return self._decode(b"{}")
         data = await self._collect(or_infinity(limit))
         if data is None:
+            if self._encoding:
+                self._shared.warn_of_encoding("request")
             return None
+        if self._encoding in _INFLATABLE:
+            data = await self._workers.run(Work.REQUEST, partial(self._inflate, data, limit))
+            self._ledger.charge(self._evict, len(data))
         if len(data) <= _INLINE_BYTES:
             return self._decode(data)
         return await self._workers.run(Work.REQUEST, partial(self._decode, data))
@@ -55,7 +67,7 @@ class Intake:
         says_json = "json" in headers.get("content-type", "").lower()
         if says_json and declared.isdecimal() and len(declared) < 20 and int(declared) > limit:
             raise Breach(Reason.REQUEST_BYTES, limit, int(declared))
-        buffer, is_json, more = bytearray(), False, True
+        buffer, is_json, more = bytearray(), self._encoding in _INFLATABLE, True
         try:
             with self._reading:
                 while more and not self._eviction:
@@ -78,6 +90,17 @@ class Intake:
             if data or not more:
                 self._unread.appendleft({"type": "http.request", "body": data, "more_body": more})
         self.check_eviction()
+        return data
+
+    def _inflate(self, data: bytes, limit: int | None) -> bytes:
+        """For us to read. The app gets the request as it came."""
+        try:
+            data = zlib.decompressobj(_GZIP_OR_ZLIB).decompress(data, limit + 1 if limit else 0)
+        except zlib.error:
+            return data  # an app that ignores the header may still read it
+        if limit and len(data) > limit:
+            raise Breach(Reason.REQUEST_BYTES, limit, len(data))
+        self.size = len(data)
         return data
 
     def _evict(self, breach: Breach) -> None:
@@ -107,8 +130,11 @@ class Intake:
 
             def count() -> int | None:
                 tokenizer = tokenizer_for(settings)  # `settings_for` may name one that is not loaded yet
-                texts = self._dialect.prompt_texts(body)
-                return count_until(tokenizer, texts, stop_at) if tokenizer and wanted else None
+                if not (tokenizer and wanted):
+                    return None
+                return self._dialect.prompt_ids(body) + count_until(
+                    tokenizer, self._dialect.prompt_texts(body), stop_at
+                )
 
             request.prompt_tokens = await self._workers.run(Work.COUNT, count)
 
@@ -118,7 +144,7 @@ class Intake:
             data = rewrite() if self.size <= _INLINE_BYTES else await self._workers.run(Work.REQUEST, rewrite)
             if data:
                 self._unread[0] = {"type": "http.request", "body": data, "more_body": False}
-                replaced = (b"content-length", b"transfer-encoding")
+                replaced = (b"content-length", b"transfer-encoding", b"content-encoding")
                 kept = [header for header in self.scope["headers"] if header[0].lower() not in replaced]
                 self.scope = {**self.scope, "headers": [*kept, (b"content-length", b"%d" % len(data))]}
 

@@ -7,7 +7,7 @@ from starlette.types import Message
 
 from guardmw.dialects.codec import Dialect
 from guardmw.reply import Reply
-from guardmw.trips import Breach, Reason
+from guardmw.trips import APP_ERROR, APP_ERROR_MESSAGE, Breach, Reason
 
 _STATUS = {Reason.FIRST_TOKEN_TIMEOUT: 504, Reason.IDLE_TIMEOUT: 504, Reason.TOTAL_TIMEOUT: 504}
 _ABOUT_THE_BODY = frozenset({b"content-length", b"content-md5", b"content-digest", b"repr-digest", b"etag"})
@@ -49,7 +49,16 @@ def refusal(dialect: Dialect, breach: Breach, status: int | None = None) -> list
     status = status or _STATUS.get(breach.reason, 502)
     body = dialect.error_body(status, breach.reason.value, str(breach), breach.note())
     # The SDKs would retry a 5xx, and run into the same limit twice more.
-    headers = [(b"content-type", b"application/json"), (b"x-should-retry", b"false")]
+    return _json_response(status, body, (b"x-should-retry", b"false"))
+
+
+def broken_off(dialect: Dialect) -> list[Message]:
+    """The HTTP error for an app that failed in the middle of a reply that is not streamed."""
+    return _json_response(502, dialect.error_body(502, APP_ERROR, APP_ERROR_MESSAGE))
+
+
+def _json_response(status: int, body: bytes, *more_headers: tuple[bytes, bytes]) -> list[Message]:
+    headers = [(b"content-type", b"application/json"), *more_headers]
     start = {"type": "http.response.start", "status": status, "headers": headers}
     return [for_another_body(start, len(body)), body_message(body, more=False)]
 

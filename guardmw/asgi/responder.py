@@ -10,15 +10,23 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from guardmw.asgi.client import Client, Compose
 from guardmw.asgi.driver import Driver
+from guardmw.asgi.ending import Ending
 from guardmw.asgi.gate import Gate
-from guardmw.asgi.messages import Kind, body_message, for_another_body, kind_of, output_of, refusal
+from guardmw.asgi.messages import (
+    Kind,
+    body_message,
+    broken_off,
+    for_another_body,
+    kind_of,
+    output_of,
+    refusal,
+)
 from guardmw.asgi.reporter import Reporter
 from guardmw.asgi.shared import Shared
 from guardmw.asgi.stopper import Stopper
 from guardmw.asgi.timers import Timers
 from guardmw.dialects.codec import Dialect
 from guardmw.guard.jobs import Steps
-from guardmw.guard.limits import or_infinity
 from guardmw.lane import Lane
 from guardmw.parts import Request
 from guardmw.reply import StreamedReply, WholeReply
@@ -27,8 +35,6 @@ from guardmw.trips import Breach, Reason
 
 # After this many of the app's bytes, the ledger is brought up to date and other streams get a turn.
 _TURN_BYTES = 32 * 1024
-# An app that listens for a disconnect needs no longer than this to leave a blocked `send`.
-_UNBLOCK_SECONDS = 0.1
 _FILES = ("http.response.pathsend", "http.response.zerocopysend")
 
 
@@ -72,7 +78,7 @@ class Responder:
         self._lane: Lane | None = None
         self._credit = _TURN_BYTES
         self._app_done = False  # it has nothing more to send
-        self._ending: Compose | None = None  # while one is owed
+        self._ending: Ending | None = None
 
     async def run(self, app: ASGIApp, scope: Scope) -> Exception | None:
         """Run the app, and return its exception."""
@@ -80,7 +86,7 @@ class Responder:
         metrics.reply_began(self._dialect.name)
         try:
             async with anyio.create_task_group() as self._chores:
-                self._chores.start_soon(self._timers.run)
+                self._chores.start_soon(self._keep_time)
                 try:
                     with stopper.scope:
                         await app(scope, stopper.receive, self.send)  # inline, for its context variables
@@ -111,7 +117,7 @@ class Responder:
             taken = lane.feed(body)
         except Exception as error:
             self._trip(error)
-            return await self._end_response(for_app=True)
+            return await self._end_response(in_apps_send=True)
         if not taken:
             return await self._send_in_turn(message, tried_lane=True)
         if lane.forwards:
@@ -144,7 +150,7 @@ class Responder:
             if not self._stopper.absorbs(error):
                 raise
         if self._ending:
-            await self._end_response(for_app=True)
+            await self._end_response(in_apps_send=True)
         elif self._credit < 0:
             await self._take_stock()
 
@@ -170,7 +176,7 @@ class Responder:
             self._reply = WholeReply(self._settings, codec, dialect.structured)
         else:
             if kind is Kind.ENCODED:
-                self._shared.warn_of_encoding()
+                self._shared.warn_of_encoding("response")
             self._leave(State.PASSING)
             return await self._client.write(lambda: [start])
         self._start, self._state = start, State.GUARDING
@@ -203,10 +209,14 @@ class Responder:
         async with self._feeding:
             if self._guarding and isinstance(reply := self._reply, StreamedReply):
                 await self._drive(reply.crash() if crashed else reply.close(orderly=False))
-        if self._guarding and isinstance(self._reply, StreamedReply) and not self._watching:
-            # With no trip, the client gets what was waiting, and then the abort that it would have got.
-            with anyio.move_on_after(self._settings.send_timeout):
+        if not self._guarding or self._watching:
+            return
+        with anyio.move_on_after(self._settings.send_timeout):
+            if self._driver.reply.streamed:
+                # With no trip, the client gets what was waiting, and then the abort that it would have got.
                 await self._write_aside(self._output(last=False))
+            else:
+                await self._write_aside(lambda: broken_off(self._dialect))
 
     # The reply
 
@@ -258,13 +268,18 @@ class Responder:
         return lambda: [] if reply.ended and not last else output_of(reply, self._dialect, self._start, last)
 
     async def _write_aside(self, compose: Compose) -> None:
-        """Write on our own behalf, where no app is there to be told that the client has left."""
-        try:
+        with self._stopper.noting_a_lost_client():
             await self._client.write(compose)
-        except OSError as error:
-            self._stopper.absorbs(error)
 
     # Timers
+
+    async def _keep_time(self) -> None:
+        try:
+            await self._timers.run()
+        finally:
+            # The request is cancelled from outside, which a shielded wait for a worker would not notice.
+            if self._reply and self._driver.at_work:
+                self._leave(State.STOPPED)
 
     def on_timeout(self, breach: Breach) -> None:
         if not self._reporter.enforces(breach.reason):
@@ -312,9 +327,8 @@ class Responder:
         if self._watching:
             return self._leave(State.PASSING)
         self._leave(State.STOPPED)
-        self._ending, self._stopper.stopping = ending, True
-        if not self._app_done:
-            self._stopper.cancel_after(self._settings.stop_grace)
+        grace = None if self._app_done else self._settings.stop_grace
+        self._ending = Ending(ending, self._client, self._stopper, self._settings.send_timeout, grace)
         self._reporter.errands.start_soon(self._end_response, False)
 
     def _leave(self, state: State) -> None:
@@ -331,24 +345,6 @@ class Responder:
             if self._guarding and isinstance(self._reply, StreamedReply):
                 self._leave(State.PASSING if self._watching else State.STOPPED)
 
-    async def _end_response(self, for_app: bool) -> None:
-        """Send the ending and report the disconnect: in the app's `send` if it gets here first."""
-        ending, self._ending = self._ending, None
-        if ending is None:
-            return
-        gate, stopper = self._client.gate, self._stopper
-
-        def compose() -> list[Message]:
-            stopper.disconnect()  # only now, so that it cannot tear a write of the app's
-            return ending()
-
-        blocked = monotonic() - gate.since if gate.since else 0
-        if (patience := or_infinity(self._settings.send_timeout) - blocked) > 0:
-            with anyio.move_on_after(patience, shield=for_app):
-                await self._write_aside(compose)
-        stopper.disconnect()
-        if gate.since:
-            with anyio.CancelScope(shield=for_app):
-                await anyio.sleep(_UNBLOCK_SECONDS)
-            if gate.since:
-                stopper.cancel_after(0)
+    async def _end_response(self, in_apps_send: bool) -> None:
+        if self._ending:
+            await self._ending.deliver(self._chores.cancel_scope, in_apps_send)

@@ -6,6 +6,11 @@ from guardmw.asgi.processes import Processes
 from guardmw.asgi.workers import Workers
 from guardmw.settings import Settings, SettingsError, variable
 
+_ADVICE = {
+    "request": "only gzip and deflate are read",
+    "response": "add GuardMiddleware before any middleware that compresses, so that it runs inside",
+}
+
 
 class Shared:
     def __init__(self, settings: Settings) -> None:
@@ -16,10 +21,11 @@ class Shared:
         self.ledger = Ledger(settings.max_held_bytes, self.metrics)
         self.workers = Workers(settings.max_workers, self.metrics)
         self.processes = Processes(self.workers)
-        self._warned_of_encoding = False
+        self._warned_of: set[str] = set()
 
-    def warn_of_encoding(self) -> None:
-        if not self._warned_of_encoding:
-            self._warned_of_encoding = True
-            advice = "add GuardMiddleware before any middleware that compresses, so that it runs inside"
-            logs.warning("guardmw.encoded_response", detail=f"A response went out unguarded: {advice}")
+    def warn_of_encoding(self, side: str) -> None:
+        if side not in self._warned_of:
+            self._warned_of.add(side)
+            logs.warning(
+                f"guardmw.encoded_{side}", detail=f"A compressed {side} passed unguarded: {_ADVICE[side]}"
+            )

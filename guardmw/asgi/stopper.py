@@ -6,7 +6,8 @@ a disconnect, and `send` returns without suspending. Cancelling the app comes la
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import anyio
 from anyio.lowlevel import checkpoint
@@ -74,6 +75,14 @@ class Stopper:
         # A cancelled anyio scope cancels every later `await` too, so this only moves it to the generator.
         cancelled = isinstance(error, anyio.get_cancelled_exc_class())
         return self.stopping and cancelled and anyio.current_effective_deadline() == -math.inf
+
+    @contextmanager
+    def noting_a_lost_client(self) -> Iterator[None]:
+        """For a write on our own behalf, where no app is there to be told."""
+        try:
+            yield
+        except OSError as error:
+            self.absorbs(error)
 
     def own_faults(self, error: Exception) -> Exception | None:
         """What remains of the app's exception without the parts that our disconnect caused."""

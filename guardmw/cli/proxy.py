@@ -40,9 +40,8 @@ class Proxy:
             # llama.cpp closes a connection after each stream without saying so. A POST that reused one
             # would sometimes fail, and is not safe to retry.
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
-            timeout=aiohttp.ClientTimeout(
-                total=None, sock_connect=CONNECT_TIMEOUT
-            ),  # the guard times the rest
+            # The guard times the rest.
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_TIMEOUT),
             cookie_jar=aiohttp.DummyCookieJar(),  # a jar would hand one client's cookies to the next
             skip_auto_headers=["accept", "content-type", "user-agent"],
             trust_env=False,
@@ -121,6 +120,8 @@ class Proxy:
 
     def relocate(self, location: bytes) -> bytes:
         """A redirect to the upstream's own address would lead the client around the guard."""
+        if location == f"{self.upstream.origin()}{self.prefix}".encode():
+            return b"/"
         for base in (f"{self.upstream.origin()}{self.prefix}/".encode(), f"{self.prefix}/".encode()):
             if location.startswith(base) and not location.startswith(base + b"/"):
                 return location[len(base) - 1 :]

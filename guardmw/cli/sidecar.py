@@ -56,9 +56,8 @@ def create_worker_app(upstream: str) -> ASGIApp:
 def serve(upstream: str, host: str, port: int, workers: int) -> int:
     log_as_json()
     allow_all_open_files()
-    app = create_app(
-        upstream
-    )  # also for several workers, so that a bad setting is reported before they start
+    # Also for several workers, so that a bad setting is reported before they start.
+    app = create_app(upstream)
     config = uvicorn.Config(
         app if workers == 1 else partial(create_worker_app, upstream),
         factory=workers > 1,

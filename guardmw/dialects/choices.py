@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from guardmw import sse
 from guardmw.dialects.body import Body
 from guardmw.dialects.codec import NOTE_KEY, Codec, Dialect, DocumentCodec, Note, new_id
-from guardmw.dialects.jsonio import as_object, as_objects, as_text, dumps, loads
+from guardmw.dialects.jsonio import as_object, as_objects, as_text, dumps, load_event
 from guardmw.parts import Content, Failure, Finish, Output, Part, Release, Request, Terminator, Thought, Usage
 from guardmw.sse import Frame
 from guardmw.trips import Breach, Reason
@@ -104,7 +104,7 @@ class ChoiceStream(Codec):
     def read(self, frame: Frame) -> list[Part] | None:
         assert frame.data is not None
         self.token_key = None
-        chunk = loads(frame.data)
+        chunk = load_event(frame.data)
         if not isinstance(chunk, dict):
             if not frame.data.startswith(_DONE):
                 return None
@@ -130,7 +130,7 @@ class ChoiceStream(Codec):
         if usage or len(choices) != 1:
             self.token_key = None
         if failed:
-            parts.insert(0, Failure())
+            parts.insert(0, Failure(raises=bool(chunk.get("error"))))
         return parts
 
     def write(self, outputs: Sequence[Output], unchanged: bool) -> bytes:
@@ -182,7 +182,7 @@ class ChoiceStream(Codec):
             elif isinstance(output, Terminator | Failure):
                 self._ended = True
         if chunk.get("usage"):
-            self._usage_sent = self._finished >= self.opened
+            self._usage_sent = bool(self._finished) and self._finished >= self.opened
 
     def _envelope(self) -> JSON:
         if not self._identity.get("id"):
@@ -198,14 +198,23 @@ class ChoiceStream(Codec):
             {**envelope, "choices": self.write_choice(index, {}, [Finish(index, cut=True)]), NOTE_KEY: note}
             for index in sorted({*range(self.request.choices), *self.opened} - self._finished)
         ]
-        counts = self._usage or (usage and _usage_member(usage))
-        if counts and self.request.wants_usage and not self._usage_sent:
-            chunks.append({**envelope, "choices": [], "usage": counts})
-        return b"".join(sse.encode(dumps(chunk)) for chunk in chunks) + sse.encode(_DONE)
+        return b"".join(sse.encode(dumps(chunk)) for chunk in chunks) + self._bill(usage) + sse.encode(_DONE)
 
-    def error_ending(self, message: str, note: Note) -> bytes:
+    def error_ending(self, message: str, note: Note, usage: Usage | None) -> bytes:
         error = {"message": message, "type": "server_error", "code": note["reason"], "param": None}
-        return b"" if self._ended else sse.encode(dumps({"error": error, NOTE_KEY: note}))
+        return b"" if self._ended else self._bill(usage) + sse.encode(dumps({"error": error, NOTE_KEY: note}))
+
+    def _bill(self, ours: Usage | None) -> bytes:
+        """The usage chunk: the app's latest figures, unless our count shows that they are out of date."""
+        counts = self._usage or {}
+        prompt, completion = counts.get("prompt_tokens"), counts.get("completion_tokens")
+        if ours and not (isinstance(completion, int) and completion >= ours.completion):
+            counts = _usage_member(
+                Usage(prompt if prompt and isinstance(prompt, int) else ours.prompt, ours.completion)
+            )
+        if not (counts and self.request.wants_usage) or self._usage_sent:
+            return b""
+        return sse.encode(dumps({**self._envelope(), "choices": [], "usage": counts}))
 
 
 def _usage_member(usage: Usage) -> JSON:
@@ -226,7 +235,7 @@ class ChoiceDocument(DocumentCodec):
     def render_choice(self, choice: JSON, outputs: Sequence[Output]) -> JSON: ...
 
     def read(self, frame: Frame) -> list[Part] | None:
-        self._raw, self._document = frame.raw, as_object(loads(frame.raw))
+        self._raw, self._document = frame.raw, as_object(load_event(frame.raw))
         choices = as_objects(self._document.get("choices"))
         if not choices:
             return None

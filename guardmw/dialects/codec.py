@@ -56,7 +56,7 @@ class Codec(ABC):
         """End the reply as the token limit would. Nothing, if the client has had its ending."""
 
     @abstractmethod
-    def error_ending(self, message: str, note: Note) -> bytes:
+    def error_ending(self, message: str, note: Note, usage: Usage | None) -> bytes:
         """End the reply with an error. Nothing, if the client has had its ending."""
 
     def may_skip(self, forwarded: bool) -> bool:
@@ -97,7 +97,7 @@ class DocumentCodec(Codec):
     def soft_ending(self, note: Note, usage: Usage | None) -> bytes:
         return self.render(self._outputs, note)
 
-    def error_ending(self, message: str, note: Note) -> bytes:
+    def error_ending(self, message: str, note: Note, usage: Usage | None) -> bytes:
         return self._dialect.error_body(502, note["reason"], message, note)
 
     def flush(self) -> bytes:
@@ -123,6 +123,10 @@ class Dialect(ABC):
 
     @abstractmethod
     def stream_codec(self, request: Request) -> Codec: ...
+
+    def prompt_ids(self, body: Body) -> int:
+        """How many tokens of the prompt came as ids, not as text."""
+        return 0
 
     def document_codec(self, request: Request) -> Codec | None:
         return None

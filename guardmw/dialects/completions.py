@@ -55,6 +55,10 @@ class Completions(Dialect):
         yield from message_texts(body.values("prompt"))
         yield from message_texts(body.values("suffix"))
 
+    def prompt_ids(self, body: Body) -> int:
+        items = (item if isinstance(item, list) else [item] for item in body.values("prompt"))
+        return sum(isinstance(token, int) for item in items for token in item)
+
     def stream_codec(self, request: Request) -> Codec:
         return CompletionsStream(request)
 

@@ -5,6 +5,8 @@ from typing import Any
 
 import msgspec
 
+_MOST_DIGITS = 4300  # Python refuses longer integers
+
 _decode = msgspec.json.Decoder().decode
 _encode = msgspec.json.Encoder().encode
 
@@ -16,15 +18,30 @@ class _NonFinite(float):
     """msgspec would write a logprob of -Infinity as null. It refuses a subclass, and `json` takes over."""
 
 
-def loads(data: bytes | msgspec.Raw) -> Any:
-    """Decode whatever a Python client would, lone surrogates and NaN included. None if it is not JSON."""
+def _integer(digits: str) -> float:
+    return int(digits) if len(digits) <= _MOST_DIGITS else _NonFinite(digits)
+
+
+def load_event(data: bytes | msgspec.Raw) -> Any:
+    """Decode whatever a client would, lone surrogates and NaN included. None if it is not JSON.
+
+    Raises RecursionError if it is too deep to tell.
+    """
     try:
         return _decode(data)
-    except (ValueError, msgspec.DecodeError, RecursionError):
+    except (ValueError, msgspec.DecodeError):
         pass
     try:
-        return json.loads(str(data, "utf-8-sig", "replace"), parse_constant=_NonFinite)
-    except (ValueError, RecursionError):
+        return json.loads(str(data, "utf-8-sig", "replace"), parse_constant=_NonFinite, parse_int=_integer)
+    except ValueError:
+        return None
+
+
+def loads(data: bytes | msgspec.Raw) -> Any:
+    """The same, for where JSON that is too deep is as good as none."""
+    try:
+        return load_event(data)
+    except RecursionError:
         return None
 
 

@@ -9,6 +9,7 @@ from guardmw.dialects.jsonio import dumps
 _TEXT_KEYS = (
     *("content", "text", "refusal", "reasoning", "reasoning_content", "thinking", "summary"),
     *("tool_calls", "function", "function_call", "custom", "name", "output", "source"),
+    *("stdout", "stderr", "action", "command", "commands", "operation", "diff"),
 )
 _ARGUMENT_KEYS = ("arguments", "input")
 

@@ -86,13 +86,13 @@ class TextStream(Codec):
         )
 
     def end_of_body(self) -> list[Part]:
-        return [Finish(0, cut=False)]
+        return [Terminator()]  # but no normal stop: a lost upstream looks the same
 
     def soft_ending(self, note: Note, usage: Usage | None) -> bytes:
         ended, self._ended = self._ended, True
         return b"" if ended else sse.encode(dumps(note), b"guardmw.trip")
 
-    def error_ending(self, message: str, note: Note) -> bytes:
+    def error_ending(self, message: str, note: Note, usage: Usage | None) -> bytes:
         return self.soft_ending(note, None)
 
 

@@ -51,6 +51,11 @@ class Choice:
             if len(part.text) > most:
                 yield None
 
+    def watch_text(self, text: str) -> Steps:
+        for _ in self._slices(text, self._thought, SLICE):
+            if len(text) > SLICE:
+                yield None
+
     def take_fragment(self, part: Fragment) -> Steps:
         held = self.structured.find(part.call, bool(part.arguments))
         held.watch = held.watch or self._new_watch()

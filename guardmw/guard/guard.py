@@ -21,6 +21,7 @@ from guardmw.parts import (
     Progress,
     Request,
     Schemas,
+    Terminator,
     Thought,
     Usage,
 )
@@ -50,7 +51,7 @@ class Guard:
         tokenizer = tokenizer_for(settings)
         counts = settings.max_completion_tokens or request.wants_usage
         self._budget = TokenBudget(tokenizer, self.limits) if tokenizer and counts else None
-        self._cut_short = False
+        self._cut_short: dict[int, Breach] = {}
 
     @property
     def held(self) -> int:
@@ -73,22 +74,24 @@ class Guard:
             if isinstance(part, Content | Thought):
                 choice = self._choice(part.choice)
                 if choice.structured.lingering:
-                    yield from choice.structured.settle()
+                    yield from choice.structured.settle(moved_on=True)
                 yield from choice.take_text(part)
             elif isinstance(part, Fragment):
                 choice = self._choice(part.call.choice)
                 if (held := choice.structured.lingering) and held.call is not part.call:
-                    yield from choice.structured.settle()
+                    yield from choice.structured.settle(moved_on=True)
                 yield from choice.take_fragment(part)
             elif isinstance(part, CallClosed):
-                yield from self._choice(part.call.choice).structured.settle()
+                yield from self._choice(part.call.choice).structured.close_call(part)
             elif isinstance(part, Finish):
                 yield from self._finish(part)
             else:
                 if not isinstance(part, Progress):
                     yield from self.close(
-                        failed=isinstance(part, Failure), whole=not isinstance(part, Failure)
+                        part if isinstance(part, Failure) else None, whole=isinstance(part, Terminator)
                     )
+                elif part.text:
+                    yield from self._choice(part.choice).watch_text(part.text)
                 self.outputs.append(part)
 
     def token_taker(self, part: Content | Thought | Fragment) -> tuple[TokenTaker, bool] | None:
@@ -98,12 +101,12 @@ class Guard:
         for choice in self.choices.values():
             yield from choice.structured.settle()
 
-    def close(self, failed: bool, whole: bool) -> Steps:
-        """No more parts come. `failed`: the app's own error ends the reply. `whole`: it said that was all."""
+    def close(self, failure: Failure | None, whole: bool) -> Steps:
+        """No more parts come. The app's own `failure` may end the reply. `whole`: it said that was all."""
         for choice in self.choices.values():
             yield from choice.close(cut=True)
         if breach := self._withhold_unfinished(list(self.choices.values()), whole):
-            if not failed:
+            if not failure or (self.needs_error and not failure.raises):
                 raise breach
             self.limits.notices.append(breach)
 
@@ -118,6 +121,10 @@ class Guard:
         withheld = [held for choice in self.choices.values() for held in choice.holding.drain(False)]
         if breach:
             self._name_withheld(breach, withheld)
+            raws = [choice.raw for choice in self.choices.values()]
+            kept = sum(raw.held for raw in raws if isinstance(raw, CustomCalls))
+            if kept and not (breach.detail or breach.traceback):
+                breach.detail = f"the parser was holding {kept} bytes of text"
 
     def release(self) -> None:
         for choice in self.choices.values():
@@ -143,7 +150,8 @@ class Guard:
                 self.limits.remark(Remark("guardmw.withheld_call", breach.tool, "another choice was cut too"))
             else:
                 self.limits.notices.append(breach)
-            self._cut_short = True
+            self._cut_short[finish.choice] = breach
+        if breach := self._cut_short.get(finish.choice):  # also if the app repeats its finish
             finish = Finish(finish.choice, cut=True, breach=breach)
         self.outputs.append(finish)
 

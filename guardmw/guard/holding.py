@@ -132,13 +132,9 @@ class Holding:
         limits.check(Reason.IDENTICAL_CALLS, self._identical, limits.settings.max_identical_calls, call.name)
 
         tool = limits.tools.get(call.name)
-        if (
-            limits.settings.validate_arguments
-            and tool
-            and tool.schema
-            and not (call.free_text or held.invalid)
-        ):
-            job = SchemaJob(tool.schema, arguments, limits.settings.parse_timeout or _SCHEMA_SECONDS)
+        schema = tool and tool.namespaced.get(call.namespace or "", tool.schema)
+        if limits.settings.validate_arguments and schema and not (call.free_text or held.invalid):
+            job = SchemaJob(schema, arguments, limits.settings.parse_timeout or _SCHEMA_SECONDS)
             yield job
             if job.fault:
                 limits.breach(Breach(Reason.SCHEMA, tool=call.name, detail=job.fault))

@@ -6,7 +6,7 @@ says something else or falls silent: junk may still follow the closing brace, an
 
 from guardmw.guard.holding import HeldCall, Holding
 from guardmw.guard.jobs import Steps
-from guardmw.parts import Call
+from guardmw.parts import Call, CallClosed
 from guardmw.trips import NAME_CHARACTERS, Reason
 
 
@@ -48,19 +48,31 @@ class StructuredCalls:
         if held.call.whole and held.call.name and not (held.approved or held.withheld or held.invalid):
             self.lingering = held
 
-    def settle(self) -> Steps:
-        if held := self.lingering:
+    def settle(self, moved_on: bool = False) -> Steps:
+        """Nothing more of the lingering call is coming. `moved_on`: the model has begun something else."""
+        held = self.lingering
+        if held and (moved_on or not held.call.doubtful):
             self.lingering = None
-            yield from self._holding.approve(held)
+            if not held.call.cut:
+                yield from self._holding.approve(held)
+
+    def close_call(self, closed: CallClosed) -> Steps:
+        yield from self.settle()
+        if closed.proven and (held := self._calls.get(closed.call)):
+            self.lingering = None
+            yield from self._approve_if_whole(held, cut=False)
 
     def close(self, cut: bool) -> Steps:
-        """Only a normal stop shows that a call without arguments, or with free text, is all there."""
-        yield from self.settle()
+        yield from self.settle(moved_on=not cut)
+        self.lingering = None
         for held in list(self._holding.queue):
-            unprovable = held.blank or held.call.free_text or held.invalid
-            if (
-                held.call in self._calls
-                and not held.approved
-                and (held.call.whole or (unprovable and not cut))
-            ):
-                yield from self._holding.approve(held)
+            if held.call in self._calls:
+                yield from self._approve_if_whole(held, cut)
+
+    def _approve_if_whole(self, held: HeldCall, cut: bool) -> Steps:
+        # Only a normal stop shows that these are all there.
+        unprovable = held.blank or held.call.free_text or held.call.doubtful or held.invalid
+        if not (held.approved or held.withheld or held.call.cut) and (
+            not cut if unprovable else held.call.whole
+        ):
+            yield from self._holding.approve(held)

@@ -110,6 +110,15 @@ async def test_a_trip_does_not_wait_for_a_stuck_parser():
     assert chat.note["reason"] == "total_timeout"
 
 
+async def test_a_request_that_waits_for_its_parser_can_be_cancelled():
+    custom_parsers.let_go.clear()
+    with anyio.move_on_after(0.2) as scope:
+        await together(obeying(parse_timeout=None), ["hang"])
+    began = scope.deadline
+    custom_parsers.let_go.set()
+    assert scope.cancelled_caught and anyio.current_time() - began < 15  # the parser would wait for 30 s
+
+
 async def test_hung_threads_starve_nobody_and_do_not_pile_up():
     app = obeying(format=f"m={COMMANDS},hermes", max_workers=1, parse_timeout=0.05, offload="thread")
     custom_parsers.let_go.clear()

@@ -59,6 +59,24 @@ async def test_a_stream_of_another_shape_is_neither_timed_nor_capped():
     assert (result.body, result.trips) == (b"".join(chunks), [])
 
 
+@pytest.mark.parametrize("chunks", [[b"Plain", b" text"], [HALF_CALL[:-1] * 2, HALF_CALL[:-1]]])
+async def test_what_is_not_sse_is_not_held_back(chunks):
+    result = await guarded(sending(chunks[0], 0.1, chunks[1]), **IMPATIENT)
+    assert (result.chunks, result.trips) == ([*chunks, b""], [])
+
+
+async def test_a_compressed_request_is_guarded(records):
+    def compressed(body, encoding=b"gzip"):
+        return Exchange(body, request_headers=[(b"content-encoding", encoding)])
+
+    body = gzip.compress(json.dumps(chat_request(user=" " * 9999)).encode())
+    assert (await guarded(sending(HALF_CALL), compressed(body))).reasons == ["incomplete_call"]
+    assert (await guarded(echo, compressed(body))).body == body
+    assert (await guarded(echo, compressed(body), max_request_bytes=999)).status == 413
+    assert (await guarded(echo, compressed(b"(zstd)", b"zstd"))).body == b"(zstd)"
+    assert len(records("guardmw.encoded_request")) == 1
+
+
 async def test_a_gateways_preamble_does_not_switch_the_guard_off():
     result = await guarded(
         sending(b'data: {"queue": 1}\n\n', HALF_CALL, 5), idle_timeout=0.05, stop_grace=0.01

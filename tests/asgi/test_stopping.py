@@ -181,6 +181,28 @@ async def test_a_trip_waits_for_the_write_in_flight():
     assert (result.chat.finish, result.chat.done, result.complete) == ("length", True, True)
 
 
+async def test_the_grace_does_not_tear_the_write_in_flight():
+    app = sending(ROLE + piece("{}", "ls") + piece("{", "rm", 1), 99)
+    result = await guarded(app, Exchange(read_delay=0.4), total_timeout=0.1, stop_grace=0.01)
+    assert (result.chat.calls, result.chat.finish) == ([("ls", {})], "length")
+
+
+async def test_no_ending_follows_a_write_that_the_app_cancelled():
+    async def app(scope, receive, send):
+        with anyio.move_on_after(0.05):
+            await sending(piece('{"a": 1}', "rm"))(scope, receive, send)
+        raise TimeoutError
+
+    result = await guarded(app, Exchange(read_delay=0.1), release="stream")
+    assert (result.chunks, result.complete) == ([], False)
+
+
+async def test_a_blocked_write_of_ours_does_not_keep_the_request():
+    app = ScriptedModel(Call("ls", {}), Stall())
+    result = await guarded(app, Exchange(stop_reading_after=1), send_timeout=0.1)
+    assert (result.reasons, result.complete) == (["send_timeout"], False)
+
+
 async def test_an_exception_gets_the_error_ending_and_still_reaches_the_server():
     result = await guarded(ScriptedModel("Hi <", Crash("secret")), format="hermes")
     assert (result.chat.content, result.chat.error["code"], result.trips) == ("Hi <", "app_error", [])

@@ -79,6 +79,8 @@ def test_the_loop_captures_trip_repetition(name, path):
 
 
 BOTH = [("rm", {"a": 1}), ("ls", {"b": 2})]
+RM = {"id": "x", "function": {"name": "rm", "arguments": '{"a":1}'}}
+LS = {"id": "y", "function": {"name": "ls", "arguments": '{"b":2}'}}
 QUIRKS = {
     "ordinary": [piece("", "rm", 0, "x"), piece('{"a"'), piece(":1}"), piece('{"b":2}', "ls", 1, "y")],
     "no indexes": [
@@ -100,6 +102,11 @@ QUIRKS = {
     "fresh ids": [piece('{"a"', "rm", 0, "x"), piece(":1}", None, 0, "z"), piece('{"b":2}', "ls", 1, "y")],
     "split name": [piece("", "r", 0, "x"), piece("", "m"), piece('{"a":1}'), piece('{"b":2}', "ls", 1, "y")],
     "late name": [piece('{"a":1}', None, 0, "x"), piece("", "rm"), piece('{"b":2}', "ls", 1, "y")],
+    "one id and index": [piece('{"a":1}', "rm", 0, "x"), piece('{"b":2}', "ls", 0, "x")],
+    "a message": [
+        event({**ENVELOPE, "choices": [{"index": 0, "message": {"tool_calls": [RM]}}]}),
+        chunk(tool_calls=[LS], choice={"message": {"tool_calls": [RM, LS]}}),
+    ],
     "padding": [chunk(tool_calls=[]), piece('{"a":1}', "rm"), piece(" "), piece('{"b":2}', "ls", 1)],
 }
 
@@ -112,7 +119,52 @@ def test_structured_calls_are_mended(quirk, release):
     chat = result.chat
     assert (chat.calls, chat.finish, result.trips) == (BOTH, "tool_calls", [])
     assert all(entry["id"] and entry["type"] == "function" for entry in chat.entries)
-    assert result.body.endswith(USAGE + DONE)
+    assert result.body.endswith(USAGE + DONE) and result.body.count(b'"rm"') == 1
+    assert len({entry["id"] for entry in chat.entries}) == 2
+
+
+@pytest.mark.parametrize("id", [None, "x"])
+def test_two_declared_names_at_one_index_are_not_joined(id):
+    app = sending(ROLE, piece("", "ls", 0, id), piece("{}", "rm", 0, id), chunk("stop"))
+    assert guard(app).chat.calls == [("ls", {}), ("rm", {})]
+
+
+def test_a_call_told_again_under_its_id_does_not_run_twice():
+    first, second = (piece(f'{{"a": {n}}}', "rm", 0, "x") for n in (1, 2))
+    assert len(guard(sending(ROLE, first, second, chunk("stop"))).chat.calls) == 2
+    assert guard(sending(ROLE, first, first, chunk("stop"))).reasons == ["invalid_arguments"]
+
+
+def test_a_repeated_finish_does_not_undo_the_soft_ending():
+    body = guard(sending(ROLE, piece("{", "rm"), chunk("tool_calls"), chunk("tool_calls"), DONE)).body
+    assert b"tool_calls" not in body
+
+
+@pytest.mark.parametrize(
+    ("value", "reason"),
+    [("[" * 5000 + "]" * 5000, "depth"), ("9" * 5000, "tool_denied")],
+    ids=["deep", "long"],
+)
+def test_an_event_that_is_hard_to_decode_does_not_pass_unchecked(value, reason):
+    odd = piece({"a": "VALUE"}, "rm").replace(b'"VALUE"', value.encode())
+    assert guard(sending(ROLE, odd), deny_tools="rm").reasons == [reason]
+
+
+def test_an_error_that_sdks_ignore_cannot_end_a_shown_call():
+    flat = event({"object": "error", "message": "overloaded"})
+    assert guard(sending(ROLE, piece("{", "rm"), flat, DONE)).body == ROLE + flat + DONE
+    chat = guard(sending(ROLE, piece("{", "rm"), flat, DONE), release="stream").chat
+    assert chat.error["code"] == "incomplete_call"
+
+
+@pytest.mark.parametrize("ending", ["finish", "error"])
+@pytest.mark.parametrize("delta", [{"content": "a "}, {"refusal": "a "}, {"content": [{"text": "a "}]}])
+def test_our_count_is_billed_when_the_apps_is_stale(delta, ending):
+    opening = chunk(role="assistant", top={"usage": {"prompt_tokens": 7, "completion_tokens": 0}})
+    request = chat_request(stream_options={"include_usage": True})
+    budget = {"tokenizer": str.split, "max_completion_tokens": 30, "ending": ending}
+    usage = sse_events(guard(sending(opening, *[chunk(**delta)] * 99), request, **budget).body)[-2][1]
+    assert json.loads(usage)["usage"] == {"prompt_tokens": 7, "completion_tokens": 31, "total_tokens": 38}
 
 
 def test_the_same_call_twice_without_ids_is_two_calls():
@@ -349,6 +401,25 @@ class TestNotStreamed:
         document = self.document(self.calling('{"a": 1}'), {"message": {"content": "a < b"}})
         result = guard(sending_json(document), chat_request(stream=False), format="hermes")
         assert result.body == json.dumps(document).encode()
+
+    def test_an_app_that_breaks_off_gives_a_502(self):
+        async def app(scope, receive, send):
+            await send(
+                {
+                    "type": "http.response.start",
+                    "status": 200,
+                    "headers": [(b"content-type", b"application/json")],
+                }
+            )
+            await send({"type": "http.response.body", "body": b'{"choices": [', "more_body": True})
+            raise EOFError
+
+        result = guard(app, chat_request(stream=False))
+        assert (result.status, result.json["error"]["code"], type(result.error)) == (
+            502,
+            "app_error",
+            EOFError,
+        )
 
     def test_a_cut_choice_loses_only_its_own_call(self):
         document = self.document(self.calling('{"a": ', "length"), self.calling("{}"))

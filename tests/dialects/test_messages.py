@@ -243,3 +243,16 @@ def test_a_whole_reply_loses_a_last_call_that_the_server_closed_for_it():
     first = {**WHOLE_CALL, "id": "toolu_1", "name": "ls"}
     message = ask(document(first, WHOLE_CALL, stop_reason="max_tokens"), stream=False).json()
     assert (message["content"], message["guardmw"]["tool"]) == ([first], "rm")
+
+
+@pytest.mark.parametrize(("reason", "released"), [("tool_use", True), ("max_tokens", False)])
+def test_an_input_that_the_server_closed_waits_for_the_stop_reason(reason, released):
+    last = {"type": "message_delta", "delta": {"stop_reason": reason}, "usage": {"output_tokens": 9}}
+    events = [begin(), start_call(0, "rm", input={"path": "/srv"}), stop(0), last, {"type": "message_stop"}]
+    assert (b"/srv" in ask(replay(*events)).body) == released
+
+
+def test_an_error_that_the_sdk_drops_cannot_end_a_shown_call():
+    half = sse(begin(), start_call(0, "rm"), delta(0, "input_json", partial_json='{"path": "/srv'))
+    nameless = b'data: {"type": "error", "error": {"message": "overloaded"}}\n\n'
+    assert b"event: error" in ask(Replay(half + nameless), release="stream").body

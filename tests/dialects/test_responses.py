@@ -304,3 +304,46 @@ def test_a_whole_reply_that_needs_no_change_keeps_its_bytes():
 def test_a_background_response_that_has_not_begun_keeps_its_bytes():
     sent = json.dumps({"id": "resp_1", "object": "response", "status": "queued", "output": []}).encode()
     assert ask(Replay(sent), stream=False).body == sent
+
+
+@pytest.mark.parametrize("streamed", [True, False])
+def test_a_call_that_the_server_marks_as_cut_is_withheld(streamed):
+    cut = {**CALL, "status": "incomplete"}
+    last = ending(cut, status="incomplete")
+    reply = (
+        stream(added(0, EMPTY_CALL), done(0, cut), last)
+        if streamed
+        else Replay(json.dumps(last["response"]).encode())
+    )
+    answer = ask(reply, stream=streamed)
+    assert b"function_call" not in answer.body and answer.trips == ["incomplete_call"]
+
+
+def test_empty_braces_in_an_opening_item_are_a_placeholder():
+    opening = added(0, {**EMPTY_CALL, "arguments": "{}"})
+    assert outline(output_of(stream(opening, done(0, CALL), ending(CALL)))) == [("rm", {"path": "/a"})]
+
+
+@pytest.mark.parametrize(("namespace", "reasons"), [("files", []), ("users", ["schema"])])
+def test_namesakes_in_two_namespaces_keep_their_schemas(namespace, reasons):
+    tools = [
+        {"type": "namespace", "name": name, "tools": [{"name": "rm", "parameters": {"required": [key]}}]}
+        for name, key in [("files", "path"), ("users", "id")]
+    ]
+    reply = stream(ending({**CALL, "namespace": namespace}))
+    answer = ask(reply, request={**RESPONSES, "tools": tools}, validate_arguments=True)
+    assert answer.trips == reasons
+
+
+def test_identical_calls_of_a_built_in_tool_trip():
+    calls = [{**SHELL, "id": f"sh_{n}", "call_id": f"call_{n}", "status": "completed"} for n in range(20)]
+    assert ask(stream(ending(*calls))).trips == ["identical_calls"]
+
+
+def test_a_whole_reply_keeps_the_order_of_its_items():
+    body = json.dumps(ending(CUSTOM, {**CALL, "arguments": ""}, message("Done."))["response"]).encode()
+    assert outline(ask(Replay(body), stream=False).json()["output"]) == [
+        ("sql", "drop {"),
+        ("rm", {}),
+        "Done.",
+    ]

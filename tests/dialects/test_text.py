@@ -51,6 +51,17 @@ def test_a_trip_becomes_an_event(settings, reason):
     assert result.complete and result.reasons == [reason]
 
 
+@pytest.mark.parametrize(("ending", "name"), [([], "guardmw.trip"), ([DONE], "tool_call")])
+def test_the_end_of_the_body_is_not_a_normal_stop(ending, name):
+    result = generate(*tokens("<tool_call><function=rm>"), *ending, format="qwen3_coder")
+    assert sse_events(result.body)[0][0] == name
+
+
+def test_a_prompt_of_token_ids_is_counted():
+    exchange = Exchange({"prompt": [[1, 2, 3], [4, 5]]}, "/v1/completions")
+    assert guard(ScriptedModel("Hi"), exchange, tokenizer=str.split, max_prompt_tokens=4).trips[0].seen == 5
+
+
 def test_the_route_is_opt_in():
     chunks = tokens(hermes("rm", {}))
     assert guard(sending(*chunks), Exchange(b"", "/generate", "GET"), format="hermes").body == b"".join(

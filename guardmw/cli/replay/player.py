@@ -38,7 +38,7 @@ class RawReply(Reply):
 
     def close(self, orderly: bool) -> Steps:
         yield from self.guard.take([Finish(0, cut=False)])
-        yield from self.guard.close(failed=False, whole=True)
+        yield from self.guard.close(None, whole=True)
         self._write()
         self.closed = True
 

@@ -14,6 +14,7 @@ class Tap(Codec):
 
     def __init__(self, codec: Codec, calls: CallLog) -> None:
         super().__init__(codec.request)
+        self.noise_keys, self.keeps_tokens = codec.noise_keys, codec.keeps_tokens
         self.unread = 0  # JSON events that are not in the dialect
         self.finished = self.cut = self.failed = False  # by the server's own word
         self._codec = codec
@@ -25,6 +26,9 @@ class Tap(Codec):
         self.unread += parts is None and b'{"' in frame.raw
         self._note_endings(parts or ())
         return parts
+
+    def may_skip(self, forwarded: bool) -> bool:
+        return self._codec.may_skip(forwarded)
 
     def end_of_body(self) -> list[Part]:
         self._note_endings(parts := self._codec.end_of_body())
@@ -55,8 +59,8 @@ class Tap(Codec):
     def soft_ending(self, note: Note, usage: Usage | None) -> bytes:
         return self._codec.soft_ending(note, usage)
 
-    def error_ending(self, message: str, note: Note) -> bytes:
-        return self._codec.error_ending(message, note)
+    def error_ending(self, message: str, note: Note, usage: Usage | None) -> bytes:
+        return self._codec.error_ending(message, note, usage)
 
     def flush(self) -> bytes:
         return self._codec.flush()

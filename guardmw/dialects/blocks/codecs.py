@@ -6,8 +6,8 @@ from guardmw.dialects.blocks.reader import JSON
 from guardmw.dialects.blocks.relay import Relay
 from guardmw.dialects.blocks.writer import Writer
 from guardmw.dialects.codec import NOTE_KEY, Codec, Dialect, DocumentCodec, Note
-from guardmw.dialects.jsonio import as_object, dumps, loads
-from guardmw.parts import Finish, Fragment, Output, Part, Terminator, Usage
+from guardmw.dialects.jsonio import as_object, dumps, load_event
+from guardmw.parts import CallClosed, Failure, Finish, Fragment, Output, Part, Terminator, Usage
 from guardmw.sse import Frame
 
 DONE = "[DONE]"  # not part of either API, but gateways add it and clients stop at it
@@ -26,7 +26,7 @@ class BlockStream(Codec):
     def read(self, frame: Frame) -> list[Part] | None:
         assert frame.data is not None
         self.token_key = None
-        data = loads(frame.data)
+        data = load_event(frame.data)
         if not isinstance(data, dict):
             if not (frame.data.startswith(b"[DONE]") and self._recognised) or self._writer.ended:
                 return None
@@ -43,6 +43,8 @@ class BlockStream(Codec):
             reader.add_echo(kind, data, part=Terminator())
         else:
             reader.read_event(kind, data)
+        if reader.parts and isinstance(last := reader.parts[-1], Failure):
+            last.raises = frame.event == b"error" and bool(data.get("error"))
         for event in reader.events:
             if event.data is data:
                 event.frame = frame
@@ -80,7 +82,7 @@ class BlockStream(Codec):
             self._writer.end_softly(note, usage)
         return owed + self._take()
 
-    def error_ending(self, message: str, note: Note) -> bytes:
+    def error_ending(self, message: str, note: Note, usage: Usage | None) -> bytes:
         owed = self.flush()
         if not self._writer.ended:
             self._writer.altered = True
@@ -102,9 +104,16 @@ class BlockDocument(DocumentCodec):
         self._document: JSON = {}
 
     def read(self, frame: Frame) -> list[Part] | None:
-        self._raw, self._document = frame.raw, as_object(loads(frame.raw))
+        self._raw, self._document = frame.raw, as_object(load_event(frame.raw))
         reader = self._writer.reader
-        return reader.parts if reader.read_document(self._document) else None
+        if not reader.read_document(self._document):
+            return None
+        # The finish is known in advance, so no call need wait for it and lose its place.
+        if any(isinstance(part, Finish) and not part.cut for part in reader.parts):
+            for part in reader.parts:
+                if isinstance(part, CallClosed):
+                    part.proven = True
+        return reader.parts
 
     def render(self, outputs: Sequence[Output], note: Note | None) -> bytes:
         writer = self._writer

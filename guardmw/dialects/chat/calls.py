@@ -5,7 +5,7 @@ from typing import Any
 
 from guardmw.dialects.codec import new_id
 from guardmw.dialects.jsonio import as_arguments, as_object, as_objects, as_text, dumps
-from guardmw.parts import Call, Fragment, Release
+from guardmw.parts import Call, Fragment, Release, Request
 
 JSON = dict[str, Any]
 
@@ -16,7 +16,9 @@ _LEGACY_SLOT = "function_call"
 @dataclass
 class _Origin:
     legacy: bool = False
+    id: str = ""  # the app's, which may not be unique
     has_arguments: bool = False
+    first_arguments: int = 0  # a hash, if they came with the name
     unsent: JSON = field(default_factory=dict)  # unknown members, such as Gemini's thought signature
 
 
@@ -33,9 +35,10 @@ def _keys(free_text: bool) -> tuple[str, str]:
 
 
 class Calls:
-    def __init__(self, choice: int, legacy: bool) -> None:
+    def __init__(self, choice: int, request: Request) -> None:
         self._choice = choice
-        self._legacy = legacy  # whether calls parsed from text go out as `function_call`
+        self._legacy = request.single_call  # whether calls parsed from text go out as `function_call`
+        self._declared = request.tools
         self._slots: dict[int | str | None, Call] = {}  # the latest call at each of the app's indexes
         self._by_id: dict[str, Call] = {}
         self._latest: Call | None = None
@@ -74,8 +77,9 @@ class Calls:
             if not (name or call_id or arguments or any(extras.values())):
                 return []  # padding that some servers put on every chunk
             call = Call(self._choice, free_text=free_text, origin=_Origin(legacy=slot == _LEGACY_SLOT))
-        if call_id and not call.id:
-            call.id = call_id
+            call.origin.first_arguments = hash(arguments) if arguments.rstrip().endswith("}") else 0
+        if call_id and not call.origin.id:
+            call.origin.id, call.id = call_id, None if call_id in self._by_id else call_id
             self._by_id[call_id] = call
             self._keep(call_id)
         # A name may come in pieces, but only before the arguments, and a repeat is not a piece.
@@ -101,20 +105,23 @@ class Calls:
     ) -> Call | None:
         """The call that an entry adds to, if any. Servers omit indexes, reuse them and repeat names."""
         call = self._latest if slot is None else self._slots.get(slot)
-        if call and call_id and call_id == call.id:
-            return call
-        if call_id in self._by_id and (slot is None or call):
-            return self._by_id[call_id]
+        if call_id in self._by_id and (slot is None or call) and not (call and call_id == call.origin.id):
+            call = self._by_id[call_id]
         if call is None:
             return None
-        if call_id and call.id:
+        origin: _Origin = call.origin
+        if call_id and origin.id and call_id != origin.id:
             return None if name or call.whole else call  # some servers mint an id for every fragment
         if not name or not call.name:
             return call
         if name != call.name:
-            return None if call.origin.has_arguments else call
-        in_this_delta = any(fragment.call is call for fragment in earlier)
-        return None if in_this_delta or (call.whole and arguments.strip()) else call
+            is_piece = call.name + name in self._declared or not self._declared.keys() & {call.name, name}
+            return call if is_piece and not origin.has_arguments else None
+        follows = (call.whole and arguments.strip()) or any(fragment.call is call for fragment in earlier)
+        if call_id and origin.id:
+            # Under one id this may be the same call told again, which must not run twice.
+            follows = follows and origin.first_arguments not in (0, hash(arguments))
+        return None if follows else call
 
     def write(self, release: Release, indexed: bool = True) -> JSON:
         """The member of a delta or message that carries `release`."""

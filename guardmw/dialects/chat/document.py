@@ -12,12 +12,12 @@ from guardmw.parts import Content, Finish, Output, Part, Release, Thought
 class ChatDocument(ChoiceDocument):
     def read_choice(self, index: int, choice: JSON) -> list[Part]:
         message = as_object(choice.get("message"))
-        return [*read_texts(index, message), *Calls(index, legacy=False).read(message, whole=True)]
+        return [*read_texts(index, message), *Calls(index, self.request).read(message, whole=True)]
 
     def render_choice(self, choice: JSON, outputs: Sequence[Output]) -> JSON:
         original = as_object(choice.get("message"))
         message = {key: value for key, value in original.items() if not (key in CALL_KEYS and value)}
-        calls = Calls(0, legacy=self.request.single_call)
+        calls = Calls(0, self.request)
         for output in outputs:
             if isinstance(output, Release):
                 member = calls.write(output, indexed=False)

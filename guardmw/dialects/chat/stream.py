@@ -6,7 +6,9 @@ from guardmw.dialects.chat.calls import CALL_KEYS, Calls
 from guardmw.dialects.chat.message import REASONING_KEYS, read_texts, reasoning_members
 from guardmw.dialects.choices import JSON, ChoiceStream, cut_reason, read_finish
 from guardmw.dialects.jsonio import as_object
+from guardmw.dialects.prompts import message_texts
 from guardmw.parts import Content, Finish, Fragment, Output, Part, Progress, Release, Request, Thought
+from guardmw.sse import Frame
 
 _TEXT_KEYS = frozenset({"content", *REASONING_KEYS})
 _DELTA_KEYS = _TEXT_KEYS | {"role", *CALL_KEYS}
@@ -35,13 +37,20 @@ class ChatStream(ChoiceStream):
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         self._calls: dict[int, Calls] = {}
+        self._stripped = False  # the chunk being read has lost a member
 
     def _calls_of(self, index: int) -> Calls:
         if index not in self._calls:
-            self._calls[index] = Calls(index, legacy=self.request.single_call)
+            self._calls[index] = Calls(index, self.request)
         return self._calls[index]
 
+    def read(self, frame: Frame) -> list[Part] | None:
+        self._stripped = False
+        return super().read(frame)
+
     def read_choice(self, index: int, choice: JSON) -> list[Part]:
+        if "message" in choice:
+            self._take_calls_from_message(choice)
         delta = as_object(choice.get("delta"))
         parts = read_texts(index, delta)
         plain = True
@@ -51,17 +60,28 @@ class ChatStream(ChoiceStream):
             parts += calls.read(delta)
             self.held += calls.held
             plain = calls.plain
-        if not (len(delta) == 1 and parts) and any(_unread(delta).values()):
-            parts.append(Progress())
+        if not (len(delta) == 1 and parts) and any((unread := _unread(delta)).values()):
+            parts.append(Progress(index, "".join(message_texts([unread]))))
         parts += read_finish(index, choice)
         if len(parts) == 1 and plain and not _has_news(choice):
             self.token_key = _token_key(parts[0], delta)
         return parts
 
+    def _take_calls_from_message(self, choice: JSON) -> None:
+        """A few servers put a `message` in a chunk, in place of the delta or to repeat the deltas so far."""
+        message = as_object(choice["message"])
+        if any(message.get(key) for key in CALL_KEYS):
+            calls = {key: message.pop(key) for key in CALL_KEYS if key in message}
+            choice["delta"] = choice.get("delta") or ({} if "delta" in choice else calls)
+            self._stripped = True
+
     def must_rewrite(self, outputs: Sequence[Output]) -> bool:
-        return bool(self._calls) and any(
-            isinstance(output, Finish) and not output.cut and self._calls_of(output.choice).finish_reason
-            for output in outputs
+        return self._stripped or (
+            bool(self._calls)
+            and any(
+                isinstance(output, Finish) and not output.cut and self._calls_of(output.choice).finish_reason
+                for output in outputs
+            )
         )
 
     def write_choice(self, index: int, choice: JSON, outputs: Sequence[Output]) -> list[JSON]:

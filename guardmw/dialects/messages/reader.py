@@ -21,6 +21,7 @@ NORMAL_STOPS = frozenset({"end_turn", "stop_sequence", "tool_use", "pause_turn",
 @dataclass(eq=False, slots=True)
 class ContentBlock(Block):
     # The `input` that a call's block opened with. Deltas replace it, so it counts only if none come.
+    spelled_out: bool = False  # it came with the reply's stop reason
     opening_input: str = ""
 
 
@@ -90,6 +91,7 @@ class MessagesReader(Reader):
             self.add_echo(STOP, {}, block)  # keeps this thought apart from the next
             return block
         if block.call:
+            block.spelled_out = True
             # A server closes the JSON of a call that it cut. Without its last brace, the guard sees the cut.
             arguments = as_arguments(content.get("input"))
             block.opening_input = (
@@ -153,6 +155,7 @@ class MessagesReader(Reader):
     def _close_call(self, block: ContentBlock) -> None:
         if call := self._unclosed_calls.pop(block, None):
             if block.opening_input:
+                call.doubtful = not block.spelled_out
                 self.parts.append(Fragment(call, block.opening_input))
                 block.opening_input = ""
             self.parts.append(CallClosed(call))

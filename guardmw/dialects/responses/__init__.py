@@ -17,7 +17,7 @@ _PROMPT_SOURCES = ("input", "prompt", "previous_response_id", "conversation")
 
 class Responses(Dialect):
     name = "responses"
-    members = ("model", "stream", "instructions", "tools", "tool_choice", *_PROMPT_SOURCES)
+    members = ("model", "stream", "instructions", "tools", "tool_choice", "background", *_PROMPT_SOURCES)
 
     def read_request(self, body: Body) -> Request | None:
         if not any(map(body.has, _PROMPT_SOURCES)) and not (body.has("model") and body.has("instructions")):
@@ -45,6 +45,8 @@ class Responses(Dialect):
         return BlockDocument(ResponsesWriter(request, ResponsesReader()), self)
 
     def bypass_vllm_parser(self, body: Body) -> bytes | None:
+        if body.option("background") and not body.option("stream"):  # its reply is fetched past the guard
+            return None
         if body.has("tool_choice") and body.option("tool_choice") != "auto":
             return None
         return body.replace(tool_choice="none", skip_special_tokens=False)

@@ -132,9 +132,9 @@ class ResponsesReader(Reader):
         if is_call(item):
             kind = source.type
             name = as_text(item.get("name")) if kind in CARRIERS else kind.removesuffix("_call")
-            self.add_call(
-                source, Call(0, name, as_text(item.get("call_id")) or None, kind != "function_call")
-            )
+            call = Call(0, name, as_text(item.get("call_id")) or None, free_text=kind != "function_call")
+            call.namespace = as_text(item.get("namespace")) or None
+            self.add_call(source, call)
         return source
 
     def _unannounced(self, data: JSON, item: JSON) -> Source:
@@ -145,7 +145,8 @@ class ResponsesReader(Reader):
     def _open_item(self, data: JSON) -> Source:
         source = self._new_item(data)
         if source.call:
-            self._take_call(source, source.body)
+            if as_arguments(source.body.get("arguments")).strip() != "{}":  # some servers' placeholder
+                self._take_call(source, source.body)
         elif source.is_text:
             self.add(ITEM_ADDED, data, Role.OPENING, source)
             for index, part in enumerate(as_objects(source.body.get("content"))):
@@ -189,9 +190,11 @@ class ResponsesReader(Reader):
     def _close_call(self, source: Source, call: Call, item: JSON) -> None:
         self._take_call(source, item)
         if source.type not in CARRIERS:  # the whole item stands for its input, less what the deltas counted
-            self.parts.append(Fragment(call, dumps(item).decode()[source.streamed :]))
+            work = {key: value for key, value in item.items() if key not in ("id", "call_id", "status")}
+            self.parts.append(Fragment(call, dumps(work).decode()[source.streamed :]))
         status = item.get("status")
-        self._call_cut |= status == "incomplete" or (call.free_text and status == "in_progress")
+        call.cut = status == "incomplete" or (call.free_text and status == "in_progress")
+        self._call_cut |= call.cut
         self.parts.append(CallClosed(call))
 
     def _take_call(self, source: Source, telling: JSON) -> None:
