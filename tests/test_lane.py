@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from guardmw import reply
-from guardmw.lane import Lane
+from guardmw.reply import streamed
+from guardmw.reply.lane import Lane
 from guardmw.testing import Call, Drop, OutOfTokens, ScriptedModel, Think
 from tests.harness import Exchange, chat_request, guard, hermes, sending
 
@@ -66,7 +66,7 @@ def test_the_result_is_that_of_the_ordinary_path(path, steps, ending, noise, bat
     events = [noisy(*each) if noise else each[1] for each in enumerate(record(path, *steps, *ending))]
     events = [b"".join(events[at : at + batch]) for at in range(0, len(events), batch)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(reply, "Lane", no_lane)
+        patch.setattr(streamed, "Lane", no_lane)
         ordinary = outcome(events, path, **settings)
     assert outcome(events, path, **settings) == ordinary
 

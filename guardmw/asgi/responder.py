@@ -27,9 +27,9 @@ from guardmw.asgi.stopper import Stopper
 from guardmw.asgi.timers import Timers
 from guardmw.dialects.codec import Dialect
 from guardmw.guard.jobs import Steps
-from guardmw.lane import Lane
 from guardmw.parts import Request
 from guardmw.reply import StreamedReply, WholeReply
+from guardmw.reply.lane import Lane
 from guardmw.settings import only_watches
 from guardmw.trips import Breach, Reason
 
