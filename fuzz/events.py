@@ -1,4 +1,4 @@
-"""Each dialect, given events that are lost, repeated, out of order or of the wrong shape: no fault of ours."""
+"""Each dialect, given events that are lost, repeated, out of order or misshapen: no fault of ours."""
 
 import json
 import re

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import warnings
 
 from fuzz.dice import Dice
@@ -48,6 +49,6 @@ def check(data):
     assert read_chunks("pythonic", chunks(text)) == result
     if (expected := by_python(text)) is None:
         return
-    # Comments, form feeds, lines continued outside a string and f-strings are refused, which is safe.
-    if result.calls or not set(value) & set("#\f\\"):
+    # A comment, a form feed or a line continued outside a string leaves the call as text, which is safe.
+    if result.calls or not re.search(r"[#\f]|\\[\r\n]", value):
         assert json.dumps(result.calls) == json.dumps([("ring_bell", expected)])

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import os
 import resource
 import sys
 import time
@@ -21,8 +22,8 @@ ABORTED = "ASGI callable returned without completing response."
 IDLE_THREADS = 2 * Settings().max_workers
 # Caches fill up slowly, but one object left by each stream would be a block for each.
 SPARE_BLOCKS, BLOCKS_PER_STREAM = 300, 0.25
-# What MAX_HELD_BYTES does not count: each stream's own state and buffers, and the workers' heaps.
-SLACK_PER_STREAM, SLACK = 64 * 1024, 12 * MIB
+# What MAX_HELD_BYTES does not count: each stream's own state and buffers, and what is loaded on first use.
+SLACK_PER_STREAM, SLACK = 64 * 1024, 6 * MIB
 
 
 class Soak:
@@ -101,7 +102,9 @@ def main(arguments=None):
         parser.error(f"this system allows only {most_files} open files, and each stream needs one")
 
     command = (sys.executable, "-m", "benchmarks.soak.server", "{port}")
-    with serve_command(*command, env={"GUARDMW_MAX_HELD_BYTES": f"{options.held}MiB"}) as server:
+    # glibc gives each thread a heap whose freed memory no other can use, which would pass for ours.
+    env = {"MALLOC_ARENA_MAX": os.environ.get("MALLOC_ARENA_MAX", "1")}
+    with serve_command(*command, env={**env, "GUARDMW_MAX_HELD_BYTES": f"{options.held}MiB"}) as server:
         soak = Soak(int(server.url.rpartition(":")[2]))
         try:
             rounds = soak.run(options.streams, options.rounds, options.held * MIB)

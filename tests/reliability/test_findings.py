@@ -8,9 +8,10 @@ import fuzz
 from guardmw import Settings
 from guardmw.parsers.events import Measure
 from guardmw.parsers.scanner import ObjectScanner
+from guardmw.testing import Call
 from tests.reliability.floods import typed
 from tests.reliability.offline import drive, new_reply
-from tests.reliability.streams import request_in
+from tests.reliability.streams import WITH_STRUCTURED_CALLS, perform, request_in
 
 
 @pytest.mark.parametrize("name", fuzz.TARGETS)
@@ -36,3 +37,19 @@ def test_an_item_event_without_an_item_passes_as_it_is(step, members):
     stream += typed(f"response.output_item.{step}", output_index=0, **members)
     assert drive(reply, reply.feed(stream)) + drive(reply, reply.close(orderly=True)) == stream
     assert not reply.ended
+
+
+@pytest.mark.parametrize(
+    ("value", "reason"),
+    [(b"[" * 10**5 + b"]" * 10**5, "depth"), (b"1" * 5000, "tool_denied")],
+    ids=["deep", "long"],
+)
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("dialect", WITH_STRUCTURED_CALLS)
+def test_json_too_big_for_python_carries_no_call_past(dialect, stream, value, reason):
+    request = request_in(dialect, stream=stream)
+    events = perform(dialect, request, [Call("rm", {})], token_size=9)
+    body = b"".join(event.replace(b'"name":"rm"', b'"a":%b,"name":"rm"' % value) for event in events)
+    reply = new_reply(dialect, request, Settings(deny_tools="rm"))
+    output = drive(reply, reply.feed(body)) + drive(reply, reply.close(orderly=True))
+    assert reply.breach.reason == reason and b'"id":"call_' not in output.replace(b"call_id", b"id")
