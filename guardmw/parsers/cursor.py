@@ -31,7 +31,10 @@ class Mismatch(Exception):
 
 
 class Ended(Exception):
-    """The reply is over. Thrown into the reader that is waiting for more."""
+    """The reply is over. Thrown into the reader that is waiting for more.
+
+    A reader that was only looking ahead may catch it and go on. It is thrown again at the next wait.
+    """
 
 
 class Markers:
@@ -71,7 +74,17 @@ class Tape:
 
 
 class Cursor:
-    __slots__ = ("_recorded", "_recording", "at", "cut", "tape", "text", "trial_left")
+    __slots__ = (
+        "_fence",
+        "_fenced_off",
+        "_recorded",
+        "_recording",
+        "at",
+        "cut",
+        "tape",
+        "text",
+        "trial_left",
+    )
 
     def __init__(self) -> None:
         self.text = ""
@@ -81,12 +94,34 @@ class Cursor:
         self.tape = Tape()
         self._recording = False
         self._recorded = 0
+        self._fence: Markers | None = None
+        self._fenced_off = ""  # what has come, from a marker of the fence or the start of one
 
     def extend(self, text: str) -> None:
-        self.text = self.text[self.at :] + text
+        unread = self.text[self.at :]
+        self.text = unread + self._fenced_off + text
         self.at = self._recorded = 0
         if self.trial_left is not None:
             self.trial_left -= len(text)
+        if self._fence is not None:
+            self.fence(self._fence, len(unread))
+
+    def fence(self, among: Markers, start: int) -> None:
+        """Hide the text from the first of these markers after `start`, so that no reader can pass it."""
+        found = among.search(self.text, start)
+        stop = found.start() if found else len(self.text)
+        self._fence, self.text, self._fenced_off = among, self.text[:stop], self.text[stop:]
+
+    def lift_fence(self) -> bool:
+        """Say whether that shows more text."""
+        hidden, self._fence, self._fenced_off = self._fenced_off, None, ""
+        self.text += hidden
+        return bool(hidden)
+
+    @property
+    def is_at_fence(self) -> bool:
+        """Whether a whole marker is hidden, so that a reader would wait for ever."""
+        return bool(self._fence and self._fenced_off and self._fenced_off not in self._fence.unfinished)
 
     @property
     def unread(self) -> str:
@@ -95,7 +130,7 @@ class Cursor:
     def start_trial(self) -> None:
         self.tape = Tape()
         self._recording, self._recorded = True, self.at
-        self.trial_left = TRIAL_CHARACTERS - (len(self.text) - self.at)
+        self.trial_left = TRIAL_CHARACTERS - (len(self.text) - self.at + len(self._fenced_off))
 
     def record(self) -> None:
         """Bring the tape up to date. Due before `extend`."""

@@ -28,7 +28,9 @@ class FormatParser:
     """Parses the text of one choice. Any chunking gives the same events, once like neighbours are joined.
 
     `tools` maps each declared name to the JSON Schema of its arguments. Without `calls` or a `format`,
-    only reasoning is handled. With `measured`, a call's `Measure` comes just before its last event.
+    only reasoning is handled. With `measured`, whatever `measure` could have shown between two feeds is
+    also reported in order: a `Measure` comes just before a call's last event, before the `CallStart` of a
+    call that counted earlier, and before drafts go out as text.
     """
 
     __slots__ = ("_closed", "_cursor", "_output", "_reader", "_shortcut", "_untaped", "measure")
@@ -81,6 +83,8 @@ class FormatParser:
             end = start + min(_SLICE_CHARACTERS, cursor.trial_left or _SLICE_CHARACTERS)
             cursor.extend(text[start:end])
             shortcut = next(self._reader)
+            while cursor.is_at_fence:
+                shortcut = self._reader.throw(Mismatch("the think block closed"))
             if cursor.trial_left == 0:
                 shortcut = self._reader.throw(Mismatch("no name came"))
             cursor.record()
@@ -97,8 +101,11 @@ class FormatParser:
             return []
         self._closed, self._shortcut, self._cursor.cut = True, _no_shortcut, cut
         self._tape_tokens()
+        while self._cursor.lift_fence():
+            next(self._reader)
         with suppress(Ended):
-            self._reader.throw(Ended())
+            while True:
+                self._reader.throw(Ended())
         self._output.finish()
         self.measure = self._output.measure
         return self._output.take_events()

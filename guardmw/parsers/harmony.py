@@ -7,6 +7,7 @@ from guardmw.parsers.events import Reasoning, Text
 from guardmw.parsers.json_bodies import read_json_arguments
 from guardmw.parsers.names import NAME_RUN
 from guardmw.parsers.output import Call, Output
+from guardmw.parsers.overrun import Syntax, overrun
 
 _START, _CHANNEL, _CONSTRAIN, _MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
 _RECIPIENT, _FUNCTIONS = "to=", "functions."
@@ -18,6 +19,7 @@ SURE_STARTS = markers(_START, _CHANNEL, _RECIPIENT + _FUNCTIONS)
 _HEADER_STARTS = markers(_START, _CHANNEL, _RECIPIENT, *_ENDS)
 _HEADER_PARTS = markers(_START, _CHANNEL, _CONSTRAIN, _MESSAGE, _RECIPIENT)
 _BODY_ENDS = markers(_START, _CHANNEL, *_ENDS)
+_TERMINATORS = markers(*_ENDS)
 
 
 def read_messages(cursor: Cursor, output: Output, *, calls: bool) -> Reading[NoReturn]:
@@ -35,7 +37,8 @@ def read_messages(cursor: Cursor, output: Output, *, calls: bool) -> Reading[NoR
                 continue
             channel, recipient = yield from _read_header(cursor, call if calls else None)
             if call.opening is not None:
-                yield from read_json_arguments(cursor, call, markers(*_ENDS))
+                yield from read_json_arguments(cursor, call, _TERMINATORS)
+                yield from overrun(Syntax(), in_list=False, closer_is_due=True).refuse(cursor, _TERMINATORS)
                 call.end()
                 continue
             output.prose_kind = Reasoning if channel == "analysis" else Text
@@ -45,6 +48,11 @@ def read_messages(cursor: Cursor, output: Output, *, calls: bool) -> Reading[NoR
                 raise Mismatch("the recipient is not one of the client's tools")
         except Mismatch as mismatch:
             output.fail_call(str(mismatch))
+            if call.counts:
+                # Unless the model starts again right here, a header in the rest of the call is data.
+                yield from output.read_space()
+                if not (yield from cursor.peek(_BODY_ENDS)):
+                    yield from output.read_prose(_TERMINATORS)
         yield from output.read_prose(_BODY_ENDS)
 
 

@@ -1,6 +1,7 @@
 """The two bodies whose arguments are JSON, which is forwarded as it stands."""
 
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -20,6 +21,11 @@ _Write = Callable[[str], None]
 _MAX_QUOTED_NAME = 2 + 12 * MAX_NAME_CHARACTERS
 # What may come before the name when no marker says that this is a call.
 _HARMLESS_KEYS = ("type", "id", "tool_call_id")
+# Values that show such a member to be the envelope's, even if the tool has a parameter of that name.
+_OWN_VALUES = {"type": re.compile('"function"'), "id": re.compile('"(?:call|chatcmpl-tool)[-_].*')}
+_MISTRAL_OWN_VALUES = _OWN_VALUES | {"id": re.compile('".*')}
+# Their keys are kept until the envelope ends. A real one has two or three.
+_MAX_EXTRA_MEMBERS = 64
 # String content up to an escape, or a surrogate pair of them, that is not yet whole.
 _WHOLE_ESCAPES = run_of(
     r'(?>(?:[^"\\]++|\\[^u]|\\u(?![dD][89abAB])....'
@@ -110,7 +116,6 @@ class JsonEnvelope(Body):
 
     leads = ("{",)
     chains = True
-    is_json = True
 
     def __post_init__(self) -> None:
         check_markers(name_key=self.name_key, arguments_key=self.arguments_key)
@@ -121,6 +126,7 @@ class JsonEnvelope(Body):
         yield from cursor.expect("{")
         python = (yield from cursor.skip_space()) == "'" and self.python
         has_arguments = has_strays = False
+        extra_keys: set[str] = set()
         while True:
             key = yield from _read_short_string(cursor, python)
             is_arguments = self.name_is_key or key in spellings(self.arguments_key)
@@ -142,18 +148,28 @@ class JsonEnvelope(Body):
                 has_strays = has_strays or key not in _HARMLESS_KEYS
                 if has_strays and call.needs_declared and not call.counts:
                     raise Mismatch("this is some other object")
-                yield from _read_value(cursor, lambda piece: None, python)
+                if not _is_the_envelopes(call, key, (yield from _read_short_value(cursor, python))):
+                    extra_keys.add(key)
+                if len(extra_keys) > _MAX_EXTRA_MEMBERS:
+                    raise Mismatch("the envelope has too many members")
             if (yield from cursor.skip_space()) != ",":
                 break
             cursor.at += 1
         yield from cursor.expect("}")
         if call.opening is None:
             raise Mismatch("the name is missing")
+        if extra_keys and any(map(call.parameters.declares, extra_keys)):
+            raise Mismatch("a parameter stands outside the arguments")
         if not has_arguments:
             if has_strays:
                 # They may be the arguments, misplaced. Calling without them would be half a call.
                 raise Mismatch("the arguments are missing")
             write_no_arguments(cursor, call)
+
+
+def _is_the_envelopes(call: Call, key: str, value: str) -> bool:
+    own = (_MISTRAL_OWN_VALUES if call.id_rule == "mistral" else _OWN_VALUES).get(key)
+    return bool(own and own.fullmatch(value))
 
 
 def _read_value(cursor: Cursor, write: _Write, python: bool, *, is_arguments: bool = False) -> Reading[None]:
@@ -181,15 +197,21 @@ def _read_short_string(cursor: Cursor, python: bool) -> Reading[str]:
     """Pass a string and return it, or the empty string if it is too long to be a name or a known key."""
     if (yield from cursor.skip_space()) not in ("'\"" if python else '"'):
         raise Mismatch("expected a string")
-    quoted = ""
+    quoted = yield from _read_short_value(cursor, python)
+    return quoted and str(json.loads(quoted))
+
+
+def _read_short_value(cursor: Cursor, python: bool) -> Reading[str]:
+    """Pass a value and return its JSON, or the empty string if that is longer than any name's."""
+    kept = ""
 
     def keep(piece: str) -> None:
-        nonlocal quoted
-        if len(quoted) <= _MAX_QUOTED_NAME:
-            quoted += piece
+        nonlocal kept
+        if len(kept) <= _MAX_QUOTED_NAME:
+            kept += piece
 
     yield from _read_value(cursor, keep, python)
-    return "" if len(quoted) > _MAX_QUOTED_NAME else str(json.loads(quoted))
+    return "" if len(kept) > _MAX_QUOTED_NAME else kept
 
 
 @dataclass(frozen=True)
@@ -200,8 +222,6 @@ class NameThenJson(Body):
     separator: Spellings = ()
     # A marker that is followed by an id of the model's, which is skipped.
     id_marker: str = ""
-
-    is_json = True
 
     def __post_init__(self) -> None:
         check_markers(separator=self.separator, id_marker=self.id_marker)

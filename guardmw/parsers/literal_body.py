@@ -8,6 +8,7 @@ from guardmw.parsers.cursor import Cursor, Markers, Mismatch, Reading, markers
 from guardmw.parsers.events import Arguments, Event
 from guardmw.parsers.literals import PythonTranscoder, VerbatimTranscoder
 from guardmw.parsers.output import Call
+from guardmw.parsers.overrun import Syntax
 from guardmw.parsers.python_text import StrayQuotes
 from guardmw.parsers.rows import Body, Spellings, check_markers, spellings
 from guardmw.parsers.transcoder import Transcoder
@@ -65,6 +66,10 @@ class LiteralCall(Body):
     @property
     def chains(self) -> bool:  # type: ignore[override]
         return not self.delimiter
+
+    @property
+    def syntax(self) -> Syntax:  # type: ignore[override]
+        return Syntax("}])", ":" if self.delimiter else "=", self.delimiter)
 
     def read(self, cursor: Cursor, call: Call, closers: Markers) -> Reading[None]:
         if self.prefix:

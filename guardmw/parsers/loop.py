@@ -5,9 +5,8 @@ from typing import NoReturn
 
 from guardmw.parsers import harmony
 from guardmw.parsers.cursor import Cursor, Ended, Mismatch, Reading, markers
-from guardmw.parsers.output import Call, Output
+from guardmw.parsers.output import Output
 from guardmw.parsers.rows import ChannelFormat, Form, Format, spellings
-from guardmw.parsers.scanner import SPACE_RUN
 
 
 class _Grammar:
@@ -24,6 +23,7 @@ class _Grammar:
         answer_tags = format.answer_tags if split else ()
         self.in_answer = markers(*self.forms_by_trigger, *self.think_openers, *stray_closers, *answer_tags)
         self.in_thinking = markers(*self.forms_by_trigger, *self.think_closers)
+        self.ends_draft = markers(*self.think_closers)
 
 
 def _index(pairs: list[tuple[str, Form]]) -> dict[str, list[Form]]:
@@ -60,7 +60,7 @@ class Reply:
                 grammar.in_thinking if output.thinking else grammar.in_answer
             )
             if marker in grammar.forms_by_trigger:
-                yield from self._read_section(grammar.forms_by_trigger[marker], marker)
+                yield from self._read_calls(grammar.forms_by_trigger[marker], marker)
                 continue
             cursor.at += len(marker)
             if output.thinking:
@@ -72,53 +72,86 @@ class Reply:
                 output.prose(marker)
                 yield from self._read_unmarked()
 
-    def _pass_space(self) -> Reading[str]:
-        """Send whitespace on as prose, and show the character after it."""
-        cursor = self._cursor
-        while True:
-            start, cursor.at = cursor.at, SPACE_RUN(cursor.text, cursor.at).end()
-            self._output.prose(cursor.text[start : cursor.at])
-            if cursor.at < len(cursor.text):
-                return cursor.text[cursor.at]
-            yield None
-
     def _opens_with_channels(self, thinking: bool) -> Reading[bool]:
         if thinking:
             return False
-        yield from self._pass_space()
+        yield from self._output.read_space()
         return bool((yield from self._cursor.peek(harmony.SURE_STARTS)))
 
     def _read_unmarked(self) -> Reading[None]:
         if self._grammar.unmarked:
-            forms = self._grammar.unmarked.get((yield from self._pass_space()))
+            forms = self._grammar.unmarked.get((yield from self._output.read_space()))
             if forms and not (yield from self._cursor.peek(self._grammar.in_answer)):
-                yield from self._read_section(forms, "")
+                yield from self._read_calls(forms, "")
 
-    def _read_section(self, forms: list[Form], trigger: str) -> Reading[None]:
+    def _read_calls(self, forms: list[Form], trigger: str) -> Reading[None]:
         """Read the calls that begin at `trigger`. If they do not, at least the trigger goes out as prose."""
-        output = self._output
+        cursor = self._cursor
+        while True:
+            if self._output.thinking:
+                # A draft is often left unfinished, so not even a string in it may hide the block's end.
+                cursor.fence(self._grammar.ends_draft, cursor.at + len(trigger))
+            failed = yield from self._read_section(forms, trigger)
+            cursor.lift_fence()
+            if failed is None or not (trigger := (yield from self._pass_failed_call(failed))):
+                return
+            forms = [failed]
+
+    def _read_section(self, forms: list[Form], trigger: str) -> Reading[Form | None]:
+        """Read calls until they end or one fails. If that one counted, return its form."""
+        cursor, output = self._cursor, self._output
         call = output.begin_call()
         try:
             form, in_list = yield from self._choose_form(forms, trigger)
             needs_declared = form.needs_declared or not trigger
+            is_open = trigger in form.call_openers
             while True:
                 call.needs_declared, call.id_rule = needs_declared, form.ids
-                yield from self._read_call(form, call)
-                if form.body.is_json and spellings(form.call_closer, form.closer):
-                    yield from self._refuse_more_json(call, "}" if in_list else '}],"')
+                if form.call_openers:
+                    if not is_open:
+                        yield from cursor.take(markers(*form.call_openers))
+                    yield from cursor.skip_space()
+                yield from form.body.read(cursor, call, form.closers)
+                yield from form.overrun(in_list).refuse(cursor, form.closers)
                 call.end()
                 if not (yield from self._read_gap(form, in_list)):
-                    return
-                call = output.begin_call()
+                    return None
+                call, is_open = output.begin_call(), False
         except Mismatch as mismatch:
             output.fail_call(str(mismatch))
+            return form if call.counts else None
+
+    def _pass_failed_call(self, form: Form) -> Reading[str]:
+        """Send the rest of a call on as prose, since an opener in one of its values is only data.
+
+        Show the opener of the section's next call, if it is one that means nothing in prose.
+        """
+        cursor, output = self._cursor, self._output
+        if not form.sure_closers:
+            return ""
+        ends = (*form.sure_closers, *(self._grammar.think_closers if output.thinking else ()))
+        yield from output.read_space()
+        restarts = (*self._grammar.forms_by_trigger, *form.call_openers)
+        here = yield from cursor.peek(markers(*restarts, *ends))
+        if not here or here in ends:
+            end = yield from output.read_prose(markers(*ends))
+            if end not in form.sure_closers:
+                return ""
+            output.prose(end)
+            cursor.at += len(end)
+            if end in spellings(form.closer):
+                return ""
+        if not form.needs_opener:
+            return ""
+        yield from output.read_space()
+        return (yield from cursor.peek(markers(*form.call_openers)))
 
     def _choose_form(self, forms: list[Form], trigger: str) -> Reading[tuple[Form, bool]]:
         """Pass the opener and the `[` of a list. What comes next tells forms with one opener apart."""
         cursor = self._cursor
+        cursor.at += len(trigger)
         if trigger in forms[0].call_openers:
             return forms[0], False
-        cursor.at += len(trigger)
         in_list = (
             (yield from cursor.skip_space()) == "["
             and any(form.lists for form in forms)
@@ -135,24 +168,6 @@ class Reply:
         if chosen is None:
             raise Mismatch("no call follows the opener")
         return chosen, in_list
-
-    def _read_call(self, form: Form, call: Call) -> Reading[None]:
-        if form.call_openers:
-            yield from self._cursor.take(markers(*form.call_openers))
-            yield from self._cursor.skip_space()
-        yield from form.body.read(self._cursor, call, form.closers)
-
-    def _refuse_more_json(self, call: Call, marks: str) -> Reading[None]:
-        """JSON that goes on where the closer is due was closed too early, so arguments may be missing."""
-        cursor = self._cursor
-        try:
-            while cursor.at == len(cursor.text):
-                yield None
-        except Ended:
-            call.end()
-            raise
-        if cursor.text[cursor.at] in marks:
-            raise Mismatch("the JSON goes on after its end")
 
     def _read_gap(self, form: Form, in_list: bool) -> Reading[bool]:
         """Pass what follows a call, and say whether the next call of the section may be at the cursor."""

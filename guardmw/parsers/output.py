@@ -17,6 +17,7 @@ from guardmw.parsers.events import (
     Text,
 )
 from guardmw.parsers.names import NAME_RUN, IdRule, Ids, is_plausible, split_kimi_header
+from guardmw.parsers.scanner import SPACE_RUN
 from guardmw.parsers.schemas import Parameters, Schemas
 from guardmw.spool import Spool
 
@@ -76,6 +77,10 @@ class Call:
         name, id = self._output.ids.assign(header, self.id_rule)
         if (self.needs_declared or not is_plausible(name)) and not self.is_declared(name):
             raise Mismatch("the name is not a tool's")
+        if self.counts and not self.is_draft:
+            # It has been growing without a name, and a limit that it broke comes before a verdict on that.
+            self._cursor.record()
+            self._output.report(self._cursor.tape.measure)
         self._count()
         self.opening = CallStart(name, id)
         if not self.is_draft:
@@ -107,7 +112,7 @@ class _Drafts:
 
     def __init__(self) -> None:
         self.as_text = Spool()
-        self.as_calls: list[Event | str] = []
+        self.as_calls: list[Event | Measure | str] = []
         self.measure = Measure()
         self.count = 0
         self.prose_since = 0
@@ -143,6 +148,10 @@ class Output:
         self._join()
         self._events.append(event)
 
+    def report(self, measure: Measure) -> None:
+        if self._measured:
+            self.add(cast(Event, Measure(measure.size, measure.depth, measure.whitespace)))
+
     def take_events(self) -> list[Event]:
         self._join()
         events, self._events = self._events, []
@@ -168,7 +177,7 @@ class Output:
     @property
     def measure(self) -> Measure:
         current = self._cursor.tape.measure if self._call and self._call.counts else self._nothing
-        return current if self._drafts is None else _together(self._drafts, current)
+        return _together(self._drafts, current)
 
     # Prose
 
@@ -183,6 +192,16 @@ class Output:
             yield shortcut
         return marker
 
+    def read_space(self) -> Reading[str]:
+        """Pass whitespace on, and show the character after it."""
+        cursor = self._cursor
+        while True:
+            start, cursor.at = cursor.at, SPACE_RUN(cursor.text, cursor.at).end()
+            self.prose(cursor.text[start : cursor.at])
+            if cursor.at < len(cursor.text):
+                return cursor.text[cursor.at]
+            yield None
+
     def prose(self, text: str) -> None:
         if not text:
             return
@@ -191,12 +210,16 @@ class Output:
         if drafts is None:
             self.write(self.prose_kind, text)
             return
-        drafts.as_text.write(text)
+        # Only so much is held, so that the drafts' size does not depend on the chunking.
+        room = _PROSE_AFTER_DRAFT - drafts.prose_since
+        drafts.as_text.write(text[:room])
+        if len(text) > room:
+            self._release_drafts()
+            self.write(self.prose_kind, text[room:])
+            return
         last = drafts.as_calls[-1]
         drafts.as_calls[-1:] = [last + text] if isinstance(last, str) else [last, text]
         drafts.prose_since += len(text)
-        if drafts.prose_since > _PROSE_AFTER_DRAFT:
-            self._release_drafts()
 
     def framing(self, text: str) -> None:
         """Text that belongs to the calls around it, and is dropped unless they were drafts."""
@@ -218,6 +241,7 @@ class Output:
 
     def _release_drafts(self) -> None:
         if self._drafts is not None:
+            self.report(_together(self._drafts, self._nothing))
             self.write(self.prose_kind, self._drafts.as_text.read())
             self._drafts = None
 
@@ -228,40 +252,39 @@ class Output:
         self._call = Call(self, self._cursor, needs_declared)
         return self._call
 
-    def _stop_call(self) -> tuple[Call | None, Spool, list[Event]]:
-        """The call, its text, and the report of its measure if one is wanted."""
+    def _stop_call(self) -> tuple[Call | None, Spool, Measure]:
         call, self._call = self._call, None
-        report = [cast(Event, self._cursor.tape.measure)] if self._measured else []
-        return call, self._cursor.stop_recording(), report
+        measure = self._cursor.tape.measure
+        return call, self._cursor.stop_recording(), measure
 
     def end_call(self) -> None:
-        measure = self._cursor.tape.measure
-        call, text, report = self._stop_call()
+        call, text, measure = self._stop_call()
         assert call is not None and call.opening is not None
         if not call.is_draft:
-            self._join()
-            self._events += [*report, CallEnd()]
+            self.report(measure)
+            self.add(CallEnd())
             return
-        if self._drafts is not None and self._drafts.count == _MAX_DRAFTS:
+        if self._flooded or (self._drafts is not None and self._drafts.count == _MAX_DRAFTS):
+            self.report(_together(self._drafts, measure))
             self._release_drafts()
             self._flooded = True
-        if self._flooded:
             self.prose(text.read())
             return
         drafts = self._drafts = self._drafts or _Drafts()
         drafts.measure = _together(drafts, measure)
         drafts.as_text.write(text.read())
-        drafts.as_calls += [call.opening, Arguments(call.held.read()), *report, CallEnd()]
+        drafts.as_calls += [call.opening, Arguments(call.held.read()), measure, CallEnd()]
         drafts.count += 1
         drafts.prose_since = 0
 
     def fail_call(self, cause: str) -> None:
-        call, text, report = self._stop_call()
-        if call is not None and call.counts and not call.is_draft:
-            self._join()
-            self._events += [*report, MalformedCall(text.read(), cause)]
-        else:
-            self.prose(text.read())
+        call, text, measure = self._stop_call()
+        if call is not None and call.counts:
+            self.report(_together(self._drafts, measure))
+            if not call.is_draft:
+                self.add(MalformedCall(text.read(), cause))
+                return
+        self.prose(text.read())
 
     def drop_call(self) -> None:
         """What was read since `begin_call` is only framing."""
@@ -280,18 +303,23 @@ class Output:
             self._release_drafts()
         elif self._drafts is not None:
             for event in self._drafts.as_calls:
-                self.add(self.prose_kind(event) if isinstance(event, str) else event)
+                if isinstance(event, Measure):
+                    self.report(event)
+                else:
+                    self.add(self.prose_kind(event) if isinstance(event, str) else event)
             self._drafts = None
-        call, text, report = self._stop_call()
+        call, text, measure = self._stop_call()
         if call is not None:
             if call.is_draft and call.opening is not None:
                 self.add(call.opening)
-            self._join()
-            self._events += [*report, IncompleteCall(text.read())]
+            self.report(measure)
+            self.add(IncompleteCall(text.read()))
 
 
-def _together(drafts: _Drafts, call: Measure) -> Measure:
+def _together(drafts: _Drafts | None, call: Measure) -> Measure:
     """Drafts are held together, so it is their sum that a cap has to bound."""
+    if drafts is None:
+        return call
     earlier = drafts.measure
     return Measure(
         drafts.as_text.size + call.size,

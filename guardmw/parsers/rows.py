@@ -8,6 +8,7 @@ from typing import TypeAlias
 from guardmw.parsers.cursor import Cursor, Markers, Reading, markers
 from guardmw.parsers.names import IdRule
 from guardmw.parsers.output import Call
+from guardmw.parsers.overrun import Overrun, Syntax, overrun
 
 # The longest built-in marker, a pair of PLaMo's tokens, has under 70 characters.
 _MAX_MARKER_CHARACTERS = 100
@@ -37,8 +38,8 @@ class Body:
     leads: tuple[str, ...] = ()
     # Whether bodies may follow one another, in a list or not, with no marker of their own.
     chains = False
-    # Whether it ends with a JSON object.
-    is_json = False
+    # What more of its arguments would look like.
+    syntax = Syntax()
 
     def read(self, cursor: Cursor, call: Call, closers: Markers) -> Reading[None]:
         """Return as soon as the call is whole, leaving any closer unread. Raises `Mismatch`."""
@@ -93,6 +94,15 @@ class Form:
     @cached_property
     def closers(self) -> Markers:
         return markers(*spellings(self.call_closer, self.closer))
+
+    @cached_property
+    def sure_closers(self) -> tuple[str, ...]:
+        """The closers that end a call which cannot be read. A code fence is more likely to be in a value."""
+        closers = spellings(self.call_closer, self.closer)
+        return tuple(closer for closer in closers if closer.strip("`")) or closers
+
+    def overrun(self, in_list: bool) -> Overrun:
+        return overrun(self.body.syntax, in_list=in_list, closer_is_due=bool(self.sure_closers))
 
     @property
     def lists(self) -> bool:

@@ -176,13 +176,18 @@ class TaggedValues(Body):
                 return
 
     def _tag_follows(self, cursor: Cursor, closers: Markers) -> Reading[bool]:
-        """Whether the value's closer, which is at the cursor, is followed by what follows a real one."""
+        """Whether the value's closer, which is at the cursor, is followed by a tag or a normal stop."""
         for tags in (markers(self.key_opener), closers):
             while True:
                 after = _GAP_RUN(cursor.text, cursor.at + len(self.value_closer)).end()
                 if (tag := cursor.marker_at(after, tags)) is not None:
                     break
-                yield None
+                try:
+                    yield None
+                except Ended:
+                    if cursor.cut or after < len(cursor.text):
+                        raise
+                    return True
             if tag:
                 return True
         return False

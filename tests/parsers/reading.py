@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 
 from guardmw.parsers.engine import FormatParser
@@ -47,6 +48,20 @@ class Result:
 
     def only(self, kind):
         return [event for event in self.events if isinstance(event, kind)]
+
+    @property
+    def unmeasured(self):
+        result = Result()
+        for event in self.events:
+            if not isinstance(event, Measure):
+                result.add(event)
+        return result.events
+
+    @property
+    def measures(self):
+        """The last one of each call."""
+        ends = CallEnd | MalformedCall | IncompleteCall
+        return [measure for measure, event in pairwise(self.events) if isinstance(event, ends)]
 
     @property
     def content(self):

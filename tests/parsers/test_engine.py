@@ -46,7 +46,8 @@ def test_events_come_as_soon_as_they_are_known():
     assert parser.measure == Measure(size=60, depth=1, whitespace=2)
     assert parser.feed('"}') == [Arguments('"}')]
     assert parser.feed("}") == []  # one more brace would show that it closed too early
-    assert parser.feed("\n") == [CallEnd()]
+    assert parser.feed("\n") == []
+    assert parser.feed("</") == [CallEnd()]
     assert parser.measure == Measure()
 
 
@@ -62,10 +63,10 @@ def test_a_raw_string_streams_and_other_values_wait():
 
 def test_a_malformed_call_is_released_verbatim_and_earlier_calls_stay():
     bad = '<tool_call>{"name": "tide_at", "arguments": {"port": "<tool_call>", "days": '
-    result = read("hermes", f"{BELL}\n{bad}secret}}}} and {BELL}")
+    result = read("hermes", f"{BELL}\n{bad}secret}}}}</tool_call> and {BELL}")
     assert result.calls == [("ring_bell", {})] * 2
     assert result.only(MalformedCall) == [MalformedCall(bad, "expected a value")]
-    assert result.content == bad + "secret}} and "
+    assert result.content == bad + "secret}}</tool_call> and "
 
 
 @pytest.mark.parametrize(
@@ -106,6 +107,8 @@ def test_bad_envelopes(envelope, cause):
         ("qwen3_coder", "<function=tide_at>\n<parameter=port>\nVik\n"),
         ("qwen3_coder", "<function=tide_at>\n<parameter=days>\n1"),
         ("qwen3_coder", "<function=tide_at>\n<parameter=days>\n1\n</parameter>\n<para"),
+        ("qwen3_coder", "<function=tide_at>\n<parameter=days>\n1</parameter>\n<para"),
+        ("qwen3_coder", "<function=tide_at>\n<parameter=port>\nVik</parameter> is"),
     ],
 )
 def test_half_a_call_is_never_finished(format, text, cut):
@@ -118,6 +121,9 @@ def test_half_a_call_is_never_finished(format, text, cut):
     ("format", "text"),
     [
         ("qwen3_coder", "<tool_call>\n<function=tide_at>\n<parameter=days>\n1\n</parameter>\n"),
+        ("qwen3_coder", "<tool_call>\n<function=tide_at>\n<parameter=days>\n1</parameter>"),
+        ("qwen3_coder", "<function=tide_at>\n<parameter=days>\n1</parameter>\n"),
+        ("dots", '<dots_function_call><invoke name="tide_at"><parameter name="days">\n1</parameter>'),
         ("glm47", "<tool_call>tide_at<arg_key>days</arg_key><arg_value>1</arg_value>"),
     ],
 )
@@ -168,7 +174,7 @@ def test_what_is_not_measured_is_not_held_for_long(format, opening, filler):
     ],
 )
 def test_whitespace_in_a_call_is_measured(format, opening):
-    assert read(format, opening + " \n" * 3000).only(Measure)[0].whitespace == 6000
+    assert read(format, opening + " \n" * 3000).measures[0].whitespace == 6000
 
 
 @pytest.mark.parametrize("format", ["hermes", "pythonic", "gemma4", "qwen3_coder"])
@@ -178,8 +184,8 @@ def test_extreme_values(format):
     tools = {"a": {"properties": {"deep": {"type": "array"}, "long": {"type": "integer"}}}}
     result = read(format, text, tools)
     assert "7" * 5000 + "," in result.raw_calls[0][1]
-    assert result.only(Measure)[0].depth == 5002
-    assert result.only(Measure)[0].whitespace <= 1
+    assert result.measures[0].depth == 5002
+    assert result.measures[0].whitespace <= 1
 
 
 def test_quoted_arguments_keep_surrogate_pairs_together():

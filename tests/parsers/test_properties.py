@@ -4,6 +4,7 @@ import json
 import random
 import re
 from functools import cache
+from itertools import pairwise
 
 import pytest
 
@@ -118,7 +119,7 @@ def test_random_calls_come_back(format):
         result = read_chunks(format, random_chunks(rng, text), tools)
         assert json.dumps(result.calls) == json.dumps(calls)
         assert result.content == ""
-        assert [measure.depth for measure in result.only(Measure)] == [depth_of(call[1]) for call in calls]
+        assert [measure.depth for measure in result.measures] == [depth_of(call[1]) for call in calls]
         assert result == read_chunks(format, [text], tools)
 
 
@@ -179,8 +180,9 @@ def test_the_measure_only_grows_within_a_call(format):
     calls, tools = random_calls(rng, format)
     parser, last = parser_for(format, tools, measured=True), Measure()
     for character in render(format, calls):
-        reported = [event for event in parser.feed(character) if isinstance(event, Measure)]
-        now = reported[0] if reported else parser.measure
+        events = parser.feed(character)
+        reported = [measure for measure, event in pairwise(events) if isinstance(event, CallEnd)]
+        now = reported[-1] if reported else parser.measure
         assert now.size >= last.size
         assert now.depth >= last.depth
         assert now.whitespace >= last.whitespace

@@ -1,7 +1,9 @@
 import pytest
 
-from guardmw.parsers.events import CallEnd, IncompleteCall, MalformedCall, Measure, Reasoning, Text
-from tests.parsers.reading import parser_for, read
+from benchmarks.workloads import WRITERS, render
+from guardmw.parsers.events import CallEnd, CallStart, IncompleteCall, MalformedCall, Measure, Reasoning, Text
+from guardmw.parsers.registry import find_format
+from tests.parsers.reading import parser_for, read, read_chunks
 
 BELL = '<tool_call>{"name": "ring_bell", "arguments": {}}</tool_call>'
 RUNG = [("ring_bell", {})]
@@ -54,7 +56,7 @@ def test_a_draft_stays_thinking_when_the_block_closes(thought, split):
     result = read("hermes", f"<think>{thought}</think>{BELL}", split_reasoning=split)
     assert result.calls == RUNG
     assert result.only(MalformedCall) == []
-    assert result.events[0] == (Reasoning(thought) if split else Text(f"<think>{thought}</think>"))
+    assert result.unmeasured[0] == (Reasoning(thought) if split else Text(f"<think>{thought}</think>"))
 
 
 @either_way
@@ -67,7 +69,8 @@ def test_a_draft_is_a_call_if_the_reply_stops_with_the_block_open(split):
 
 @pytest.mark.parametrize("thought", [BELL, BELL + "\n", BELL[:-5], BELL + "\n" + BELL[:40]])
 def test_a_cut_draft_stays_thinking(thought):
-    assert read("hermes", "<think>" + thought, cut=True, split_reasoning=True).events == [Reasoning(thought)]
+    result = read("hermes", "<think>" + thought, cut=True, split_reasoning=True)
+    assert result.unmeasured == [Reasoning(thought)]
 
 
 def test_a_half_draft_at_a_normal_stop_is_incomplete():
@@ -84,7 +87,7 @@ def test_a_missing_closer_is_forgiven_in_a_draft():
 def test_a_draft_is_given_up_when_thinking_goes_on():
     assert read("hermes", f"<think>{BELL}{'.' * 1024}").calls == RUNG
     text = f"<think>{BELL}{'.' * 1025}"
-    assert read("hermes", text).events == parser_for("hermes").feed(text) == [Text(text)]
+    assert read("hermes", text).unmeasured == parser_for("hermes").feed(text) == [Text(text)]
 
 
 def test_drafts_are_measured_together():
@@ -97,14 +100,69 @@ def test_drafts_are_measured_together():
 
 def test_a_flood_of_drafts_stays_text():
     text = "<think>" + (BELL + "\n") * 300
-    assert read("hermes", text).events == [Text(text)]
+    assert read("hermes", text).unmeasured == [Text(text)]
     assert read("hermes", text + "</think>" + BELL).calls == RUNG
 
 
-def test_a_think_marker_in_an_argument_is_data():
+def test_a_think_marker_in_an_argument_of_the_answer_is_data():
     call = '<tool_call>{"name": "a", "arguments": {"b": "<think></think>"}}</tool_call>'
-    for text in (call, "<think>" + call):
-        assert read("hermes", text, split_reasoning=True).calls == [("a", {"b": "<think></think>"})]
+    assert read("hermes", call, split_reasoning=True).calls == [("a", {"b": "<think></think>"})]
+
+
+@pytest.mark.parametrize("format", [format for format in WRITERS if format != "harmony"])
+def test_a_think_closer_ends_a_draft_wherever_it_stands(format):
+    opener, closer = find_format(format).reasoning[0]
+    draft, answer = render(format, [("tide_at", {"port": "Vik", "days": 2})]), render(format, RUNG)
+    for at in range(len(draft) + 1):
+        text = opener + draft[:at] + closer + answer
+        result = read_chunks(format, [text], split_reasoning=True)
+        assert (result.reasoning, result.content, result.calls) == (draft[:at], "", RUNG)
+        assert read_chunks(format, text, split_reasoning=True) == result
+
+
+def test_the_start_of_a_think_closer_is_data_in_a_draft():
+    assert read("hermes", "<think>" + BELL.replace("{}", '{"a": "</thin"}')).calls == [
+        ("ring_bell", {"a": "</thin"})
+    ]
+    draft = "<function=tide_at><parameter=port></thin"
+    assert read("qwen3_coder", "<think>" + draft).events[-1] == IncompleteCall(draft)
+
+
+@pytest.mark.parametrize(
+    ("thought", "cut"),
+    [
+        (f"{BELL} or {BELL} no.</think>", False),
+        (f"{BELL} or {BELL[:50]}</think>", False),
+        (f"{BELL[:50]}</think>", False),
+        (BELL.replace("{}", '{"a": [[   oops'), False),
+        (BELL + "é" * 1100, False),
+        (BELL * 257 + BELL.replace("{}", '{"a": [[]]}'), False),
+        (BELL + BELL[:50], True),
+    ],
+    ids=["whole", "second-open", "open", "malformed", "thinking-on", "flood", "cut"],
+)
+def test_what_drafts_measure_by_token_is_reported_before_their_text(thought, cut):
+    parser, seen = parser_for("hermes", starts_in_reasoning=True), []
+    for character in thought:
+        parser.feed(character)
+        seen.append((parser.measure.size, parser.measure.depth, parser.measure.whitespace))
+    result = read("hermes", thought, starts_in_reasoning=True, cut=cut)
+    reported = [(measure.size, measure.depth, measure.whitespace) for measure in result.only(Measure)]
+    assert isinstance(result.events[0], Measure)
+    for by_token, whole in zip(zip(*seen, strict=True), zip(*reported, strict=True), strict=True):
+        assert 0 < max(by_token) <= max(whole)
+
+
+@pytest.mark.parametrize(
+    ("format", "head", "tail", "depth", "whitespace"),
+    [
+        ("hermes", '<tool_call>{"arguments": {"a": [[]]}, "name": "ring_bell"', "}", 3, 1),
+        ("pythonic", "<function_calls>ring_bell    ", "()", 0, 4),
+    ],
+)
+def test_a_call_that_counts_early_is_measured_before_it_starts(format, head, tail, depth, whitespace):
+    events = read(format, head + tail).events
+    assert events[:2] == [Measure(len(head), depth, whitespace), CallStart("ring_bell")]
 
 
 @either_way

@@ -1,0 +1,74 @@
+"""Notices arguments that go on after the bracket which seemed to end their call.
+
+Such a call closed too early, and to run it would be to run it without them. Prose may follow a call
+too, so it takes a whole key, or a bracket with nothing to close, to refuse one.
+"""
+
+import re
+from functools import cache
+from typing import NamedTuple, TypeAlias
+
+from guardmw.parsers.cursor import MAX_NAME_CHARACTERS, Cursor, Ended, Markers, Mismatch, Reading
+from guardmw.parsers.scanner import SPACE_RUN, WHITESPACE
+
+# Patterns that follow one another. The text may stop between any two, so each is a character or a run.
+Steps: TypeAlias = tuple[str, ...]
+
+# Bounded, because the text stays unread until it is judged.
+_SPACE = r"[ \t\r\n]{0,256}+"
+_WORD = rf"[\w$@.-]{{1,{MAX_NAME_CHARACTERS}}}+"
+_QUOTED_KEYS = [(quote, rf"[^{quote}\n]{{0,{MAX_NAME_CHARACTERS}}}+", quote, _SPACE, ":") for quote in "\"'"]
+_VALUE_STARTS = [(r'[-0-9"\[{]',), *map(tuple, ("true", "false", "null"))]
+
+
+class Syntax(NamedTuple):
+    """How a body writes its arguments. A quoted key counts in every syntax."""
+
+    closing_brackets: str = "}]"
+    assignment: str = ""  # what follows a bare key, if keys may be bare
+    delimiter: str = ""  # a marker that quotes strings
+
+
+class Overrun:
+    def __init__(self, syntax: Syntax, *, in_list: bool, closer_is_due: bool) -> None:
+        self._in_list = in_list
+        brackets = syntax.closing_brackets.replace("]", "") if in_list else syntax.closing_brackets
+        surplus = (f"[{re.escape(brackets)}]",)
+        after_comma: list[Steps] = [surplus, *_QUOTED_KEYS]
+        if syntax.assignment:
+            after_comma.append((_WORD, _SPACE, syntax.assignment))
+        if syntax.delimiter:
+            after_comma.append(tuple(map(re.escape, syntax.delimiter)))
+        if closer_is_due and not in_list:
+            after_comma.append((r"\{",))
+        signs: list[Steps] = [surplus, *((",", _SPACE, *steps) for steps in after_comma)]
+        # A string that ended too early leaves its real closing quote behind.
+        signs += [('"', *steps) for steps in signs]
+        signs += [(*key, _SPACE, *value) for key in _QUOTED_KEYS for value in _VALUE_STARTS]
+        self._shows = _any_of(signs, "").match
+        self._may_show = _any_of(signs, r"|\Z").match
+
+    def refuse(self, cursor: Cursor, closers: Markers) -> Reading[None]:
+        """Look past the end of a call, without moving, and raise `Mismatch` if its arguments go on."""
+        try:
+            while self._may_show(cursor.text, cursor.at):
+                if self._shows(cursor.text, cursor.at):
+                    # A row of one's own may have a bracket for its closer.
+                    closer = cursor.marker_at(SPACE_RUN(cursor.text, cursor.at).end(), closers)
+                    if closer:
+                        return
+                    if closer is not None:
+                        raise Mismatch("the arguments go on after their end")
+                yield None
+        except Ended:
+            rest = cursor.unread.lstrip(WHITESPACE)
+            if cursor.cut and rest.startswith(",") and (not self._in_list or '"' in rest):
+                raise
+
+
+def _any_of(signs: list[Steps], otherwise: str) -> re.Pattern[str]:
+    choices = ("".join(f"(?:{step}{otherwise})" for step in steps) for steps in signs)
+    return re.compile(f"{_SPACE}(?:{'|'.join(choices)})")
+
+
+overrun = cache(Overrun)
