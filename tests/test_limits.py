@@ -139,6 +139,11 @@ def test_a_trip_lets_out_text_that_was_waiting():
     assert run("a <tool", Stall(), idle_timeout=0.1).chat.content == "a <tool"
 
 
+def test_a_trip_lets_out_a_whole_call_that_was_waiting_for_what_follows():
+    result = run("[TOOL_CALLS]ls[ARGS]{}", Stall(), format="mistral", idle_timeout=0.1)
+    assert (result.chat.calls, result.chat.finish, result.trips[0].withheld) == ([("ls", {})], "length", ())
+
+
 def test_the_error_ending_may_be_chosen(write):
     chat = run(write.call("rm", {"a": "x" * 99}), max_tool_call_bytes=64, ending="error").chat
     assert (chat.error["code"], chat.note["tool"], chat.finish) == ("tool_call_bytes", "rm", None)

@@ -51,7 +51,7 @@ class RawCalls(ABC):
 
     @abstractmethod
     def abandon(self) -> None:
-        """A trip ends the reply. Give up any prose that was waiting for the next token."""
+        """A trip ends the reply. Give up the prose, or the whole call, that waited for the next token."""
 
     def _check(self, measure: Measure) -> None:
         if held := self.open:
@@ -153,10 +153,9 @@ class BuiltInCalls(RawCalls):
 
     def abandon(self) -> None:
         # In the middle of a feed, the parser is already past the place where the reply ends.
-        if not (self._feeding or self._parsed or self.open):
-            for event in self._run(self.parser.close, True):
-                if isinstance(event, Text | Reasoning):
-                    self._emit(event)
+        if not (self._feeding or self._parsed):
+            # There is no time for a job, so a whole call that needs one is withheld.
+            next(self.close(cut=True), None)
 
     def _run(self, method: Callable[[T], list[Event]], argument: T) -> list[Event]:
         try:
