@@ -19,7 +19,7 @@ ARGUMENTS = {"text": PROSE, "rows": [{"n": n} for n in range(20)]}
 STEPS = [PROSE, "a < b", Think(PROSE), hermes("rm", ARGUMENTS), hermes("rm", ARGUMENTS)[:500], "again " * 99]
 STEPS += [Call("ls", ARGUMENTS), Call("ls", '{"a": "' + "x" * 99), f"<think>{PROSE}</think>"]
 SETTINGS = st.fixed_dictionaries(
-    {"shadow": st.just("none")},
+    {"shadow": st.sampled_from(["none", "repetition"])},
     optional={
         "format": st.just("hermes"),
         "release": st.sampled_from(["reply", "stream"]),
@@ -44,7 +44,7 @@ def record(path, *steps):
 
 def outcome(events, path, **settings):
     result = guard(sending(*events), Exchange(REQUEST, path), **settings)
-    return re.sub(rb"_[0-9a-f]{24}", b"_id", result.body), [(t.reason, t.seen) for t in result.trips]
+    return re.sub(rb"_[0-9a-f]{24}", b"_id", result.body), [(t.reason, t.enforced and t.seen) for t in result.trips]
 
 
 def no_lane(*arguments, **keywords):

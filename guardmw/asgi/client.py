@@ -11,6 +11,8 @@ Compose = Callable[[], list[Message]]
 
 
 class Client:
+    __slots__ = ("complete", "gate", "gone", "send", "sent_at", "torn")
+
     def __init__(self, send: Send) -> None:
         self.send = send
         self.gate = Gate()

@@ -128,7 +128,9 @@ class Responder:
                 if not self._stopper.absorbs(error):
                     raise
             finally:
-                gate.open()
+                gate.since = 0.0
+                if gate.waiters:
+                    gate.open()
             self._timers.token_at = client.sent_at = monotonic()
         else:
             self._timers.token_at = now = monotonic()

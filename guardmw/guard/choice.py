@@ -1,7 +1,9 @@
 """One choice of a reply: its text, its reasoning and its calls."""
 
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 from guardmw.guard.holding import HeldCall, Holding
 from guardmw.guard.jobs import SCAN_SLICE, SLICE, Steps
@@ -12,6 +14,16 @@ from guardmw.parts import Content, Fragment, Thought
 
 # Takes one token, and says whether that was all there was to do. If not, the guard must be given its part.
 TokenTaker = Callable[[str], bool]
+
+
+class ShortPath(NamedTuple):
+    take: TokenTaker
+    forwards: bool  # the client gets these tokens
+    # If given, a token in which this finds nothing may be taken later, joined to others. Any other is a part.
+    find_marker: Callable[[str], object] | None = None
+
+
+_NO_MARKER = re.compile("(?!)").match
 
 
 class Choice:
@@ -76,19 +88,24 @@ class Choice:
             self.raw, self.incomplete = None, raw.incomplete
         yield from self.structured.close(cut)
 
-    def token_taker(self, part: Content | Thought | Fragment) -> tuple[TokenTaker, bool] | None:
-        """A short path for more tokens like the `part` just taken, and whether the client gets them."""
+    def short_path(self, part: Content | Thought | Fragment) -> ShortPath | None:
+        """For more tokens like the `part` just taken."""
         if self.structured.lingering:
             return None
         if isinstance(part, Fragment):
             held = self.structured.find(part.call, bool(part.arguments))
             plain = held.call.name == held.cleared_name and not (held.shown or held.approved or held.withheld)
-            return (self._argument_taker(held), False) if plain else None
+            return ShortPath(self._argument_taker(held), False) if plain else None
         if isinstance(part, Thought) or self.raw is None:
-            return (self._content if isinstance(part, Content) else self._thought).feed, True
+            watch = self._content if isinstance(part, Content) else self._thought
+            return ShortPath(watch.feed, True, _NO_MARKER if watch.can_wait else None)
         if not isinstance(raw := self.raw, BuiltInCalls) or (raw.open and raw.open.shown):
             return None
-        return self._parsing_taker(raw.hold_token if raw.open else raw.pass_token), raw.open is None
+        if raw.open:
+            return ShortPath(self._parsing_taker(raw.hold_token), False)
+        if self._content.can_wait and raw.parser.find_marker:
+            return ShortPath(self._content.feed, True, raw.parser.find_marker)
+        return ShortPath(self._parsing_taker(raw.pass_token), True)
 
     def _parsing_taker(self, parse: TokenTaker) -> TokenTaker:
         watch = self._content.feed

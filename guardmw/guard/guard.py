@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from guardmw.guard.choice import Choice, TokenTaker
+from guardmw.guard.choice import Choice, ShortPath
 from guardmw.guard.holding import HeldCall, Holding
 from guardmw.guard.jobs import CustomParsers, Steps
 from guardmw.guard.limits import Limits
@@ -94,8 +94,8 @@ class Guard:
                     yield from self._choice(part.choice).watch_text(part.text)
                 self.outputs.append(part)
 
-    def token_taker(self, part: Content | Thought | Fragment) -> tuple[TokenTaker, bool] | None:
-        return self._choice(part.call.choice if isinstance(part, Fragment) else part.choice).token_taker(part)
+    def short_path(self, part: Content | Thought | Fragment) -> ShortPath | None:
+        return self._choice(part.call.choice if isinstance(part, Fragment) else part.choice).short_path(part)
 
     def settle(self) -> Steps:
         for choice in self.choices.values():

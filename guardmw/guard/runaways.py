@@ -62,6 +62,11 @@ class Watch:
             self._found(run)
         return True
 
+    @property
+    def can_wait(self) -> bool:
+        """Whether nothing here can end the reply, so that tokens may go out before they are fed."""
+        return not (self._budget or (self._detector and self._limits.enforces(Reason.REPETITION)))
+
     def close(self) -> None:
         if detector := self._detector:
             if run := detector.flush():

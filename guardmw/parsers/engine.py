@@ -1,6 +1,6 @@
 """The built-in parser: model text in, events out, at a cost that does not depend on what came before."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -67,6 +67,12 @@ class FormatParser:
             if len(untaped) == _BATCH_TOKENS:
                 self._tape_tokens()
         return events
+
+    @property
+    def find_marker(self) -> Callable[[str], object] | None:
+        """A search, while in plain prose. A token in which it finds nothing is text and need not be fed."""
+        shortcut, markers = self._output.in_prose or (None, None)
+        return markers.search if markers and self._shortcut is shortcut else None
 
     def _tape_tokens(self) -> None:
         if self._untaped:

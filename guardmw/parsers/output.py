@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, cast
 
-from guardmw.parsers.cursor import Cursor, Ended, Markers, Mismatch, Reading
+from guardmw.parsers.cursor import Cursor, Ended, Markers, Mismatch, Reading, Shortcut
 from guardmw.parsers.events import (
     Arguments,
     CallEnd,
@@ -130,6 +130,7 @@ class Output:
         self._events: list[Event] = []
         self._kind: Callable[[str], Event] = Text
         self._pieces: list[str] = []
+        self.in_prose: tuple[Shortcut, Markers] | None = None  # the latest reading of plain text
         self.prose_kind: type[Text | Reasoning] = Text
         self.thinking = False
         self.gap = ""  # after a call: framing if another call follows, and prose otherwise
@@ -188,6 +189,7 @@ class Output:
         def shortcut(token: str) -> list[Event] | None:
             return None if search(token) else [kind(token)]
 
+        self.in_prose = (shortcut, until) if kind is Text else None
         while not (marker := self._cursor.copy_until(until, self.prose)):
             yield shortcut
         return marker

@@ -12,7 +12,7 @@ import msgspec
 
 from guardmw.dialects.codec import Codec
 from guardmw.dialects.jsonio import dumps
-from guardmw.guard.choice import TokenTaker
+from guardmw.guard.choice import ShortPath
 
 _decode_string = msgspec.json.Decoder(str).decode
 _EVENT_ID = re.compile(rb"^id:[ -~]*", re.MULTILINE)
@@ -45,6 +45,7 @@ class Lane:
         "_after",
         "_batch",
         "_before",
+        "_find_marker",
         "_key",
         "_last",
         "_masks",
@@ -62,8 +63,7 @@ class Lane:
         raw: bytes,
         codec: Codec,
         most: float,
-        take: TokenTaker,
-        forwards: bool,
+        path: ShortPath,
         retell: Callable[[bytes, bool], None],
     ) -> None:
         """For frames like `raw`, of up to `most` bytes. Raises LookupError if its token is unclear."""
@@ -80,10 +80,9 @@ class Lane:
         self._token = slice(start, end - len(shape))
         self._batch = min(_BATCH_TOKENS, _BATCH_BYTES // (end - start) + 1)
         self._most = most
-        self._take = take
-        self._retell = retell
-        self._untold: list[str] | None = [] if codec.keeps_tokens else None
-        self.forwards = forwards
+        self._take, self.forwards, self._find_marker = path
+        self._retell = retell if codec.keeps_tokens else None
+        self._untold: list[str] | None = [] if self._retell or self._find_marker else None
         self.used = False
 
     def _masked(self, data: bytes) -> bytes:
@@ -102,7 +101,7 @@ class Lane:
             text = _decode_string(shape[self._token])  # fails unless that is exactly one string
         except (ValueError, msgspec.DecodeError):
             return False
-        if not (text and self._take(text)):
+        if not text or (self._find_marker(text) if self._find_marker else not self._take(text)):
             return False
         self.used = True
         if (untold := self._untold) is not None:
@@ -113,8 +112,12 @@ class Lane:
         return True
 
     def catch_up(self) -> None:
-        """Show a codec that keeps tokens those it has missed, as if the last frame had carried them all."""
-        if self._untold and (found := _member(self._key).search(last := self._last)):
-            joined = dumps("".join(self._untold))
-            self._untold.clear()
-            self._retell(last[: found.start(1)] + joined + last[found.end(1) :], self.forwards)
+        """Pass on the tokens that could wait. A codec gets them as if the last frame had carried them all."""
+        if not self._untold:
+            return
+        text, last = "".join(self._untold), self._last
+        self._untold.clear()
+        if self._find_marker:
+            self._take(text)
+        if self._retell and (found := _member(self._key).search(last)):
+            self._retell(last[: found.start(1)] + dumps(text) + last[found.end(1) :], self.forwards)

@@ -103,13 +103,13 @@ class StreamedReply(Reply):
         codec = self._codec
         if not (codec.token_key and len(parts) == 1 and isinstance(parts[0], Content | Thought | Fragment)):
             return
-        if (taker := self.guard.token_taker(parts[0])) and codec.may_skip(forwarded=taker[1]):
+        if (path := self.guard.short_path(parts[0])) and codec.may_skip(path.forwards):
             # Some servers change every frame in some other way too. Then try only now and again.
             self._wasted_lanes += 1
             if self._wasted_lanes < 16 or self._wasted_lanes % 32 == 0:
                 most = min(self._lane_bytes, len(frame.raw) + SCAN_SLICE)
                 with suppress(LookupError):
-                    self._lane = Lane(frame.raw, codec, most, *taker, retell=self._retell)
+                    self._lane = Lane(frame.raw, codec, most, path, self._retell)
 
     def _retell(self, raw: bytes, forwarded: bool) -> None:
         parts = self._codec.read(self._framer.parse(raw)) or []
