@@ -49,6 +49,12 @@ test-oldest: .venv-oldest/ready
 test-install: .venv/ready
 	$(BIN)/pytest tests/installing.py
 
+.venv-fuzz/ready: pyproject.toml
+	$(call install,--editable . atheris --group test)
+
+fuzz: .venv-fuzz/ready
+	.venv-fuzz/bin/python -m fuzz $(ARGS)
+
 .venv-model/ready:
 	$(call install,torch==2.13.0 'transformers[serving]' requests)
 

@@ -56,11 +56,9 @@ async def report_cpu(session, streams):
     met = True
     for kind, target in CPU_TARGETS.items():
         ratios = []
-        for _ in range(5):
-            bare, guarded = [
-                await cpu_seconds(session, side, kind, streams[kind]) for side in ("bare", "guarded")
-            ]
-            ratios.append(guarded / bare)
+        for order in [("bare", "guarded"), ("guarded", "bare")] * 2:
+            seconds = {side: await cpu_seconds(session, side, kind, streams[kind]) for side in order}
+            ratios.append(seconds["guarded"] / seconds["bare"])
         spread = f"(from {min(ratios):.2f} to {max(ratios):.2f})"
         print(f"{kind:18}{median(ratios):6.2f} {spread}", verdict(median(ratios), target), flush=True)
         met &= median(ratios) <= target
@@ -97,7 +95,7 @@ async def delays(session, hostile):
 async def report_delay(session, hostile=HOSTILE * 2):
     print(f"\np99 delay of {STREAMS} healthy streams, alone and beside {len(hostile)} hostile ones")
     added = []
-    for _ in range(3):
+    for _ in range(5):
         (alone, _), (beside, endings) = await delays(session, ()), await delays(session, hostile)
         print(f"{alone:6.1f} ms, then {beside:.1f} ms", flush=True)
         added.append(beside - alone)

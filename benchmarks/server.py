@@ -85,7 +85,7 @@ async def chat(request):
 
 
 def recordings():
-    return {kind: Stream(kind, KIB) for kind in ("prose", "raw code", "structured code")}
+    return {kind: Stream(kind, 2 * KIB) for kind in ("prose", "raw code", "structured code")}
 
 
 def main():

@@ -33,6 +33,11 @@ class Work(Enum):
     CALLBACK = auto()
 
 
+# These hold the GIL, so more threads would finish no sooner and only keep the loop waiting longer.
+# The second one lets short work pass a long piece.
+_GIL_BOUND = {Work.SCAN: 2, Work.REQUEST: 2}
+
+
 class _Attempt(Generic[T]):
     """A call that its thread times, since the event loop may be late in noticing its start or its end."""
 
@@ -69,7 +74,7 @@ class Workers:
         if (limiters := self._limiters.get(None)) is None:
             self._limiters.set(limiters := {})
         if kind not in limiters:
-            limiters[kind] = CapacityLimiter(self._size)
+            limiters[kind] = CapacityLimiter(min(self._size, _GIL_BOUND.get(kind, self._size)))
         return limiters[kind]
 
     @asynccontextmanager

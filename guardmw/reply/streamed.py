@@ -61,13 +61,8 @@ class StreamedReply(Reply):
                 yield None
             try:
                 for frame in self._framer.feed(data[start : start + _FRAMING_SLICE]):
-                    if len(frame.raw) > self._largest:
-                        self._largest = len(frame.raw)
-                        self._check_event(self._largest)
-                    if not self._take_in_lane(frame) and (parts := self._read(frame)) is not None:
-                        yield from self.guard.take(parts)
-                        self._write()
-                        self._learn(frame, parts)
+                    if not self._take_in_lane(frame):
+                        yield from self._take_frame(frame)
                     if heavy:
                         yield None
             except EventTooLarge as error:
@@ -76,6 +71,20 @@ class StreamedReply(Reply):
                 self._bypass()
         if not self._framer.pending:
             self.lane = self._lane
+
+    def _take_frame(self, frame: Frame) -> Steps:
+        if len(frame.raw) > self._largest:
+            self._largest = len(frame.raw)
+            self._check_event(self._largest)
+        # Framing, decoding and encoding a large event each take long enough to be a step.
+        pause = [None] if len(frame.raw) > _FRAMING_SLICE else []
+        yield from pause
+        if (parts := self._read(frame)) is not None:
+            yield from pause
+            yield from self.guard.take(parts)
+            yield from pause
+            self._write()
+            self._learn(frame, parts)
 
     def _bypass(self) -> None:
         """This is not a stream of ours, so it is not ours to hold back or cut."""

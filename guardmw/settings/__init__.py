@@ -134,7 +134,9 @@ class Settings:
         "`auto` scans single tokens on the loop and the rest in threads. `thread` uses threads for all. "
         "`process` is `auto` with custom parsers in processes.",
     )
-    max_workers: int = _setting(values.workers, "4", "Threads for each kind of work, and parser processes.")
+    max_workers: int = _setting(
+        values.workers, "4", "The most threads for each kind of work, and parser processes."
+    )
     log_arguments: bool = _setting(flag, "false", "Let argument values and error messages into the log.")
     metrics: bool = _setting(flag, "false", "Keep Prometheus metrics. Needs the `metrics` extra.")
 
