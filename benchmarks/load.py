@@ -7,7 +7,6 @@ import re
 import sys
 from collections import Counter
 from statistics import median, quantiles
-from time import monotonic
 
 import aiohttp
 
@@ -66,18 +65,14 @@ async def report_cpu(session, streams):
 
 
 async def delays(session, hostile):
-    """Milliseconds from when each healthy token was due to its arrival, and how the hostile ones ended."""
+    """Milliseconds from when a healthy token was due to its write, and how the hostile streams ended."""
     found, endings = [], Counter()
 
     async def read(number):
-        stamps = 0
         async with post(session, "guarded", str(TOKENS), number) as response:
-            async for line in response.content:
-                if stamp := STAMP.search(line):
-                    stamps += 1
-                    if 50 < stamps < TOKENS - 50:  # while all the streams are running
-                        found.append((monotonic() - float(stamp[1])) * 1000)
-        require(stamps == TOKENS, "a healthy stream lost tokens")
+            stamps = STAMP.findall(await response.read())
+        require(len(stamps) == TOKENS, "a healthy stream lost tokens")
+        found.extend(float(stamp) * 1000 for stamp in stamps[50:-50])  # while all the streams are running
 
     async def harass(kind):
         while not healthy.done():

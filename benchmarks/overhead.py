@@ -69,9 +69,8 @@ def report_cpu():
         others = [padded(Stream(workload, 16 * KIB))]
         others += [Stream(workload, 16 * KIB, dialect) for dialect in ("messages", "responses")]
         pad, messages, responses = (anyio.run(units_per_event, stream, 7)[0] for stream in others)
-        print(
-            f"{workload:18}{chat:6.2f}{pad:8.2f}{messages:10.2f}{responses:11.2f}  chat {verdict(chat, target)}"
-        )
+        cells = f"{chat:6.2f}{pad:8.2f}{messages:10.2f}{responses:11.2f}"
+        print(f"{workload:18}{cells}  chat {verdict(chat, target)}")
         met &= chat <= target
     print(f"A unit was {unit * 1e6:.1f} µs for chat.\n")
     return met

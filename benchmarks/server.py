@@ -1,6 +1,7 @@
 """The server that benchmarks.load measures: it plays recorded streams, behind the guard or bare."""
 
 import asyncio
+import gc
 import json
 import sys
 from functools import cache
@@ -56,12 +57,13 @@ async def paced(events, offset):
 
 
 async def stamped(count, offset):
-    """Each token is the time at which it was due, so the client sees all the delay that the loop adds."""
-    due = monotonic() + offset
+    """Each token tells how long after it was due the one before had been written to the socket."""
+    due, late = monotonic() + offset, 0.0
     for _ in range(count):
         due += PACE
         await asyncio.sleep(due - monotonic())
-        yield chunk(f"{due:.4f} ")
+        yield chunk(f"{late:.4f} ")
+        late = max(0.0, monotonic() - due)
     yield chunk("", "stop") + b"data: [DONE]\n\n"
 
 
@@ -98,6 +100,7 @@ def main():
         Mount("/bare", model),
         Mount("/guarded", GuardMiddleware(model, format="hermes")),
     ]
+    gc.freeze()  # or each full collection would walk the recordings
     uvicorn.run(Starlette(routes=routes), port=int(sys.argv[1]), log_level="warning", backlog=4096)
 
 
