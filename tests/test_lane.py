@@ -44,7 +44,9 @@ def record(path, *steps):
 
 def outcome(events, path, **settings):
     result = guard(sending(*events), Exchange(REQUEST, path), **settings)
-    return re.sub(rb"_[0-9a-f]{24}", b"_id", result.body), [(t.reason, t.enforced and t.seen) for t in result.trips]
+    return re.sub(rb"_[0-9a-f]{24}", b"_id", result.body), [
+        (t.reason, t.enforced and t.seen) for t in result.trips
+    ]
 
 
 def no_lane(*arguments, **keywords):
