@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -25,3 +26,14 @@ def records(caplog):
         return [record for record in caplog.records if record.name == "guardmw" and record.args[0] == event]
 
     return of
+
+
+@pytest.fixture(autouse=True)
+def uvicorn_logs_reach_caplog():
+    """A `uvicorn.Config` sets up its loggers for the whole process, which would hide later tests' errors."""
+    yield
+    for name in ("uvicorn", "uvicorn.error"):
+        logger = logging.getLogger(name)
+        logger.handlers.clear()
+        logger.setLevel(logging.NOTSET)
+        logger.propagate = True
