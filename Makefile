@@ -44,7 +44,7 @@ soak: .venv/ready
 
 # The agent frameworks need newer releases than these.
 test-oldest: .venv-oldest/ready
-	.venv-oldest/bin/pytest --numprocesses 2 --ignore tests/clients
+	.venv-oldest/bin/pytest --numprocesses 2 --ignore tests/clients -k "not test_an_agent"
 
 test-install: .venv/ready
 	$(BIN)/pytest tests/installing.py

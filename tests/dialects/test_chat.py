@@ -142,7 +142,7 @@ def test_a_repeated_finish_does_not_undo_the_soft_ending():
 
 @pytest.mark.parametrize(
     ("value", "reason"),
-    [("[" * 5000 + "]" * 5000, "depth"), ("9" * 5000, "tool_denied")],
+    [("[" * 10**5 + "]" * 10**5, "depth"), ("9" * 5000, "tool_denied")],
     ids=["deep", "long"],
 )
 def test_an_event_that_is_hard_to_decode_does_not_pass_unchecked(value, reason):
