@@ -23,6 +23,8 @@ _INFLATABLE = ("gzip", "x-gzip", "deflate")
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 _BEFORE_JSON = b" \t\r\n\0\xef\xbb\xbf\xfe\xff"  # whitespace, any BOM, and the zeros of UTF-16
 
+Buffer = bytes | bytearray
+
 
 class Intake:
     def __init__(self, scope: Scope, receive: Receive, dialect: Dialect, shared: Shared) -> None:
@@ -43,7 +45,10 @@ class Intake:
 
     async def receive(self) -> Message:
         """The app's `receive`: first what was read ahead, then the server's own."""
-        return self._unread.popleft() if self._unread else await self._receive()
+        if not self._unread:
+            return await self._receive()
+        message = self._unread.popleft()
+        return {**message, "body": bytes(message["body"])} if "body" in message else message
 
     async def read(self, limit: int | None) -> Request | None:
         """None if the request is not in our dialect. Raises a Breach if it is too large to tell."""
@@ -61,7 +66,7 @@ class Intake:
             return self._decode(data)
         return await self._workers.run(Work.REQUEST, partial(self._decode, data))
 
-    async def _collect(self, limit: float) -> bytes | None:
+    async def _collect(self, limit: float) -> Buffer | None:
         headers = Headers(scope=self.scope)
         declared = headers.get("content-length", "")
         says_json = "json" in headers.get("content-type", "").lower()
@@ -86,13 +91,13 @@ class Intake:
                         raise Breach(Reason.REQUEST_BYTES, limit, len(buffer))
                     self._ledger.charge(self._evict, len(buffer))
         finally:
-            data, self.size = bytes(buffer), len(buffer)
-            if data or not more:
-                self._unread.appendleft({"type": "http.request", "body": data, "more_body": more})
+            self.size = len(buffer)
+            if buffer or not more:
+                self._unread.appendleft({"type": "http.request", "body": buffer, "more_body": more})
         self.check_eviction()
-        return data
+        return buffer
 
-    def _inflate(self, data: bytes, limit: int | None) -> bytes:
+    def _inflate(self, data: Buffer, limit: int | None) -> Buffer:
         """For us to read. The app gets the request as it came."""
         try:
             data = zlib.decompressobj(_GZIP_OR_ZLIB).decompress(data, limit + 1 if limit else 0)
@@ -111,7 +116,7 @@ class Intake:
         if self._eviction:
             raise self._eviction
 
-    def _decode(self, data: bytes) -> Request | None:
+    def _decode(self, data: Buffer) -> Request | None:
         try:
             self._body = Body(data, self._dialect.members)
             return self._dialect.read_request(self._body)

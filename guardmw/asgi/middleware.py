@@ -90,7 +90,7 @@ class GuardMiddleware:
             request = await self._admit(intake, reporter)
         except Breach as breach:
             request = None
-            reporter.report(breach)
+            reporter.report(breach.with_traceback(None))  # whose frames hold the request
             if reporter.enforces(breach.reason):
                 status = 413 if breach.reason in (Reason.REQUEST_BYTES, Reason.HELD_BYTES) else 400
                 for message in refusal(dialect, breach, status):

@@ -22,7 +22,7 @@ _decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
 @cache
-def _decoder(members: tuple[str, ...]) -> Callable[[bytes | Raw], Any]:
+def _decoder(members: tuple[str, ...]) -> Callable[[bytes | bytearray | Raw], Any]:
     fields = [(name, Raw, _NULL) for name in members]
     return msgspec.json.Decoder(msgspec.defstruct("Members", fields)).decode
 
@@ -42,7 +42,7 @@ def _standardise(data: bytes) -> bytes:
 
 
 class Body:
-    def __init__(self, data: bytes | Raw, members: tuple[str, ...]) -> None:
+    def __init__(self, data: bytes | bytearray | Raw, members: tuple[str, ...]) -> None:
         """Raise ValueError unless `data` is a JSON object, and RecursionError if it is too deep to tell."""
         self._data = data
         try:
