@@ -42,8 +42,9 @@ class Clock:
         self._trio_clock.jump(seconds)
 
     def run(self, function):
-        options = {"clock": self._trio_clock} if self._backend == "trio" else {"loop_factory": self._loop}
-        return anyio.run(function, backend=self._backend, backend_options=options)
+        if self._backend == "trio":  # directly, since older releases of anyio drop trio's options
+            return trio.run(function, clock=self._trio_clock)
+        return anyio.run(function, backend_options={"loop_factory": self._loop})
 
     def _loop(self):
         loop = asyncio.SelectorEventLoop(_Impatient(self))
