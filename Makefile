@@ -42,9 +42,9 @@ soak: .venv/ready
 	grep -oE '"[a-z-]+>=[0-9][^"]*"' pyproject.toml | tr -d '"' | sed 's/>=/==/' > $(@D)/pins.txt
 	$(call install,--constraint $(@D)/pins.txt --editable '.[all]' --group test)
 
-# The agent frameworks need newer releases than these.
+# The agent frameworks need newer releases than these, and so does an openai that can read llama.cpp's Responses.
 test-oldest: .venv-oldest/ready
-	.venv-oldest/bin/pytest --numprocesses 2 --ignore tests/clients -k "not test_an_agent"
+	.venv-oldest/bin/pytest --numprocesses 2 --ignore tests/clients -k "not test_an_agent and not llama_cpp_gets"
 
 test-install: .venv/ready
 	$(BIN)/pytest tests/installing.py

@@ -20,7 +20,7 @@ def test_the_demo_runs(source, tmp_path):
         assert run(sys.executable, "-m", "pip", "wheel", "--no-deps", ROOT, cwd=tmp_path)[0] == 0
         url = next(tmp_path.glob("guardmw-*.whl")).as_uri()
     else:
-        url = f"git+{ROOT.as_uri()}"
+        url = f"git+file://localhost{ROOT}"  # older releases of pip want a host here
     venv.create(tmp_path / "env", with_pip=True)
     programs = tmp_path / "env" / "bin"
 
