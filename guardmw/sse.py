@@ -11,7 +11,7 @@ _EVENT_END = re.compile(rb"\n\n|\n\r\n?|\r\r\n?")
 _COMMENT_OR_BLANK = b":\r\n"
 _FIELDS = (b"data", b"event", b"id", b"retry")
 _JSON_LINES = re.compile(rb'data: ?\{"[^\r\n]*\}\r?\ndata: ?\{"')
-_HEAD_BYTES = 4096
+HEAD_BYTES = 4096
 
 
 class Frame(Struct, gc=False):
@@ -61,7 +61,7 @@ class Framer:
 
     def could_be_events(self, more: bytes) -> bool:
         """False if, with `more`, the stream proves to be plain text or lines of JSON under SSE's name."""
-        if len(self._buffer) > _HEAD_BYTES:
+        if len(self._buffer) > HEAD_BYTES:
             return True
         head = bytes(self._buffer) + more
         if _BOM.startswith(head):

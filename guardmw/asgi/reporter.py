@@ -17,8 +17,8 @@ from starlette.types import Scope
 from guardmw import logs
 from guardmw.asgi.shared import Shared
 from guardmw.asgi.workers import Work
-from guardmw.settings import Settings, only_watches, parser_for
-from guardmw.trips import FATAL, NAME_CHARACTERS, Breach, Reason, Remark, Trip, breach_from
+from guardmw.settings import Settings, is_shadowed, only_watches, parser_for
+from guardmw.trips import NAME_CHARACTERS, Breach, Reason, Remark, Trip, breach_from
 
 OnTrip = Callable[[Trip], object]
 
@@ -78,7 +78,7 @@ class Reporter:
         }
 
     def enforces(self, reason: Reason) -> bool:
-        return not only_watches(self.settings) and (reason in FATAL or reason not in self.settings.shadow)
+        return not (only_watches(self.settings) or is_shadowed(self.settings, reason))
 
     def report(self, notice: Breach | Remark) -> None:
         """Write the record. Whatever may take time goes on as an errand, and never holds up the reply."""

@@ -110,7 +110,7 @@ class Guard:
                 raise breach
             self.limits.notices.append(breach)
 
-    def abandon(self, breach: Breach | None) -> None:
+    def abandon(self, breach: Breach) -> None:
         """A trip ends the reply: let out what was waiting and is fine, and withhold the rest."""
         for choice in self.choices.values():
             with suppress(Breach):
@@ -119,12 +119,11 @@ class Guard:
                 # There is no time for a job, so a lingering call that needs one is withheld.
                 next(choice.structured.settle(), None)
         withheld = [held for choice in self.choices.values() for held in choice.holding.drain(False)]
-        if breach:
-            self._name_withheld(breach, withheld)
-            raws = [choice.raw for choice in self.choices.values()]
-            kept = sum(raw.held for raw in raws if isinstance(raw, CustomCalls))
-            if kept and not (breach.detail or breach.traceback):
-                breach.detail = f"the parser was holding {kept} bytes of text"
+        self._name_withheld(breach, withheld)
+        raws = [choice.raw for choice in self.choices.values()]
+        kept = sum(raw.held for raw in raws if isinstance(raw, CustomCalls))
+        if kept and not (breach.detail or breach.traceback):
+            breach.detail = f"the parser was holding {kept} bytes of text"
 
     def release(self) -> None:
         for choice in self.choices.values():

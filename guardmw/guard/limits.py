@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 from guardmw.parsers.events import Measure
 from guardmw.parts import Tool
-from guardmw.settings import Settings, matches
-from guardmw.trips import FATAL, NAME_CHARACTERS, Breach, Reason, Remark
+from guardmw.settings import Settings, is_shadowed, matches
+from guardmw.trips import NAME_CHARACTERS, Breach, Reason, Remark
 
 _MOST_REMARKS = 16  # for one reply, so that a model cannot flood the log
 
@@ -29,7 +29,7 @@ class Limits:
         self._noticed: set[Reason] = set()
 
     def enforces(self, reason: Reason) -> bool:
-        return reason in FATAL or reason not in self.settings.shadow
+        return not is_shadowed(self.settings, reason)
 
     def breach(self, breach: Breach) -> None:
         """Raise the breach, unless it is shadowed: that is noticed once, and the reply goes on."""

@@ -8,13 +8,12 @@ from guardmw.parts import Content, Fragment, Part, Thought
 from guardmw.reply.base import Reply
 from guardmw.reply.lane import Lane
 from guardmw.settings import Settings
-from guardmw.sse import EventTooLarge, Frame, Framer
+from guardmw.sse import HEAD_BYTES, EventTooLarge, Frame, Framer
 from guardmw.trips import APP_ERROR, APP_ERROR_MESSAGE
 
 # Up to here a chunk is decoded where it arrives, since a hop to a thread would cost more.
 _INLINE_BYTES = 2048
 _FRAMING_SLICE = 64 * 1024
-_HEAD_BYTES = 4096
 _APP_ERROR_NOTE = {"reason": APP_ERROR, "limit": None, "seen": None, "tool": None}
 
 
@@ -51,7 +50,7 @@ class StreamedReply(Reply):
             if not (
                 self.recognised
                 or self._bypassed
-                or self._framer.could_be_events(data[start : start + _HEAD_BYTES])
+                or self._framer.could_be_events(data[start : start + HEAD_BYTES])
             ):
                 self._bypass()
             if self._bypassed:

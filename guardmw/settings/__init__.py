@@ -11,7 +11,7 @@ from guardmw.guard import schemas
 from guardmw.settings import values
 from guardmw.settings.values import ParserSpec, Reader, count, duration, flag, one_of, size
 from guardmw.tokens import Tokenizer, TokenizerSpec, load_tokenizer
-from guardmw.trips import Reason
+from guardmw.trips import FATAL, Reason
 
 PREFIX = "GUARDMW_"
 
@@ -209,6 +209,11 @@ def tokenizer_for(settings: Settings) -> Tokenizer | None:
         return load_tokenizer(settings.tokenizer) if settings.tokenizer else None
     except ValueError as error:
         raise SettingsError(f"{variable('tokenizer')}: {error}") from error
+
+
+def is_shadowed(settings: Settings, reason: Reason) -> bool:
+    """Whether a reply goes on after this reason."""
+    return reason in settings.shadow and reason not in FATAL
 
 
 def only_watches(settings: Settings) -> bool:
