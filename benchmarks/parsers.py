@@ -13,7 +13,7 @@ import partial_json_parser
 
 from benchmarks import workloads
 from guardmw.parsers.engine import FormatParser
-from guardmw.parsers.events import Arguments, CallEnd, Measure, Text
+from guardmw.parsers.events import Arguments, CallEnd, CallStats, Text
 from guardmw.parsers.registry import find_format
 from guardmw.parsers.scanner import ObjectScanner
 
@@ -128,10 +128,10 @@ def report_one_chunk(formats):
 def report_scanner():
     for workload in ("code", "rows"):
         text = json.dumps(ARGUMENTS[workload](SMALL))
-        chunks, scanner = workloads.tokens(text), ObjectScanner(Measure())
+        chunks, scanner = workloads.tokens(text), ObjectScanner(CallStats())
         if "".join(map(scanner.feed, chunks)) != text or not scanner.done:
             sys.exit(f"the scanner got the {workload} workload wrong")
-        took = seconds(lambda chunks=chunks: drain(ObjectScanner(Measure()).feed, chunks), 9)
+        took = seconds(lambda chunks=chunks: drain(ObjectScanner(CallStats()).feed, chunks), 9)
         print(f"Scanning structured {workload}: {took / len(chunks) / unit():.2f} units per token")
 
 

@@ -3,7 +3,7 @@
 import json
 
 from fuzz.dice import Dice
-from guardmw.parsers.events import Measure
+from guardmw.parsers.events import CallStats
 from guardmw.parsers.scanner import InvalidJSON, ObjectScanner
 
 
@@ -38,7 +38,7 @@ def depth_of(value):
 
 
 def scanned(pieces):
-    scanner = ObjectScanner(measure := Measure())
+    scanner = ObjectScanner(measure := CallStats())
     try:
         text = "".join(map(scanner.feed, pieces))
     except InvalidJSON:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from guardmw import sse
+from guardmw.buffer import TextBuffer
 from guardmw.dialects.body import Body
 from guardmw.dialects.codec import Codec, Dialect, Note, new_id
 from guardmw.dialects.jsonio import dumps, loads
@@ -20,7 +21,6 @@ from guardmw.parts import (
     Thought,
     Usage,
 )
-from guardmw.spool import Spool
 from guardmw.sse import Frame
 
 _LINE_END = re.compile(r"\r\n?")
@@ -34,7 +34,7 @@ class TextStream(Codec):
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         self._frame = Frame(b"")
-        self._arguments: dict[Call, Spool] = {}
+        self._arguments: dict[Call, TextBuffer] = {}
         self._ended = False
 
     def read(self, frame: Frame) -> list[Part] | None:
@@ -75,7 +75,7 @@ class TextStream(Codec):
     def _call_event(self, release: Release) -> bytes:
         """One event is one whole call, whatever RELEASE says: the dialect has no fragments."""
         call = release.call
-        self._arguments.setdefault(call, Spool()).write(release.arguments)
+        self._arguments.setdefault(call, TextBuffer()).write(release.arguments)
         if not release.last:
             return b""
         text = self._arguments.pop(call).read()

@@ -6,13 +6,13 @@ every check. Only an approved call is released, except that RELEASE=stream sends
 
 from hashlib import blake2b
 
+from guardmw.buffer import TextBuffer, utf8_size
 from guardmw.guard.jobs import SchemaJob, Steps
 from guardmw.guard.limits import Limits
 from guardmw.guard.runaways import Watch
-from guardmw.parsers.events import Measure
+from guardmw.parsers.events import CallStats
 from guardmw.parsers.scanner import InvalidJSON, ObjectScanner
 from guardmw.parts import RECORD_BYTES, Call, Output, Release
-from guardmw.spool import Spool, utf8_size
 from guardmw.trips import Breach, Reason
 
 _SCHEMA_SECONDS = 30.0  # even with PARSE_TIMEOUT off, a client's schema must not keep a worker for good
@@ -21,8 +21,8 @@ _SCHEMA_SECONDS = 30.0  # even with PARSE_TIMEOUT off, a client's schema must no
 class HeldCall:
     def __init__(self, call: Call, limits: Limits, scan: bool) -> None:
         self.call = call
-        self.arguments = Spool()
-        self.measure = Measure()
+        self.arguments = TextBuffer()
+        self.measure = CallStats()
         self.size_limit = limits.unnamed_call_bytes
         self.scanner = ObjectScanner(self.measure) if scan and not call.free_text else None
         self.watch: Watch | None = None  # a parsed call is watched as part of the text

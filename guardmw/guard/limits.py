@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from guardmw.parsers.events import Measure
+from guardmw.parsers.events import CallStats
 from guardmw.parts import Tool
 from guardmw.settings import Settings, is_shadowed, matches
 from guardmw.trips import NAME_CHARACTERS, Breach, Reason, Remark
@@ -52,7 +52,7 @@ class Limits:
         if limit is not None and seen > limit:
             self.breach(Breach(reason, limit, seen, tool or None))
 
-    def check_call(self, measure: Measure, size_limit: float, tool: str | None) -> None:
+    def check_call(self, measure: CallStats, size_limit: float, tool: str | None) -> None:
         self.check(Reason.DEPTH, measure.depth, self.depth, tool)
         self.check(Reason.WHITESPACE, measure.whitespace, self.whitespace, tool)
         self.check(Reason.TOOL_CALL_BYTES, measure.size, size_limit, tool)

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from guardmw.buffer import utf8_size
 from guardmw.guard.holding import HeldCall, Holding
 from guardmw.guard.jobs import SCAN_SLICE, SLICE, CustomParsers, ParseJob, Steps
 from guardmw.parsers.engine import FormatParser
@@ -11,15 +12,14 @@ from guardmw.parsers.events import (
     Arguments,
     CallEnd,
     CallStart,
+    CallStats,
     Event,
     IncompleteCall,
     MalformedCall,
-    Measure,
     Reasoning,
     Text,
 )
 from guardmw.parts import Call, Content, Thought
-from guardmw.spool import utf8_size
 from guardmw.trips import Breach, Reason, Remark, breach_from
 
 T = TypeVar("T")
@@ -53,7 +53,7 @@ class RawCalls(ABC):
     def abandon(self) -> None:
         """A trip ends the reply. Give up the prose, or the whole call, that waited for the next token."""
 
-    def _check(self, measure: Measure) -> None:
+    def _check(self, measure: CallStats) -> None:
         if held := self.open:
             self._limits.check_call(measure, held.size_limit, held.call.name)
         else:
@@ -163,10 +163,10 @@ class BuiltInCalls(RawCalls):
         except Exception as error:
             raise breach_from(Reason.PARSER_ERROR, error) from error
 
-    def _apply_all(self, events: Sequence[Event | Measure]) -> Steps:
+    def _apply_all(self, events: Sequence[Event | CallStats]) -> Steps:
         self._feeding = True
         for event in events:
-            if isinstance(event, Measure):
+            if isinstance(event, CallStats):
                 self._check(event)
                 if self.open:
                     self.open.measure = event
@@ -205,7 +205,7 @@ class CustomCalls(RawCalls):
             yield from self._apply(event, scan=True)
             if isinstance(event, CallEnd) or (isinstance(event, Text | Reasoning) and event.text):
                 self._unanswered = 0
-        self._check(Measure(size=self._unanswered))
+        self._check(CallStats(size=self._unanswered))
 
     def close(self, cut: bool) -> Steps:
         if self._fed:

@@ -12,9 +12,9 @@ from collections.abc import Callable, Generator
 from functools import cache
 from typing import TypeAlias, TypeVar
 
-from guardmw.parsers.events import Event, Measure
+from guardmw.buffer import TextBuffer
+from guardmw.parsers.events import CallStats, Event
 from guardmw.parsers.scanner import SPACE_RUN, WHITESPACE, Run
-from guardmw.spool import Spool
 
 # How far past an opener text may go without counting as a call, and the longest gap between calls.
 TRIAL_CHARACTERS = 4096
@@ -65,8 +65,8 @@ class Tape:
     __slots__ = ("measure", "text")
 
     def __init__(self) -> None:
-        self.text = Spool()
-        self.measure = Measure()
+        self.text = TextBuffer()
+        self.measure = CallStats()
 
     def write(self, text: str) -> None:
         self.text.write(text)
@@ -138,7 +138,7 @@ class Cursor:
             self.tape.write(self.text[self._recorded : self.at])
             self._recorded = self.at
 
-    def stop_recording(self) -> Spool:
+    def stop_recording(self) -> TextBuffer:
         self.record()
         text, self.tape = self.tape.text, Tape()
         self._recording, self.trial_left = False, None

@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from guardmw.buffer import utf8_size
 from guardmw.parsers.cursor import TRIAL_CHARACTERS, Cursor, Ended, Mismatch, Shortcut
-from guardmw.parsers.events import Event, Measure, Text
+from guardmw.parsers.events import CallStats, Event, Text
 from guardmw.parsers.loop import Reply
 from guardmw.parsers.output import Output
 from guardmw.parsers.rows import Format
-from guardmw.spool import utf8_size
 
 # Short enough that a trial which begins in a slice cannot run out in it.
 _SLICE_CHARACTERS = TRIAL_CHARACTERS // 2
@@ -29,7 +29,7 @@ class FormatParser:
 
     `tools` maps each declared name to the JSON Schema of its arguments. Without `calls` or a `format`,
     only reasoning is handled. With `measured`, whatever `measure` could have shown between two feeds is
-    also reported in order: a `Measure` comes just before a call's last event, before the `CallStart` of a
+    also reported in order: a `CallStats` comes just before a call's last event, before the `CallStart` of a
     call that counted earlier, and before drafts go out as text.
     """
 
@@ -54,7 +54,7 @@ class FormatParser:
         self._shortcut: Shortcut = next(self._reader) or _no_shortcut
         self._untaped: list[str] | None = None  # in a call, the last tokens that took the shortcut
         self._closed = False
-        self.measure: Measure = self._output.measure  # of the current call; zero if there is none
+        self.measure: CallStats = self._output.measure  # of the current call; zero if there is none
 
     def feed(self, text: str, /) -> list[Event]:
         size = len(text)

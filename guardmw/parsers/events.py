@@ -57,7 +57,7 @@ class Parser(Protocol):
     def close(self) -> list[Event]: ...
 
 
-class Measure(Struct, gc=False):
+class CallStats(Struct, gc=False):
     """High-water marks of one call, for the guard to compare with its limits."""
 
     size: int = 0  # UTF-8 bytes of the call's text

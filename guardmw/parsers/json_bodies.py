@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from guardmw.buffer import TextBuffer
 from guardmw.parsers.cursor import MAX_NAME_CHARACTERS, Cursor, Markers, Mismatch, Reading, markers
 from guardmw.parsers.events import Arguments, Event
 from guardmw.parsers.literal_body import read_literal
@@ -13,7 +14,6 @@ from guardmw.parsers.names import NAME_RUN
 from guardmw.parsers.output import Call
 from guardmw.parsers.rows import Body, Spellings, check_markers, spellings
 from guardmw.parsers.scanner import InvalidJSON, ObjectScanner, ValueScanner, run_of
-from guardmw.spool import Spool
 
 _Write = Callable[[str], None]
 
@@ -81,7 +81,7 @@ def _read_quoted_arguments(cursor: Cursor, call: Call) -> Reading[None]:
     pending, fault = "", ""
     opened = False
     # Sent at the end, because how much comes before a fault depends on the chunking.
-    arguments = Spool()
+    arguments = TextBuffer()
 
     def unquote(piece: str) -> None:
         nonlocal pending, opened, fault

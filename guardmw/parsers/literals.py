@@ -4,7 +4,7 @@ import re
 from json.encoder import encode_basestring
 
 from guardmw.parsers.cursor import Mismatch, markers
-from guardmw.parsers.events import Measure
+from guardmw.parsers.events import CallStats
 from guardmw.parsers.python_text import (
     SAME_IN_JSON,
     SAME_IN_JSON_RAW,
@@ -35,7 +35,7 @@ class PythonTranscoder(Transcoder):
 
     def __init__(
         self,
-        measure: Measure,
+        measure: CallStats,
         *,
         is_arguments: bool = False,
         measures_depth: bool = True,
@@ -121,7 +121,7 @@ class VerbatimTranscoder(Transcoder):
     _KEY_RUN = staticmethod(run_of(r"[^,:{}<\n]*+"))
     _VALUE_RUN = staticmethod(run_of(r"[^,{}\[\])<\n]*+"))
 
-    def __init__(self, measure: Measure, delimiter: str) -> None:
+    def __init__(self, measure: CallStats, delimiter: str) -> None:
         super().__init__(measure, is_arguments=True)
         self._delimiter = delimiter
         self._delimiters = markers(delimiter)

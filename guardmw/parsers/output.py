@@ -4,22 +4,22 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, cast
 
+from guardmw.buffer import TextBuffer
 from guardmw.parsers.cursor import Cursor, Ended, Markers, Mismatch, Reading, Shortcut
 from guardmw.parsers.events import (
     Arguments,
     CallEnd,
     CallStart,
+    CallStats,
     Event,
     IncompleteCall,
     MalformedCall,
-    Measure,
     Reasoning,
     Text,
 )
 from guardmw.parsers.names import NAME_RUN, IdRule, Ids, is_plausible, split_kimi_header
 from guardmw.parsers.scanner import SPACE_RUN
 from guardmw.parsers.schemas import Parameters, Schemas
-from guardmw.spool import Spool
 
 # A model that goes on thinking for this long after a call did not mean it.
 _PROSE_AFTER_DRAFT = 1024
@@ -41,7 +41,7 @@ class Call:
         self.counts = False
         self.is_draft = output.thinking
         self.opening: CallStart | None = None
-        self.held = Spool()  # arguments that came before the name, or a draft's
+        self.held = TextBuffer()  # arguments that came before the name, or a draft's
 
     @property
     def parameters(self) -> Parameters:
@@ -87,7 +87,7 @@ class Call:
             self._output.add(self.opening)
             if self.held.size:
                 self.write(self.held.read())
-                self.held = Spool()
+                self.held = TextBuffer()
         return name
 
     def write(self, json_fragment: str) -> None:
@@ -111,9 +111,9 @@ class _Drafts:
     __slots__ = ("as_calls", "as_text", "count", "measure", "prose_since")
 
     def __init__(self) -> None:
-        self.as_text = Spool()
-        self.as_calls: list[Event | Measure | str] = []
-        self.measure = Measure()
+        self.as_text = TextBuffer()
+        self.as_calls: list[Event | CallStats | str] = []
+        self.measure = CallStats()
         self.count = 0
         self.prose_since = 0
 
@@ -126,7 +126,7 @@ class Output:
         self.ids = Ids()
         self.split = split
         self._measured = measured
-        self._nothing = Measure()
+        self._nothing = CallStats()
         self._events: list[Event] = []
         self._kind: Callable[[str], Event] = Text
         self._pieces: list[str] = []
@@ -149,9 +149,9 @@ class Output:
         self._join()
         self._events.append(event)
 
-    def report(self, measure: Measure) -> None:
+    def report(self, measure: CallStats) -> None:
         if self._measured:
-            self.add(cast(Event, Measure(measure.size, measure.depth, measure.whitespace)))
+            self.add(cast(Event, CallStats(measure.size, measure.depth, measure.whitespace)))
 
     def take_events(self) -> list[Event]:
         self._join()
@@ -176,7 +176,7 @@ class Output:
         return self._drafts is None and not self.gap
 
     @property
-    def measure(self) -> Measure:
+    def measure(self) -> CallStats:
         current = self._cursor.tape.measure if self._call and self._call.counts else self._nothing
         return _together(self._drafts, current)
 
@@ -254,7 +254,7 @@ class Output:
         self._call = Call(self, self._cursor, needs_declared)
         return self._call
 
-    def _stop_call(self) -> tuple[Call | None, Spool, Measure]:
+    def _stop_call(self) -> tuple[Call | None, TextBuffer, CallStats]:
         call, self._call = self._call, None
         measure = self._cursor.tape.measure
         return call, self._cursor.stop_recording(), measure
@@ -305,7 +305,7 @@ class Output:
             self._release_drafts()
         elif self._drafts is not None:
             for event in self._drafts.as_calls:
-                if isinstance(event, Measure):
+                if isinstance(event, CallStats):
                     self.report(event)
                 else:
                     self.add(self.prose_kind(event) if isinstance(event, str) else event)
@@ -318,12 +318,12 @@ class Output:
             self.add(IncompleteCall(text.read()))
 
 
-def _together(drafts: _Drafts | None, call: Measure) -> Measure:
+def _together(drafts: _Drafts | None, call: CallStats) -> CallStats:
     """Drafts are held together, so it is their sum that a cap has to bound."""
     if drafts is None:
         return call
     earlier = drafts.measure
-    return Measure(
+    return CallStats(
         drafts.as_text.size + call.size,
         max(earlier.depth, call.depth),
         max(earlier.whitespace, call.whitespace),

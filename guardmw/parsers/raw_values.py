@@ -3,12 +3,12 @@
 import math
 from json.encoder import encode_basestring
 
-from guardmw.parsers.events import Measure
+from guardmw.buffer import TextBuffer
+from guardmw.parsers.events import CallStats
 from guardmw.parsers.literals import PythonTranscoder
 from guardmw.parsers.python_text import number_as_json
 from guardmw.parsers.scanner import WHITESPACE, ValueScanner
 from guardmw.parsers.schemas import Types
-from guardmw.spool import Spool
 
 # Other spellings than JSON's are tried all at once when the value closes, so only for a short one.
 _MAX_LOOSE_CHARACTERS = 16_384
@@ -27,9 +27,9 @@ class RawValue:
 
     def __init__(self) -> None:
         self._batch = ""
-        self._text = Spool()
-        self._mended: Spool | None = None  # only if a string in it has a raw control character
-        self._measure = Measure()
+        self._text = TextBuffer()
+        self._mended: TextBuffer | None = None  # only if a string in it has a raw control character
+        self._measure = CallStats()
         self._scanner = ValueScanner(self._measure)
         self._is_json = True
 
@@ -45,7 +45,7 @@ class RawValue:
             json, stop = ("", 0) if scanner.done else scanner.mend(text, 0, scanner.scan(text))
             self._is_json = stop == len(text) or (scanner.done and not text[stop:].strip(WHITESPACE))
             if self._mended is None and len(json) > stop:
-                self._mended = Spool()
+                self._mended = TextBuffer()
                 self._mended.write(self._text.read())
             if self._mended is not None:
                 self._mended.write(json)
@@ -91,7 +91,7 @@ def _read_loosely(word: str, kinds: frozenset[str]) -> tuple[str, int] | None:
         if _kind_of(json) in kinds:
             return json, 0
     if word.startswith(("{", "[", "(")):
-        measure = Measure()
+        measure = CallStats()
         transcoder = PythonTranscoder(measure)
         if (
             transcoder.scan(word) == len(word)

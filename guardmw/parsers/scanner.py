@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from typing import cast
 
-from guardmw.parsers.events import Measure
+from guardmw.parsers.events import CallStats
 
 Run = Callable[[str, int], re.Match[str]]
 
@@ -117,7 +117,7 @@ class ValueScanner:
 
     __slots__ = ("_closers", "_measure", "_measures_depth", "_spaces", "_state", "done", "in_string")
 
-    def __init__(self, measure: Measure, *, measures_depth: bool = True) -> None:
+    def __init__(self, measure: CallStats, *, measures_depth: bool = True) -> None:
         self._measure = measure
         self._measures_depth = measures_depth
         self._closers = bytearray()
@@ -217,7 +217,7 @@ class ObjectScanner:
 
     __slots__ = ("_measure", "_spaces", "_value", "done", "started")
 
-    def __init__(self, measure: Measure) -> None:
+    def __init__(self, measure: CallStats) -> None:
         self._measure = measure
         self._value = ValueScanner(measure)
         self._spaces = 0

@@ -1,7 +1,7 @@
 """The structure that Python's and Gemma's literals share, rewritten as JSON piece by piece."""
 
 from guardmw.parsers.cursor import Mismatch
-from guardmw.parsers.events import Measure
+from guardmw.parsers.events import CallStats
 from guardmw.parsers.scanner import SPACE_RUN, WHITESPACE
 
 # Of a number or a bare key. Python's own limit on digits is 4,300.
@@ -25,7 +25,7 @@ class Transcoder:
     _brackets = "[{"
     _has_sets = False
 
-    def __init__(self, measure: Measure, *, is_arguments: bool, measures_depth: bool = True) -> None:
+    def __init__(self, measure: CallStats, *, is_arguments: bool, measures_depth: bool = True) -> None:
         self._measure = measure
         self._is_arguments = is_arguments  # if so, a leading `(` opens keywords, and `{` never a set
         self._measures_depth = measures_depth

@@ -10,9 +10,9 @@ from guardmw.parsers.events import (
     Arguments,
     CallEnd,
     CallStart,
+    CallStats,
     IncompleteCall,
     MalformedCall,
-    Measure,
     Reasoning,
     Text,
 )
@@ -53,7 +53,7 @@ class Result:
     def unmeasured(self):
         result = Result()
         for event in self.events:
-            if not isinstance(event, Measure):
+            if not isinstance(event, CallStats):
                 result.add(event)
         return result.events
 
@@ -87,7 +87,7 @@ class Result:
                 name = None
             elif isinstance(event, MalformedCall | IncompleteCall):
                 name = None
-            elif not isinstance(event, Measure):
+            elif not isinstance(event, CallStats):
                 assert name is None
         assert name is None
         return calls
@@ -120,7 +120,7 @@ def read_chunks(format, chunks, tools=TOOLS, *, cut=False, **options):
             result.add(event)
     for event in parser.close(cut):
         result.add(event)
-    assert parser.measure == Measure()
+    assert parser.measure == CallStats()
     for _, arguments in result.raw_calls:
         assert arguments.lstrip().startswith("{")
     return result

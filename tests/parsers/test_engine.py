@@ -11,9 +11,9 @@ from guardmw.parsers.events import (
     Arguments,
     CallEnd,
     CallStart,
+    CallStats,
     IncompleteCall,
     MalformedCall,
-    Measure,
     Text,
 )
 from tests.parsers.reading import chunked, parser_for, read
@@ -29,7 +29,7 @@ def test_prose_is_not_held():
     assert parser.feed("") == []
     assert parser.feed("see <tool") == [Text("see ")]
     assert parser.feed("_call> tags") == [Text("<tool_call> tags")]
-    assert parser.measure == Measure()
+    assert parser.measure == CallStats()
 
 
 def test_a_json_answer_is_released_at_its_first_key():
@@ -39,16 +39,16 @@ def test_a_json_answer_is_released_at_its_first_key():
 def test_events_come_as_soon_as_they_are_known():
     parser = parser_for("hermes")
     assert parser.feed('<tool_call>{"name": "tide_at') == []
-    assert parser.measure == Measure()
+    assert parser.measure == CallStats()
     assert parser.feed('"') == [CallStart("tide_at")]
     assert parser.feed(', "arguments": {"port":  "é') == [Arguments('{"port":  "é')]
     assert parser.feed("潮") == [Arguments("潮")]
-    assert parser.measure == Measure(size=60, depth=1, whitespace=2)
+    assert parser.measure == CallStats(size=60, depth=1, whitespace=2)
     assert parser.feed('"}') == [Arguments('"}')]
     assert parser.feed("}") == []  # one more brace would show that it closed too early
     assert parser.feed("\n") == []
     assert parser.feed("</") == [CallEnd()]
-    assert parser.measure == Measure()
+    assert parser.measure == CallStats()
 
 
 def test_a_raw_string_streams_and_other_values_wait():

@@ -9,7 +9,7 @@ from itertools import pairwise
 import pytest
 
 from benchmarks.workloads import WRITERS, near_misses, render, tokens
-from guardmw.parsers.events import CallEnd, IncompleteCall, Measure, Reasoning, Text
+from guardmw.parsers.events import CallEnd, CallStats, IncompleteCall, Reasoning, Text
 from guardmw.parsers.registry import find_format
 from guardmw.parsers.table import FORMATS
 from tests.parsers.reading import CASES, parser_for, read, read_chunks, tools_of
@@ -178,7 +178,7 @@ def test_only_headers_and_terminators_disappear_from_mutated_harmony():
 def test_the_measure_only_grows_within_a_call(format):
     rng = random.Random(format)
     calls, tools = random_calls(rng, format)
-    parser, last = parser_for(format, tools, measured=True), Measure()
+    parser, last = parser_for(format, tools, measured=True), CallStats()
     for character in render(format, calls):
         events = parser.feed(character)
         reported = [measure for measure, event in pairwise(events) if isinstance(event, CallEnd)]
@@ -186,9 +186,9 @@ def test_the_measure_only_grows_within_a_call(format):
         assert now.size >= last.size
         assert now.depth >= last.depth
         assert now.whitespace >= last.whitespace
-        last = Measure() if reported else Measure(now.size, now.depth, now.whitespace)
+        last = CallStats() if reported else CallStats(now.size, now.depth, now.whitespace)
     parser.close()
-    assert parser.measure == Measure()
+    assert parser.measure == CallStats()
 
 
 @every_format

@@ -1,7 +1,15 @@
 import pytest
 
 from benchmarks.workloads import WRITERS, render
-from guardmw.parsers.events import CallEnd, CallStart, IncompleteCall, MalformedCall, Measure, Reasoning, Text
+from guardmw.parsers.events import (
+    CallEnd,
+    CallStart,
+    CallStats,
+    IncompleteCall,
+    MalformedCall,
+    Reasoning,
+    Text,
+)
 from guardmw.parsers.registry import find_format
 from tests.parsers.reading import parser_for, read, read_chunks
 
@@ -64,7 +72,7 @@ def test_a_draft_is_a_call_if_the_reply_stops_with_the_block_open(split):
     result = read("hermes", f"Hm.{BELL}\n{BELL} Done.", starts_in_reasoning=True, split_reasoning=split)
     assert result.calls == RUNG * 2
     assert result.joined(Reasoning if split else Text) == "Hm. Done."
-    assert result.only(Measure) == read("hermes", BELL * 2).only(Measure)
+    assert result.only(CallStats) == read("hermes", BELL * 2).only(CallStats)
 
 
 @pytest.mark.parametrize("thought", [BELL, BELL + "\n", BELL[:-5], BELL + "\n" + BELL[:40]])
@@ -95,7 +103,7 @@ def test_drafts_are_measured_together():
     parser.feed("<think>" + BELL * 3 + BELL[:40])
     assert parser.measure.size == len(BELL) * 3 + 40
     parser.feed(BELL[40:] + "</think>")
-    assert parser.measure == Measure()
+    assert parser.measure == CallStats()
 
 
 def test_a_flood_of_drafts_stays_text():
@@ -147,8 +155,8 @@ def test_what_drafts_measure_by_token_is_reported_before_their_text(thought, cut
         parser.feed(character)
         seen.append((parser.measure.size, parser.measure.depth, parser.measure.whitespace))
     result = read("hermes", thought, starts_in_reasoning=True, cut=cut)
-    reported = [(measure.size, measure.depth, measure.whitespace) for measure in result.only(Measure)]
-    assert isinstance(result.events[0], Measure)
+    reported = [(measure.size, measure.depth, measure.whitespace) for measure in result.only(CallStats)]
+    assert isinstance(result.events[0], CallStats)
     for by_token, whole in zip(zip(*seen, strict=True), zip(*reported, strict=True), strict=True):
         assert 0 < max(by_token) <= max(whole)
 
@@ -162,7 +170,7 @@ def test_what_drafts_measure_by_token_is_reported_before_their_text(thought, cut
 )
 def test_a_call_that_counts_early_is_measured_before_it_starts(format, head, tail, depth, whitespace):
     events = read(format, head + tail).events
-    assert events[:2] == [Measure(len(head), depth, whitespace), CallStart("ring_bell")]
+    assert events[:2] == [CallStats(len(head), depth, whitespace), CallStart("ring_bell")]
 
 
 @either_way

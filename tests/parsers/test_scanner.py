@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from guardmw.parsers.events import Measure
+from guardmw.parsers.events import CallStats
 from guardmw.parsers.scanner import InvalidJSON, ObjectScanner
 
 VALUES = st.recursive(
@@ -15,7 +15,7 @@ VALUES = st.recursive(
 
 
 def scan(chunks):
-    measure = Measure()
+    measure = CallStats()
     scanner = ObjectScanner(measure)
     try:
         text = "".join(map(scanner.feed, chunks))
@@ -86,11 +86,11 @@ def test_escapes_control_characters_only_in_strings():
     ],
 )
 def test_measures(text, depth, whitespace):
-    assert scan([text]) == scan(text) == (text, True, Measure(0, depth, whitespace))
+    assert scan([text]) == scan(text) == (text, True, CallStats(0, depth, whitespace))
 
 
 def test_whitespace_does_not_start_the_object():
-    scanner = ObjectScanner(Measure())
+    scanner = ObjectScanner(CallStats())
     scanner.feed(" \n")
     assert not scanner.started
     scanner.feed("{")
@@ -99,4 +99,4 @@ def test_whitespace_does_not_start_the_object():
 
 
 def test_depth_needs_no_recursion():
-    assert scan(['{"a":' + "[" * 50_000 + "]" * 50_000 + "}"])[1:] == (True, Measure(0, 50_001, 0))
+    assert scan(['{"a":' + "[" * 50_000 + "]" * 50_000 + "}"])[1:] == (True, CallStats(0, 50_001, 0))

@@ -6,7 +6,7 @@ import pytest
 
 import fuzz
 from guardmw import Settings
-from guardmw.parsers.events import Measure
+from guardmw.parsers.events import CallStats
 from guardmw.parsers.scanner import ObjectScanner
 from guardmw.testing import Call
 from tests.reliability.floods import typed
@@ -24,7 +24,7 @@ def test_a_target_passes_its_seeds(name):
 
 
 def test_a_run_of_whitespace_goes_on_from_a_fragment_that_was_mended():
-    scanner = ObjectScanner(measure := Measure())
+    scanner = ObjectScanner(measure := CallStats())
     assert scanner.feed('{"a":"\n"  ') + scanner.feed(" }") == '{"a":"\\n"   }'
     assert measure.whitespace == 3
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from guardmw.buffer import TextBuffer
 from guardmw.cli.replay.result import CallLog, ReleasedCall
 from guardmw.dialects.codec import Codec, Note
 from guardmw.parts import Call, Failure, Finish, Output, Part, Release, Terminator, Usage
-from guardmw.spool import Spool
 from guardmw.sse import Frame
 
 
@@ -19,7 +19,7 @@ class Tap(Codec):
         self.finished = self.cut = self.failed = False  # by the server's own word
         self._codec = codec
         self._calls = calls
-        self._arguments: dict[Call, Spool] = {}
+        self._arguments: dict[Call, TextBuffer] = {}
 
     def read(self, frame: Frame) -> list[Part] | None:
         parts = self._codec.read(frame)
@@ -51,7 +51,7 @@ class Tap(Codec):
         for output in outputs:
             if isinstance(output, Release):
                 call = output.call
-                self._arguments.setdefault(call, Spool()).write(output.arguments)
+                self._arguments.setdefault(call, TextBuffer()).write(output.arguments)
                 if output.last:
                     self._calls.append(ReleasedCall(call.choice, call.name, self._arguments.pop(call).read()))
         return written

@@ -1,5 +1,6 @@
 """Writes the output items of a Responses reply."""
 
+from guardmw.buffer import TextBuffer, utf8_size
 from guardmw.dialects.blocks.reader import JSON, Event, Reader, as_index
 from guardmw.dialects.blocks.writer import Writer
 from guardmw.dialects.codec import new_id
@@ -17,7 +18,6 @@ from guardmw.dialects.responses.items import (
 from guardmw.dialects.responses.reader import THOUGHT_DELTAS
 from guardmw.dialects.responses.shown import ShownItem, ShownPart
 from guardmw.parts import RECORD_BYTES, Call, Output, Release, Request, Thought
-from guardmw.spool import Spool, utf8_size
 
 
 def _own_part(item: JSON, part: JSON) -> Source:
@@ -141,7 +141,7 @@ class ItemWriter(Writer):
             self.emit(f"{stem}.delta", **item.address, delta=release.arguments)
         if release.last:
             item.body = {**item.body, key: item.arguments.read()}
-            item.arguments = Spool()
+            item.arguments = TextBuffer()
             name = {"name": item.body["name"]} if source.type == "function_call" else {}
             self.emit(f"{stem}.done", **item.address, **name, **{key: item.body[key]})
             self.close_item(item)

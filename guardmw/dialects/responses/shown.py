@@ -2,17 +2,17 @@
 
 from dataclasses import dataclass, field
 
+from guardmw.buffer import TextBuffer
 from guardmw.dialects.blocks.reader import JSON
 from guardmw.dialects.jsonio import as_text
 from guardmw.dialects.responses.items import CONTENTS, Source
-from guardmw.spool import Spool
 
 
 @dataclass(eq=False, slots=True)
 class ShownPart:
     body: JSON
     address: JSON  # the members that point an event at it
-    text: Spool = field(default_factory=Spool)
+    text: TextBuffer = field(default_factory=TextBuffer)
     open: bool = True
     text_done: bool = False
 
@@ -42,7 +42,7 @@ class ShownItem:
     index: int
     body: JSON
     parts: dict[object, ShownPart] = field(default_factory=dict)  # by whatever they stand for
-    arguments: Spool = field(default_factory=Spool)
+    arguments: TextBuffer = field(default_factory=TextBuffer)
     open: bool = True
     closed_by_app: bool = False
 

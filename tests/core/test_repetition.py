@@ -10,7 +10,7 @@ import pytest
 
 from guardmw.guard.repetition import RepetitionDetector
 
-CAPTURES = Path(__file__).parent / "data" / "captures"
+CAPTURES = Path(__file__).parents[1] / "data" / "captures"
 
 
 def longest_run(text, max_period=1024):

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from guardmw import Reason, Settings
 
-PAGE = Path(__file__).parent.parent / "docs" / "settings.md"
+PAGE = Path(__file__).parents[2] / "docs" / "settings.md"
 TABLES = re.compile(
-    r"(?<=<!-- tables: python -m tests.test_settings_page -->\n).*(?=<!-- end -->)", re.DOTALL
+    r"(?<=<!-- tables: python -m tests.settings.test_settings_page -->\n).*(?=<!-- end -->)", re.DOTALL
 )
 
 # Each table begins at this field.
@@ -67,7 +67,7 @@ def tables():
 
 
 def test_the_tables_follow_the_dataclass():
-    advice = "docs/settings.md is out of date: run python -m tests.test_settings_page"
+    advice = "docs/settings.md is out of date: run python -m tests.settings.test_settings_page"
     assert TABLES.search(PAGE.read_text("utf-8"))[0] == tables(), advice
 
 

@@ -48,7 +48,7 @@ def test_every_setting_is_shown_with_its_source(command):
     [
         {},
         {
-            "format": "Qwen*=qwen25, *llama*=off, tests.test_replay:Shouting",
+            "format": "Qwen*=qwen25, *llama*=off, tests.cli.test_replay:Shouting",
             "routes": "/api/ask=chat,/inbox/messages=OFF",
             "max_tool_call_bytes": "write_*=8.2 MB, big=off",
             "shadow": "depth, schema",

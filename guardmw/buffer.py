@@ -8,7 +8,7 @@ def utf8_size(text: str) -> int:
     return len(text) if text.isascii() else len(text.encode("utf-8", "surrogatepass"))
 
 
-class Spool:
+class TextBuffer:
     __slots__ = ("_blocks", "_tail", "size")
 
     def __init__(self) -> None:

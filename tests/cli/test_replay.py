@@ -21,7 +21,7 @@ from guardmw.cli import main
 from guardmw.cli.replay import saved, terminal
 from guardmw.testing import Call, Drop, OutOfTokens, ScriptedModel
 
-CAPTURES = Path(__file__).parent / "data" / "captures"
+CAPTURES = Path(__file__).parents[1] / "data" / "captures"
 PATHS = {"chat": "/chat/completions", "responses": "/responses", "messages": "/messages"}
 WEATHER = [("get_weather", {"city": "Zürich"})]
 TOOLS = [{"name": "write", "input_schema": {"type": "object", "properties": {"n": {"type": "integer"}}}}]

@@ -29,7 +29,7 @@ from guardmw.testing import (
 )
 from tests.servers import serve, wait_until
 
-CAPTURES = sorted((Path(__file__).parent / "data" / "captures").glob("*.sse"))
+CAPTURES = sorted((Path(__file__).parents[1] / "data" / "captures").glob("*.sse"))
 PATHS = ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"]
 ASK = {"model": "m", "messages": [{"role": "user", "content": "Hi"}]}
 SCRIPT = (

@@ -11,7 +11,7 @@ from guardmw.testing import Arguments, Call, Crash, Drop, OutOfTokens, RunAway, 
 from tests.harness import DATA, DONE, chat_request, chunk, guard, hermes, piece, sending, tool
 from tests.tokenizers import count_at_once, real_tokenizer
 
-JSON_SUITE = Path(__file__).parents[2] / "shared" / "json-suite" / "parsing.jsonl"
+JSON_SUITE = Path(__file__).parents[3] / "shared" / "json-suite" / "parsing.jsonl"
 
 
 class Raw:
