@@ -38,12 +38,12 @@ def depth_of(value):
 
 
 def scanned(pieces):
-    scanner = ObjectScanner(measure := CallStats())
+    scanner = ObjectScanner(stats := CallStats())
     try:
         text = "".join(map(scanner.feed, pieces))
     except InvalidJSON:
         return None
-    return (text, measure) if scanner.done else None
+    return (text, stats) if scanner.done else None
 
 
 def check(data):

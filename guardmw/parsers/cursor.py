@@ -13,16 +13,16 @@ from functools import cache
 from typing import TypeAlias, TypeVar
 
 from guardmw.buffer import TextBuffer
-from guardmw.parsers.events import CallStats, Event
+from guardmw.parsers.events import CallStats, ParserEvent
 from guardmw.parsers.scanner import SPACE_RUN, WHITESPACE, Run
 
 # How far past an opener text may go without counting as a call, and the longest gap between calls.
-TRIAL_CHARACTERS = 4096
+LOOKAHEAD_CHARACTERS = 4096
 # APIs allow names of 64 or 128 characters.
 MAX_NAME_CHARACTERS = 256
 
 _T = TypeVar("_T")
-Shortcut: TypeAlias = Callable[[str], list[Event] | None]
+Shortcut: TypeAlias = Callable[[str], list[ParserEvent] | None]
 Reading: TypeAlias = Generator[Shortcut | None, None, _T]
 
 
@@ -59,89 +59,89 @@ def markers(*texts: str) -> Markers:
     return Markers(tuple(filter(None, texts)))
 
 
-class Tape:
+class RawText:
     """What has been read since an opener, in case it has to go out verbatim."""
 
-    __slots__ = ("measure", "text")
+    __slots__ = ("stats", "text")
 
     def __init__(self) -> None:
         self.text = TextBuffer()
-        self.measure = CallStats()
+        self.stats = CallStats()
 
     def write(self, text: str) -> None:
         self.text.write(text)
-        self.measure.size = self.text.size
+        self.stats.size = self.text.size
 
 
 class Cursor:
     __slots__ = (
-        "_fence",
-        "_fenced_off",
+        "_hidden",
         "_recorded",
         "_recording",
+        "_stops",
         "at",
         "cut",
-        "tape",
+        "lookahead_left",
+        "raw",
         "text",
-        "trial_left",
     )
 
     def __init__(self) -> None:
         self.text = ""
         self.at = 0
         self.cut = False  # set before `Ended` is thrown
-        self.trial_left: int | None = None  # characters that may still be added
-        self.tape = Tape()
+        self.lookahead_left: int | None = None  # characters that may still be added
+        self.raw = RawText()
         self._recording = False
         self._recorded = 0
-        self._fence: Markers | None = None
-        self._fenced_off = ""  # what has come, from a marker of the fence or the start of one
+        self._stops: Markers | None = None
+        self._hidden = ""  # what has come, from a marker of the fence or the start of one
 
     def extend(self, text: str) -> None:
         unread = self.text[self.at :]
-        self.text = unread + self._fenced_off + text
+        self.text = unread + self._hidden + text
         self.at = self._recorded = 0
-        if self.trial_left is not None:
-            self.trial_left -= len(text)
-        if self._fence is not None:
-            self.fence(self._fence, len(unread))
+        if self.lookahead_left is not None:
+            self.lookahead_left -= len(text)
+        if self._stops is not None:
+            self.stop_at(self._stops, len(unread))
 
-    def fence(self, among: Markers, start: int) -> None:
+    def stop_at(self, among: Markers, start: int) -> None:
         """Hide the text from the first of these markers after `start`, so that no reader can pass it."""
         found = among.search(self.text, start)
         stop = found.start() if found else len(self.text)
-        self._fence, self.text, self._fenced_off = among, self.text[:stop], self.text[stop:]
+        self._stops, self.text, self._hidden = among, self.text[:stop], self.text[stop:]
 
-    def lift_fence(self) -> bool:
+    def clear_stop(self) -> bool:
         """Say whether that shows more text."""
-        hidden, self._fence, self._fenced_off = self._fenced_off, None, ""
+        hidden, self._stops, self._hidden = self._hidden, None, ""
         self.text += hidden
         return bool(hidden)
 
     @property
-    def is_at_fence(self) -> bool:
+    def is_at_stop(self) -> bool:
         """Whether a whole marker is hidden, so that a reader would wait for ever."""
-        return bool(self._fence and self._fenced_off and self._fenced_off not in self._fence.unfinished)
+        return bool(self._stops and self._hidden and self._hidden not in self._stops.unfinished)
 
     @property
     def unread(self) -> str:
         return self.text[self.at :]
 
-    def start_trial(self) -> None:
-        self.tape = Tape()
+    def start_lookahead(self) -> None:
+        self.raw = RawText()
         self._recording, self._recorded = True, self.at
-        self.trial_left = TRIAL_CHARACTERS - (len(self.text) - self.at + len(self._fenced_off))
+        self.lookahead_left = LOOKAHEAD_CHARACTERS - (len(self.text) - self.at + len(self._hidden))
 
     def record(self) -> None:
         """Bring the tape up to date. Due before `extend`."""
         if self._recording and self.at > self._recorded:
-            self.tape.write(self.text[self._recorded : self.at])
+            self.raw.write(self.text[self._recorded : self.at])
             self._recorded = self.at
 
     def stop_recording(self) -> TextBuffer:
         self.record()
-        text, self.tape = self.tape.text, Tape()
-        self._recording, self.trial_left = False, None
+        text, self.raw = self.raw.text, RawText()
+        self._recording, self.lookahead_left = False, None
         return text
 
     def marker_at(self, at: int, among: Markers) -> str | None:
@@ -179,7 +179,7 @@ class Cursor:
                     return self.text[self.at]
                 start, self.at = self.at, SPACE_RUN(self.text, self.at).end()
                 run += self.at - start
-                self.tape.measure.whitespace = max(self.tape.measure.whitespace, run)
+                self.raw.stats.whitespace = max(self.raw.stats.whitespace, run)
             else:
                 yield None
 

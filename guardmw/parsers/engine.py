@@ -5,14 +5,14 @@ from contextlib import suppress
 from typing import Any
 
 from guardmw.buffer import utf8_size
-from guardmw.parsers.cursor import TRIAL_CHARACTERS, Cursor, Ended, Mismatch, Shortcut
-from guardmw.parsers.events import CallStats, Event, Text
-from guardmw.parsers.loop import Reply
-from guardmw.parsers.output import Output
+from guardmw.parsers.cursor import LOOKAHEAD_CHARACTERS, Cursor, Ended, Mismatch, Shortcut
+from guardmw.parsers.emitter import Emitter
+from guardmw.parsers.events import CallStats, ParserEvent, Text
+from guardmw.parsers.grammar import ReplyGrammar
 from guardmw.parsers.rows import Format
 
 # Short enough that a trial which begins in a slice cannot run out in it.
-_SLICE_CHARACTERS = TRIAL_CHARACTERS // 2
+_SLICE_CHARACTERS = LOOKAHEAD_CHARACTERS // 2
 # Tokens go on the tape this many at a time, which is several times cheaper.
 _BATCH_TOKENS = 64
 
@@ -33,7 +33,7 @@ class FormatParser:
     call that counted earlier, and before drafts go out as text.
     """
 
-    __slots__ = ("_closed", "_cursor", "_output", "_reader", "_shortcut", "_untaped", "measure")
+    __slots__ = ("_closed", "_cursor", "_emitter", "_reader", "_shortcut", "_unrecorded", "stats")
 
     def __init__(
         self,
@@ -48,70 +48,70 @@ class FormatParser:
         if format is None:
             format = _ONLY_REASONING if split_reasoning else _ONLY_PROSE
         self._cursor = Cursor()
-        self._output = Output(self._cursor, tools, split=split_reasoning, measured=measured)
-        reply = Reply(format, self._cursor, self._output, calls=calls)
-        self._reader = reply.read(starts_in_reasoning=starts_in_reasoning)
+        self._emitter = Emitter(self._cursor, tools, split=split_reasoning, measured=measured)
+        grammar = ReplyGrammar(format, self._cursor, self._emitter, calls=calls)
+        self._reader = grammar.read(starts_in_reasoning=starts_in_reasoning)
         self._shortcut: Shortcut = next(self._reader) or _no_shortcut
-        self._untaped: list[str] | None = None  # in a call, the last tokens that took the shortcut
+        self._unrecorded: list[str] | None = None  # in a call, the last tokens that took the shortcut
         self._closed = False
-        self.measure: CallStats = self._output.measure  # of the current call; zero if there is none
+        self.stats: CallStats = self._emitter.stats  # of the current call; zero if there is none
 
-    def feed(self, text: str, /) -> list[Event]:
+    def feed(self, text: str, /) -> list[ParserEvent]:
         size = len(text)
         if not 0 < size <= _SLICE_CHARACTERS or (events := self._shortcut(text)) is None:
             return self._read(text) if text else []
-        untaped = self._untaped
-        if untaped is not None:
-            self.measure.size += size if text.isascii() else utf8_size(text)
-            untaped.append(text)
-            if len(untaped) == _BATCH_TOKENS:
-                self._tape_tokens()
+        unrecorded = self._unrecorded
+        if unrecorded is not None:
+            self.stats.size += size if text.isascii() else utf8_size(text)
+            unrecorded.append(text)
+            if len(unrecorded) == _BATCH_TOKENS:
+                self._record_tokens()
         return events
 
     @property
     def find_marker(self) -> Callable[[str], object] | None:
         """A search, while in plain prose. A token in which it finds nothing is text and need not be fed."""
-        shortcut, markers = self._output.in_prose or (None, None)
+        shortcut, markers = self._emitter.in_prose or (None, None)
         return markers.search if markers and self._shortcut is shortcut else None
 
-    def _tape_tokens(self) -> None:
-        if self._untaped:
-            self._cursor.tape.write("".join(self._untaped))
-            self._untaped.clear()
+    def _record_tokens(self) -> None:
+        if self._unrecorded:
+            self._cursor.raw.write("".join(self._unrecorded))
+            self._unrecorded.clear()
 
-    def _read(self, text: str) -> list[Event]:
+    def _read(self, text: str) -> list[ParserEvent]:
         if self._closed:
             return [Text(text)]
-        self._tape_tokens()
-        cursor, output = self._cursor, self._output
+        self._record_tokens()
+        cursor, emitter = self._cursor, self._emitter
         start, shortcut = 0, None
         while start < len(text):
-            end = start + min(_SLICE_CHARACTERS, cursor.trial_left or _SLICE_CHARACTERS)
+            end = start + min(_SLICE_CHARACTERS, cursor.lookahead_left or _SLICE_CHARACTERS)
             cursor.extend(text[start:end])
             shortcut = next(self._reader)
-            while cursor.is_at_fence:
+            while cursor.is_at_stop:
                 shortcut = self._reader.throw(Mismatch("the think block closed"))
-            if cursor.trial_left == 0:
+            if cursor.lookahead_left == 0:
                 shortcut = self._reader.throw(Mismatch("no name came"))
             cursor.record()
             start = end
-        is_clear = cursor.at == len(cursor.text) and output.holds_nothing
+        is_clear = cursor.at == len(cursor.text) and emitter.holds_nothing
         self._shortcut = shortcut if shortcut and is_clear else _no_shortcut
-        self._untaped = [] if output.in_call else None
-        self.measure = output.measure
-        return output.take_events()
+        self._unrecorded = [] if emitter.in_call else None
+        self.stats = emitter.stats
+        return emitter.take_events()
 
-    def close(self, cut: bool = False) -> list[Event]:
+    def close(self, cut: bool = False) -> list[ParserEvent]:
         """End the reply. `cut` says that it did not stop normally, so that nothing missing is forgiven."""
         if self._closed:
             return []
         self._closed, self._shortcut, self._cursor.cut = True, _no_shortcut, cut
-        self._tape_tokens()
-        while self._cursor.lift_fence():
+        self._record_tokens()
+        while self._cursor.clear_stop():
             next(self._reader)
         with suppress(Ended):
             while True:
                 self._reader.throw(Ended())
-        self._output.finish()
-        self.measure = self._output.measure
-        return self._output.take_events()
+        self._emitter.finish()
+        self.stats = self._emitter.stats
+        return self._emitter.take_events()

@@ -46,15 +46,15 @@ class IncompleteCall(Struct, frozen=True, gc=False):
     text: str
 
 
-Event = Text | Reasoning | CallStart | Arguments | CallEnd | IncompleteCall
+ParserEvent = Text | Reasoning | CallStart | Arguments | CallEnd | IncompleteCall
 
 
 class Parser(Protocol):
     """Turns the text of one choice into events."""
 
-    def feed(self, text: str, /) -> list[Event]: ...
+    def feed(self, text: str, /) -> list[ParserEvent]: ...
 
-    def close(self) -> list[Event]: ...
+    def close(self) -> list[ParserEvent]: ...
 
 
 class CallStats(Struct, gc=False):

@@ -2,12 +2,12 @@
 
 from typing import NoReturn
 
+from guardmw.parsers.bodies.json import read_json_arguments
 from guardmw.parsers.cursor import Cursor, Mismatch, Reading, markers
+from guardmw.parsers.emitter import CallCandidate, Emitter
 from guardmw.parsers.events import Reasoning, Text
-from guardmw.parsers.json_bodies import read_json_arguments
 from guardmw.parsers.names import NAME_RUN
-from guardmw.parsers.output import Call, Output
-from guardmw.parsers.overrun import Syntax, overrun
+from guardmw.parsers.overrun import Punctuation, overrun
 
 _START, _CHANNEL, _CONSTRAIN, _MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
 _RECIPIENT, _FUNCTIONS = "to=", "functions."
@@ -22,10 +22,10 @@ _BODY_ENDS = markers(_START, _CHANNEL, *_ENDS)
 _TERMINATORS = markers(*_ENDS)
 
 
-def read_messages(cursor: Cursor, output: Output, *, calls: bool) -> Reading[NoReturn]:
+def read_messages(cursor: Cursor, emitter: Emitter, *, calls: bool) -> Reading[NoReturn]:
     while True:
-        call = output.begin_call()
-        output.prose_kind = Text
+        call = emitter.begin_call()
+        emitter.prose_kind = Text
         try:
             yield from cursor.skip_space()
             first = yield from cursor.peek(_HEADER_STARTS)
@@ -33,30 +33,32 @@ def read_messages(cursor: Cursor, output: Output, *, calls: bool) -> Reading[NoR
                 raise Mismatch("expected a header")
             if first in _ENDS:
                 cursor.at += len(first)
-                output.drop_call()
+                emitter.drop_call()
                 continue
             channel, recipient = yield from _read_header(cursor, call if calls else None)
             if call.opening is not None:
                 yield from read_json_arguments(cursor, call, _TERMINATORS)
-                yield from overrun(Syntax(), in_list=False, closer_is_due=True).refuse(cursor, _TERMINATORS)
+                yield from overrun(Punctuation(), in_list=False, closer_is_due=True).refuse(
+                    cursor, _TERMINATORS
+                )
                 call.end()
                 continue
-            output.prose_kind = Reasoning if channel == "analysis" else Text
+            emitter.prose_kind = Reasoning if channel == "analysis" else Text
             if recipient in ("", "assistant", "user"):
-                output.drop_call()
+                emitter.drop_call()
             else:
                 raise Mismatch("the recipient is not one of the client's tools")
         except Mismatch as mismatch:
-            output.fail_call(str(mismatch))
-            if call.counts:
+            emitter.fail_call(str(mismatch))
+            if call.is_committed:
                 # Unless the model starts again right here, a header in the rest of the call is data.
-                yield from output.read_space()
+                yield from emitter.read_space()
                 if not (yield from cursor.peek(_BODY_ENDS)):
-                    yield from output.read_prose(_TERMINATORS)
-        yield from output.read_prose(_BODY_ENDS)
+                    yield from emitter.read_prose(_TERMINATORS)
+        yield from emitter.read_prose(_BODY_ENDS)
 
 
-def _read_header(cursor: Cursor, call: Call | None) -> Reading[tuple[str, str]]:
+def _read_header(cursor: Cursor, call: CallCandidate | None) -> Reading[tuple[str, str]]:
     """Pass a header and return its channel and recipient. If that is a client's tool, start the call."""
     channel = recipient = previous = ""
     for _ in range(_MAX_HEADER_PARTS):

@@ -21,7 +21,7 @@ _QUOTED_KEYS = [(quote, rf"[^{quote}\n]{{0,{MAX_NAME_CHARACTERS}}}+", quote, _SP
 _VALUE_STARTS = [(r'[-0-9"\[{]',), *map(tuple, ("true", "false", "null"))]
 
 
-class Syntax(NamedTuple):
+class Punctuation(NamedTuple):
     """How a body writes its arguments. A quoted key counts in every syntax."""
 
     closing_brackets: str = "}]"
@@ -30,15 +30,15 @@ class Syntax(NamedTuple):
 
 
 class Overrun:
-    def __init__(self, syntax: Syntax, *, in_list: bool, closer_is_due: bool) -> None:
+    def __init__(self, punctuation: Punctuation, *, in_list: bool, closer_is_due: bool) -> None:
         self._in_list = in_list
-        brackets = syntax.closing_brackets.replace("]", "") if in_list else syntax.closing_brackets
+        brackets = punctuation.closing_brackets.replace("]", "") if in_list else punctuation.closing_brackets
         surplus = (f"[{re.escape(brackets)}]",)
         after_comma: list[Steps] = [surplus, *_QUOTED_KEYS]
-        if syntax.assignment:
-            after_comma.append((_WORD, _SPACE, syntax.assignment))
-        if syntax.delimiter:
-            after_comma.append(tuple(map(re.escape, syntax.delimiter)))
+        if punctuation.assignment:
+            after_comma.append((_WORD, _SPACE, punctuation.assignment))
+        if punctuation.delimiter:
+            after_comma.append(tuple(map(re.escape, punctuation.delimiter)))
         if closer_is_due and not in_list:
             after_comma.append((r"\{",))
         signs: list[Steps] = [surplus, *((",", _SPACE, *steps) for steps in after_comma)]

@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import TypeAlias
 
 from guardmw.parsers.cursor import Cursor, Markers, Reading, markers
+from guardmw.parsers.emitter import CallCandidate
 from guardmw.parsers.names import IdRule
-from guardmw.parsers.output import Call
-from guardmw.parsers.overrun import Overrun, Syntax, overrun
+from guardmw.parsers.overrun import Overrun, Punctuation, overrun
 
 # The longest built-in marker, a pair of PLaMo's tokens, has under 70 characters.
 _MAX_MARKER_CHARACTERS = 100
@@ -31,7 +31,7 @@ def check_markers(**fields: object) -> None:
             raise ValueError(f"{field} must not begin with whitespace, which is allowed before any marker")
 
 
-class Body:
+class CallSyntax:
     """Reads the name and the arguments of one call."""
 
     # What the body begins with. Empty if it begins with a name.
@@ -39,9 +39,9 @@ class Body:
     # Whether bodies may follow one another, in a list or not, with no marker of their own.
     chains = False
     # What more of its arguments would look like.
-    syntax = Syntax()
+    punctuation = Punctuation()
 
-    def read(self, cursor: Cursor, call: Call, closers: Markers) -> Reading[None]:
+    def read(self, cursor: Cursor, call: CallCandidate, closers: Markers) -> Reading[None]:
         """Return as soon as the call is whole, leaving any closer unread. Raises `Mismatch`."""
         raise NotImplementedError
 
@@ -53,7 +53,7 @@ class Form:
     Each marker is a string or a tuple of spellings, and whitespace may surround it. Closers may be missing.
     """
 
-    body: Body
+    body: CallSyntax
     opener: Spellings = ()
     closer: Spellings = ()
     _: KW_ONLY
@@ -70,7 +70,7 @@ class Form:
     ids: IdRule = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.body, Body):
+        if not isinstance(self.body, CallSyntax):
             raise ValueError("body must be a JsonEnvelope, NameThenJson, TaggedValues or LiteralCall")
         check_markers(
             opener=self.opener, closer=self.closer, call_opener=self.call_opener, call_closer=self.call_closer
@@ -102,7 +102,7 @@ class Form:
         return tuple(closer for closer in closers if closer.strip("`")) or closers
 
     def overrun(self, in_list: bool) -> Overrun:
-        return overrun(self.body.syntax, in_list=in_list, closer_is_due=bool(self.sure_closers))
+        return overrun(self.body.punctuation, in_list=in_list, closer_is_due=bool(self.sure_closers))
 
     @property
     def lists(self) -> bool:

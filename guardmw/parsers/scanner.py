@@ -115,10 +115,10 @@ class InvalidJSON(ValueError):
 class ValueScanner:
     """Follows one JSON value, and stops where it ends or goes wrong."""
 
-    __slots__ = ("_closers", "_measure", "_measures_depth", "_spaces", "_state", "done", "in_string")
+    __slots__ = ("_closers", "_measures_depth", "_spaces", "_state", "_stats", "done", "in_string")
 
-    def __init__(self, measure: CallStats, *, measures_depth: bool = True) -> None:
-        self._measure = measure
+    def __init__(self, stats: CallStats, *, measures_depth: bool = True) -> None:
+        self._stats = stats
         self._measures_depth = measures_depth
         self._closers = bytearray()
         self._state = _VALUE
@@ -150,11 +150,11 @@ class ValueScanner:
                 if end - at > _SHORT_STRING:
                     at = _STRING_RUN(text, at).end() - 1
             elif move == _OPEN:
-                measure = self._measure
-                if len(closers) >= measure.depth and self._measures_depth:
-                    measure.depth = len(closers) + 1
+                stats = self._stats
+                if len(closers) >= stats.depth and self._measures_depth:
+                    stats.depth = len(closers) + 1
                 if end - at > _LONG_FRAGMENT and (
-                    row := (_SPACED_ROW if measure.whitespace else _COMPACT_ROW).match(text, at)
+                    row := (_SPACED_ROW if stats.whitespace else _COMPACT_ROW).match(text, at)
                 ):
                     state, at = _AFTER_VALUE, row.end() - 1
                 elif character == "{":
@@ -171,8 +171,8 @@ class ValueScanner:
                 if at + 1 < end and text[at + 1] in WHITESPACE:
                     spaces = SPACE_RUN(text, at).end() - at
                 run = spaces + spaces_before if at == start else spaces
-                if run > self._measure.whitespace:
-                    self._measure.whitespace = run
+                if run > self._stats.whitespace:
+                    self._stats.whitespace = run
                 at += spaces - 1
                 if at + 1 == end:
                     self._spaces = run
@@ -215,11 +215,11 @@ class ValueScanner:
 class ObjectScanner:
     """Validates one JSON object that arrives in fragments, and measures its depth and whitespace."""
 
-    __slots__ = ("_measure", "_spaces", "_value", "done", "started")
+    __slots__ = ("_spaces", "_stats", "_value", "done", "started")
 
-    def __init__(self, measure: CallStats) -> None:
-        self._measure = measure
-        self._value = ValueScanner(measure)
+    def __init__(self, stats: CallStats) -> None:
+        self._stats = stats
+        self._value = ValueScanner(stats)
         self._spaces = 0
         self.started = False
         self.done = False
@@ -254,5 +254,5 @@ class ObjectScanner:
     def _skip_space(self, fragment: str) -> int:
         spaces = len(fragment) - len(fragment.lstrip(WHITESPACE))
         self._spaces += spaces
-        self._measure.whitespace = max(self._measure.whitespace, self._spaces)
+        self._stats.whitespace = max(self._stats.whitespace, self._spaces)
         return spaces

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from guardmw.parsers.json_bodies import JsonEnvelope, NameThenJson
-from guardmw.parsers.literal_body import LiteralCall
+from guardmw.parsers.bodies.json import JsonEnvelope, NameThenJson
+from guardmw.parsers.bodies.literal import LiteralCall
+from guardmw.parsers.bodies.tagged import TaggedValues
 from guardmw.parsers.rows import ChannelFormat, Form, Format
-from guardmw.parsers.tagged_body import TaggedValues
 
 _THINK = ("<think>", "</think>")
 _MISTRAL_THINK = ("[THINK]", "[/THINK]")

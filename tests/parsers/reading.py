@@ -58,10 +58,10 @@ class Result:
         return result.events
 
     @property
-    def measures(self):
+    def call_stats(self):
         """The last one of each call."""
         ends = CallEnd | MalformedCall | IncompleteCall
-        return [measure for measure, event in pairwise(self.events) if isinstance(event, ends)]
+        return [stats for stats, event in pairwise(self.events) if isinstance(event, ends)]
 
     @property
     def content(self):
@@ -120,7 +120,7 @@ def read_chunks(format, chunks, tools=TOOLS, *, cut=False, **options):
             result.add(event)
     for event in parser.close(cut):
         result.add(event)
-    assert parser.measure == CallStats()
+    assert parser.stats == CallStats()
     for _, arguments in result.raw_calls:
         assert arguments.lstrip().startswith("{")
     return result

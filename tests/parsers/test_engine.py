@@ -29,7 +29,7 @@ def test_prose_is_not_held():
     assert parser.feed("") == []
     assert parser.feed("see <tool") == [Text("see ")]
     assert parser.feed("_call> tags") == [Text("<tool_call> tags")]
-    assert parser.measure == CallStats()
+    assert parser.stats == CallStats()
 
 
 def test_a_json_answer_is_released_at_its_first_key():
@@ -39,16 +39,16 @@ def test_a_json_answer_is_released_at_its_first_key():
 def test_events_come_as_soon_as_they_are_known():
     parser = parser_for("hermes")
     assert parser.feed('<tool_call>{"name": "tide_at') == []
-    assert parser.measure == CallStats()
+    assert parser.stats == CallStats()
     assert parser.feed('"') == [CallStart("tide_at")]
     assert parser.feed(', "arguments": {"port":  "é') == [Arguments('{"port":  "é')]
     assert parser.feed("潮") == [Arguments("潮")]
-    assert parser.measure == CallStats(size=60, depth=1, whitespace=2)
+    assert parser.stats == CallStats(size=60, depth=1, whitespace=2)
     assert parser.feed('"}') == [Arguments('"}')]
     assert parser.feed("}") == []  # one more brace would show that it closed too early
     assert parser.feed("\n") == []
     assert parser.feed("</") == [CallEnd()]
-    assert parser.measure == CallStats()
+    assert parser.stats == CallStats()
 
 
 def test_a_raw_string_streams_and_other_values_wait():
@@ -56,9 +56,9 @@ def test_a_raw_string_streams_and_other_values_wait():
     parser.feed("<function=tide_at>\n<parameter=port>\nV")
     assert parser.feed('"k\n') == [Arguments('\\"k')]
     assert parser.feed("</parameter>\n<parameter=days>\n1") == [Arguments('"')]
-    size = parser.measure.size
+    size = parser.stats.size
     assert parser.feed("2") == []
-    assert parser.measure.size == size + 1
+    assert parser.stats.size == size + 1
 
 
 def test_a_malformed_call_is_released_verbatim_and_earlier_calls_stay():
@@ -174,7 +174,7 @@ def test_what_is_not_measured_is_not_held_for_long(format, opening, filler):
     ],
 )
 def test_whitespace_in_a_call_is_measured(format, opening):
-    assert read(format, opening + " \n" * 3000).measures[0].whitespace == 6000
+    assert read(format, opening + " \n" * 3000).call_stats[0].whitespace == 6000
 
 
 @pytest.mark.parametrize("format", ["hermes", "pythonic", "gemma4", "qwen3_coder"])
@@ -184,8 +184,8 @@ def test_extreme_values(format):
     tools = {"a": {"properties": {"deep": {"type": "array"}, "long": {"type": "integer"}}}}
     result = read(format, text, tools)
     assert "7" * 5000 + "," in result.raw_calls[0][1]
-    assert result.measures[0].depth == 5002
-    assert result.measures[0].whitespace <= 1
+    assert result.call_stats[0].depth == 5002
+    assert result.call_stats[0].whitespace <= 1
 
 
 def test_quoted_arguments_keep_surrogate_pairs_together():
@@ -200,7 +200,7 @@ def test_continued_lines_in_a_first_key_take_no_memory():
     tracemalloc.start()
     try:
         parser.feed("\\\n" * 10_000)
-        assert tracemalloc.get_traced_memory()[0] < 2 * parser.measure.size
+        assert tracemalloc.get_traced_memory()[0] < 2 * parser.stats.size
     finally:
         tracemalloc.stop()
 
@@ -249,7 +249,7 @@ def test_a_call_is_held_once_and_freed_without_the_collector(format):
         parser = parser_for(format, {workloads.TOOL: workloads.SCHEMA})
         for chunk in chunks:
             parser.feed(chunk)
-        assert tracemalloc.get_traced_memory()[0] < parser.measure.size + 24_000
+        assert tracemalloc.get_traced_memory()[0] < parser.stats.size + 24_000
         del parser
         assert tracemalloc.get_traced_memory()[0] < 16_000
     finally:
@@ -273,7 +273,7 @@ def test_json_suite(format):
             assert result.calls == [("tide_at", lenient)], case["name"]
 
 
-def test_a_trial_ends_at_the_same_place_for_large_chunks():
+def test_the_lookahead_ends_at_the_same_place_for_large_chunks():
     text = "x" * 2040 + '<tool_call>{"thought": "' + "y" * 4060 + '", "name": "a", "arguments": {}}'
     for size in (2047, 2048, 2049, 4096):
         parser = parser_for("hermes")

@@ -119,7 +119,7 @@ def test_random_calls_come_back(format):
         result = read_chunks(format, random_chunks(rng, text), tools)
         assert json.dumps(result.calls) == json.dumps(calls)
         assert result.content == ""
-        assert [measure.depth for measure in result.measures] == [depth_of(call[1]) for call in calls]
+        assert [stats.depth for stats in result.call_stats] == [depth_of(call[1]) for call in calls]
         assert result == read_chunks(format, [text], tools)
 
 
@@ -181,14 +181,14 @@ def test_the_measure_only_grows_within_a_call(format):
     parser, last = parser_for(format, tools, measured=True), CallStats()
     for character in render(format, calls):
         events = parser.feed(character)
-        reported = [measure for measure, event in pairwise(events) if isinstance(event, CallEnd)]
-        now = reported[-1] if reported else parser.measure
+        reported = [stats for stats, event in pairwise(events) if isinstance(event, CallEnd)]
+        now = reported[-1] if reported else parser.stats
         assert now.size >= last.size
         assert now.depth >= last.depth
         assert now.whitespace >= last.whitespace
         last = CallStats() if reported else CallStats(now.size, now.depth, now.whitespace)
     parser.close()
-    assert parser.measure == CallStats()
+    assert parser.stats == CallStats()
 
 
 @every_format

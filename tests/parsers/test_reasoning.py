@@ -101,9 +101,9 @@ def test_a_draft_is_given_up_when_thinking_goes_on():
 def test_drafts_are_measured_together():
     parser = parser_for("hermes")
     parser.feed("<think>" + BELL * 3 + BELL[:40])
-    assert parser.measure.size == len(BELL) * 3 + 40
+    assert parser.stats.size == len(BELL) * 3 + 40
     parser.feed(BELL[40:] + "</think>")
-    assert parser.measure == CallStats()
+    assert parser.stats == CallStats()
 
 
 def test_a_flood_of_drafts_stays_text():
@@ -153,9 +153,9 @@ def test_what_drafts_measure_by_token_is_reported_before_their_text(thought, cut
     parser, seen = parser_for("hermes", starts_in_reasoning=True), []
     for character in thought:
         parser.feed(character)
-        seen.append((parser.measure.size, parser.measure.depth, parser.measure.whitespace))
+        seen.append((parser.stats.size, parser.stats.depth, parser.stats.whitespace))
     result = read("hermes", thought, starts_in_reasoning=True, cut=cut)
-    reported = [(measure.size, measure.depth, measure.whitespace) for measure in result.only(CallStats)]
+    reported = [(stats.size, stats.depth, stats.whitespace) for stats in result.only(CallStats)]
     assert isinstance(result.events[0], CallStats)
     for by_token, whole in zip(zip(*seen, strict=True), zip(*reported, strict=True), strict=True):
         assert 0 < max(by_token) <= max(whole)

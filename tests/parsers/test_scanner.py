@@ -15,13 +15,13 @@ VALUES = st.recursive(
 
 
 def scan(chunks):
-    measure = CallStats()
-    scanner = ObjectScanner(measure)
+    stats = CallStats()
+    scanner = ObjectScanner(stats)
     try:
         text = "".join(map(scanner.feed, chunks))
     except InvalidJSON as error:
         return str(error)
-    return text, scanner.done, measure
+    return text, scanner.done, stats
 
 
 def is_object(text):

@@ -31,14 +31,14 @@ def imports(*places):
 def test_only_the_dialects_know_the_wire():
     found = {
         (file.name, node.value)
-        for file, node in nodes("guard/**/*.py", "asgi/*.py", "parsers/*.py", "reply/*.py", "sse.py")
+        for file, node in nodes("guard/**/*.py", "asgi/*.py", "parsers/**/*.py", "reply/*.py", "sse.py")
         if isinstance(node, ast.Constant) and node.value in WIRE_FIELDS
     }
     assert {name for name, _ in found} <= {"table.py"}  # whose words are the models' own markers
 
 
 def test_the_core_never_waits():
-    core = ("guard/*.py", "parsers/*.py", "dialects/**/*.py", "reply/*.py", "sse.py")
+    core = ("guard/*.py", "parsers/**/*.py", "dialects/**/*.py", "reply/*.py", "sse.py")
     assert not [file for file, node in nodes(*core) if isinstance(node, ast.Await | ast.AsyncFunctionDef)]
     assert not [name for name in imports(*core) if name.startswith(("anyio", "guardmw.asgi", "guardmw.cli"))]
 

@@ -3,9 +3,7 @@
 import re
 from json.encoder import encode_basestring
 
-from guardmw.parsers.cursor import Mismatch, markers
-from guardmw.parsers.events import CallStats
-from guardmw.parsers.python_text import (
+from guardmw.parsers.bodies.python_text import (
     SAME_IN_JSON,
     SAME_IN_JSON_RAW,
     StrayQuotes,
@@ -13,8 +11,10 @@ from guardmw.parsers.python_text import (
     number_as_json,
     read_escape,
 )
+from guardmw.parsers.bodies.transcoder import KEY, KEYWORDS, Transcoder
+from guardmw.parsers.cursor import Mismatch, markers
+from guardmw.parsers.events import CallStats
 from guardmw.parsers.scanner import NUMBER, WHITESPACE, run_of
-from guardmw.parsers.transcoder import KEY, KEYWORDS, Transcoder
 
 _CONSTANTS = {
     "True": "true",
@@ -35,13 +35,13 @@ class PythonTranscoder(Transcoder):
 
     def __init__(
         self,
-        measure: CallStats,
+        stats: CallStats,
         *,
         is_arguments: bool = False,
         measures_depth: bool = True,
         stray_quotes: StrayQuotes | None = None,
     ) -> None:
-        super().__init__(measure, is_arguments=is_arguments, measures_depth=measures_depth)
+        super().__init__(stats, is_arguments=is_arguments, measures_depth=measures_depth)
         self._stray_quotes = stray_quotes
         self._word_run = self._WORD_RUN
         self._prefix = ""
@@ -121,8 +121,8 @@ class VerbatimTranscoder(Transcoder):
     _KEY_RUN = staticmethod(run_of(r"[^,:{}<\n]*+"))
     _VALUE_RUN = staticmethod(run_of(r"[^,{}\[\])<\n]*+"))
 
-    def __init__(self, measure: CallStats, delimiter: str) -> None:
-        super().__init__(measure, is_arguments=True)
+    def __init__(self, stats: CallStats, delimiter: str) -> None:
+        super().__init__(stats, is_arguments=True)
         self._delimiter = delimiter
         self._delimiters = markers(delimiter)
 
@@ -150,7 +150,7 @@ class VerbatimTranscoder(Transcoder):
     def _write_word(self, word: str, following: str) -> None:
         padded, word = word, word.rstrip(WHITESPACE)
         self._spaces = len(padded) - len(word)
-        self._measure.whitespace = max(self._measure.whitespace, self._spaces)
+        self._stats.whitespace = max(self._stats.whitespace, self._spaces)
         if self._expected == KEY:
             self._write_scalar(encode_basestring(word))
         else:

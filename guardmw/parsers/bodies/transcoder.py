@@ -25,8 +25,8 @@ class Transcoder:
     _brackets = "[{"
     _has_sets = False
 
-    def __init__(self, measure: CallStats, *, is_arguments: bool, measures_depth: bool = True) -> None:
-        self._measure = measure
+    def __init__(self, stats: CallStats, *, is_arguments: bool, measures_depth: bool = True) -> None:
+        self._stats = stats
         self._is_arguments = is_arguments  # if so, a leading `(` opens keywords, and `{` never a set
         self._measures_depth = measures_depth
         self._json: list[str] = []
@@ -79,8 +79,8 @@ class Transcoder:
                 elif text[at] in WHITESPACE:
                     at += 1
                     self._spaces += 1
-                    if self._spaces > self._measure.whitespace:
-                        self._measure.whitespace = self._spaces
+                    if self._spaces > self._stats.whitespace:
+                        self._stats.whitespace = self._spaces
                     continue
                 else:
                     stop = self._read_symbol(text, at)
@@ -137,8 +137,8 @@ class Transcoder:
         self._comma, self._undecided = "", len(self._json) - 1 if may_change else -1
         self._expected = KEY if kind >= _DICT else _ITEM
         self._open.append(kind)
-        if len(self._open) > self._measure.depth and self._measures_depth:
-            self._measure.depth = len(self._open)
+        if len(self._open) > self._stats.depth and self._measures_depth:
+            self._stats.depth = len(self._open)
 
     def _close_bracket(self) -> None:
         kind = self._open.pop()

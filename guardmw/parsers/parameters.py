@@ -190,7 +190,7 @@ class Parameters:
         return _types_of(kinds, frozenset(islice(strings, _MAX_LISTED_STRINGS)))
 
 
-class Schemas:
+class ParameterIndex:
     """Looks at a tool's schema only once a call needs it."""
 
     __slots__ = ("_budget", "_by_name", "_tools")

@@ -11,15 +11,15 @@ from guardmw.parsers.events import (
     CallEnd,
     CallStart,
     CallStats,
-    Event,
     IncompleteCall,
     MalformedCall,
+    ParserEvent,
     Reasoning,
     Text,
 )
 from guardmw.parsers.names import NAME_RUN, IdRule, Ids, is_plausible, split_kimi_header
+from guardmw.parsers.parameters import ParameterIndex, Parameters
 from guardmw.parsers.scanner import SPACE_RUN
-from guardmw.parsers.schemas import Parameters, Schemas
 
 # A model that goes on thinking for this long after a call did not mean it.
 _PROSE_AFTER_DRAFT = 1024
@@ -27,133 +27,142 @@ _PROSE_AFTER_DRAFT = 1024
 _MAX_DRAFTS = 256
 
 
-class Call:
+class CallCandidate:
     """One attempt at a call, as a body reader sees it. Until it counts, failing makes it plain text."""
 
-    __slots__ = ("_cursor", "_output", "counts", "held", "id_rule", "is_draft", "needs_declared", "opening")
+    __slots__ = (
+        "_cursor",
+        "_emitter",
+        "held_arguments",
+        "id_rule",
+        "is_committed",
+        "is_draft",
+        "needs_declared",
+        "opening",
+    )
 
-    def __init__(self, output: "Output", cursor: Cursor, needs_declared: bool) -> None:
+    def __init__(self, emitter: "Emitter", cursor: Cursor, needs_declared: bool) -> None:
         # Weak, so that a dropped parser frees its text at once and not when the collector runs.
-        self._output: Output = weakref.proxy(output)
+        self._emitter: Emitter = weakref.proxy(emitter)
         self._cursor = cursor
         self.needs_declared = needs_declared
         self.id_rule: IdRule = None
-        self.counts = False
-        self.is_draft = output.thinking
+        self.is_committed = False
+        self.is_draft = emitter.thinking
         self.opening: CallStart | None = None
-        self.held = TextBuffer()  # arguments that came before the name, or a draft's
+        self.held_arguments = TextBuffer()  # arguments that came before the name, or a draft's
 
     @property
     def parameters(self) -> Parameters:
         assert self.opening is not None
-        return self._output.schemas.of(self.opening.name)
+        return self._emitter.parameters.of(self.opening.name)
 
     def is_declared(self, name: str) -> bool:
-        return name in self._output.tools
+        return name in self._emitter.tools
 
-    def claim(self) -> None:
+    def commit_if_marked(self) -> None:
         """The text shows itself to be a call. Without a marker, only a declared name does that."""
         if not self.needs_declared:
-            self._count()
+            self._commit()
 
     def read_name(self) -> Reading[str]:
         """Read a bare name. A declared one makes the text count, even if the reply ends with it."""
         try:
             name = yield from self._cursor.take_run(NAME_RUN)
         except Ended:
-            self._claim_if_declared(self._cursor.unread)
+            self._commit_if_declared(self._cursor.unread)
             raise
         if not name:
             raise Mismatch("expected a name")
-        self._claim_if_declared(name)
+        self._commit_if_declared(name)
         return name
 
-    def _claim_if_declared(self, header: str) -> None:
+    def _commit_if_declared(self, header: str) -> None:
         if self.is_declared(split_kimi_header(header)[0] if self.id_rule == "kimi" else header):
-            self.claim()
+            self.commit_if_marked()
 
     def start(self, header: str) -> str:
         """Announce the call, and return its name."""
-        name, id = self._output.ids.assign(header, self.id_rule)
+        name, id = self._emitter.ids.assign(header, self.id_rule)
         if (self.needs_declared or not is_plausible(name)) and not self.is_declared(name):
             raise Mismatch("the name is not a tool's")
-        if self.counts and not self.is_draft:
+        if self.is_committed and not self.is_draft:
             # It has been growing without a name, and a limit that it broke comes before a verdict on that.
             self._cursor.record()
-            self._output.report(self._cursor.tape.measure)
-        self._count()
+            self._emitter.report(self._cursor.raw.stats)
+        self._commit()
         self.opening = CallStart(name, id)
         if not self.is_draft:
-            self._output.add(self.opening)
-            if self.held.size:
-                self.write(self.held.read())
-                self.held = TextBuffer()
+            self._emitter.add(self.opening)
+            if self.held_arguments.size:
+                self.write(self.held_arguments.read())
+                self.held_arguments = TextBuffer()
         return name
 
     def write(self, json_fragment: str) -> None:
         if self.opening is None or self.is_draft:
-            self.held.write(json_fragment)
+            self.held_arguments.write(json_fragment)
         else:
-            self._output.write(Arguments, json_fragment)
+            self._emitter.write(Arguments, json_fragment)
 
     def end(self) -> None:
-        self._output.end_call()
+        self._emitter.end_call()
 
-    def _count(self) -> None:
-        self.counts = True
-        self._cursor.trial_left = None
-        self._output.drop_gap()
+    def _commit(self) -> None:
+        self.is_committed = True
+        self._cursor.lookahead_left = None
+        self._emitter.drop_gap()
 
 
 class _Drafts:
     """Calls in an open think block, kept both ways until it is known which is meant."""
 
-    __slots__ = ("as_calls", "as_text", "count", "measure", "prose_since")
+    __slots__ = ("as_calls", "as_text", "count", "prose_since", "stats")
 
     def __init__(self) -> None:
         self.as_text = TextBuffer()
-        self.as_calls: list[Event | CallStats | str] = []
-        self.measure = CallStats()
+        self.as_calls: list[ParserEvent | CallStats | str] = []
+        self.stats = CallStats()
         self.count = 0
         self.prose_since = 0
 
 
-class Output:
+class Emitter:
     def __init__(self, cursor: Cursor, tools: Mapping[str, Any], *, split: bool, measured: bool) -> None:
         self._cursor = cursor
         self.tools = tools
-        self.schemas = Schemas(tools)
+        self.parameters = ParameterIndex(tools)
         self.ids = Ids()
         self.split = split
         self._measured = measured
-        self._nothing = CallStats()
-        self._events: list[Event] = []
-        self._kind: Callable[[str], Event] = Text
+        self._no_stats = CallStats()
+        self._events: list[ParserEvent] = []
+        self._kind: Callable[[str], ParserEvent] = Text
         self._pieces: list[str] = []
         self.in_prose: tuple[Shortcut, Markers] | None = None  # the latest reading of plain text
         self.prose_kind: type[Text | Reasoning] = Text
         self.thinking = False
         self.gap = ""  # after a call: framing if another call follows, and prose otherwise
-        self._call: Call | None = None
+        self._call: CallCandidate | None = None
         self._drafts: _Drafts | None = None
-        self._flooded = False
+        self._too_many_drafts = False
 
-    def write(self, kind: Callable[[str], Event], text: str) -> None:
+    def write(self, kind: Callable[[str], ParserEvent], text: str) -> None:
         if text:
             if kind is not self._kind:
                 self._join()
                 self._kind = kind
             self._pieces.append(text)
 
-    def add(self, event: Event) -> None:
+    def add(self, event: ParserEvent) -> None:
         self._join()
         self._events.append(event)
 
-    def report(self, measure: CallStats) -> None:
+    def report(self, stats: CallStats) -> None:
         if self._measured:
-            self.add(cast(Event, CallStats(measure.size, measure.depth, measure.whitespace)))
+            self.add(cast(ParserEvent, CallStats(stats.size, stats.depth, stats.whitespace)))
 
-    def take_events(self) -> list[Event]:
+    def take_events(self) -> list[ParserEvent]:
         self._join()
         events, self._events = self._events, []
         return events
@@ -176,9 +185,9 @@ class Output:
         return self._drafts is None and not self.gap
 
     @property
-    def measure(self) -> CallStats:
-        current = self._cursor.tape.measure if self._call and self._call.counts else self._nothing
-        return _together(self._drafts, current)
+    def stats(self) -> CallStats:
+        current = self._cursor.raw.stats if self._call and self._call.is_committed else self._no_stats
+        return _with_drafts(self._drafts, current)
 
     # Prose
 
@@ -186,7 +195,7 @@ class Output:
         """Pass text on up to a marker, and show it."""
         kind, search = self.prose_kind, until.search
 
-        def shortcut(token: str) -> list[Event] | None:
+        def shortcut(token: str) -> list[ParserEvent] | None:
             return None if search(token) else [kind(token)]
 
         self.in_prose = (shortcut, until) if kind is Text else None
@@ -227,7 +236,7 @@ class Output:
         """Text that belongs to the calls around it, and is dropped unless they were drafts."""
         if self._drafts is not None:
             self._drafts.as_text.write(text)
-        elif self._flooded:
+        elif self._too_many_drafts:
             self.prose(text)
 
     def drop_gap(self) -> None:
@@ -238,51 +247,51 @@ class Output:
         self._release_drafts()
         gap, self.gap = self.gap, ""
         self.prose(gap if self.split else gap + marker)
-        self.thinking, self._flooded = thinking, False
+        self.thinking, self._too_many_drafts = thinking, False
         self.prose_kind = Reasoning if thinking and self.split else Text
 
     def _release_drafts(self) -> None:
         if self._drafts is not None:
-            self.report(_together(self._drafts, self._nothing))
+            self.report(_with_drafts(self._drafts, self._no_stats))
             self.write(self.prose_kind, self._drafts.as_text.read())
             self._drafts = None
 
     # Calls
 
-    def begin_call(self, *, needs_declared: bool = False) -> Call:
-        self._cursor.start_trial()
-        self._call = Call(self, self._cursor, needs_declared)
+    def begin_call(self, *, needs_declared: bool = False) -> CallCandidate:
+        self._cursor.start_lookahead()
+        self._call = CallCandidate(self, self._cursor, needs_declared)
         return self._call
 
-    def _stop_call(self) -> tuple[Call | None, TextBuffer, CallStats]:
+    def _stop_call(self) -> tuple[CallCandidate | None, TextBuffer, CallStats]:
         call, self._call = self._call, None
-        measure = self._cursor.tape.measure
-        return call, self._cursor.stop_recording(), measure
+        stats = self._cursor.raw.stats
+        return call, self._cursor.stop_recording(), stats
 
     def end_call(self) -> None:
-        call, text, measure = self._stop_call()
+        call, text, stats = self._stop_call()
         assert call is not None and call.opening is not None
         if not call.is_draft:
-            self.report(measure)
+            self.report(stats)
             self.add(CallEnd())
             return
-        if self._flooded or (self._drafts is not None and self._drafts.count == _MAX_DRAFTS):
-            self.report(_together(self._drafts, measure))
+        if self._too_many_drafts or (self._drafts is not None and self._drafts.count == _MAX_DRAFTS):
+            self.report(_with_drafts(self._drafts, stats))
             self._release_drafts()
-            self._flooded = True
+            self._too_many_drafts = True
             self.prose(text.read())
             return
         drafts = self._drafts = self._drafts or _Drafts()
-        drafts.measure = _together(drafts, measure)
+        drafts.stats = _with_drafts(drafts, stats)
         drafts.as_text.write(text.read())
-        drafts.as_calls += [call.opening, Arguments(call.held.read()), measure, CallEnd()]
+        drafts.as_calls += [call.opening, Arguments(call.held_arguments.read()), stats, CallEnd()]
         drafts.count += 1
         drafts.prose_since = 0
 
     def fail_call(self, cause: str) -> None:
-        call, text, measure = self._stop_call()
-        if call is not None and call.counts:
-            self.report(_together(self._drafts, measure))
+        call, text, stats = self._stop_call()
+        if call is not None and call.is_committed:
+            self.report(_with_drafts(self._drafts, stats))
             if not call.is_draft:
                 self.add(MalformedCall(text.read(), cause))
                 return
@@ -298,7 +307,7 @@ class Output:
         unread, cursor.at = cursor.unread, len(cursor.text)
         if self._call is None:
             self.prose(unread)
-        elif not self._call.counts or (self._call.is_draft and (cursor.cut or self._flooded)):
+        elif not self._call.is_committed or (self._call.is_draft and (cursor.cut or self._too_many_drafts)):
             self.fail_call("")
         self.drop_gap()
         if cursor.cut:
@@ -310,19 +319,19 @@ class Output:
                 else:
                     self.add(self.prose_kind(event) if isinstance(event, str) else event)
             self._drafts = None
-        call, text, measure = self._stop_call()
+        call, text, stats = self._stop_call()
         if call is not None:
             if call.is_draft and call.opening is not None:
                 self.add(call.opening)
-            self.report(measure)
+            self.report(stats)
             self.add(IncompleteCall(text.read()))
 
 
-def _together(drafts: _Drafts | None, call: CallStats) -> CallStats:
+def _with_drafts(drafts: _Drafts | None, call: CallStats) -> CallStats:
     """Drafts are held together, so it is their sum that a cap has to bound."""
     if drafts is None:
         return call
-    earlier = drafts.measure
+    earlier = drafts.stats
     return CallStats(
         drafts.as_text.size + call.size,
         max(earlier.depth, call.depth),

@@ -84,7 +84,7 @@ class StrayQuotes:
     only the next declared parameter or the end of the call ends one, since a wrong guess is half a call.
     """
 
-    _LOOKAHEAD = 200
+    _WINDOW = 200
     _BLANK = r"[ \t\r\n]{0,32}+"
     _NEXT = run_of(rf"{_BLANK}([,)])?")
     _NEXT_PARAMETER = re.compile(rf"{_BLANK},{_BLANK}([\w$@.-]++){_BLANK}=")
@@ -107,8 +107,8 @@ class StrayQuotes:
             if following.end() == len(text):
                 return None
             self._seen = True
-        ahead, closer, _ = text[after : after + self._LOOKAHEAD].partition(self._closer)
-        if not closer and len(ahead) < self._LOOKAHEAD:
+        ahead, closer, _ = text[after : after + self._WINDOW].partition(self._closer)
+        if not closer and len(ahead) < self._WINDOW:
             return None
         if parameter := self._NEXT_PARAMETER.match(ahead):
             return self._is_parameter(parameter[1])

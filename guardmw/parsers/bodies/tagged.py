@@ -5,15 +5,15 @@ from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from json.encoder import encode_basestring
 
+from guardmw.parsers.bodies.json import read_json_arguments, write_no_arguments
+from guardmw.parsers.bodies.python_text import escaped
+from guardmw.parsers.bodies.raw_values import RawValue
 from guardmw.parsers.cursor import Cursor, Ended, Markers, Mismatch, Reading, Shortcut, markers
-from guardmw.parsers.events import Arguments, Event
-from guardmw.parsers.json_bodies import read_json_arguments, write_no_arguments
-from guardmw.parsers.output import Call
-from guardmw.parsers.python_text import escaped
-from guardmw.parsers.raw_values import RawValue
-from guardmw.parsers.rows import Body, Spellings, check_markers, spellings
+from guardmw.parsers.emitter import CallCandidate
+from guardmw.parsers.events import Arguments, ParserEvent
+from guardmw.parsers.parameters import NOT_STRING, STRING, Parameters, Types
+from guardmw.parsers.rows import CallSyntax, Spellings, check_markers, spellings
 from guardmw.parsers.scanner import Run, run_of
-from guardmw.parsers.schemas import NOT_STRING, STRING, Parameters, Types
 
 _QUOTED_RUNS = {quote: run_of(rf"[^{quote}\n]*+") for quote in "'\""}
 _ATTRIBUTE_RUN = run_of(r"[^<>\s]*+")
@@ -27,7 +27,7 @@ _WRAPPER_KEYS = ("arguments", "input")
 
 
 @dataclass(frozen=True)
-class TaggedValues(Body):
+class TaggedValues(CallSyntax):
     """`NAME name_closer (key_opener KEY key_closer value_opener VALUE value_closer)*`, up to a closer.
 
     A name or a key inside a tag may be quoted. Values are typed by the tool's schema.
@@ -61,17 +61,17 @@ class TaggedValues(Body):
             raise ValueError("key_opener and value_closer are needed, and key_closer must begin with < or >")
 
     @cached_property
-    def _repairs(self) -> tuple[str, ...]:
+    def _implicit_closers(self) -> tuple[str, ...]:
         return spellings(self.ends_value, self.key_opener) if self.ends_value else ()
 
     @cached_property
     def _value_ends(self) -> Markers:
         framed = [self.value_closer] if self.trims_newlines else []
-        return markers(self.value_closer, *("\n" + marker for marker in (*framed, *self._repairs)))
+        return markers(self.value_closer, *("\n" + marker for marker in (*framed, *self._implicit_closers)))
 
-    def read(self, cursor: Cursor, call: Call, closers: Markers) -> Reading[None]:
+    def read(self, cursor: Cursor, call: CallCandidate, closers: Markers) -> Reading[None]:
         has_body = yield from self._read_name(cursor, call, closers)
-        cursor.tape.measure.depth = 1
+        cursor.raw.stats.depth = 1
         if not has_body:
             write_no_arguments(cursor, call)
             return
@@ -80,7 +80,7 @@ class TaggedValues(Body):
             yield from self._read_parameter(cursor, closers, members)
         members.close()
 
-    def _read_name(self, cursor: Cursor, call: Call, closers: Markers) -> Reading[bool]:
+    def _read_name(self, cursor: Cursor, call: CallCandidate, closers: Markers) -> Reading[bool]:
         """Start the call, and say whether anything may follow in it."""
         if (yield from cursor.skip_space()) in _QUOTED_RUNS and self.name_closer == ">":
             name = yield from _read_label(cursor, _ATTRIBUTE_RUN)
@@ -118,7 +118,7 @@ class TaggedValues(Body):
         search, write = self._value_ends.search, members.call.write
         if types.kinds == STRING.kinds:
 
-            def stream(token: str) -> list[Event] | None:
+            def stream(token: str) -> list[ParserEvent] | None:
                 return None if search(token) else [Arguments(encode_basestring(token)[1:-1])]
 
             members.add(key, '"')
@@ -127,7 +127,7 @@ class TaggedValues(Body):
             return
         value = RawValue()
 
-        def hold(token: str) -> list[Event] | None:
+        def hold(token: str) -> list[ParserEvent] | None:
             if search(token):
                 return None
             value.write(token)
@@ -207,7 +207,7 @@ def _read_label(cursor: Cursor, bare: Run) -> Reading[str]:
 class _Members:
     """Writes the arguments object, a member at a time."""
 
-    def __init__(self, cursor: Cursor, call: Call) -> None:
+    def __init__(self, cursor: Cursor, call: CallCandidate) -> None:
         self._cursor = cursor
         self.call = call
         self.parameters = call.parameters
@@ -233,8 +233,8 @@ class _Members:
         self.call.write(f"{before}{encode_basestring(key)}:{json}")
 
     def _deepen(self, depth: int) -> None:
-        measure = self._cursor.tape.measure
-        measure.depth = max(measure.depth, depth)
+        stats = self._cursor.raw.stats
+        stats.depth = max(stats.depth, depth)
 
     def read_json_instead(self, closers: Markers) -> Reading[None]:
         yield from read_json_arguments(self._cursor, self.call, closers)

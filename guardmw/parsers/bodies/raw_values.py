@@ -4,11 +4,11 @@ import math
 from json.encoder import encode_basestring
 
 from guardmw.buffer import TextBuffer
+from guardmw.parsers.bodies.python_text import number_as_json
+from guardmw.parsers.bodies.scalars import PythonTranscoder
 from guardmw.parsers.events import CallStats
-from guardmw.parsers.literals import PythonTranscoder
-from guardmw.parsers.python_text import number_as_json
+from guardmw.parsers.parameters import Types
 from guardmw.parsers.scanner import WHITESPACE, ValueScanner
-from guardmw.parsers.schemas import Types
 
 # Other spellings than JSON's are tried all at once when the value closes, so only for a short one.
 _MAX_LOOSE_CHARACTERS = 16_384
@@ -23,14 +23,14 @@ _LOOSE_WORDS = {"none": "null", "null": "null", "true": "true", "false": "false"
 class RawValue:
     """Holds a value until it closes. It is checked as JSON on the way, so that closing is quick."""
 
-    __slots__ = ("_batch", "_is_json", "_measure", "_mended", "_scanner", "_text")
+    __slots__ = ("_batch", "_is_json", "_mended", "_scanner", "_stats", "_text")
 
     def __init__(self) -> None:
         self._batch = ""
         self._text = TextBuffer()
         self._mended: TextBuffer | None = None  # only if a string in it has a raw control character
-        self._measure = CallStats()
-        self._scanner = ValueScanner(self._measure)
+        self._stats = CallStats()
+        self._scanner = ValueScanner(self._stats)
         self._is_json = True
 
     def write(self, text: str) -> None:
@@ -74,7 +74,7 @@ class RawValue:
         return encode_basestring(text), 0
 
     def _depth(self, kind: str) -> int:
-        return self._measure.depth if kind in ("object", "array") else 0
+        return self._stats.depth if kind in ("object", "array") else 0
 
 
 def _kind_of(json: str) -> str:
@@ -91,12 +91,12 @@ def _read_loosely(word: str, kinds: frozenset[str]) -> tuple[str, int] | None:
         if _kind_of(json) in kinds:
             return json, 0
     if word.startswith(("{", "[", "(")):
-        measure = CallStats()
-        transcoder = PythonTranscoder(measure)
+        stats = CallStats()
+        transcoder = PythonTranscoder(stats)
         if (
             transcoder.scan(word) == len(word)
             and transcoder.done
             and _kind_of(json := transcoder.take()) in kinds
         ):
-            return json, measure.depth
+            return json, stats.depth
     return None

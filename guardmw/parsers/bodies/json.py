@@ -6,13 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from guardmw.buffer import TextBuffer
+from guardmw.parsers.bodies.literal import read_literal
+from guardmw.parsers.bodies.scalars import PythonTranscoder
 from guardmw.parsers.cursor import MAX_NAME_CHARACTERS, Cursor, Markers, Mismatch, Reading, markers
-from guardmw.parsers.events import Arguments, Event
-from guardmw.parsers.literal_body import read_literal
-from guardmw.parsers.literals import PythonTranscoder
+from guardmw.parsers.emitter import CallCandidate
+from guardmw.parsers.events import Arguments, ParserEvent
 from guardmw.parsers.names import NAME_RUN
-from guardmw.parsers.output import Call
-from guardmw.parsers.rows import Body, Spellings, check_markers, spellings
+from guardmw.parsers.rows import CallSyntax, Spellings, check_markers, spellings
 from guardmw.parsers.scanner import InvalidJSON, ObjectScanner, ValueScanner, run_of
 
 _Write = Callable[[str], None]
@@ -35,10 +35,10 @@ _WHOLE_ESCAPES = run_of(
 
 def _read_json(cursor: Cursor, write: _Write, *, is_arguments: bool = False) -> Reading[None]:
     """Pass one JSON value. Only the arguments themselves count toward depth and have a shortcut."""
-    scanner = ValueScanner(cursor.tape.measure, measures_depth=is_arguments)
+    scanner = ValueScanner(cursor.raw.stats, measures_depth=is_arguments)
     scanned: int | None = None  # how far the shortcut got in a token that it then declined
 
-    def shortcut(token: str) -> list[Event] | None:
+    def shortcut(token: str) -> list[ParserEvent] | None:
         nonlocal scanned
         if scanner.in_string and '"' not in token and "\\" not in token and token.isprintable():
             return [Arguments(token)]
@@ -60,7 +60,7 @@ def _read_json(cursor: Cursor, write: _Write, *, is_arguments: bool = False) -> 
         yield shortcut if is_arguments else None
 
 
-def read_json_arguments(cursor: Cursor, call: Call, closers: Markers) -> Reading[None]:
+def read_json_arguments(cursor: Cursor, call: CallCandidate, closers: Markers) -> Reading[None]:
     """Pass a JSON object. A closer in its place shows that there are no arguments."""
     if (yield from cursor.skip_space()) == "{":
         yield from _read_json(cursor, call.write, is_arguments=True)
@@ -70,14 +70,14 @@ def read_json_arguments(cursor: Cursor, call: Call, closers: Markers) -> Reading
         raise Mismatch("the arguments are not an object")
 
 
-def write_no_arguments(cursor: Cursor, call: Call) -> None:
-    cursor.tape.measure.depth = 1
+def write_no_arguments(cursor: Cursor, call: CallCandidate) -> None:
+    cursor.raw.stats.depth = 1
     call.write("{}")
 
 
-def _read_quoted_arguments(cursor: Cursor, call: Call) -> Reading[None]:
+def _read_quoted_arguments(cursor: Cursor, call: CallCandidate) -> Reading[None]:
     """Pass a JSON string that holds the object, as in the wire format that some models imitate."""
-    scanner = ObjectScanner(cursor.tape.measure)
+    scanner = ObjectScanner(cursor.raw.stats)
     pending, fault = "", ""
     opened = False
     # Sent at the end, because how much comes before a fault depends on the chunking.
@@ -104,7 +104,7 @@ def _read_quoted_arguments(cursor: Cursor, call: Call) -> Reading[None]:
 
 
 @dataclass(frozen=True)
-class JsonEnvelope(Body):
+class JsonEnvelope(CallSyntax):
     """`{"name": "tide_at", "arguments": {"port": "Vik"}}`, with the members in any order."""
 
     name_key: Spellings = "name"
@@ -122,7 +122,7 @@ class JsonEnvelope(Body):
         if not (spellings(self.name_key) and spellings(self.arguments_key)):
             raise ValueError("name_key and arguments_key must not be empty")
 
-    def read(self, cursor: Cursor, call: Call, closers: Markers) -> Reading[None]:
+    def read(self, cursor: Cursor, call: CallCandidate, closers: Markers) -> Reading[None]:
         yield from cursor.expect("{")
         python = (yield from cursor.skip_space()) == "'" and self.python
         has_arguments = has_strays = False
@@ -135,7 +135,7 @@ class JsonEnvelope(Body):
             if self.name_is_key:
                 call.start(key)
             elif is_arguments:
-                call.claim()
+                call.commit_if_marked()
             yield from cursor.expect(":")
             if is_arguments:
                 has_arguments = True
@@ -146,7 +146,7 @@ class JsonEnvelope(Body):
                 call.start((yield from _read_short_string(cursor, python)))
             else:
                 has_strays = has_strays or key not in _HARMLESS_KEYS
-                if has_strays and call.needs_declared and not call.counts:
+                if has_strays and call.needs_declared and not call.is_committed:
                     raise Mismatch("this is some other object")
                 if not _is_the_envelopes(call, key, (yield from _read_short_value(cursor, python))):
                     extra_keys.add(key)
@@ -167,7 +167,7 @@ class JsonEnvelope(Body):
             write_no_arguments(cursor, call)
 
 
-def _is_the_envelopes(call: Call, key: str, value: str) -> bool:
+def _is_the_envelopes(call: CallCandidate, key: str, value: str) -> bool:
     own = (_MISTRAL_OWN_VALUES if call.id_rule == "mistral" else _OWN_VALUES).get(key)
     return bool(own and own.fullmatch(value))
 
@@ -176,14 +176,14 @@ def _read_value(cursor: Cursor, write: _Write, python: bool, *, is_arguments: bo
     yield from cursor.skip_space()
     if python:
         transcoder = PythonTranscoder(
-            cursor.tape.measure, is_arguments=is_arguments, measures_depth=is_arguments
+            cursor.raw.stats, is_arguments=is_arguments, measures_depth=is_arguments
         )
         yield from read_literal(cursor, transcoder, write, is_arguments=is_arguments)
     else:
         yield from _read_json(cursor, write, is_arguments=is_arguments)
 
 
-def _read_arguments(cursor: Cursor, call: Call, python: bool) -> Reading[None]:
+def _read_arguments(cursor: Cursor, call: CallCandidate, python: bool) -> Reading[None]:
     first = yield from cursor.skip_space()
     if first == "{":
         yield from _read_value(cursor, call.write, python, is_arguments=True)
@@ -215,7 +215,7 @@ def _read_short_value(cursor: Cursor, python: bool) -> Reading[str]:
 
 
 @dataclass(frozen=True)
-class NameThenJson(Body):
+class NameThenJson(CallSyntax):
     """`tide_at[ARGS]{"port": "Vik"}`: a name in plain text, and then a JSON object."""
 
     # Markers that may stand between the two, each once.
@@ -226,7 +226,7 @@ class NameThenJson(Body):
     def __post_init__(self) -> None:
         check_markers(separator=self.separator, id_marker=self.id_marker)
 
-    def read(self, cursor: Cursor, call: Call, closers: Markers) -> Reading[None]:
+    def read(self, cursor: Cursor, call: CallCandidate, closers: Markers) -> Reading[None]:
         header = yield from call.read_name()
         allowed = list(spellings(self.separator, self.id_marker))
         separators = markers(*allowed)

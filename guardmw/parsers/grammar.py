@@ -5,11 +5,11 @@ from typing import NoReturn
 
 from guardmw.parsers import harmony
 from guardmw.parsers.cursor import Cursor, Ended, Mismatch, Reading, markers
-from guardmw.parsers.output import Output
+from guardmw.parsers.emitter import Emitter
 from guardmw.parsers.rows import ChannelFormat, Form, Format, spellings
 
 
-class _Grammar:
+class CompiledFormat:
     """The markers that matter in one format, under one set of options."""
 
     def __init__(self, format: Format, calls: bool, split: bool, has_tools: bool) -> None:
@@ -33,74 +33,74 @@ def _index(pairs: list[tuple[str, Form]]) -> dict[str, list[Form]]:
     return index
 
 
-_grammar = cache(_Grammar)
+_compiled = cache(CompiledFormat)
 
 
-class Reply:
-    def __init__(self, format: Format, cursor: Cursor, output: Output, *, calls: bool) -> None:
+class ReplyGrammar:
+    def __init__(self, format: Format, cursor: Cursor, emitter: Emitter, *, calls: bool) -> None:
         self._format = format
         self._cursor = cursor
-        self._output = output
+        self._emitter = emitter
         self._calls = calls
-        self._grammar = _grammar(format, calls, output.split, bool(output.tools))
+        self._compiled = _compiled(format, calls, emitter.split, bool(emitter.tools))
 
     def read(self, *, starts_in_reasoning: bool) -> Reading[NoReturn]:
-        cursor, output, grammar = self._cursor, self._output, self._grammar
+        cursor, emitter, compiled = self._cursor, self._emitter, self._compiled
         if isinstance(self._format, ChannelFormat) and (
             self._format.always_splits or (yield from self._opens_with_channels(starts_in_reasoning))
         ):
-            yield from harmony.read_messages(cursor, output, calls=self._calls)
+            yield from harmony.read_messages(cursor, emitter, calls=self._calls)
         if starts_in_reasoning:
-            output.set_thinking(True)
-            output.set_thinking(True, (yield from cursor.take(markers(*grammar.think_openers))))
+            emitter.set_thinking(True)
+            emitter.set_thinking(True, (yield from cursor.take(markers(*compiled.think_openers))))
         else:
             yield from self._read_unmarked()
         while True:
-            marker = yield from output.read_prose(
-                grammar.in_thinking if output.thinking else grammar.in_answer
+            marker = yield from emitter.read_prose(
+                compiled.in_thinking if emitter.thinking else compiled.in_answer
             )
-            if marker in grammar.forms_by_trigger:
-                yield from self._read_calls(grammar.forms_by_trigger[marker], marker)
+            if marker in compiled.forms_by_trigger:
+                yield from self._read_calls(compiled.forms_by_trigger[marker], marker)
                 continue
             cursor.at += len(marker)
-            if output.thinking:
-                output.set_thinking(False, marker)
+            if emitter.thinking:
+                emitter.set_thinking(False, marker)
                 yield from self._read_unmarked()
-            elif marker in grammar.think_openers:
-                output.set_thinking(True, marker)
-            elif marker in grammar.think_closers:
-                output.prose(marker)
+            elif marker in compiled.think_openers:
+                emitter.set_thinking(True, marker)
+            elif marker in compiled.think_closers:
+                emitter.prose(marker)
                 yield from self._read_unmarked()
 
     def _opens_with_channels(self, thinking: bool) -> Reading[bool]:
         if thinking:
             return False
-        yield from self._output.read_space()
+        yield from self._emitter.read_space()
         return bool((yield from self._cursor.peek(harmony.SURE_STARTS)))
 
     def _read_unmarked(self) -> Reading[None]:
-        if self._grammar.unmarked:
-            forms = self._grammar.unmarked.get((yield from self._output.read_space()))
-            if forms and not (yield from self._cursor.peek(self._grammar.in_answer)):
+        if self._compiled.unmarked:
+            forms = self._compiled.unmarked.get((yield from self._emitter.read_space()))
+            if forms and not (yield from self._cursor.peek(self._compiled.in_answer)):
                 yield from self._read_calls(forms, "")
 
     def _read_calls(self, forms: list[Form], trigger: str) -> Reading[None]:
         """Read the calls that begin at `trigger`. If they do not, at least the trigger goes out as prose."""
         cursor = self._cursor
         while True:
-            if self._output.thinking:
+            if self._emitter.thinking:
                 # A draft is often left unfinished, so not even a string in it may hide the block's end.
-                cursor.fence(self._grammar.ends_draft, cursor.at + len(trigger))
+                cursor.stop_at(self._compiled.ends_draft, cursor.at + len(trigger))
             failed = yield from self._read_section(forms, trigger)
-            cursor.lift_fence()
+            cursor.clear_stop()
             if failed is None or not (trigger := (yield from self._pass_failed_call(failed))):
                 return
             forms = [failed]
 
     def _read_section(self, forms: list[Form], trigger: str) -> Reading[Form | None]:
         """Read calls until they end or one fails. If that one counted, return its form."""
-        cursor, output = self._cursor, self._output
-        call = output.begin_call()
+        cursor, emitter = self._cursor, self._emitter
+        call = emitter.begin_call()
         try:
             form, in_list = yield from self._choose_form(forms, trigger)
             needs_declared = form.needs_declared or not trigger
@@ -116,34 +116,34 @@ class Reply:
                 call.end()
                 if not (yield from self._read_gap(form, in_list)):
                     return None
-                call, is_open = output.begin_call(), False
+                call, is_open = emitter.begin_call(), False
         except Mismatch as mismatch:
-            output.fail_call(str(mismatch))
-            return form if call.counts else None
+            emitter.fail_call(str(mismatch))
+            return form if call.is_committed else None
 
     def _pass_failed_call(self, form: Form) -> Reading[str]:
         """Send the rest of a call on as prose, since an opener in one of its values is only data.
 
         Show the opener of the section's next call, if it is one that means nothing in prose.
         """
-        cursor, output = self._cursor, self._output
+        cursor, emitter = self._cursor, self._emitter
         if not form.sure_closers:
             return ""
-        ends = (*form.sure_closers, *(self._grammar.think_closers if output.thinking else ()))
-        yield from output.read_space()
-        restarts = (*self._grammar.forms_by_trigger, *form.call_openers)
+        ends = (*form.sure_closers, *(self._compiled.think_closers if emitter.thinking else ()))
+        yield from emitter.read_space()
+        restarts = (*self._compiled.forms_by_trigger, *form.call_openers)
         here = yield from cursor.peek(markers(*restarts, *ends))
         if not here or here in ends:
-            end = yield from output.read_prose(markers(*ends))
+            end = yield from emitter.read_prose(markers(*ends))
             if end not in form.sure_closers:
                 return ""
-            output.prose(end)
+            emitter.prose(end)
             cursor.at += len(end)
             if end in spellings(form.closer):
                 return ""
         if not form.needs_opener:
             return ""
-        yield from output.read_space()
+        yield from emitter.read_space()
         return (yield from cursor.peek(markers(*form.call_openers)))
 
     def _choose_form(self, forms: list[Form], trigger: str) -> Reading[tuple[Form, bool]]:
@@ -155,7 +155,7 @@ class Reply:
         in_list = (
             (yield from cursor.skip_space()) == "["
             and any(form.lists for form in forms)
-            and not (yield from cursor.peek(self._grammar.in_answer))
+            and not (yield from cursor.peek(self._compiled.in_answer))
         )
         if in_list:
             cursor.at += 1
@@ -171,14 +171,14 @@ class Reply:
 
     def _read_gap(self, form: Form, in_list: bool) -> Reading[bool]:
         """Pass what follows a call, and say whether the next call of the section may be at the cursor."""
-        cursor, output = self._cursor, self._output
+        cursor, emitter = self._cursor, self._emitter
         section_ends = spellings(form.closer, self._format.end_of_turn, "]" if in_list else "")
         separator = "" if not form.lists else "," if in_list else ";"
         # Each may come once, or a model that repeats one would never be heard again.
         allowed = {*spellings(form.call_closer, separator), *section_ends}
         among = markers(*sorted(allowed), *form.call_openers)
         section_open = True
-        cursor.start_trial()
+        cursor.start_lookahead()
         try:
             while True:
                 yield from cursor.skip_space()
@@ -188,15 +188,15 @@ class Reply:
                 allowed.remove(marker)
                 cursor.at += len(marker)
                 if marker != separator:
-                    output.framing(cursor.stop_recording().read())
-                    cursor.start_trial()
+                    emitter.framing(cursor.stop_recording().read())
+                    cursor.start_lookahead()
                     section_open = section_open and marker not in section_ends
         except Ended:
             if cursor.unread in allowed:
                 cursor.at = len(cursor.text)
             raise
         except Mismatch:
-            output.prose(cursor.stop_recording().read())
+            emitter.prose(cursor.stop_recording().read())
             return False
         finally:
-            output.gap += cursor.stop_recording().read()
+            emitter.gap += cursor.stop_recording().read()

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from json.encoder import encode_basestring
 
+from guardmw.parsers.bodies.python_text import StrayQuotes
+from guardmw.parsers.bodies.scalars import PythonTranscoder, VerbatimTranscoder
+from guardmw.parsers.bodies.transcoder import Transcoder
 from guardmw.parsers.cursor import Cursor, Markers, Mismatch, Reading, markers
-from guardmw.parsers.events import Arguments, Event
-from guardmw.parsers.literals import PythonTranscoder, VerbatimTranscoder
-from guardmw.parsers.output import Call
-from guardmw.parsers.overrun import Syntax
-from guardmw.parsers.python_text import StrayQuotes
-from guardmw.parsers.rows import Body, Spellings, check_markers, spellings
-from guardmw.parsers.transcoder import Transcoder
+from guardmw.parsers.emitter import CallCandidate
+from guardmw.parsers.events import Arguments, ParserEvent
+from guardmw.parsers.overrun import Punctuation
+from guardmw.parsers.rows import CallSyntax, Spellings, check_markers, spellings
 
 
 def read_literal(
@@ -19,7 +19,7 @@ def read_literal(
 ) -> Reading[None]:
     scanned: int | None = None  # how far the shortcut got in a token that it then declined
 
-    def shortcut(token: str) -> list[Event] | None:
+    def shortcut(token: str) -> list[ParserEvent] | None:
         nonlocal scanned
         if (lead := transcoder.end_lead) and lead not in token and "\\" not in token:
             return [Arguments(encode_basestring(token)[1:-1])]
@@ -42,7 +42,7 @@ def read_literal(
 
 
 @dataclass(frozen=True)
-class LiteralCall(Body):
+class LiteralCall(CallSyntax):
     """`tide_at(port="Vik")` in Python, or with a `delimiter` Gemma's `tide_at{port:<|"|>Vik<|"|>}`."""
 
     # What comes before the name, if anything.
@@ -68,10 +68,10 @@ class LiteralCall(Body):
         return not self.delimiter
 
     @property
-    def syntax(self) -> Syntax:  # type: ignore[override]
-        return Syntax("}])", ":" if self.delimiter else "=", self.delimiter)
+    def punctuation(self) -> Punctuation:  # type: ignore[override]
+        return Punctuation("}])", ":" if self.delimiter else "=", self.delimiter)
 
-    def read(self, cursor: Cursor, call: Call, closers: Markers) -> Reading[None]:
+    def read(self, cursor: Cursor, call: CallCandidate, closers: Markers) -> Reading[None]:
         if self.prefix:
             yield from cursor.take(markers(*self.leads))
             yield from cursor.skip_space()
@@ -81,10 +81,10 @@ class LiteralCall(Body):
         call.start(name)
         yield from read_literal(cursor, self._transcoder(cursor, call), call.write, is_arguments=True)
 
-    def _transcoder(self, cursor: Cursor, call: Call) -> Transcoder:
+    def _transcoder(self, cursor: Cursor, call: CallCandidate) -> Transcoder:
         if self.delimiter:
-            return VerbatimTranscoder(cursor.tape.measure, self.delimiter)
+            return VerbatimTranscoder(cursor.raw.stats, self.delimiter)
         stray_quotes = None
         if self.stray_quotes_until:
             stray_quotes = StrayQuotes(self.stray_quotes_until, call.parameters.declares, call.is_declared)
-        return PythonTranscoder(cursor.tape.measure, is_arguments=True, stray_quotes=stray_quotes)
+        return PythonTranscoder(cursor.raw.stats, is_arguments=True, stray_quotes=stray_quotes)
