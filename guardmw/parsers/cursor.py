@@ -13,7 +13,7 @@ from functools import cache
 from typing import TypeAlias, TypeVar
 
 from guardmw.buffer import TextBuffer
-from guardmw.parsers.events import CallStats, ParserEvent
+from guardmw.parsers.events import CallStats, MeasuredEvent
 from guardmw.parsers.scanner import SPACE_RUN, WHITESPACE, Run
 
 # How far past an opener text may go without counting as a call, and the longest gap between calls.
@@ -22,7 +22,7 @@ LOOKAHEAD_CHARACTERS = 4096
 MAX_NAME_CHARACTERS = 256
 
 _T = TypeVar("_T")
-Shortcut: TypeAlias = Callable[[str], list[ParserEvent] | None]
+Shortcut: TypeAlias = Callable[[str], list[MeasuredEvent] | None]
 Reading: TypeAlias = Generator[Shortcut | None, None, _T]
 
 

@@ -2,10 +2,10 @@
 
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, cast
+from typing import Any
 
 from guardmw.buffer import TextBuffer
-from guardmw.parsers.cursor import Cursor, Ended, Markers, Mismatch, Reading, Shortcut
+from guardmw.parsers.cursor import Cursor, Ended, Markers, Mismatch, Reading
 from guardmw.parsers.events import (
     Arguments,
     CallEnd,
@@ -13,7 +13,7 @@ from guardmw.parsers.events import (
     CallStats,
     IncompleteCall,
     MalformedCall,
-    ParserEvent,
+    MeasuredEvent,
     Reasoning,
     Text,
 )
@@ -41,11 +41,11 @@ class CallCandidate:
         "opening",
     )
 
-    def __init__(self, emitter: "Emitter", cursor: Cursor, needs_declared: bool) -> None:
+    def __init__(self, emitter: "Emitter", cursor: Cursor) -> None:
         # Weak, so that a dropped parser frees its text at once and not when the collector runs.
         self._emitter: Emitter = weakref.proxy(emitter)
         self._cursor = cursor
-        self.needs_declared = needs_declared
+        self.needs_declared = False
         self.id_rule: IdRule = None
         self.is_committed = False
         self.is_draft = emitter.thinking
@@ -121,7 +121,7 @@ class _Drafts:
 
     def __init__(self) -> None:
         self.as_text = TextBuffer()
-        self.as_calls: list[ParserEvent | CallStats | str] = []
+        self.as_calls: list[MeasuredEvent | str] = []
         self.stats = CallStats()
         self.count = 0
         self.prose_since = 0
@@ -136,10 +136,9 @@ class Emitter:
         self.split = split
         self._measured = measured
         self._no_stats = CallStats()
-        self._events: list[ParserEvent] = []
-        self._kind: Callable[[str], ParserEvent] = Text
+        self._events: list[MeasuredEvent] = []
+        self._kind: Callable[[str], MeasuredEvent] = Text
         self._pieces: list[str] = []
-        self.in_prose: tuple[Shortcut, Markers] | None = None  # the latest reading of plain text
         self.prose_kind: type[Text | Reasoning] = Text
         self.thinking = False
         self.gap = ""  # after a call: framing if another call follows, and prose otherwise
@@ -147,22 +146,22 @@ class Emitter:
         self._drafts: _Drafts | None = None
         self._too_many_drafts = False
 
-    def write(self, kind: Callable[[str], ParserEvent], text: str) -> None:
+    def write(self, kind: Callable[[str], MeasuredEvent], text: str) -> None:
         if text:
             if kind is not self._kind:
                 self._join()
                 self._kind = kind
             self._pieces.append(text)
 
-    def add(self, event: ParserEvent) -> None:
+    def add(self, event: MeasuredEvent) -> None:
         self._join()
         self._events.append(event)
 
     def report(self, stats: CallStats) -> None:
         if self._measured:
-            self.add(cast(ParserEvent, CallStats(stats.size, stats.depth, stats.whitespace)))
+            self.add(CallStats(stats.size, stats.depth, stats.whitespace))
 
-    def take_events(self) -> list[ParserEvent]:
+    def take_events(self) -> list[MeasuredEvent]:
         self._join()
         events, self._events = self._events, []
         return events
@@ -195,10 +194,9 @@ class Emitter:
         """Pass text on up to a marker, and show it."""
         kind, search = self.prose_kind, until.search
 
-        def shortcut(token: str) -> list[ParserEvent] | None:
+        def shortcut(token: str) -> list[MeasuredEvent] | None:
             return None if search(token) else [kind(token)]
 
-        self.in_prose = (shortcut, until) if kind is Text else None
         while not (marker := self._cursor.copy_until(until, self.prose)):
             yield shortcut
         return marker
@@ -258,9 +256,9 @@ class Emitter:
 
     # Calls
 
-    def begin_call(self, *, needs_declared: bool = False) -> CallCandidate:
+    def begin_call(self) -> CallCandidate:
         self._cursor.start_lookahead()
-        self._call = CallCandidate(self, self._cursor, needs_declared)
+        self._call = CallCandidate(self, self._cursor)
         return self._call
 
     def _stop_call(self) -> tuple[CallCandidate | None, TextBuffer, CallStats]:

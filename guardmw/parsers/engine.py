@@ -1,13 +1,13 @@
 """The built-in parser: model text in, events out, at a cost that does not depend on what came before."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from guardmw.buffer import utf8_size
 from guardmw.parsers.cursor import LOOKAHEAD_CHARACTERS, Cursor, Ended, Mismatch, Shortcut
 from guardmw.parsers.emitter import Emitter
-from guardmw.parsers.events import CallStats, ParserEvent, Text
+from guardmw.parsers.events import CallStats, MeasuredEvent, Text
 from guardmw.parsers.grammar import ReplyGrammar
 from guardmw.parsers.rows import Format
 
@@ -56,7 +56,7 @@ class FormatParser:
         self._closed = False
         self.stats: CallStats = self._emitter.stats  # of the current call; zero if there is none
 
-    def feed(self, text: str, /) -> list[ParserEvent]:
+    def feed(self, text: str, /) -> list[MeasuredEvent]:
         size = len(text)
         if not 0 < size <= _SLICE_CHARACTERS or (events := self._shortcut(text)) is None:
             return self._read(text) if text else []
@@ -68,18 +68,12 @@ class FormatParser:
                 self._record_tokens()
         return events
 
-    @property
-    def find_marker(self) -> Callable[[str], object] | None:
-        """A search, while in plain prose. A token in which it finds nothing is text and need not be fed."""
-        shortcut, markers = self._emitter.in_prose or (None, None)
-        return markers.search if markers and self._shortcut is shortcut else None
-
     def _record_tokens(self) -> None:
         if self._unrecorded:
             self._cursor.raw.write("".join(self._unrecorded))
             self._unrecorded.clear()
 
-    def _read(self, text: str) -> list[ParserEvent]:
+    def _read(self, text: str) -> list[MeasuredEvent]:
         if self._closed:
             return [Text(text)]
         self._record_tokens()
@@ -101,7 +95,7 @@ class FormatParser:
         self.stats = emitter.stats
         return emitter.take_events()
 
-    def close(self, cut: bool = False) -> list[ParserEvent]:
+    def close(self, cut: bool = False) -> list[MeasuredEvent]:
         """End the reply. `cut` says that it did not stop normally, so that nothing missing is forgiven."""
         if self._closed:
             return []

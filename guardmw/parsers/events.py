@@ -63,3 +63,7 @@ class CallStats(Struct, gc=False):
     size: int = 0  # UTF-8 bytes of the call's text
     depth: int = 0  # `{}` is 1
     whitespace: int = 0  # the longest run outside strings and raw values
+
+
+# What a `FormatParser` returns. `CallStats` come only if it was made with `measured=True`.
+MeasuredEvent = ParserEvent | CallStats

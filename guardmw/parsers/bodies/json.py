@@ -10,7 +10,7 @@ from guardmw.parsers.bodies.literal import read_literal
 from guardmw.parsers.bodies.scalars import PythonTranscoder
 from guardmw.parsers.cursor import MAX_NAME_CHARACTERS, Cursor, Markers, Mismatch, Reading, markers
 from guardmw.parsers.emitter import CallCandidate
-from guardmw.parsers.events import Arguments, ParserEvent
+from guardmw.parsers.events import Arguments, MeasuredEvent
 from guardmw.parsers.names import NAME_RUN
 from guardmw.parsers.rows import CallSyntax, Spellings, check_markers, spellings
 from guardmw.parsers.scanner import InvalidJSON, ObjectScanner, ValueScanner, run_of
@@ -38,7 +38,7 @@ def _read_json(cursor: Cursor, write: _Write, *, is_arguments: bool = False) -> 
     scanner = ValueScanner(cursor.raw.stats, measures_depth=is_arguments)
     scanned: int | None = None  # how far the shortcut got in a token that it then declined
 
-    def shortcut(token: str) -> list[ParserEvent] | None:
+    def shortcut(token: str) -> list[MeasuredEvent] | None:
         nonlocal scanned
         if scanner.in_string and '"' not in token and "\\" not in token and token.isprintable():
             return [Arguments(token)]

@@ -9,7 +9,7 @@ from guardmw.parsers.bodies.scalars import PythonTranscoder, VerbatimTranscoder
 from guardmw.parsers.bodies.transcoder import Transcoder
 from guardmw.parsers.cursor import Cursor, Markers, Mismatch, Reading, markers
 from guardmw.parsers.emitter import CallCandidate
-from guardmw.parsers.events import Arguments, ParserEvent
+from guardmw.parsers.events import Arguments, MeasuredEvent
 from guardmw.parsers.overrun import Punctuation
 from guardmw.parsers.rows import CallSyntax, Spellings, check_markers, spellings
 
@@ -19,7 +19,7 @@ def read_literal(
 ) -> Reading[None]:
     scanned: int | None = None  # how far the shortcut got in a token that it then declined
 
-    def shortcut(token: str) -> list[ParserEvent] | None:
+    def shortcut(token: str) -> list[MeasuredEvent] | None:
         nonlocal scanned
         if (lead := transcoder.end_lead) and lead not in token and "\\" not in token:
             return [Arguments(encode_basestring(token)[1:-1])]

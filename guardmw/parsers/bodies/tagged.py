@@ -10,7 +10,7 @@ from guardmw.parsers.bodies.python_text import escaped
 from guardmw.parsers.bodies.raw_values import RawValue
 from guardmw.parsers.cursor import Cursor, Ended, Markers, Mismatch, Reading, Shortcut, markers
 from guardmw.parsers.emitter import CallCandidate
-from guardmw.parsers.events import Arguments, ParserEvent
+from guardmw.parsers.events import Arguments, MeasuredEvent
 from guardmw.parsers.parameters import NOT_STRING, STRING, Parameters, Types
 from guardmw.parsers.rows import CallSyntax, Spellings, check_markers, spellings
 from guardmw.parsers.scanner import Run, run_of
@@ -118,7 +118,7 @@ class TaggedValues(CallSyntax):
         search, write = self._value_ends.search, members.call.write
         if types.kinds == STRING.kinds:
 
-            def stream(token: str) -> list[ParserEvent] | None:
+            def stream(token: str) -> list[MeasuredEvent] | None:
                 return None if search(token) else [Arguments(encode_basestring(token)[1:-1])]
 
             members.add(key, '"')
@@ -127,7 +127,7 @@ class TaggedValues(CallSyntax):
             return
         value = RawValue()
 
-        def hold(token: str) -> list[ParserEvent] | None:
+        def hold(token: str) -> list[MeasuredEvent] | None:
             if search(token):
                 return None
             value.write(token)
