@@ -9,7 +9,6 @@ whole token into events without waking the reader, or returns None if the token 
 
 import re
 from collections.abc import Callable, Generator
-from functools import cache
 from typing import TypeAlias, TypeVar
 
 from guardmw.buffer import TextBuffer
@@ -42,8 +41,9 @@ class Markers:
 
     __slots__ = ("match", "search", "unfinished")
 
-    def __init__(self, texts: tuple[str, ...]) -> None:
-        pattern = re.compile("|".join(map(_or_its_start, sorted(texts, key=len, reverse=True))) or "(?!)")
+    def __init__(self, *texts: str) -> None:
+        longest_first = sorted(filter(None, texts), key=len, reverse=True)
+        pattern = re.compile("|".join(map(_or_its_start, longest_first)) or "(?!)")
         self.match = pattern.match
         self.search = pattern.search
         self.unfinished = frozenset(text[:size] for text in texts for size in range(1, len(text)))
@@ -51,12 +51,6 @@ class Markers:
 
 def _or_its_start(marker: str) -> str:
     return "(?:".join(map(re.escape, marker)) + r"|\Z)" * (len(marker) - 1)
-
-
-@cache
-def markers(*texts: str) -> Markers:
-    """Only ever called with the strings of a table row, so the cache is bounded."""
-    return Markers(tuple(filter(None, texts)))
 
 
 class RawText:
@@ -74,19 +68,10 @@ class RawText:
 
 
 class Cursor:
-    __slots__ = (
-        "_hidden",
-        "_recorded",
-        "_recording",
-        "_stops",
-        "at",
-        "cut",
-        "lookahead_left",
-        "raw",
-        "text",
-    )
+    """The position in the latest chunk of text. A reader moves it by setting `at`."""
 
-    def __init__(self) -> None:
+    def __init__(self, markers: Callable[..., Markers]) -> None:
+        self.markers = markers  # builds `Markers`, through the format's own cache
         self.text = ""
         self.at = 0
         self.cut = False  # set before `Ended` is thrown
@@ -167,7 +152,7 @@ class Cursor:
     def expect(self, marker: str) -> Reading[None]:
         """Pass whitespace and then this marker."""
         yield from self.skip_space()
-        if not (yield from self.take(markers(marker))):
+        if not (yield from self.take(self.markers(marker))):
             raise Mismatch(f"expected {marker}")
 
     def skip_space(self) -> Reading[str]:

@@ -8,7 +8,7 @@ from guardmw.buffer import utf8_size
 from guardmw.parsers.cursor import LOOKAHEAD_CHARACTERS, Cursor, Ended, Mismatch, Shortcut
 from guardmw.parsers.emitter import Emitter
 from guardmw.parsers.events import CallStats, MeasuredEvent, Text
-from guardmw.parsers.grammar import ReplyGrammar
+from guardmw.parsers.grammar import ReplyGrammar, compile_format
 from guardmw.parsers.rows import Format
 
 # Short enough that a trial which begins in a slice cannot run out in it.
@@ -47,9 +47,10 @@ class FormatParser:
     ) -> None:
         if format is None:
             format = _ONLY_REASONING if split_reasoning else _ONLY_PROSE
-        self._cursor = Cursor()
+        compiled = compile_format(format, calls, split_reasoning, bool(tools))
+        self._cursor = Cursor(compiled.markers)
         self._emitter = Emitter(self._cursor, tools, split=split_reasoning, measured=measured)
-        grammar = ReplyGrammar(format, self._cursor, self._emitter, calls=calls)
+        grammar = ReplyGrammar(format, compiled, self._cursor, self._emitter)
         self._reader = grammar.read(starts_in_reasoning=starts_in_reasoning)
         self._shortcut: Shortcut = next(self._reader) or _no_shortcut
         self._unrecorded: list[str] | None = None  # in a call, the last tokens that took the shortcut

@@ -2,17 +2,22 @@
 
 from functools import cache
 from typing import NoReturn
+from weakref import WeakKeyDictionary
 
 from guardmw.parsers import harmony
-from guardmw.parsers.cursor import Cursor, Ended, Mismatch, Reading, markers
+from guardmw.parsers.cursor import Cursor, Ended, Markers, Mismatch, Reading
 from guardmw.parsers.emitter import Emitter
+from guardmw.parsers.overrun import Overrun
 from guardmw.parsers.rows import ChannelFormat, Form, Format, spellings
 
 
 class CompiledFormat:
-    """The markers that matter in one format, under one set of options."""
+    """The patterns of one format under one set of options. It must not refer to the format, its weak key."""
 
     def __init__(self, format: Format, calls: bool, split: bool, has_tools: bool) -> None:
+        self.calls = calls
+        self.markers = markers = cache(Markers)
+        self.overrun = cache(Overrun)
         forms = [form for form in format.forms if calls and (has_tools or not form.needs_declared)]
         self.forms_by_trigger = _index([(text, form) for form in forms for text in form.triggers])
         self.unmarked = _index([(text, form) for form in forms if has_tools for text in form.unmarked])
@@ -33,26 +38,34 @@ def _index(pairs: list[tuple[str, Form]]) -> dict[str, list[Form]]:
     return index
 
 
-_compiled = cache(CompiledFormat)
+# An app may make a format for each request, so nothing built from a row's strings may outlive the row.
+_compiled: WeakKeyDictionary[Format, dict[tuple[bool, ...], CompiledFormat]] = WeakKeyDictionary()
+
+
+def compile_format(format: Format, calls: bool, split: bool, has_tools: bool) -> CompiledFormat:
+    options = (calls, split, has_tools)
+    try:
+        return _compiled[format][options]
+    except KeyError:
+        return _compiled.setdefault(format, {}).setdefault(options, CompiledFormat(format, *options))
 
 
 class ReplyGrammar:
-    def __init__(self, format: Format, cursor: Cursor, emitter: Emitter, *, calls: bool) -> None:
+    def __init__(self, format: Format, compiled: CompiledFormat, cursor: Cursor, emitter: Emitter) -> None:
         self._format = format
         self._cursor = cursor
         self._emitter = emitter
-        self._calls = calls
-        self._compiled = _compiled(format, calls, emitter.split, bool(emitter.tools))
+        self._compiled = compiled
 
     def read(self, *, starts_in_reasoning: bool) -> Reading[NoReturn]:
         cursor, emitter, compiled = self._cursor, self._emitter, self._compiled
         if isinstance(self._format, ChannelFormat) and (
             self._format.always_splits or (yield from self._opens_with_channels(starts_in_reasoning))
         ):
-            yield from harmony.read_messages(cursor, emitter, calls=self._calls)
+            yield from harmony.read_messages(cursor, emitter, calls=compiled.calls)
         if starts_in_reasoning:
             emitter.set_thinking(True)
-            emitter.set_thinking(True, (yield from cursor.take(markers(*compiled.think_openers))))
+            emitter.set_thinking(True, (yield from cursor.take(cursor.markers(*compiled.think_openers))))
         else:
             yield from self._read_unmarked()
         while True:
@@ -109,10 +122,11 @@ class ReplyGrammar:
                 call.needs_declared, call.id_rule = needs_declared, form.ids
                 if form.call_openers:
                     if not is_open:
-                        yield from cursor.take(markers(*form.call_openers))
+                        yield from cursor.take(cursor.markers(*form.call_openers))
                     yield from cursor.skip_space()
                 yield from form.body.read(cursor, call, form.closers)
-                yield from form.overrun(in_list).refuse(cursor, form.closers)
+                overrun = self._compiled.overrun(form.body.punctuation, in_list, bool(form.sure_closers))
+                yield from overrun.refuse(cursor, form.closers)
                 call.end()
                 if not (yield from self._read_gap(form, in_list)):
                     return None
@@ -132,9 +146,9 @@ class ReplyGrammar:
         ends = (*form.sure_closers, *(self._compiled.think_closers if emitter.thinking else ()))
         yield from emitter.read_space()
         restarts = (*self._compiled.forms_by_trigger, *form.call_openers)
-        here = yield from cursor.peek(markers(*restarts, *ends))
+        here = yield from cursor.peek(cursor.markers(*restarts, *ends))
         if not here or here in ends:
-            end = yield from emitter.read_prose(markers(*ends))
+            end = yield from emitter.read_prose(cursor.markers(*ends))
             if end not in form.sure_closers:
                 return ""
             emitter.prose(end)
@@ -144,7 +158,7 @@ class ReplyGrammar:
         if not form.needs_opener:
             return ""
         yield from emitter.read_space()
-        return (yield from cursor.peek(markers(*form.call_openers)))
+        return (yield from cursor.peek(cursor.markers(*form.call_openers)))
 
     def _choose_form(self, forms: list[Form], trigger: str) -> Reading[tuple[Form, bool]]:
         """Pass the opener and the `[` of a list. What comes next tells forms with one opener apart."""
@@ -164,7 +178,7 @@ class ReplyGrammar:
         by_lead = {
             lead: form for form in forms[::-1] for lead in form.call_openers or form.body.leads or ("",)
         }
-        chosen = by_lead.get((yield from cursor.peek(markers(*by_lead))))
+        chosen = by_lead.get((yield from cursor.peek(cursor.markers(*by_lead))))
         if chosen is None:
             raise Mismatch("no call follows the opener")
         return chosen, in_list
@@ -176,7 +190,7 @@ class ReplyGrammar:
         separator = "" if not form.lists else "," if in_list else ";"
         # Each may come once, or a model that repeats one would never be heard again.
         allowed = {*spellings(form.call_closer, separator), *section_ends}
-        among = markers(*sorted(allowed), *form.call_openers)
+        among = cursor.markers(*sorted(allowed), *form.call_openers)
         section_open = True
         cursor.start_lookahead()
         try:

@@ -1,13 +1,14 @@
 """gpt-oss's messages, where a header sends each body to the reasoning, the answer or a tool."""
 
+from functools import cache, partial
 from typing import NoReturn
 
 from guardmw.parsers.bodies.json import read_json_arguments
-from guardmw.parsers.cursor import Cursor, Mismatch, Reading, markers
+from guardmw.parsers.cursor import Cursor, Markers, Mismatch, Reading
 from guardmw.parsers.emitter import CallCandidate, Emitter
 from guardmw.parsers.events import Reasoning, Text
 from guardmw.parsers.names import NAME_RUN
-from guardmw.parsers.overrun import Punctuation, overrun
+from guardmw.parsers.overrun import Overrun, Punctuation
 
 _START, _CHANNEL, _CONSTRAIN, _MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
 _RECIPIENT, _FUNCTIONS = "to=", "functions."
@@ -15,11 +16,13 @@ _ENDS = ("<|end|>", "<|call|>", "<|return|>")
 # A real header has up to nine markers and words.
 _MAX_HEADER_PARTS = 16
 
-SURE_STARTS = markers(_START, _CHANNEL, _RECIPIENT + _FUNCTIONS)
-_HEADER_STARTS = markers(_START, _CHANNEL, _RECIPIENT, *_ENDS)
-_HEADER_PARTS = markers(_START, _CHANNEL, _CONSTRAIN, _MESSAGE, _RECIPIENT)
-_BODY_ENDS = markers(_START, _CHANNEL, *_ENDS)
-_TERMINATORS = markers(*_ENDS)
+SURE_STARTS = Markers(_START, _CHANNEL, _RECIPIENT + _FUNCTIONS)
+_HEADER_STARTS = Markers(_START, _CHANNEL, _RECIPIENT, *_ENDS)
+_HEADER_PARTS = Markers(_START, _CHANNEL, _CONSTRAIN, _MESSAGE, _RECIPIENT)
+_BODY_ENDS = Markers(_START, _CHANNEL, *_ENDS)
+_TERMINATORS = Markers(*_ENDS)
+# Its patterns are slow to compile, so that waits for the first call.
+_overrun = cache(partial(Overrun, Punctuation(), in_list=False, closer_is_due=True))
 
 
 def read_messages(cursor: Cursor, emitter: Emitter, *, calls: bool) -> Reading[NoReturn]:
@@ -38,9 +41,7 @@ def read_messages(cursor: Cursor, emitter: Emitter, *, calls: bool) -> Reading[N
             channel, recipient = yield from _read_header(cursor, call if calls else None)
             if call.opening is not None:
                 yield from read_json_arguments(cursor, call, _TERMINATORS)
-                yield from overrun(Punctuation(), in_list=False, closer_is_due=True).refuse(
-                    cursor, _TERMINATORS
-                )
+                yield from _overrun().refuse(cursor, _TERMINATORS)
                 call.end()
                 continue
             emitter.prose_kind = Reasoning if channel == "analysis" else Text
@@ -72,7 +73,7 @@ def _read_header(cursor: Cursor, call: CallCandidate | None) -> Reading[tuple[st
         if part == _RECIPIENT:
             if recipient:
                 raise Mismatch("the header has two recipients")
-            prefix = yield from cursor.take(markers(_FUNCTIONS))
+            prefix = yield from cursor.take(cursor.markers(_FUNCTIONS))
             recipient = yield from (call.read_name() if call else cursor.take_run(NAME_RUN))
             if call and (prefix or call.is_declared(recipient)):
                 call.start(recipient)

@@ -5,7 +5,6 @@ too, so it takes a whole key, or a bracket with nothing to close, to refuse one.
 """
 
 import re
-from functools import cache
 from typing import NamedTuple, TypeAlias
 
 from guardmw.parsers.cursor import MAX_NAME_CHARACTERS, Cursor, Ended, Markers, Mismatch, Reading
@@ -30,7 +29,7 @@ class Punctuation(NamedTuple):
 
 
 class Overrun:
-    def __init__(self, punctuation: Punctuation, *, in_list: bool, closer_is_due: bool) -> None:
+    def __init__(self, punctuation: Punctuation, in_list: bool, closer_is_due: bool) -> None:
         self._in_list = in_list
         brackets = punctuation.closing_brackets.replace("]", "") if in_list else punctuation.closing_brackets
         surplus = (f"[{re.escape(brackets)}]",)
@@ -69,6 +68,3 @@ class Overrun:
 def _any_of(signs: list[Steps], otherwise: str) -> re.Pattern[str]:
     choices = ("".join(f"(?:{step}{otherwise})" for step in steps) for steps in signs)
     return re.compile(f"{_SPACE}(?:{'|'.join(choices)})")
-
-
-overrun = cache(Overrun)

@@ -5,10 +5,10 @@ from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import TypeAlias
 
-from guardmw.parsers.cursor import Cursor, Markers, Reading, markers
+from guardmw.parsers.cursor import Cursor, Markers, Reading
 from guardmw.parsers.emitter import CallCandidate
 from guardmw.parsers.names import IdRule
-from guardmw.parsers.overrun import Overrun, Punctuation, overrun
+from guardmw.parsers.overrun import Punctuation
 
 # The longest built-in marker, a pair of PLaMo's tokens, has under 70 characters.
 _MAX_MARKER_CHARACTERS = 100
@@ -93,16 +93,13 @@ class Form:
 
     @cached_property
     def closers(self) -> Markers:
-        return markers(*spellings(self.call_closer, self.closer))
+        return Markers(*spellings(self.call_closer, self.closer))
 
     @cached_property
     def sure_closers(self) -> tuple[str, ...]:
         """The closers that end a call which cannot be read. A code fence is more likely to be in a value."""
         closers = spellings(self.call_closer, self.closer)
         return tuple(closer for closer in closers if closer.strip("`")) or closers
-
-    def overrun(self, in_list: bool) -> Overrun:
-        return overrun(self.body.punctuation, in_list=in_list, closer_is_due=bool(self.sure_closers))
 
     @property
     def lists(self) -> bool:

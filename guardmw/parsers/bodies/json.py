@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from guardmw.buffer import TextBuffer
 from guardmw.parsers.bodies.literal import read_literal
 from guardmw.parsers.bodies.scalars import PythonTranscoder
-from guardmw.parsers.cursor import MAX_NAME_CHARACTERS, Cursor, Markers, Mismatch, Reading, markers
+from guardmw.parsers.cursor import MAX_NAME_CHARACTERS, Cursor, Markers, Mismatch, Reading
 from guardmw.parsers.emitter import CallCandidate
 from guardmw.parsers.events import Arguments, MeasuredEvent
 from guardmw.parsers.names import NAME_RUN
@@ -229,7 +229,7 @@ class NameThenJson(CallSyntax):
     def read(self, cursor: Cursor, call: CallCandidate, closers: Markers) -> Reading[None]:
         header = yield from call.read_name()
         allowed = list(spellings(self.separator, self.id_marker))
-        separators = markers(*allowed)
+        separators = cursor.markers(*allowed)
         first = yield from cursor.skip_space()
         # Without one of these, the "name" is just the word after a mention of the opener.
         if not (first == "{" or (yield from cursor.peek(separators)) or (yield from cursor.peek(closers))):

@@ -7,7 +7,7 @@ from json.encoder import encode_basestring
 from guardmw.parsers.bodies.python_text import StrayQuotes
 from guardmw.parsers.bodies.scalars import PythonTranscoder, VerbatimTranscoder
 from guardmw.parsers.bodies.transcoder import Transcoder
-from guardmw.parsers.cursor import Cursor, Markers, Mismatch, Reading, markers
+from guardmw.parsers.cursor import Cursor, Markers, Mismatch, Reading
 from guardmw.parsers.emitter import CallCandidate
 from guardmw.parsers.events import Arguments, MeasuredEvent
 from guardmw.parsers.overrun import Punctuation
@@ -73,7 +73,7 @@ class LiteralCall(CallSyntax):
 
     def read(self, cursor: Cursor, call: CallCandidate, closers: Markers) -> Reading[None]:
         if self.prefix:
-            yield from cursor.take(markers(*self.leads))
+            yield from cursor.take(cursor.markers(*self.leads))
             yield from cursor.skip_space()
         name = yield from call.read_name()
         if (yield from cursor.skip_space()) not in ("({" if self.delimiter else "("):
@@ -83,7 +83,7 @@ class LiteralCall(CallSyntax):
 
     def _transcoder(self, cursor: Cursor, call: CallCandidate) -> Transcoder:
         if self.delimiter:
-            return VerbatimTranscoder(cursor.raw.stats, self.delimiter)
+            return VerbatimTranscoder(cursor.raw.stats, self.delimiter, cursor.markers(self.delimiter))
         stray_quotes = None
         if self.stray_quotes_until:
             stray_quotes = StrayQuotes(self.stray_quotes_until, call.parameters.declares, call.is_declared)

@@ -12,7 +12,7 @@ from guardmw.parsers.bodies.python_text import (
     read_escape,
 )
 from guardmw.parsers.bodies.transcoder import KEY, KEYWORDS, Transcoder
-from guardmw.parsers.cursor import Mismatch, markers
+from guardmw.parsers.cursor import Markers, Mismatch
 from guardmw.parsers.events import CallStats
 from guardmw.parsers.scanner import NUMBER, WHITESPACE, run_of
 
@@ -121,10 +121,10 @@ class VerbatimTranscoder(Transcoder):
     _KEY_RUN = staticmethod(run_of(r"[^,:{}<\n]*+"))
     _VALUE_RUN = staticmethod(run_of(r"[^,{}\[\])<\n]*+"))
 
-    def __init__(self, stats: CallStats, delimiter: str) -> None:
+    def __init__(self, stats: CallStats, delimiter: str, delimiters: Markers) -> None:
         super().__init__(stats, is_arguments=True)
         self._delimiter = delimiter
-        self._delimiters = markers(delimiter)
+        self._delimiters = delimiters
 
     def _begin_scalar(self, text: str, at: int) -> int:
         found = self._delimiters.match(text, at)

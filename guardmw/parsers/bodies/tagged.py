@@ -8,7 +8,7 @@ from json.encoder import encode_basestring
 from guardmw.parsers.bodies.json import read_json_arguments, write_no_arguments
 from guardmw.parsers.bodies.python_text import escaped
 from guardmw.parsers.bodies.raw_values import RawValue
-from guardmw.parsers.cursor import Cursor, Ended, Markers, Mismatch, Reading, Shortcut, markers
+from guardmw.parsers.cursor import Cursor, Ended, Markers, Mismatch, Reading, Shortcut
 from guardmw.parsers.emitter import CallCandidate
 from guardmw.parsers.events import Arguments, MeasuredEvent
 from guardmw.parsers.parameters import NOT_STRING, STRING, Parameters, Types
@@ -67,7 +67,7 @@ class TaggedValues(CallSyntax):
     @cached_property
     def _value_ends(self) -> Markers:
         framed = [self.value_closer] if self.trims_newlines else []
-        return markers(self.value_closer, *("\n" + marker for marker in (*framed, *self._implicit_closers)))
+        return Markers(self.value_closer, *("\n" + marker for marker in (*framed, *self._implicit_closers)))
 
     def read(self, cursor: Cursor, call: CallCandidate, closers: Markers) -> Reading[None]:
         has_body = yield from self._read_name(cursor, call, closers)
@@ -87,10 +87,12 @@ class TaggedValues(CallSyntax):
         else:
             name = yield from call.read_name()
         yield from cursor.skip_space()
-        ending = yield from cursor.take(markers(self.name_closer, _SELF_CLOSING if self.dsml else ""))
+        ending = yield from cursor.take(cursor.markers(self.name_closer, _SELF_CLOSING if self.dsml else ""))
         if not ending and (
             self.name_closer == ">"
-            or not ((yield from cursor.peek(markers(self.key_opener))) or (yield from cursor.peek(closers)))
+            or not (
+                (yield from cursor.peek(cursor.markers(self.key_opener))) or (yield from cursor.peek(closers))
+            )
         ):
             raise Mismatch("no arguments follow the name")
         call.start(name)
@@ -105,7 +107,7 @@ class TaggedValues(CallSyntax):
                 members.close()
                 members.call.end()
             raise
-        if (yield from cursor.take(markers(self.key_opener))):
+        if (yield from cursor.take(cursor.markers(self.key_opener))):
             return True
         if self.dsml and first == "{" and members.is_empty:
             yield from members.read_json_instead(closers)
@@ -145,7 +147,7 @@ class TaggedValues(CallSyntax):
         marked = None
         if self.dsml:
             yield from cursor.skip_space()
-            marked = _TYPE_ATTRIBUTES.get((yield from cursor.take(markers(*_TYPE_ATTRIBUTES))))
+            marked = _TYPE_ATTRIBUTES.get((yield from cursor.take(cursor.markers(*_TYPE_ATTRIBUTES))))
         yield from cursor.expect(self.key_closer)
         if self.value_opener:
             yield from cursor.expect(self.value_opener)
@@ -157,7 +159,7 @@ class TaggedValues(CallSyntax):
         has_own_lines = (
             self.trims_newlines
             and not (yield from cursor.peek(self._value_ends))
-            and (yield from cursor.take(markers("\n")))
+            and (yield from cursor.take(cursor.markers("\n")))
         )
         while True:
             ending = cursor.copy_until(self._value_ends, write)
@@ -177,7 +179,7 @@ class TaggedValues(CallSyntax):
 
     def _tag_follows(self, cursor: Cursor, closers: Markers) -> Reading[bool]:
         """Whether the value's closer, which is at the cursor, is followed by a tag or a normal stop."""
-        for tags in (markers(self.key_opener), closers):
+        for tags in (cursor.markers(self.key_opener), closers):
             while True:
                 after = _GAP_RUN(cursor.text, cursor.at + len(self.value_closer)).end()
                 if (tag := cursor.marker_at(after, tags)) is not None:
@@ -199,7 +201,7 @@ def _read_label(cursor: Cursor, bare: Run) -> Reading[str]:
         return (yield from cursor.take_run(bare)).rstrip()
     cursor.at += 1
     label = yield from cursor.take_run(_QUOTED_RUNS[quote])
-    if not (yield from cursor.take(markers(quote))):
+    if not (yield from cursor.take(cursor.markers(quote))):
         raise Mismatch("a quote is not closed")
     return label
 
