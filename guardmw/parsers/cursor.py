@@ -39,13 +39,16 @@ class Ended(Exception):
 class Markers:
     """Finds the longest of some strings, or the start of one at the very end of the text."""
 
-    __slots__ = ("match", "search", "unfinished")
+    __slots__ = ("initial", "match", "search", "unfinished")
 
     def __init__(self, *texts: str) -> None:
         longest_first = sorted(filter(None, texts), key=len, reverse=True)
         pattern = re.compile("|".join(map(_or_its_start, longest_first)) or "(?!)")
         self.match = pattern.match
         self.search = pattern.search
+        # The first character of all the markers, or "" if they differ. `initial in token` saves a search.
+        initials = {text[0] for text in longest_first}
+        self.initial = initials.pop() if len(initials) == 1 else ""
         self.unfinished = frozenset(text[:size] for text in texts for size in range(1, len(text)))
 
 

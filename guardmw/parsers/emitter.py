@@ -30,17 +30,6 @@ _MAX_DRAFTS = 256
 class CallCandidate:
     """One attempt at a call, as a body reader sees it. Until it counts, failing makes it plain text."""
 
-    __slots__ = (
-        "_cursor",
-        "_emitter",
-        "held_arguments",
-        "id_rule",
-        "is_committed",
-        "is_draft",
-        "needs_declared",
-        "opening",
-    )
-
     def __init__(self, emitter: "Emitter", cursor: Cursor) -> None:
         # Weak, so that a dropped parser frees its text at once and not when the collector runs.
         self._emitter: Emitter = weakref.proxy(emitter)
@@ -117,8 +106,6 @@ class CallCandidate:
 class _Drafts:
     """Calls in an open think block, kept both ways until it is known which is meant."""
 
-    __slots__ = ("as_calls", "as_text", "count", "prose_since", "stats")
-
     def __init__(self) -> None:
         self.as_text = TextBuffer()
         self.as_calls: list[MeasuredEvent | str] = []
@@ -128,7 +115,7 @@ class _Drafts:
 
 
 class Emitter:
-    def __init__(self, cursor: Cursor, tools: Mapping[str, Any], *, split: bool, measured: bool) -> None:
+    def __init__(self, cursor: Cursor, tools: Mapping[str, Any], split: bool, measured: bool) -> None:
         self._cursor = cursor
         self.tools = tools
         self.parameters = ParameterIndex(tools)
@@ -192,10 +179,10 @@ class Emitter:
 
     def read_prose(self, until: Markers) -> Reading[str]:
         """Pass text on up to a marker, and show it."""
-        kind, search = self.prose_kind, until.search
+        kind, initial, search = self.prose_kind, until.initial, until.search
 
         def shortcut(token: str) -> list[MeasuredEvent] | None:
-            return None if search(token) else [kind(token)]
+            return None if initial in token and search(token) else [kind(token)]
 
         while not (marker := self._cursor.copy_until(until, self.prose)):
             yield shortcut
@@ -317,8 +304,8 @@ class Emitter:
                 else:
                     self.add(self.prose_kind(event) if isinstance(event, str) else event)
             self._drafts = None
-        call, text, stats = self._stop_call()
-        if call is not None:
+        if (call := self._call) is not None:
+            _, text, stats = self._stop_call()
             if call.is_draft and call.opening is not None:
                 self.add(call.opening)
             self.report(stats)

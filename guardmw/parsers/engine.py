@@ -1,7 +1,6 @@
 """The built-in parser: model text in, events out, at a cost that does not depend on what came before."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 from guardmw.buffer import utf8_size
@@ -48,14 +47,13 @@ class FormatParser:
         if format is None:
             format = _ONLY_REASONING if split_reasoning else _ONLY_PROSE
         compiled = compile_format(format, calls, split_reasoning, bool(tools))
-        self._cursor = Cursor(compiled.markers)
-        self._emitter = Emitter(self._cursor, tools, split=split_reasoning, measured=measured)
-        grammar = ReplyGrammar(format, compiled, self._cursor, self._emitter)
-        self._reader = grammar.read(starts_in_reasoning=starts_in_reasoning)
+        self._cursor = cursor = Cursor(compiled.markers)
+        self._emitter = emitter = Emitter(cursor, tools, split_reasoning, measured)
+        self._reader = ReplyGrammar(format, compiled, cursor, emitter).read(starts_in_reasoning)
         self._shortcut: Shortcut = next(self._reader) or _no_shortcut
         self._unrecorded: list[str] | None = None  # in a call, the last tokens that took the shortcut
         self._closed = False
-        self.stats: CallStats = self._emitter.stats  # of the current call; zero if there is none
+        self.stats = CallStats()  # of the current call; zero if there is none
 
     def feed(self, text: str, /) -> list[MeasuredEvent]:
         size = len(text)
@@ -104,9 +102,10 @@ class FormatParser:
         self._record_tokens()
         while self._cursor.clear_stop():
             next(self._reader)
-        with suppress(Ended):
+        try:
             while True:
                 self._reader.throw(Ended())
-        self._emitter.finish()
+        except Ended:
+            self._emitter.finish()
         self.stats = self._emitter.stats
         return self._emitter.take_events()

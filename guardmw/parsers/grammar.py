@@ -57,7 +57,7 @@ class ReplyGrammar:
         self._emitter = emitter
         self._compiled = compiled
 
-    def read(self, *, starts_in_reasoning: bool) -> Reading[NoReturn]:
+    def read(self, starts_in_reasoning: bool) -> Reading[NoReturn]:
         cursor, emitter, compiled = self._cursor, self._emitter, self._compiled
         if isinstance(self._format, ChannelFormat) and (
             self._format.always_splits or (yield from self._opens_with_channels(starts_in_reasoning))

@@ -32,10 +32,7 @@ def split_kimi_header(header: str) -> tuple[str, int]:
 class Ids:
     """Gives the calls of one reply distinct ids."""
 
-    __slots__ = ("_next_number",)
-
-    def __init__(self) -> None:
-        self._next_number = 0
+    _next_number = 0
 
     def assign(self, header: str, rule: IdRule) -> tuple[str, str | None]:
         """The name and the id of the call that has this header."""

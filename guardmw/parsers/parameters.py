@@ -77,10 +77,9 @@ def _all(constraints: list[Types | None]) -> Types | None:
 
 
 class _Budget:
-    __slots__ = ("steps",)
+    """The steps of schema work that one reply has left."""
 
-    def __init__(self) -> None:
-        self.steps = _STEPS_PER_REPLY
+    steps = _STEPS_PER_REPLY
 
     def spend(self, steps: int = 1) -> bool:
         affordable = steps <= self.steps
