@@ -26,11 +26,8 @@ NUMBER = r"-?+(?:0|[1-9][0-9]*+)(?>\.[0-9]++|)(?>[eE][+-]?+[0-9]++|)"
 _PLAIN = r'[^"\\\x00-\x1f]*+'
 _STRING_BODY = rf'{_PLAIN}(?>(?:\\(?:["\\/bfnrt]|u[0-9a-fA-F]{{4}}){_PLAIN}){{0,256}})'
 _STRING_RUN = run_of(_STRING_BODY)
-_CONTROL_ESCAPES = {chr(code): f"\\u{code:04x}" for code in range(32)} | {
-    "\n": "\\n",
-    "\r": "\\r",
-    "\t": "\\t",
-}
+_CONTROL_ESCAPES = {chr(code): f"\\u{code:04x}" for code in range(32)}
+_CONTROL_ESCAPES |= {"\n": "\\n", "\r": "\\r", "\t": "\\t"}
 
 
 def _flat_container(space: str) -> re.Pattern[str]:

@@ -8,6 +8,7 @@ from json.encoder import encode_basestring
 from guardmw.parsers.cursor import Mismatch
 from guardmw.parsers.scanner import run_of
 
+PYTHON_WORDS = {"None": "null", "True": "true", "False": "false"}
 # String content that is the same in JSON, without and with the `r` prefix.
 SAME_IN_JSON = {
     quote: re.compile(rf'(?>(?:[^{quote}"\\\x00-\x1f]++|\\["\\bfnrt]){{1,256}})').match for quote in "'\""

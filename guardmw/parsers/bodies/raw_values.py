@@ -4,7 +4,7 @@ import math
 from json.encoder import encode_basestring
 
 from guardmw.buffer import TextBuffer
-from guardmw.parsers.bodies.python_text import number_as_json
+from guardmw.parsers.bodies.python_text import PYTHON_WORDS, number_as_json
 from guardmw.parsers.bodies.scalars import PythonTranscoder
 from guardmw.parsers.events import CallStats
 from guardmw.parsers.parameters import Types
@@ -16,7 +16,6 @@ _MAX_LOOSE_CHARACTERS = 16_384
 _BATCH_CHARACTERS = 768
 
 _KIND_BY_LEAD = {"{": "object", "[": "array", '"': "string", "n": "null", "t": "boolean", "f": "boolean"}
-_PYTHON_WORDS = {"None": "null", "True": "true", "False": "false"}
 _LOOSE_WORDS = {"none": "null", "null": "null", "true": "true", "false": "false", "1": "true", "0": "false"}
 
 
@@ -62,7 +61,7 @@ class RawValue:
         if self._is_json and self._scanner.may_end:
             json = self._mended.read().strip(WHITESPACE) if self._mended else word
         elif python_words:
-            json = _PYTHON_WORDS.get(word, "")
+            json = PYTHON_WORDS.get(word, "")
         kind = _kind_of(json)
         if kind in types.kinds and kind != "string":
             return json, self._depth(kind)
@@ -93,10 +92,7 @@ def _read_loosely(word: str, kinds: frozenset[str]) -> tuple[str, int] | None:
     if word.startswith(("{", "[", "(")):
         stats = CallStats()
         transcoder = PythonTranscoder(stats)
-        if (
-            transcoder.scan(word) == len(word)
-            and transcoder.done
-            and _kind_of(json := transcoder.take()) in kinds
-        ):
+        is_whole = transcoder.scan(word) == len(word) and transcoder.done
+        if is_whole and _kind_of(json := transcoder.take()) in kinds:
             return json, stats.depth
     return None

@@ -4,6 +4,7 @@ import re
 from json.encoder import encode_basestring
 
 from guardmw.parsers.bodies.python_text import (
+    PYTHON_WORDS,
     SAME_IN_JSON,
     SAME_IN_JSON_RAW,
     StrayQuotes,
@@ -16,14 +17,7 @@ from guardmw.parsers.cursor import Markers, Mismatch
 from guardmw.parsers.events import CallStats
 from guardmw.parsers.scanner import NUMBER, WHITESPACE, run_of
 
-_CONSTANTS = {
-    "True": "true",
-    "False": "false",
-    "None": "null",
-    "true": "true",
-    "false": "false",
-    "null": "null",
-}
+_CONSTANTS = PYTHON_WORDS | {word: word for word in PYTHON_WORDS.values()}
 _is_json_number = re.compile(NUMBER).fullmatch
 
 
