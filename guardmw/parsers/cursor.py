@@ -1,10 +1,10 @@
 """The text being read, and the few ways of reading it.
 
 Readers are generators, so that a grammar is straight code. A reader that runs out of text yields,
-and is resumed once there is more. What it leaves unread must be short, because it is looked at again.
+and is resumed once there is more. It may leave only a little unread, because that is scanned again.
 
-A reader that is in the middle of something long may yield a shortcut: a function that turns a
-whole token into events without waking the reader, or returns None if the token needs the reader.
+A reader in the middle of something long, such as prose or a string, may yield a shortcut: a function that
+turns a whole token into events without waking the reader, or returns None if the token needs the reader.
 """
 
 import re
@@ -15,7 +15,7 @@ from guardmw.buffer import TextBuffer
 from guardmw.parsers.events import CallStats, MeasuredEvent
 from guardmw.parsers.scanner import SPACE_RUN, WHITESPACE, Run
 
-# How far past an opener text may go without counting as a call, and the longest gap between calls.
+# Text after an opener must prove to be a call within this length. It also bounds the gap between calls.
 LOOKAHEAD_CHARACTERS = 4096
 # APIs allow names of 64 or 128 characters.
 MAX_NAME_CHARACTERS = 256
@@ -53,6 +53,7 @@ class Markers:
 
 
 def _or_its_start(marker: str) -> str:
+    """For `<a>`, a pattern that matches `<a>` anywhere, and `<` or `<a` at the end of the text."""
     return "(?:".join(map(re.escape, marker)) + r"|\Z)" * (len(marker) - 1)
 
 
@@ -78,12 +79,12 @@ class Cursor:
         self.text = ""
         self.at = 0
         self.cut = False  # set before `Ended` is thrown
-        self.lookahead_left: int | None = None  # characters that may still be added
+        self.lookahead_left: int | None = None  # characters until a candidate that is not committed fails
         self.raw = RawText()
         self._recording = False
-        self._recorded = 0
+        self._recorded = 0  # the index in `text` up to which `raw` is filled
         self._stops: Markers | None = None
-        self._hidden = ""  # what has come, from a marker of the fence or the start of one
+        self._hidden = ""  # the text from a stop marker on, such as `</think>Hi` or just `</th`
 
     def extend(self, text: str) -> None:
         unread = self.text[self.at :]
@@ -101,7 +102,7 @@ class Cursor:
         self._stops, self.text, self._hidden = among, self.text[:stop], self.text[stop:]
 
     def clear_stop(self) -> bool:
-        """Say whether that shows more text."""
+        """Undo `stop_at`, and return whether any text was hidden."""
         hidden, self._stops, self._hidden = self._hidden, None, ""
         self.text += hidden
         return bool(hidden)
@@ -121,7 +122,7 @@ class Cursor:
         self.lookahead_left = LOOKAHEAD_CHARACTERS - (len(self.text) - self.at + len(self._hidden))
 
     def record(self) -> None:
-        """Bring the tape up to date. Due before `extend`."""
+        """Copy the text that was read to `raw`. Call this before `extend`, which discards that text."""
         if self._recording and self.at > self._recorded:
             self.raw.write(self.text[self._recorded : self.at])
             self._recorded = self.at
@@ -133,7 +134,7 @@ class Cursor:
         return text
 
     def marker_at(self, at: int, among: Markers) -> str | None:
-        """Empty if there is none, and None if only more text can tell."""
+        """The marker at `at`: empty if there is none, and None if only more text can tell."""
         found = among.match(self.text, at)
         if found is None:
             return "" if at < len(self.text) else None
@@ -146,20 +147,20 @@ class Cursor:
         return marker
 
     def take(self, among: Markers) -> Reading[str]:
-        """Pass the marker at the cursor, if there is one."""
+        """Consume and return the marker at the cursor, if there is one."""
         while (marker := self.marker_at(self.at, among)) is None:
             yield None
         self.at += len(marker)
         return marker
 
     def expect(self, marker: str) -> Reading[None]:
-        """Pass whitespace and then this marker."""
+        """Consume whitespace and then this marker, or raise `Mismatch`."""
         yield from self.skip_space()
         if not (yield from self.take(self.markers(marker))):
             raise Mismatch(f"expected {marker}")
 
     def skip_space(self) -> Reading[str]:
-        """Pass and measure whitespace, and show the character after it."""
+        """Skip and measure whitespace, and return the next character without consuming it."""
         run = 0
         while True:
             if self.at < len(self.text):
@@ -172,7 +173,7 @@ class Cursor:
                 yield None
 
     def take_run(self, run: Run) -> Reading[str]:
-        """Pass a name or a key: a short run of some class of characters."""
+        """Consume a name or a key: a short run of some class of characters."""
         while True:
             start = self.at
             end = run(self.text, start).end()
@@ -184,7 +185,7 @@ class Cursor:
             yield None
 
     def copy_until(self, among: Markers, write: Callable[[str], None]) -> str:
-        """Pass on what is here up to a marker, and show it. Empty means that more text is needed."""
+        """Write the text up to a marker, and return the marker unconsumed, or "" if none has come yet."""
         found = among.search(self.text, self.at)
         start, self.at = self.at, found.start() if found else len(self.text)
         if self.at > start:

@@ -28,7 +28,11 @@ _MAX_DRAFTS = 256
 
 
 class CallCandidate:
-    """One attempt at a call, as a body reader sees it. Until it counts, failing makes it plain text."""
+    """Text after an opener, which may be a call. In a think block it is a draft.
+
+    It is committed once it is surely meant as a call, as at `<tool_call>{"name": "tide_at"`. If it fails
+    after that it is a `MalformedCall`. Before that, as in `use <tool_call> tags`, it is plain text.
+    """
 
     def __init__(self, emitter: "Emitter", cursor: Cursor) -> None:
         # Weak, so that a dropped parser frees its text at once and not when the collector runs.
@@ -50,12 +54,12 @@ class CallCandidate:
         return name in self._emitter.tools
 
     def commit_if_marked(self) -> None:
-        """The text shows itself to be a call. Without a marker, only a declared name does that."""
+        """Commit, unless the opener is absent or common in prose: then only a declared name commits."""
         if not self.needs_declared:
             self._commit()
 
     def read_name(self) -> Reading[str]:
-        """Read a bare name. A declared one makes the text count, even if the reply ends with it."""
+        """Read a bare name. A declared one commits the call, even if the reply ends with it."""
         try:
             name = yield from self._cursor.take_run(NAME_RUN)
         except Ended:
@@ -76,7 +80,7 @@ class CallCandidate:
         if (self.needs_declared or not is_plausible(name)) and not self.is_declared(name):
             raise Mismatch("the name is not a tool's")
         if self.is_committed and not self.is_draft:
-            # It has been growing without a name, and a limit that it broke comes before a verdict on that.
+            # The arguments may have come first. The guard must check their size before it judges the name.
             self._cursor.record()
             self._emitter.report(self._cursor.raw.stats)
         self._commit()
@@ -104,7 +108,7 @@ class CallCandidate:
 
 
 class _Drafts:
-    """Calls in an open think block, kept both ways until it is known which is meant."""
+    """Calls in an open think block, kept as text in case it closes, and as calls in case it never does."""
 
     def __init__(self) -> None:
         self.as_text = TextBuffer()
@@ -115,6 +119,8 @@ class _Drafts:
 
 
 class Emitter:
+    """Collects the events of one feed, and holds back drafts and the gap after a call."""
+
     def __init__(self, cursor: Cursor, tools: Mapping[str, Any], split: bool, measured: bool) -> None:
         self._cursor = cursor
         self.tools = tools
@@ -128,7 +134,7 @@ class Emitter:
         self._pieces: list[str] = []
         self.prose_kind: type[Text | Reasoning] = Text
         self.thinking = False
-        self.gap = ""  # after a call: framing if another call follows, and prose otherwise
+        self.gap = ""  # whitespace or a separator after a call: dropped unless prose follows
         self._call: CallCandidate | None = None
         self._drafts: _Drafts | None = None
         self._too_many_drafts = False
@@ -164,7 +170,7 @@ class Emitter:
 
     @property
     def holds_nothing(self) -> bool:
-        """Whether a shortcut may make events without coming through here."""
+        """Whether no output is held back, so that a shortcut's events cannot overtake any."""
         call = self._call
         if call is not None:
             return call.opening is not None and not call.is_draft
@@ -178,7 +184,7 @@ class Emitter:
     # Prose
 
     def read_prose(self, until: Markers) -> Reading[str]:
-        """Pass text on up to a marker, and show it."""
+        """Emit text up to a marker, and return the marker without consuming it."""
         kind, initial, search = self.prose_kind, until.initial, until.search
 
         def shortcut(token: str) -> list[MeasuredEvent] | None:
@@ -189,7 +195,7 @@ class Emitter:
         return marker
 
     def read_space(self) -> Reading[str]:
-        """Pass whitespace on, and show the character after it."""
+        """Emit whitespace, and return the next character without consuming it."""
         cursor = self._cursor
         while True:
             start, cursor.at = cursor.at, SPACE_RUN(cursor.text, cursor.at).end()
@@ -206,7 +212,7 @@ class Emitter:
         if drafts is None:
             self.write(self.prose_kind, text)
             return
-        # Only so much is held, so that the drafts' size does not depend on the chunking.
+        # Split exactly at the limit, so that the drafts' reported size does not depend on the chunking.
         room = _PROSE_AFTER_DRAFT - drafts.prose_since
         drafts.as_text.write(text[:room])
         if len(text) > room:
@@ -218,7 +224,7 @@ class Emitter:
         drafts.prose_since += len(text)
 
     def framing(self, text: str) -> None:
-        """Text that belongs to the calls around it, and is dropped unless they were drafts."""
+        """Drop markup around calls, such as `</tool_call>`, unless the calls may go out as text."""
         if self._drafts is not None:
             self._drafts.as_text.write(text)
         elif self._too_many_drafts:
@@ -283,11 +289,11 @@ class Emitter:
         self.prose(text.read())
 
     def drop_call(self) -> None:
-        """What was read since `begin_call` is only framing."""
+        """Discard what was read since `begin_call`, such as the header of a harmony message."""
         self._stop_call()
 
     def finish(self) -> None:
-        """Settle all that is held, at the end of the reply."""
+        """Emit all that is held, at the end of the reply. Drafts become calls unless it was cut."""
         cursor = self._cursor
         unread, cursor.at = cursor.unread, len(cursor.text)
         if self._call is None:
@@ -313,7 +319,7 @@ class Emitter:
 
 
 def _with_drafts(drafts: _Drafts | None, call: CallStats) -> CallStats:
-    """Drafts are held together, so it is their sum that a cap has to bound."""
+    """Add the drafts' stats to a call's. They are all in memory at once, so one cap covers them."""
     if drafts is None:
         return call
     earlier = drafts.stats

@@ -10,9 +10,9 @@ from guardmw.parsers.events import CallStats, MeasuredEvent, Text
 from guardmw.parsers.grammar import ReplyGrammar, compile_format
 from guardmw.parsers.rows import Format
 
-# Short enough that a trial which begins in a slice cannot run out in it.
+# Long text is read in slices, so short that a lookahead cannot both begin and run out within one.
 _SLICE_CHARACTERS = LOOKAHEAD_CHARACTERS // 2
-# Tokens go on the tape this many at a time, which is several times cheaper.
+# Tokens that take a shortcut join the call's raw text in batches, which is several times cheaper.
 _BATCH_TOKENS = 64
 
 _ONLY_REASONING = Format("none")
@@ -24,12 +24,12 @@ def _no_shortcut(token: str) -> None:
 
 
 class FormatParser:
-    """Parses the text of one choice. Any chunking gives the same events, once like neighbours are joined.
+    """Parses the text of one choice. Any chunking gives the same events, once adjacent pieces are joined.
 
     `tools` maps each declared name to the JSON Schema of its arguments. Without `calls` or a `format`,
-    only reasoning is handled. With `measured`, whatever `measure` could have shown between two feeds is
-    also reported in order: a `CallStats` comes just before a call's last event, before the `CallStart` of a
-    call that counted earlier, and before drafts go out as text.
+    only reasoning is handled. `stats` describes the open call, so it misses one that begins and ends
+    within a feed. With `measured`, a `CallStats` is also among the events: before a call's last event,
+    before a `CallStart` whose name came after the call was committed, and before drafts go out as text.
     """
 
     __slots__ = ("_closed", "_cursor", "_emitter", "_reader", "_shortcut", "_unrecorded", "stats")
@@ -51,7 +51,7 @@ class FormatParser:
         self._emitter = emitter = Emitter(cursor, tools, split_reasoning, measured)
         self._reader = ReplyGrammar(format, compiled, cursor, emitter).read(starts_in_reasoning)
         self._shortcut: Shortcut = next(self._reader) or _no_shortcut
-        self._unrecorded: list[str] | None = None  # in a call, the last tokens that took the shortcut
+        self._unrecorded: list[str] | None = None  # the batch for `cursor.raw`; None outside a call
         self._closed = False
         self.stats = CallStats()  # of the current call; zero if there is none
 
@@ -95,7 +95,7 @@ class FormatParser:
         return emitter.take_events()
 
     def close(self, cut: bool = False) -> list[MeasuredEvent]:
-        """End the reply. `cut` says that it did not stop normally, so that nothing missing is forgiven."""
+        """End the reply. `cut` says that it did not stop normally, so a missing closer is not assumed."""
         if self._closed:
             return []
         self._closed, self._shortcut, self._cursor.cut = True, _no_shortcut, cut

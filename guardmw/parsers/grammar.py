@@ -23,7 +23,7 @@ class CompiledFormat:
         self.unmarked = _index([(text, form) for form in forms if has_tools for text in form.unmarked])
         self.think_openers = [opener for opener, _ in format.reasoning]
         self.think_closers = [closer for _, closer in format.reasoning]
-        # A closer without an opener is prose, but what follows it is the start of the answer.
+        # A `</think>` with no `<think>` is prose, but an unmarked call may follow it.
         stray_closers = self.think_closers if self.unmarked else []
         answer_tags = format.answer_tags if split else ()
         self.in_answer = markers(*self.forms_by_trigger, *self.think_openers, *stray_closers, *answer_tags)
@@ -51,6 +51,8 @@ def compile_format(format: Format, calls: bool, split: bool, has_tools: bool) ->
 
 
 class ReplyGrammar:
+    """Reads a whole reply: finds think blocks and openers, and gives each call to its form's body reader."""
+
     def __init__(self, format: Format, compiled: CompiledFormat, cursor: Cursor, emitter: Emitter) -> None:
         self._format = format
         self._cursor = cursor
@@ -92,26 +94,27 @@ class ReplyGrammar:
         return bool((yield from self._cursor.peek(harmony.SURE_STARTS)))
 
     def _read_unmarked(self) -> Reading[None]:
+        """At the start of the answer, read calls that have no opener, such as `[tide_at(days=2)]`."""
         if self._compiled.unmarked:
             forms = self._compiled.unmarked.get((yield from self._emitter.read_space()))
             if forms and not (yield from self._cursor.peek(self._compiled.in_answer)):
                 yield from self._read_calls(forms, "")
 
     def _read_calls(self, forms: list[Form], trigger: str) -> Reading[None]:
-        """Read the calls that begin at `trigger`. If they do not, at least the trigger goes out as prose."""
+        """Read the calls that begin at `trigger`. If none does, the text that was read is prose."""
         cursor = self._cursor
         while True:
             if self._emitter.thinking:
-                # A draft is often left unfinished, so not even a string in it may hide the block's end.
+                # Drafts are often unfinished, so `</think>` ends one even in a string: `{"port": "V</think>`.
                 cursor.stop_at(self._compiled.ends_draft, cursor.at + len(trigger))
             failed = yield from self._read_section(forms, trigger)
             cursor.clear_stop()
-            if failed is None or not (trigger := (yield from self._pass_failed_call(failed))):
+            if failed is None or not (trigger := (yield from self._read_failed_call(failed))):
                 return
             forms = [failed]
 
     def _read_section(self, forms: list[Form], trigger: str) -> Reading[Form | None]:
-        """Read calls until they end or one fails. If that one counted, return its form."""
+        """Read calls until they end or one fails. If that one was committed, return its form."""
         cursor, emitter = self._cursor, self._emitter
         call = emitter.begin_call()
         try:
@@ -135,10 +138,10 @@ class ReplyGrammar:
             emitter.fail_call(str(mismatch))
             return form if call.is_committed else None
 
-    def _pass_failed_call(self, form: Form) -> Reading[str]:
-        """Send the rest of a call on as prose, since an opener in one of its values is only data.
+    def _read_failed_call(self, form: Form) -> Reading[str]:
+        """Emit the rest of a failed call as prose, since an opener in one of its values is only data.
 
-        Show the opener of the section's next call, if it is one that means nothing in prose.
+        Return the next call's opener if the form has `needs_opener`, since the outer loop would miss it.
         """
         cursor, emitter = self._cursor, self._emitter
         if not form.sure_closers:
@@ -161,7 +164,7 @@ class ReplyGrammar:
         return (yield from cursor.peek(cursor.markers(*form.call_openers)))
 
     def _choose_form(self, forms: list[Form], trigger: str) -> Reading[tuple[Form, bool]]:
-        """Pass the opener and the `[` of a list. What comes next tells forms with one opener apart."""
+        """Consume the opener and any `[`. If forms share the opener, the text after it picks one."""
         cursor = self._cursor
         cursor.at += len(trigger)
         if trigger in forms[0].call_openers:
@@ -184,11 +187,11 @@ class ReplyGrammar:
         return chosen, in_list
 
     def _read_gap(self, form: Form, in_list: bool) -> Reading[bool]:
-        """Pass what follows a call, and say whether the next call of the section may be at the cursor."""
+        """Consume the closers and separator after a call. Return whether the section may have another."""
         cursor, emitter = self._cursor, self._emitter
         section_ends = spellings(form.closer, self._format.end_of_turn, "]" if in_list else "")
         separator = "" if not form.lists else "," if in_list else ";"
-        # Each may come once, or a model that repeats one would never be heard again.
+        # Each is dropped only once, so that an endless `</tool_call></tool_call>...` shows as prose.
         allowed = {*spellings(form.call_closer, separator), *section_ends}
         among = cursor.markers(*sorted(allowed), *form.call_openers)
         section_open = True

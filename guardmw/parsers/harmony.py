@@ -52,7 +52,7 @@ def read_messages(cursor: Cursor, emitter: Emitter, *, calls: bool) -> Reading[N
         except Mismatch as mismatch:
             emitter.fail_call(str(mismatch))
             if call.is_committed:
-                # Unless the model starts again right here, a header in the rest of the call is data.
+                # The rest of a failed call is prose, headers included, unless one begins right here.
                 yield from emitter.read_space()
                 if not (yield from cursor.peek(_BODY_ENDS)):
                     yield from emitter.read_prose(_TERMINATORS)
@@ -60,7 +60,7 @@ def read_messages(cursor: Cursor, emitter: Emitter, *, calls: bool) -> Reading[N
 
 
 def _read_header(cursor: Cursor, call: CallCandidate | None) -> Reading[tuple[str, str]]:
-    """Pass a header and return its channel and recipient. If that is a client's tool, start the call."""
+    """Consume a header and return its channel and recipient. If that is a client's tool, start the call."""
     channel = recipient = previous = ""
     for _ in range(_MAX_HEADER_PARTS):
         yield from cursor.skip_space()

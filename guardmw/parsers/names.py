@@ -37,7 +37,7 @@ class Ids:
     def assign(self, header: str, rule: IdRule) -> tuple[str, str | None]:
         """The name and the id of the call that has this header."""
         if rule == "mistral":
-            # Never the model's own: it may come after the arguments, and may repeat an earlier turn's.
+            # Not the model's own id, which may come after the arguments or repeat an earlier turn's.
             number, id = secrets.randbits(64), ""
             for _ in range(_MISTRAL_ID_LENGTH):
                 number, digit = divmod(number, len(_MISTRAL_ID_ALPHABET))

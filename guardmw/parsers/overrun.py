@@ -1,7 +1,7 @@
 """Notices arguments that go on after the bracket which seemed to end their call.
 
-Such a call closed too early, and to run it would be to run it without them. Prose may follow a call
-too, so it takes a whole key, or a bracket with nothing to close, to refuse one.
+In `{"name": "a", "arguments": {"x": 1}}, "y": 2}` the call closed too early, and would run without `y`.
+Prose may follow a call too, so only a whole key, or a bracket with nothing to close, refuses one.
 """
 
 import re
@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 from guardmw.parsers.cursor import MAX_NAME_CHARACTERS, Cursor, Ended, Markers, Mismatch, Reading
 from guardmw.parsers.scanner import SPACE_RUN, WHITESPACE
 
-# Patterns that follow one another. The text may stop between any two, so each is a character or a run.
+# A pattern in pieces, each a character or a run, so that text which stops between two can match so far.
 Steps: TypeAlias = tuple[str, ...]
 
 # Bounded, because the text stays unread until it is judged.
@@ -29,6 +29,8 @@ class Punctuation(NamedTuple):
 
 
 class Overrun:
+    """The patterns of text that, right after a call, show that its arguments go on."""
+
     def __init__(self, punctuation: Punctuation, in_list: bool, closer_is_due: bool) -> None:
         self._in_list = in_list
         brackets = punctuation.closing_brackets.replace("]", "") if in_list else punctuation.closing_brackets
@@ -41,7 +43,7 @@ class Overrun:
         if closer_is_due and not in_list:
             after_comma.append((r"\{",))
         signs: list[Steps] = [surplus, *((",", _SPACE, *steps) for steps in after_comma)]
-        # A string that ended too early leaves its real closing quote behind.
+        # A string that ended too early leaves its real closing quote behind: `{"x": "a"}"}`.
         signs += [('"', *steps) for steps in signs]
         signs += [(*key, _SPACE, *value) for key in _QUOTED_KEYS for value in _VALUE_STARTS]
         self._shows = _any_of(signs, "").match
@@ -52,7 +54,7 @@ class Overrun:
         try:
             while self._may_show(cursor.text, cursor.at):
                 if self._shows(cursor.text, cursor.at):
-                    # A row of one's own may have a bracket for its closer.
+                    # In a user's format, the surplus bracket may be the form's closer.
                     closer = cursor.marker_at(SPACE_RUN(cursor.text, cursor.at).end(), closers)
                     if closer:
                         return

@@ -17,7 +17,7 @@ _MAX_REFERENCE_CHARACTERS = 512
 # Schemas that may hold a tool's properties, through references and combinations.
 _MAX_PARTS = 32
 _ENUM_VALUES_PER_STEP = 8
-# Only those that look like another type are kept, and real schemas list few.
+# Only `enum` strings that look like another type, such as "1" or "true", are kept. Real schemas list few.
 _MAX_LISTED_STRINGS = 64
 _LOOKS_TYPED = re.compile(r"\s*+(?:[-+.0-9\[{]|(?i:true|false|null|none))")
 
@@ -43,6 +43,8 @@ _KIND_BY_CLASS: dict[type, str] = {
 
 
 class Types(NamedTuple):
+    """The JSON types that a parameter may have."""
+
     kinds: frozenset[str]
     # Strings that the schema lists, and that stay strings even if they look like another permitted type.
     strings: frozenset[str] = frozenset()
@@ -190,7 +192,7 @@ class Parameters:
 
 
 class ParameterIndex:
-    """Looks at a tool's schema only once a call needs it."""
+    """The parameters of each declared tool. A schema is read only once a call needs it."""
 
     __slots__ = ("_budget", "_by_name", "_tools")
 

@@ -1,4 +1,4 @@
-"""What a row of the table of formats can say."""
+"""The types that describe a format. `table.py` has the built-in rows."""
 
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
@@ -38,7 +38,7 @@ class CallSyntax:
     leads: tuple[str, ...] = ()
     # Whether bodies may follow one another, in a list or not, with no marker of their own.
     chains = False
-    # What more of its arguments would look like.
+    # For noticing arguments that go on after the end of the call.
     punctuation = Punctuation()
 
     def read(self, cursor: Cursor, call: CallCandidate, closers: Markers) -> Reading[None]:
@@ -97,7 +97,7 @@ class Form:
 
     @cached_property
     def sure_closers(self) -> tuple[str, ...]:
-        """The closers that end a call which cannot be read. A code fence is more likely to be in a value."""
+        """The closers that end a failed call. A code fence, which values often hold, is a last resort."""
         closers = spellings(self.call_closer, self.closer)
         return tuple(closer for closer in closers if closer.strip("`")) or closers
 
@@ -152,12 +152,12 @@ class Format:
 
     @property
     def always_splits(self) -> bool:
-        """Whether the text is unfit to show unless it is parsed, with or without tools."""
+        """Whether every reply has markup, as in harmony, and must be parsed even without tools."""
         return False
 
 
 class ChannelFormat(Format):
-    """A format in which the reply is a series of harmony messages. With forms, it only may be."""
+    """A format of harmony messages. If it also has forms, the start of the reply decides which is read."""
 
     @property
     def always_splits(self) -> bool:

@@ -38,7 +38,7 @@ def _flat_container(space: str) -> re.Pattern[str]:
     )
 
 
-# In a long fragment, one match skips a whole row. It may pass spaces once one has been measured.
+# One match skips a flat object or array such as `{"a":1}`, or `{"a": 1}` once a space has been measured.
 _COMPACT_ROW, _SPACED_ROW = _flat_container(""), _flat_container(" ?+")
 _LONG_FRAGMENT = 32
 # Stepping through this many characters is cheaper than one match.

@@ -21,10 +21,10 @@ _Write = Callable[[str], None]
 _MAX_QUOTED_NAME = 2 + 12 * MAX_NAME_CHARACTERS
 # What may come before the name when no marker says that this is a call.
 _HARMLESS_KEYS = ("type", "id", "tool_call_id")
-# Values that show such a member to be the envelope's, even if the tool has a parameter of that name.
+# `"type": "function"` belongs to the envelope, even if the tool has a parameter named `type`.
 _OWN_VALUES = {"type": re.compile('"function"'), "id": re.compile('"(?:call|chatcmpl-tool)[-_].*')}
 _MISTRAL_OWN_VALUES = _OWN_VALUES | {"id": re.compile('".*')}
-# Their keys are kept until the envelope ends. A real one has two or three.
+# Members other than the name and arguments, whose keys are kept to the end. Real envelopes have a few.
 _MAX_EXTRA_MEMBERS = 64
 # String content up to an escape, or a surrogate pair of them, that is not yet whole.
 _WHOLE_ESCAPES = run_of(
@@ -34,7 +34,7 @@ _WHOLE_ESCAPES = run_of(
 
 
 def _read_json(cursor: Cursor, write: _Write, *, is_arguments: bool = False) -> Reading[None]:
-    """Pass one JSON value. Only the arguments themselves count toward depth and have a shortcut."""
+    """Consume one JSON value. Only the arguments themselves count toward depth and have a shortcut."""
     scanner = ValueScanner(cursor.raw.stats, measures_depth=is_arguments)
     scanned: int | None = None  # how far the shortcut got in a token that it then declined
 
@@ -61,7 +61,7 @@ def _read_json(cursor: Cursor, write: _Write, *, is_arguments: bool = False) -> 
 
 
 def read_json_arguments(cursor: Cursor, call: CallCandidate, closers: Markers) -> Reading[None]:
-    """Pass a JSON object. A closer in its place shows that there are no arguments."""
+    """Consume a JSON object. A closer in its place shows that there are no arguments."""
     if (yield from cursor.skip_space()) == "{":
         yield from _read_json(cursor, call.write, is_arguments=True)
     elif (yield from cursor.peek(closers)):
@@ -76,7 +76,7 @@ def write_no_arguments(cursor: Cursor, call: CallCandidate) -> None:
 
 
 def _read_quoted_arguments(cursor: Cursor, call: CallCandidate) -> Reading[None]:
-    """Pass a JSON string that holds the object, as in the wire format that some models imitate."""
+    r"""Consume a JSON string that holds the object, as in `"arguments": "{\"days\": 2}"`."""
     scanner = ObjectScanner(cursor.raw.stats)
     pending, fault = "", ""
     opened = False
@@ -162,7 +162,7 @@ class JsonEnvelope(CallSyntax):
             raise Mismatch("a parameter stands outside the arguments")
         if not has_arguments:
             if has_strays:
-                # They may be the arguments, misplaced. Calling without them would be half a call.
+                # In `{"name": "tide_at", "days": 2}` the stray members may be the arguments.
                 raise Mismatch("the arguments are missing")
             write_no_arguments(cursor, call)
 
@@ -194,7 +194,7 @@ def _read_arguments(cursor: Cursor, call: CallCandidate, python: bool) -> Readin
 
 
 def _read_short_string(cursor: Cursor, python: bool) -> Reading[str]:
-    """Pass a string and return it, or the empty string if it is too long to be a name or a known key."""
+    """Consume a string and return it, or the empty string if it is too long to be a name or a known key."""
     if (yield from cursor.skip_space()) not in ("'\"" if python else '"'):
         raise Mismatch("expected a string")
     quoted = yield from _read_short_value(cursor, python)
@@ -202,7 +202,7 @@ def _read_short_string(cursor: Cursor, python: bool) -> Reading[str]:
 
 
 def _read_short_value(cursor: Cursor, python: bool) -> Reading[str]:
-    """Pass a value and return its JSON, or the empty string if that is longer than any name's."""
+    """Consume a value and return its JSON, or the empty string if that is longer than any name's."""
     kept = ""
 
     def keep(piece: str) -> None:

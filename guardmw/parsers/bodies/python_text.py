@@ -81,8 +81,8 @@ def number_as_json(word: str) -> str | None:
 class StrayQuotes:
     """Tells the end of a string from a quote inside it, for a template that does not escape them.
 
-    Until a quote is followed by something that no argument can be, strings end as in Python. From then on
-    only the next declared parameter or the end of the call ends one, since a wrong guess is half a call.
+    Strings end as in Python until a quote is followed by neither `,` nor `)`, as in `'it's'`. After that
+    a quote ends one only before a declared parameter or the call's end, since a wrong guess cuts a value.
     """
 
     _WINDOW = 200

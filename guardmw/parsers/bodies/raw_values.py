@@ -10,7 +10,7 @@ from guardmw.parsers.events import CallStats
 from guardmw.parsers.parameters import Types
 from guardmw.parsers.scanner import WHITESPACE, ValueScanner
 
-# Other spellings than JSON's are tried all at once when the value closes, so only for a short one.
+# Spellings such as `{'a': 1}` are tried in one step when the value closes, so only if it is short.
 _MAX_LOOSE_CHARACTERS = 16_384
 # Checking a long piece is several times cheaper than checking its tokens.
 _BATCH_CHARACTERS = 768

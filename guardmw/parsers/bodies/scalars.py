@@ -22,6 +22,8 @@ _is_json_number = re.compile(NUMBER).fullmatch
 
 
 class PythonTranscoder(Transcoder):
+    """Python's literals, such as `(port='Vik', days=[1, 2])`."""
+
     _assignment = "="
     _brackets = "[{("
     _has_sets = True
@@ -41,7 +43,7 @@ class PythonTranscoder(Transcoder):
         self._prefix = ""
         self._raw = False
         self._escaping = False
-        self._empty = False  # so far, in which case its quotes may be the first two of three
+        self._empty = False  # the string has no content yet, so `''` may be the start of `'''`
 
     def _begin_scalar(self, text: str, at: int) -> int:
         quote = text[at]
@@ -75,7 +77,7 @@ class PythonTranscoder(Transcoder):
         else:
             self._escaping = character == "\\"
             json, stop = "" if self._escaping else escaped(character), at + 1
-        if json:  # or a run of continued lines could grow the list without bound
+        if json:  # a backslash and newline give "", and endless ones must not grow the list
             self._json.append(json)
         self._empty, self.end_lead = False, "" if self._escaping else quote[0]
         return stop
@@ -110,7 +112,7 @@ class PythonTranscoder(Transcoder):
 
 
 class VerbatimTranscoder(Transcoder):
-    """Gemma's: keys are bare, and strings have a marker at both ends and no escapes."""
+    """Gemma's literals: keys are bare, and strings have a marker at both ends and no escapes."""
 
     _KEY_RUN = staticmethod(run_of(r"[^,:{}<\n]*+"))
     _VALUE_RUN = staticmethod(run_of(r"[^,{}\[\])<\n]*+"))

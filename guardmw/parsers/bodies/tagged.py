@@ -81,7 +81,7 @@ class TaggedValues(CallSyntax):
         members.close()
 
     def _read_name(self, cursor: Cursor, call: CallCandidate, closers: Markers) -> Reading[bool]:
-        """Start the call, and say whether anything may follow in it."""
+        """Start the call, and return False if its tag closes itself, as `<invoke name="a"/>` does."""
         if (yield from cursor.skip_space()) in _QUOTED_RUNS and self.name_closer == ">":
             name = yield from _read_label(cursor, _ATTRIBUTE_RUN)
         else:
@@ -99,7 +99,7 @@ class TaggedValues(CallSyntax):
         return ending != _SELF_CLOSING
 
     def _finds_key(self, cursor: Cursor, closers: Markers, members: "_Members") -> Reading[bool]:
-        """Pass the opener of the next key, or else find that the call is whole."""
+        """Consume the opener of the next key, or return False if the call is whole."""
         try:
             first = yield from cursor.skip_space()
         except Ended:
@@ -175,7 +175,7 @@ class TaggedValues(CallSyntax):
                 write(ending)
                 cursor.at += len(ending)
             else:
-                # A marker that only stood in for the closer is left, to be read as itself.
+                # If the closer is missing, as in `Vik\n</function>`, consume only the newline.
                 cursor.at += len(ending) if ending.endswith(self.value_closer) else 1
                 return
 

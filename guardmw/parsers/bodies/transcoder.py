@@ -38,9 +38,9 @@ class Transcoder:
         self._word = ""
         self._word_run = SPACE_RUN
         self._quote = ""  # what ends the open string
-        self._last_quote = ""  # of a string that has ended, but that the next may continue
+        self._last_quote = ""  # of a string that has ended, which the next may continue: `'a' 'b'`
         self._key_as_item = ""  # the JSON of a bare key, should it turn out to be in a set
-        # While this is set, text without it or a backslash is only string content, and need not be scanned.
+        # The first character of the open string's closer. Text without it or a backslash needs no scan.
         self.end_lead = ""
         self.done = False
         self.fault = ""
@@ -62,7 +62,7 @@ class Transcoder:
         return self._undecided >= 0 and len(first_item) <= _MAX_UNDECIDED_CHARACTERS
 
     def scan(self, text: str, at: int = 0) -> int:
-        """Advance until `done`, a `fault`, or something that only more text can settle. Say where."""
+        """Advance until `done`, a `fault`, or something that needs more text. Return the index."""
         end = len(text)
         try:
             while at < end:
