@@ -46,7 +46,7 @@ class Markers:
         pattern = re.compile("|".join(map(_or_its_start, longest_first)) or "(?!)")
         self.match = pattern.match
         self.search = pattern.search
-        # The first character of all the markers, or "" if they differ. `initial in token` saves a search.
+        # The first character of all the markers, or "" if they differ. A token without it needs no search.
         initials = {text[0] for text in longest_first}
         self.initial = initials.pop() if len(initials) == 1 else ""
         self.unfinished = frozenset(text[:size] for text in texts for size in range(1, len(text)))

@@ -188,7 +188,7 @@ class Emitter:
         kind, initial, search = self.prose_kind, until.initial, until.search
 
         def shortcut(token: str) -> list[MeasuredEvent] | None:
-            return None if initial in token and search(token) else [kind(token)]
+            return None if (not initial or initial in token) and search(token) else [kind(token)]
 
         while not (marker := self._cursor.copy_until(until, self.prose)):
             yield shortcut

@@ -117,13 +117,11 @@ class TaggedValues(CallSyntax):
 
     def _read_parameter(self, cursor: Cursor, closers: Markers, members: "_Members") -> Reading[None]:
         key, types = yield from self._read_key(cursor, members.parameters)
-        initial, search, write = self._value_ends.initial, self._value_ends.search, members.call.write
+        search, write = self._value_ends.search, members.call.write
         if types.kinds == STRING.kinds:
 
             def stream(token: str) -> list[MeasuredEvent] | None:
-                if initial in token and search(token):
-                    return None
-                return [Arguments(encode_basestring(token)[1:-1])]
+                return None if search(token) else [Arguments(encode_basestring(token)[1:-1])]
 
             members.add(key, '"')
             yield from self._read_value(cursor, closers, lambda text: write(escaped(text)), stream)
@@ -132,7 +130,7 @@ class TaggedValues(CallSyntax):
         value = RawValue()
 
         def hold(token: str) -> list[MeasuredEvent] | None:
-            if initial in token and search(token):
+            if search(token):
                 return None
             value.write(token)
             return []
