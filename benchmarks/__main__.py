@@ -1,12 +1,19 @@
 """Run the benchmarks one after another, each in a fresh process. Fails if any misses a target."""
 
+import argparse
 import subprocess
 import sys
 
-missed = []
-for name in ("parsers", "overhead", "load", "tokens", "false_trips"):
-    print(f"\n== python -m benchmarks.{name}\n", flush=True)
-    if subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=False).returncode:
-        missed.append(name)
-if missed:
-    sys.exit(f"Missed a target: {', '.join(missed)}")
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+parser.add_argument("files", nargs="*", metavar="FILE", help="recorded exchanges, for benchmarks.traffic")
+files = parser.parse_args().files
+
+failed = []
+# Traffic is first, so that a bad file shows at once.
+for name in ("traffic", "parsers", "overhead", "load", "tokens", "false_trips"):
+    command = ["-m", f"benchmarks.{name}", *(files if name == "traffic" else [])]
+    print(f"\n== python {' '.join(command)}\n", flush=True)
+    if subprocess.run([sys.executable, *command], check=False).returncode:
+        failed.append(name)
+if failed:
+    sys.exit(f"Failed or missed a target: {', '.join(failed)}")
