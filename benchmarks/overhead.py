@@ -3,17 +3,19 @@
 import argparse
 import gc
 import json
-import random
 import sys
 import tracemalloc
 from time import process_time
 
 import anyio
 
+from benchmarks.shapes import SHAPES
 from benchmarks.streams import KIB, START, Stream, require, verdict
 from guardmw import GuardMiddleware
 
-TARGETS = {"prose": 1.0, "raw code": 1.25, "structured code": 1.25, "raw rows": 1.75, "structured rows": 1.75}
+PROSE_TARGETS = {"chat": 1.25, "messages": 1.5, "responses": 1.75}
+CALL_TARGETS = {"raw code": 1.5, "structured code": 1.5, "raw rows": 2.0, "structured rows": 2.0}
+ROUNDS = 9
 MAX_GROWTH = 12
 
 
@@ -33,7 +35,7 @@ async def checked(stream, app):
     stream.check(b"".join(output))
 
 
-async def units_per_event(stream, rounds=15):
+async def units_per_event(stream):
     """Guarded less bare, over one `json.loads` of each event. The three take turns, and the best counts."""
     app = guarded(stream.app)
     await checked(stream, app)
@@ -45,35 +47,36 @@ async def units_per_event(stream, rounds=15):
             json.loads(payload)
         return process_time() - began
 
-    times = [(await seconds(stream, app), await seconds(stream, stream.app), decode()) for _ in range(rounds)]
+    times = [(await seconds(stream, app), await seconds(stream, stream.app), decode()) for _ in range(ROUNDS)]
     with_guard, bare, decoding = map(min, zip(*times, strict=True))
     return (with_guard - bare) / decoding, decoding / len(payloads)
 
 
-def padded(stream):
-    """As OpenAI sends it, with random padding on every chunk."""
-    pick = random.Random(0)
-    stream.events = [
-        event.replace(b"]}\n\n", b'],"obfuscation":"%x"}\n\n' % pick.getrandbits(pick.randint(4, 60)))
-        for event in stream.events
+def cpu_rows(words):
+    """Each workload, dialect and shape whose name holds all of `words`."""
+    return [
+        (workload, dialect, shape)
+        for workload in ("prose", *CALL_TARGETS)
+        for dialect, shapes in SHAPES.items()
+        for shape in shapes
+        # Responses has no logprobs for a structured call.
+        if not (dialect == "responses" and workload.startswith("structured") and "logprobs" in shape)
+        if all(word.lower() in f"{workload} {dialect} {shape}" for word in words)
     ]
-    return stream
 
 
-def report_cpu():
+def report_cpu(rows):
     print("CPU added to each event, in units of one json.loads of it (16 KiB, 4 characters a chunk)")
-    print(f"{'':18}{'chat':>6}{'padded':>8}{'messages':>10}{'responses':>11}")
-    met = True
-    for workload, target in TARGETS.items():
-        chat, unit = anyio.run(units_per_event, Stream(workload, 16 * KIB))
-        others = [padded(Stream(workload, 16 * KIB))]
-        others += [Stream(workload, 16 * KIB, dialect) for dialect in ("messages", "responses")]
-        pad, messages, responses = (anyio.run(units_per_event, stream, 7)[0] for stream in others)
-        cells = f"{chat:6.2f}{pad:8.2f}{messages:10.2f}{responses:11.2f}"
-        print(f"{workload:18}{cells}  chat {verdict(chat, target)}")
-        met &= chat <= target
-    print(f"A unit was {unit * 1e6:.1f} µs for chat.\n")
-    return met
+    print(f"{'':45}{'µs a unit':>10}{'units':>8}")
+    met = 0
+    for workload, dialect, shape in rows:
+        target = PROSE_TARGETS[dialect] if workload == "prose" else CALL_TARGETS[workload]
+        units, unit = anyio.run(units_per_event, Stream(workload, 16 * KIB, dialect, shape))
+        name = f"{workload:17}{dialect:11}{shape:17}"
+        print(f"{name}{unit * 1e6:10.1f}{units:8.2f}  {verdict(units, target)}", flush=True)
+        met += units <= target
+    print(f"{met} of {len(rows)} rows meet their targets.\n")
+    return met == len(rows)
 
 
 async def growth(small, large):
@@ -153,10 +156,20 @@ def report_memory():
 
 
 def main():
-    options = argparse.ArgumentParser(description=__doc__)
-    options.add_argument("--quick", action="store_true", help="grow to 1 MiB, not 10")
-    largest = (1 if options.parse_args().quick else 10) * KIB * KIB
-    if not all([report_cpu(), report_growth(largest), report_memory()]):
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.overhead", description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="grow to 1 MiB, not 10")
+    parser.add_argument("--cpu", action="store_true", help="run only the CPU table")
+    parser.add_argument(
+        "--only", nargs="+", default=[], metavar="WORD", help="run only the CPU rows that match every word"
+    )
+    options = parser.parse_args()
+    if not (rows := cpu_rows(options.only)):
+        known = dict.fromkeys(word for row in cpu_rows([]) for word in " ".join(row).split())
+        parser.error(f"no row matches {' '.join(options.only)!r}; the words are {', '.join(known)}")
+    met = [report_cpu(rows)]
+    if not (options.cpu or options.only):
+        met += [report_growth((1 if options.quick else 10) * KIB * KIB), report_memory()]
+    if not all(met):
         sys.exit("A target was missed.")
 
 

@@ -5,15 +5,22 @@ import sys
 
 import anyio
 
-from benchmarks import workloads
+from benchmarks import shapes, workloads
+from benchmarks.traffic.reading import read
 from guardmw.testing import Call, ScriptedModel
 
 KIB = 1024
 PATHS = {"chat": "/v1/chat/completions", "messages": "/v1/messages", "responses": "/v1/responses"}
 START = {"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"text/event-stream")]}
 END = {"type": "http.response.body", "body": b"", "more_body": False}
-TOOLS = [{"type": "function", "function": {"name": workloads.TOOL, "parameters": workloads.SCHEMA}}]
-REQUEST = {"model": "a-model", "stream": True, "max_tokens": 1, "messages": [], "input": "", "tools": TOOLS}
+FUNCTION = {"name": workloads.TOOL, "parameters": workloads.SCHEMA}
+REQUESTS = {
+    "chat": {"messages": [], "tools": [{"type": "function", "function": FUNCTION}]},
+    "messages": {"messages": [], "tools": [{"name": workloads.TOOL, "input_schema": workloads.SCHEMA}]},
+    "responses": {"input": "", "tools": [{"type": "function", **FUNCTION}]},
+}
+COMMON = {"model": "a-model", "stream": True, "max_tokens": 1}
+REQUEST = COMMON | REQUESTS["chat"]
 
 
 def require(condition, complaint):
@@ -22,10 +29,11 @@ def require(condition, complaint):
 
 
 class Stream:
-    """`workload` is prose, or code or rows that are raw (hermes text) or structured."""
+    """`workload` is prose, or code or rows that are raw (hermes text) or structured. `shape` is in SHAPES."""
 
-    def __init__(self, workload, size, dialect="chat"):
+    def __init__(self, workload, size, dialect="chat", shape="plain"):
         self.path = PATHS[dialect]
+        self.request = COMMON | REQUESTS[dialect] | ({"n": shapes.CHOICES} if shape == "choices" else {})
         self.arguments = None
         if workload == "prose":
             step = workloads.prose(size)
@@ -36,17 +44,23 @@ class Stream:
             raw = workloads.render("hermes", [(workloads.TOOL, values)])
             step = raw if form == "raw" else Call(workloads.TOOL, self.arguments)
         self.events = anyio.run(self._record, step)
+        for change in shapes.SHAPES[dialect][shape]:
+            self.events = change(self.events)
 
     async def _record(self, step):
         distinct = {}  # so that millions of events fit in memory
-        return [distinct.setdefault(e, e) async for e in ScriptedModel(step).events(REQUEST, self.path)]
+        return [distinct.setdefault(e, e) async for e in ScriptedModel(step).events(self.request, self.path)]
 
     def check(self, output):
         if self.arguments is None:
             require(output == b"".join(self.events), "prose was changed")
-        else:
-            encoded = json.dumps(self.arguments, ensure_ascii=False).encode()
-            require(encoded in output and b'"guardmw"' not in output, "the call did not arrive whole")
+            return
+        got, choices = read(output), range(self.request.get("n", 1))
+        expected = [(choice, workloads.TOOL, self.arguments) for choice in choices]
+        calls = [(call.choice, call.name, call.arguments) for call in got.calls]
+        require(calls == expected, "the call did not arrive whole")
+        require(not any(got.text.values()), "part of the call arrived as text")
+        require(all(map(got.stopped_normally, choices)) and not got.error, "the reply did not end normally")
 
     async def app(self, scope, receive, send):
         await send(START)
@@ -56,7 +70,7 @@ class Stream:
 
     async def play(self, app, keep=None):
         """Put one request to `app`. `keep` gets each chunk of the reply."""
-        unread = [{"type": "http.request", "body": json.dumps(REQUEST).encode()}]
+        unread = [{"type": "http.request", "body": json.dumps(self.request).encode()}]
 
         async def receive():
             return unread.pop() if unread else await anyio.sleep_forever()
