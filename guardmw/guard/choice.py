@@ -103,8 +103,6 @@ class Choice:
             return None
         if raw.open:
             return ShortPath(self._parsing_taker(raw.hold_token), False)
-        if self._content.can_wait and raw.parser.find_marker:
-            return ShortPath(self._content.feed, True, raw.parser.find_marker)
         return ShortPath(self._parsing_taker(raw.pass_token), True)
 
     def _parsing_taker(self, parse: TokenTaker) -> TokenTaker:

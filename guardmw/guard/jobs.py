@@ -13,9 +13,9 @@ from guardmw.parsers.events import (
     Arguments,
     CallEnd,
     CallStart,
-    Event,
     IncompleteCall,
     Parser,
+    ParserEvent,
     Reasoning,
     Text,
 )
@@ -32,7 +32,7 @@ class CustomParsers:
     tools: Mapping[str, Tool]
     _parsers: dict[int, Parser] = field(default_factory=dict)
 
-    def run(self, choice: int, text: str | None) -> list[Event]:
+    def run(self, choice: int, text: str | None) -> list[ParserEvent]:
         """Feed a choice's parser, or with None close it."""
         if choice not in self._parsers:
             self._parsers[choice] = self.parser_class(as_chat_tools(self.tools))
@@ -53,7 +53,7 @@ class ParseJob:
     parsers: CustomParsers
     choice: int
     text: str | None
-    events: list[Event] = field(default_factory=list)
+    events: list[ParserEvent] = field(default_factory=list)
 
     def run(self) -> None:
         self.events = self.parsers.run(self.choice, self.text)

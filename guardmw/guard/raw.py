@@ -13,9 +13,10 @@ from guardmw.parsers.events import (
     CallEnd,
     CallStart,
     CallStats,
-    Event,
     IncompleteCall,
     MalformedCall,
+    MeasuredEvent,
+    ParserEvent,
     Reasoning,
     Text,
 )
@@ -59,7 +60,7 @@ class RawCalls(ABC):
         else:
             self._limits.check_call(measure, self._limits.unnamed_call_bytes, None)
 
-    def _apply(self, event: Event, scan: bool) -> Steps:
+    def _apply(self, event: ParserEvent, scan: bool) -> Steps:
         holding, held = self._holding, self.open
         if isinstance(event, MalformedCall):
             if held:
@@ -104,12 +105,12 @@ class BuiltInCalls(RawCalls):
     def __init__(self, holding: Holding, single_call: bool, parser: FormatParser) -> None:
         super().__init__(holding, single_call)
         self.parser = parser
-        self._parsed: Sequence[Event] | None = None  # on a short path, for `feed` to apply
+        self._parsed: Sequence[MeasuredEvent] | None = None  # on a short path, for `feed` to apply
         self._feeding = False
 
     @property
     def held(self) -> int:
-        return self.parser.measure.size
+        return self.parser.stats.size
 
     def pass_token(self, text: str) -> bool:
         """The short path for prose. After False, `feed` must be given the same text."""
@@ -135,7 +136,7 @@ class BuiltInCalls(RawCalls):
         elif events:
             self._parsed = events
             return False
-        measure = parser.measure
+        measure = parser.stats
         if (
             measure.size > held.size_limit
             or measure.depth > limits.depth
@@ -157,13 +158,13 @@ class BuiltInCalls(RawCalls):
             # There is no time for a job, so a whole call that needs one is withheld.
             next(self.close(cut=True), None)
 
-    def _run(self, method: Callable[[T], list[Event]], argument: T) -> list[Event]:
+    def _run(self, method: Callable[[T], list[MeasuredEvent]], argument: T) -> list[MeasuredEvent]:
         try:
             return method(argument)
         except Exception as error:
             raise breach_from(Reason.PARSER_ERROR, error) from error
 
-    def _apply_all(self, events: Sequence[Event | CallStats]) -> Steps:
+    def _apply_all(self, events: Sequence[MeasuredEvent]) -> Steps:
         self._feeding = True
         for event in events:
             if isinstance(event, CallStats):
@@ -172,8 +173,8 @@ class BuiltInCalls(RawCalls):
                     self.open.measure = event
             else:
                 yield from self._apply(event, scan=False)
-        if self.parser.measure.size:
-            self._check(self.parser.measure)
+        if self.parser.stats.size:
+            self._check(self.parser.stats)
         self._feeding = False
 
 
