@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN = .venv/bin
 
-.PHONY: demo test lint bench bench-peers soak fuzz test-oldest test-install test-model test-ray
+.PHONY: demo test lint bench bench-peers soak fuzz test-oldest test-install test-model test-ray test-vllm
 
 define install
 	$(PYTHON) -m venv $(@D)
@@ -68,6 +68,16 @@ test-model: .venv/ready .venv-model/ready
 test-ray: .venv-ray/ready
 	unshare --user --map-root-user --net --pid --fork --mount-proc --kill-child \
 		sh -c 'ip link set lo up && .venv-ray/bin/python -m pytest tests/model/ray_replicas.py'
+
+.venv-vllm/libraries: pyproject.toml tests/vllm/requirements.txt benchmarks/peers-requirements.txt
+	$(call install,--editable '.[server]' --requirement tests/vllm/requirements.txt --group test)
+
+# vLLM's own dependencies are for a GPU, so it is installed without them.
+.venv-vllm/ready: .venv-vllm/libraries
+	$(call install,--no-deps vllm==0.33.0 xgrammar==0.2.8)
+
+test-vllm: .venv-vllm/ready
+	.venv-vllm/bin/pytest tests/vllm/flags.py tests/vllm/rollout.py $(ARGS)
 
 # The peers' own dependencies are for a GPU, so they are installed without them.
 .venv-peers/libraries: pyproject.toml benchmarks/peers-requirements.txt

@@ -9,7 +9,7 @@ from anyio.abc import TaskGroup
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from guardmw import logs
+from guardmw import logs, vllm
 from guardmw.asgi.intake import Intake
 from guardmw.asgi.messages import refusal
 from guardmw.asgi.reporter import OnTrip, Reporter
@@ -64,6 +64,11 @@ class GuardMiddleware:
         self._shared = Shared(settings)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan" and not self._error:
+            try:
+                vllm.check_start_up(scope, self._settings)
+            except SettingsError as conflict:
+                self._error = conflict
         if self._error:
             return await _refuse_to_run(self._error, scope, receive, send)
         dialect = self._routes.match(scope["path"]) if scope["type"] == "http" else None
@@ -126,7 +131,9 @@ class GuardMiddleware:
             if reporter.enforces(breach.reason):
                 raise breach
             reporter.report(breach)
-        if not only_watches(settings):
+        if settings.backend and not (
+            only_watches(settings) or vllm.keeps_parsing(intake.scope, intake._body)
+        ):
             await intake.adapt_to_backend(request, settings)
         intake.check_eviction()
         return request
