@@ -108,7 +108,7 @@ async def test_a_request_that_python_can_read_is_guarded_whatever_its_label(body
 
 
 async def test_a_request_too_deep_to_read_is_refused():
-    body = b'{"messages": [], "x": ' + b"[" * 10**5 + b"]" * 10**5 + b"}"
+    body = b'{"messages": [], "x": ' + b"[" * 10**6 + b"]" * 10**6 + b"}"
     result = await guarded(echo, Exchange(body))
     assert (result.status, result.reasons) == (400, ["depth"])
 
