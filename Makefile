@@ -77,7 +77,7 @@ test-ray: .venv-ray/ready
 	$(call install,--no-deps vllm==0.33.0 xgrammar==0.2.8)
 
 test-vllm: .venv-vllm/ready
-	.venv-vllm/bin/pytest tests/vllm/flags.py tests/vllm/rollout.py $(ARGS)
+	.venv-vllm/bin/pytest tests/vllm/rollout.py $(ARGS)
 
 # The peers' own dependencies are for a GPU, so they are installed without them.
 .venv-peers/libraries: pyproject.toml benchmarks/peers-requirements.txt

@@ -16,7 +16,7 @@ from time import process_time
 
 import tokenizers
 
-from guardmw.guard.repetition import RepetitionDetector
+from guardmw.core.repetition import RepetitionDetector
 from guardmw.tokens import TokenCounter, count_tokens, load_tokenizer
 from tests.tokenizers import count_at_once, real_tokenizer
 

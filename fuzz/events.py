@@ -81,5 +81,5 @@ def check(data):
     reply, output = scene.play(events, fate)
     if reply.ended and reply.streamed:
         assert not output or output.endswith((b"\n", b"\r"))
-    elif reply.ended or (reply.changed and not reply.streamed):
+    elif reply.ended or not (reply.streamed or output == b"".join(events)):
         assert isinstance(json.loads(output), dict)

@@ -3,13 +3,13 @@
 import re
 
 from fuzz.dice import Dice
-from guardmw.sse import EventTooLarge, Framer
+from guardmw.dialects.framing import EventStream
 
 
 def seeds():
     for end in (b"\n", b"\r\n", b"\r"):
         lines = b"\xef\xbb\xbfevent: a\ndata: 1\ndata\n\n: ping\nid: 1\nretry: 5\n\ndata:2\n:\n\n\ndata: 3\n"
-        yield b"\0\0\0" + lines.replace(b"\n", end)
+        yield b"\0\0" + lines.replace(b"\n", end)
 
 
 def dispatched(stream):
@@ -28,19 +28,16 @@ def dispatched(stream):
 
 def check(data):
     dice = Dice(data)
-    chunks, limit, stream = dice.chunker(), dice.pick(4096, 16), dice.rest()
+    chunks, stream = dice.chunker(), dice.rest()
     for pieces in ([stream], chunks(stream)):
-        framer, frames = Framer(limit), []
-        try:
-            for piece in pieces:
-                frames += framer.feed(piece)
-                assert framer.pending <= limit
-        except EventTooLarge as error:
-            assert limit < error.size <= len(stream)
-            continue
-        tail = framer.close()
-        assert b"".join(frame.raw for frame in frames) + tail == stream
-        assert all(len(frame.raw) <= limit for frame in frames)
-        if tail.endswith(b"\r\n\r"):  # the framer was waiting for its LF
-            frames.append(framer.parse(tail))
-        assert [(frame.event, frame.data) for frame in frames if frame.data is not None] == dispatched(stream)
+        framing = EventStream()
+        frames = [frame for piece in pieces for frame in framing.feed(piece)]
+        pending, tail = framing.pending, framing.close()
+        assert pending == len(tail) and b"".join(frame.raw for frame in frames) + tail == stream
+        if tail.endswith(b"\r\n\r"):  # it was waiting for the LF
+            frames.append(framing.parse(tail))
+        events = [(frame.name, frame.data) for frame in frames if frame.data is not None]
+        is_json_lines = (
+            not (framing.saw_event or framing.is_between_lines) and b"data:" in stream and b'{"' in stream
+        )
+        assert events == dispatched(stream) or is_json_lines

@@ -6,10 +6,11 @@ from functools import cache
 
 from fuzz.dice import Dice
 from guardmw import Settings
+from guardmw.core.reply import AppExit
 from guardmw.testing import Call, OutOfTokens, Think
-from guardmw.trips import Breach, Reason
+from guardmw.violations import Reason, Violation
 from tests.harness import hermes
-from tests.reliability.offline import drive, new_reply
+from tests.reliability.offline import Offline
 from tests.reliability.readers import has_ended, read, whole_calls
 from tests.reliability.streams import PATHS, WITH_STRUCTURED_CALLS, perform, request_in
 
@@ -55,17 +56,16 @@ class Scene:
 
     def play(self, chunks, fate="end", pause_at=None):
         """Give the reply and all its output. Fails if the guard had a fault of its own."""
-        reply, output = new_reply(self.dialect, self.request, self.settings), b""
+        reply, output = Offline(self.dialect, self.request, self.settings), b""
         for at, chunk in enumerate(chunks):
-            output += drive(reply, reply.feed(chunk))
-            if at == pause_at and reply.streamed:
-                output += drive(reply, reply.settle())
+            output += reply.feed(chunk)
+            if at == pause_at:
+                output += reply.wait(1)
         if fate == "timeout":
-            reply.end(Breach(Reason.TOTAL_TIMEOUT, 1, 1))
-        crashes = fate == "crash" and reply.streamed
-        output += drive(reply, reply.crash() if crashes else reply.close(orderly=fate == "end"))
-        for notice in reply.guard.limits.notices:
-            assert not getattr(notice, "traceback", None), f"{notice.traceback}: {notice.error_message}"
+            output += reply.interrupt(Violation(Reason.TOTAL_TIMEOUT, 1, 1))
+        output += reply.close({"end": AppExit.ENDED, "crash": AppExit.RAISED}.get(fate, AppExit.RETURNED))
+        for violation in reply.violations:
+            assert not violation.traceback, f"{violation.traceback}: {violation.error_message}"
         return reply, output
 
 

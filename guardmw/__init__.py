@@ -16,7 +16,7 @@ from guardmw.parsers.events import (
 )
 from guardmw.settings import Settings, SettingsError
 from guardmw.standalone import count_tokens, create_parser
-from guardmw.trips import Reason, Trip
+from guardmw.violations import Reason, Trip
 
 __all__ = [
     "Arguments",

@@ -9,6 +9,8 @@ def utf8_size(text: str) -> int:
 
 
 class TextBuffer:
+    """Append-only text. `size` is in UTF-8 bytes."""
+
     __slots__ = ("_blocks", "_tail", "size")
 
     def __init__(self) -> None:
@@ -16,7 +18,8 @@ class TextBuffer:
         self._tail = bytearray()
         self.size = 0
 
-    def write(self, text: str) -> None:
+    def write(self, text: str) -> int:
+        """Return the number of bytes added."""
         try:
             data = text.encode()
         except UnicodeEncodeError:
@@ -26,6 +29,7 @@ class TextBuffer:
         if len(self._tail) > _BLOCK_BYTES:
             self._blocks.append(bytes(self._tail))
             self._tail.clear()
+        return len(data)
 
     def read(self) -> str:
         return b"".join([*self._blocks, self._tail]).decode("utf-8", "surrogatepass")

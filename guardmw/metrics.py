@@ -10,9 +10,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 class Metrics:
     """Records nothing. The guard calls these whether or not metrics are on."""
 
-    def reply_began(self, dialect: str) -> None: ...
+    def reply_began(self) -> None: ...
 
-    def reply_ended(self, dialect: str, parse_seconds: float, call_sizes: list[int]) -> None: ...
+    def reply_ended(self, dialect: str, parse_seconds: float, was_guarded: bool) -> None: ...
+
+    def call_sent(self, dialect: str, size: int) -> None: ...
+
+    def passed_unguarded(self, cause: str) -> None: ...
 
     def tripped(self, dialect: str, reason: str, enforced: bool) -> None: ...
 
@@ -22,11 +26,14 @@ class Metrics:
 
 
 class _Prometheus(Metrics):
+    """Records in prometheus_client's default registry."""
+
     def __init__(self) -> None:
         from prometheus_client import Counter, Gauge, Histogram
 
         by_dialect = ["dialect"]
         self._streams = Counter("guardmw_streams", "Guarded replies, streamed or not.", by_dialect)
+        self._unguarded = Counter("guardmw_unguarded", "Replies not guarded, or not in full.", ["cause"])
         self._trips = Counter("guardmw_trips", "Trips.", ["dialect", "reason", "enforced"])
         self._call_bytes = Histogram(
             "guardmw_tool_call_bytes",
@@ -44,15 +51,20 @@ class _Prometheus(Metrics):
         self._held = Gauge("guardmw_held_bytes", "Bytes held.", multiprocess_mode="livesum")
         self._busy = Gauge("guardmw_busy_workers", "Workers at work.", multiprocess_mode="livesum")
 
-    def reply_began(self, dialect: str) -> None:
-        self._streams.labels(dialect).inc()
+    def reply_began(self) -> None:
         self._active.inc()
 
-    def reply_ended(self, dialect: str, parse_seconds: float, call_sizes: list[int]) -> None:
+    def reply_ended(self, dialect: str, parse_seconds: float, was_guarded: bool) -> None:
         self._active.dec()
-        self._parse_seconds.labels(dialect).observe(parse_seconds)
-        for size in call_sizes:
-            self._call_bytes.labels(dialect).observe(size)
+        if was_guarded:
+            self._streams.labels(dialect).inc()
+            self._parse_seconds.labels(dialect).observe(parse_seconds)
+
+    def call_sent(self, dialect: str, size: int) -> None:
+        self._call_bytes.labels(dialect).observe(size)
+
+    def passed_unguarded(self, cause: str) -> None:
+        self._unguarded.labels(cause).inc()
 
     def tripped(self, dialect: str, reason: str, enforced: bool) -> None:
         self._trips.labels(dialect, reason, str(enforced).lower()).inc()

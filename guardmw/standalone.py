@@ -1,17 +1,18 @@
 """The parsers and the token counter, for programs that have no ASGI app."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Protocol, cast
 
 from guardmw import tokens
-from guardmw.dialects.body import Body
+from guardmw.dialects import DIALECTS
+from guardmw.dialects.body import RequestBody
 from guardmw.dialects.jsonio import dumps
-from guardmw.dialects.prompts import request_texts
+from guardmw.dialects.prompts import message_texts, tool_texts
 from guardmw.dialects.tools import read_tools
 from guardmw.parsers.engine import FormatParser
 from guardmw.parsers.events import ParserEvent
 from guardmw.parsers.registry import find_format
-from guardmw.parts import Schemas
+from guardmw.request import ToolSchemas
 from guardmw.settings import Settings
 
 
@@ -37,7 +38,7 @@ def create_parser(
     settings = Settings(reasoning=reasoning, starts_in_reasoning=starts_in_reasoning)
     parser = FormatParser(
         find_format(format),
-        Schemas(read_tools(Body(dumps({"tools": list(tools)}), ("tools",)))),
+        ToolSchemas(read_tools(RequestBody(dumps({"tools": list(tools)}), ("tools",)))),
         split_reasoning=settings.reasoning == "split",
         starts_in_reasoning=settings.starts_in_reasoning,
     )
@@ -55,5 +56,15 @@ def count_tokens(
     `tokenizer` is as the setting of that name. It is loaded once, and `ValueError` says why if it cannot
     be. With `limit`, counting stops early, so a result above the limit is only a lower bound.
     """
-    texts = request_texts(prompt) if isinstance(prompt, Mapping) else prompt
+    texts = _request_texts(prompt) if isinstance(prompt, Mapping) else prompt
     return tokens.count_tokens(texts, tokenizer, limit=limit)
+
+
+def _request_texts(request: Mapping[str, Any]) -> Iterator[str]:
+    """The texts of a decoded request of any dialect."""
+    prompts = dict.fromkeys(member for dialect in DIALECTS.values() for member in dialect.prompt_members)
+    tools = dict.fromkeys(member for dialect in DIALECTS.values() for member in dialect.tool_members)
+    if all(request.get(member) is None for member in prompts):
+        raise ValueError("a request has messages, input or prompt, and this has none of them")
+    yield from message_texts(request.get(member) for member in prompts)
+    yield from tool_texts(tool for member in tools for tool in request.get(member) or ())

@@ -1,32 +1,76 @@
-"""The way to the client: one write at a time."""
+"""The way to the client: the outbox, one write at a time."""
 
-from collections.abc import Callable
+from collections import deque
 from time import monotonic
 
+import anyio
 from starlette.types import Message, Send
 
-from guardmw.asgi.gate import Gate
+from guardmw.core.deadlines import Times
+from guardmw.core.http import End, Head, Output
+from guardmw.states import ClientState
 
-Compose = Callable[[], list[Message]]
+OPEN, COMPLETE, BROKEN, GONE = ClientState
+
+
+def as_message(output: Output, start: Message) -> Message:
+    """Anything but plain bytes. `start` is the app's own, whose other keys a head keeps."""
+    if isinstance(output, End):
+        return {"type": "http.response.body", "body": output.data, "more_body": False}
+    if isinstance(output, Head):
+        return {**start, "type": "http.response.start", "status": output.status, "headers": output.headers}
+    assert isinstance(output, dict)
+    return output
 
 
 class Client:
-    __slots__ = ("complete", "gate", "gone", "send", "sent_at", "torn")
+    """Any task may flush the outbox. One does the writing, and the others wait for it."""
 
-    def __init__(self, send: Send) -> None:
-        self.send = send
-        self.gate = Gate()
-        self.sent_at = monotonic()
-        self.complete = False  # the last of the body has been handed to the server
-        self.gone = False
-        self.torn = False  # a write was cancelled, and may or may not have arrived
+    __slots__ = ("_outbox", "_send", "_write_ended", "start", "state", "times")
 
-    async def write(self, compose: Compose) -> None:
-        """Wait for any write in flight, and only then decide what to say, so that nothing overtakes."""
-        async with self.gate:
-            for message in () if self.complete else compose():
-                self.complete |= message["type"] == "http.response.body" and not message.get("more_body")
-                torn, self.torn = self.torn, True
-                await self.send(message)
-                self.torn = torn
-                self.sent_at = monotonic()
+    def __init__(self, send: Send, outbox: deque[Output], times: Times) -> None:
+        self.state = OPEN
+        self.times = times
+        self.start: Message = {}
+        self._send = send
+        self._outbox = outbox
+        self._write_ended: anyio.Event | None = None  # only while a task is waiting
+
+    async def flush(self) -> None:
+        outbox, times = self._outbox, self.times
+        while outbox:
+            if times.write_began:
+                await self.wait_for_write()
+                continue
+            output = outbox.popleft()
+            if type(output) is bytes:
+                message: Message = {"type": "http.response.body", "body": output, "more_body": True}
+            else:
+                message = as_message(output, self.start)
+                if type(output) is End:
+                    self._move(COMPLETE)
+            times.write_began = began = monotonic()
+            try:
+                await self._send(message)
+            except BaseException:
+                self._move(BROKEN)
+                raise
+            finally:
+                times.write_began = 0.0
+                times.write_ended = ended = monotonic()
+                times.idle_since += ended - began
+                if self._write_ended:
+                    self._write_ended.set()
+                    self._write_ended = None
+
+    async def wait_for_write(self) -> None:
+        while self.times.write_began:
+            self._write_ended = self._write_ended or anyio.Event()
+            await self._write_ended.wait()
+
+    def _move(self, state: ClientState) -> None:
+        if self.state is OPEN:  # the first thing to end the connection counts
+            self.state = OPEN.to(state)
+
+    def has_left(self) -> None:
+        self._move(GONE)

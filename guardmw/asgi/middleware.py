@@ -9,17 +9,21 @@ from anyio.abc import TaskGroup
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from guardmw import logs, vllm
-from guardmw.asgi.intake import Intake
-from guardmw.asgi.messages import refusal
-from guardmw.asgi.reporter import OnTrip, Reporter
+from guardmw import logs, metrics
+from guardmw.asgi import vllm
+from guardmw.asgi.client import as_message
+from guardmw.asgi.request import RequestReader
 from guardmw.asgi.responder import Responder
-from guardmw.asgi.shared import Shared
-from guardmw.dialects.codec import Dialect
-from guardmw.dialects.routes import Routes
-from guardmw.parts import Request
-from guardmw.settings import Settings, SettingsError, only_watches, tokenizer_for
-from guardmw.trips import Breach, Reason
+from guardmw.asgi.unguarded import watching
+from guardmw.core.admission import Admission
+from guardmw.core.budget import MemoryBudget
+from guardmw.dialects.base import Dialect
+from guardmw.dialects.routes import Routes, is_below_a_route
+from guardmw.reporter import OnTrip, Reporter, UnguardedLog
+from guardmw.request import Request
+from guardmw.settings import Settings, SettingsError, tokenizer_for, variable
+from guardmw.violations import Unguarded, UnguardedCause, Violation
+from guardmw.workers.runner import Workers
 
 SettingsFor = Callable[[Scope, str | None], Settings | Awaitable[Settings | None] | None]
 
@@ -61,7 +65,13 @@ class GuardMiddleware:
         tokenizer_for(settings)
         self._settings = settings
         self._routes = Routes(settings.routes)
-        self._shared = Shared(settings)
+        try:
+            self._metrics = metrics.prometheus() if settings.metrics else metrics.Metrics()
+        except ImportError as error:
+            raise SettingsError(f"{variable('metrics')}: {error}") from None
+        self._budget = MemoryBudget(settings.max_held_bytes, self._metrics.held_changed)
+        self._workers = Workers(settings.max_workers, self._metrics)
+        self._unguarded = UnguardedLog(self._metrics)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan" and not self._error:
@@ -71,12 +81,17 @@ class GuardMiddleware:
                 self._error = conflict
         if self._error:
             return await _refuse_to_run(self._error, scope, receive, send)
-        dialect = self._routes.match(scope["path"]) if scope["type"] == "http" else None
-        if not (dialect and self._settings.enabled) or (dialect.members and scope["method"] != "POST"):
+        if scope["type"] != "http" or not self._settings.enabled:
             return await self.app(scope, receive, send)
-        async with anyio.create_task_group() as errands:
+        route, is_post = self._routes.match(scope["path"]), scope["method"] == "POST"
+        dialect = route and route.dialect
+        if not (dialect and (is_post or not dialect.members)):
+            if is_post and not (route or is_below_a_route(scope["path"])):
+                send = self._watching(scope, send, UnguardedCause.UNKNOWN_ROUTE)
+            return await self.app(scope, receive, send)
+        async with anyio.create_task_group() as tasks:
             try:
-                error = await self._guard(dialect, scope, receive, send, errands)
+                error = await self._guard(dialect, scope, receive, send, tasks)
             except Exception as raised:
                 error = raised
         if error:
@@ -85,58 +100,87 @@ class GuardMiddleware:
             finally:
                 del error
 
-    async def _guard(
-        self, dialect: Dialect, scope: Scope, receive: Receive, send: Send, errands: TaskGroup
-    ) -> Exception | None:
-        shared = self._shared
-        reporter = Reporter(scope, dialect.name, self._settings, shared, self._on_trip, errands)
-        intake = Intake(scope, receive, dialect, shared)
-        try:
-            request = await self._admit(intake, reporter)
-        except Breach as breach:
-            request = None
-            reporter.report(breach.with_traceback(None))  # whose frames hold the request
-            if reporter.enforces(breach.reason):
-                status = 413 if breach.reason in (Reason.REQUEST_BYTES, Reason.HELD_BYTES) else 400
-                for message in refusal(dialect, breach, status):
-                    await send(message)
-                return None
-        finally:
-            intake.release()
-        if request is None:
-            await self.app(scope, intake.receive, send)
-            return None
-        inner = _at_most_asgi_2_3(intake.scope)
-        try:
-            responder = Responder(shared, dialect, request, reporter, intake.receive, send)
-            return await responder.run(self.app, inner)
-        finally:
-            # Outer middleware reads what the router leaves in the scope, such as the route.
-            scope.update({key: value for key, value in inner.items() if key not in ("asgi", "headers")})
+    def _watching(self, scope: Scope, send: Send, cause: UnguardedCause) -> Send:
+        path = scope["path"]
+        return watching(send, lambda dialect: self._unguarded.report(path, Unguarded(cause, dialect)))
 
-    async def _admit(self, intake: Intake, reporter: Reporter) -> Request | None:
-        """Read the request and settle its settings. None: leave it alone. Raises a Breach to refuse it."""
-        request = await intake.read(self._settings.max_request_bytes)
+    async def _guard(
+        self, dialect: Dialect, scope: Scope, receive: Receive, send: Send, tasks: TaskGroup
+    ) -> Exception | None:
+        threads = self._workers.threads
+        reporter = Reporter(
+            scope["path"],
+            scope["headers"],
+            dialect.name,
+            self._settings,
+            metrics=self._metrics,
+            unguarded=self._unguarded,
+            on_trip=self._on_trip,
+            threads=threads,
+            tasks=tasks,
+        )
+        reader = RequestReader(scope, receive, self._budget, threads)
+        admission = Admission(dialect, scope["headers"], self._settings)
+        request, refusal = None, None
+        try:
+            request = await self._admit(dialect, admission, reader, reporter)
+        except Violation as violation:
+            refusal = admission.refuse(violation)
+        finally:
+            reader.free()
+        for report in admission.reports:
+            reporter.report(report)
+        if not (request or admission.reports) and reporter.settings.enabled:
+            send = self._watching(scope, send, UnguardedCause.UNKNOWN_REQUEST)
+        del admission  # and with it our copy of the body
+
+        if refusal:
+            for output in refusal:
+                await send(as_message(output, {}))
+        elif request is None:
+            await self.app(scope, reader.receive, send)
+        else:
+            responder = Responder(
+                dialect,
+                request,
+                reader.receive,
+                send,
+                reporter=reporter,
+                budget=self._budget,
+                workers=self._workers,
+                tasks=tasks,
+            )
+            return await self._respond(responder, dialect, scope, _at_most_asgi_2_3(reader.scope))
+        return None
+
+    async def _admit(
+        self, dialect: Dialect, admission: Admission, reader: RequestReader, reporter: Reporter
+    ) -> Request | None:
+        """Read the request and settle its settings. None: leave it alone."""
+        if dialect.members and not await reader.collect(admission):
+            return None
+        request = await reader.read(admission)
         if request is None:
             return None
         reporter.model = request.model
-        reporter.settings = settings = await self._choose_settings(intake.scope, request.model)
+        reporter.settings = settings = await self._choose_settings(reader.scope, request.model)
         if not settings.enabled:
             return None
-        if settings.max_request_bytes and intake.size > settings.max_request_bytes:
-            raise Breach(Reason.REQUEST_BYTES, settings.max_request_bytes, intake.size)
-        await intake.count_prompt(request, settings)
-        if settings.max_prompt_tokens and (request.prompt_tokens or 0) > settings.max_prompt_tokens:
-            breach = Breach(Reason.PROMPT_TOKENS, settings.max_prompt_tokens, request.prompt_tokens)
-            if reporter.enforces(breach.reason):
-                raise breach
-            reporter.report(breach)
-        if settings.backend and not (
-            only_watches(settings) or vllm.keeps_parsing(intake.scope, intake._body)
-        ):
-            await intake.adapt_to_backend(request, settings)
-        intake.check_eviction()
+        await reader.admit(admission, request, settings)
         return request
+
+    async def _respond(
+        self, responder: Responder, dialect: Dialect, scope: Scope, inner: Scope
+    ) -> Exception | None:
+        self._metrics.reply_began()
+        try:
+            return await responder.run(self.app, inner)
+        finally:
+            reply = responder.reply
+            self._metrics.reply_ended(dialect.name, reply.limits.parse_seconds, not reply.passed_unguarded)
+            # Outer middleware reads what the router leaves in the scope, such as the route.
+            if inner is not scope:
+                scope.update({key: value for key, value in inner.items() if key not in ("asgi", "headers")})
 
     async def _choose_settings(self, scope: Scope, model: str | None) -> Settings:
         chosen = self._settings_for(scope, model) if self._settings_for else None

@@ -1,352 +1,261 @@
-"""One guarded request, from the app's first message to its last."""
+"""One guarded request: it passes the app's messages to a `Reply`, and does what that asks."""
 
-from enum import Enum, auto
-from time import monotonic
+import math
+from collections.abc import Awaitable, Callable
+from time import monotonic, perf_counter
 
 import anyio
 from anyio.abc import TaskGroup
 from anyio.lowlevel import cancel_shielded_checkpoint
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from guardmw.asgi.client import Client, Compose
-from guardmw.asgi.driver import Driver
-from guardmw.asgi.ending import Ending
-from guardmw.asgi.gate import Gate
-from guardmw.asgi.messages import (
-    Kind,
-    body_message,
-    broken_off,
-    for_another_body,
-    kind_of,
-    output_of,
-    refusal,
-)
-from guardmw.asgi.reporter import Reporter
-from guardmw.asgi.shared import Shared
-from guardmw.asgi.stopper import Stopper
-from guardmw.asgi.timers import Timers
-from guardmw.dialects.codec import Dialect
-from guardmw.guard.jobs import Steps
-from guardmw.parts import Request
-from guardmw.reply import StreamedReply, WholeReply
-from guardmw.reply.lane import Lane
-from guardmw.settings import only_watches
-from guardmw.trips import Breach, Reason
+from guardmw.asgi.app_runner import EXITED, RUNNING, AppRunner
+from guardmw.asgi.client import BROKEN, COMPLETE, Client
+from guardmw.core.actions import Signal, Stop
+from guardmw.core.budget import MemoryBudget
+from guardmw.core.deadlines import Times
+from guardmw.core.http import Head
+from guardmw.core.reply import DONE, AppExit, Reply
+from guardmw.core.steps import Job
+from guardmw.dialects.base import Dialect
+from guardmw.reporter import Reporter
+from guardmw.request import Request
+from guardmw.settings import or_infinity
+from guardmw.violations import Violation
+from guardmw.workers.runner import JobRunner, Workers
 
-# After this many of the app's bytes, the ledger is brought up to date and other streams get a turn.
-_TURN_BYTES = 32 * 1024
 _FILES = ("http.response.pathsend", "http.response.zerocopysend")
-
-
-class State(Enum):
-    WAITING = auto()  # for the response to start
-    GUARDING = auto()
-    PASSING = auto()  # the response is not ours, or is complete
-    STOPPED = auto()  # whatever the app sends is discarded
+_NO_TRAILERS = {"type": "http.response.trailers", "headers": [], "more_trailers": False}
+_SHORTEST_NAP = 0.005
+# An app that listens for a disconnect needs no longer than this to leave a blocked `send`.
+_UNBLOCK_SECONDS = 0.1
 
 
 class Responder:
-    """Timers and keep-alives are `chores`, which end with the app. The reporter's `errands` outlive it."""
-
-    _driver: Driver  # from GUARDING on
-    _chores: TaskGroup
+    """The app drives the reply from its `send`. A timer task does so while the app is silent."""
 
     def __init__(
         self,
-        shared: Shared,
         dialect: Dialect,
         request: Request,
-        reporter: Reporter,
         receive: Receive,
         send: Send,
+        *,
+        reporter: Reporter,
+        budget: MemoryBudget,
+        workers: Workers,
+        tasks: TaskGroup,
     ) -> None:
-        self._shared = shared
-        self._dialect = dialect
-        self._request = request
-        self._reporter = reporter
-        self._settings = reporter.settings
-        self._watching = only_watches(self._settings)
-        self._client = Client(send)
-        self._stopper = Stopper(receive, self._on_client_gone)
-        self._feeding = Gate()  # held while one message is handled, since apps send from several tasks
-        self._timers = Timers(
-            self._settings, reporter.began, request.stream, self._client, self._feeding, self
+        settings, times = reporter.settings, Times(monotonic())
+        self.reply = Reply(
+            dialect,
+            request,
+            settings,
+            budget=budget,
+            evict=self._evict,
+            times=times,
+            began=reporter.began,
+            stopwatch=perf_counter,
         )
-        self._state = State.WAITING
-        self._start: Message = {}
-        self._reply: StreamedReply | WholeReply | None = None
-        self._lane: Lane | None = None
-        self._credit = _TURN_BYTES
-        self._app_done = False  # it has nothing more to send
-        self._ending: Ending | None = None
+        self._settings = settings
+        self._reporter = reporter
+        self._tasks = tasks
+        self._client = Client(send, self.reply.outbox, times)
+        self._app = AppRunner(receive, self._on_client_gone)
+        self._jobs = JobRunner(workers, settings)
+        self._job_scope: anyio.CancelScope | None = None
+        self._job_done: anyio.Event | None = None  # only while a task is waiting
+        self._nap: anyio.CancelScope | None = None
+        self._timer_tasks: set[anyio.CancelScope] = set()  # these end with the app; reports outlive it
 
     async def run(self, app: ASGIApp, scope: Scope) -> Exception | None:
         """Run the app, and return its exception."""
-        stopper, metrics, error = self._stopper, self._shared.metrics, None
-        metrics.reply_began(self._dialect.name)
+        reply = self.reply
+        self._start_timer_task(self._keep_time)
         try:
-            async with anyio.create_task_group() as self._chores:
-                self._chores.start_soon(self._keep_time)
-                try:
-                    with stopper.scope:
-                        await app(scope, stopper.receive, self.send)  # inline, for its context variables
-                except Exception as raised:
-                    error = stopper.own_faults(raised)
-                await self._on_app_exit(crashed=error is not None)
-                self._chores.cancel_scope.cancel()
+            error = await self._app.run(app, scope, self.send)
+            await self._wait_for_job()
+            if reply.is_open:
+                reply.receive_end(b"", AppExit.RAISED if error else AppExit.RETURNED, monotonic())
+            if reply.actions or reply.outbox:
+                with anyio.move_on_after(self._settings.send_timeout):
+                    await self._catch_up()
+            return error
         finally:
-            self._leave(State.STOPPED)
-            seconds, sizes = (self._driver.spent, self._reply.guard.call_sizes) if self._reply else (0, [])
-            metrics.reply_ended(self._dialect.name, seconds, sizes)
-        return error
-
-    @property
-    def _guarding(self) -> bool:
-        return self._state is State.GUARDING
-
-    # The app's messages
+            self._abandon()
+            self._end_timer_tasks()
 
     async def send(self, message: Message) -> None:
-        lane, client, body = self._lane, self._client, message.get("body")
-        gate = client.gate
-        if lane is None or gate.since or type(body) is not bytes or not message.get("more_body"):
-            return await self._send_in_turn(message)
-        # All but a few of a stream's messages end here, so this is written for speed.
-        began = monotonic()
+        reply = self.reply
         try:
-            taken = lane.feed(body)
-        except Exception as error:
-            self._trip(error)
-            return await self._end_response(in_apps_send=True)
-        if not taken:
-            return await self._send_in_turn(message, tried_lane=True)
-        if lane.forwards:
-            gate.since = began
-            try:
-                await client.send(message)
-            except BaseException as error:
-                if not self._stopper.absorbs(error):
-                    raise
-            finally:
-                gate.since = 0.0
-                if gate.waiters:
-                    gate.open()
-            self._timers.token_at = client.sent_at = monotonic()
-        else:
-            self._timers.token_at = now = monotonic()
-            self._driver.spent += now - began
-        self._credit -= len(body)
-        if self._credit < 0:
-            await self._take_stock()
-
-    async def _send_in_turn(self, message: Message, tried_lane: bool = False) -> None:
-        if self._state is State.STOPPED:
-            return await self._stopper.discard()
-        if self._state is State.PASSING:
-            return await self._client.send(message)
-        try:
-            async with self._feeding:
-                self._lane = None
-                await self._dispatch(message, tried_lane)
+            if reply.job:  # apps send from several tasks
+                await self._wait_for_job()
+            if (
+                message["type"] == "http.response.body"
+                and message.get("more_body")
+                and type(body := message.get("body")) is bytes
+            ):
+                reply.receive(body, monotonic())
+            elif self._app.state is RUNNING:
+                self._receive_other(message)
+            if reply.actions:
+                await self._act(in_apps_send=True)
+            if self._app.state is RUNNING:
+                if reply.outbox:
+                    await self._client.flush()
+                return
         except BaseException as error:
-            if not self._stopper.absorbs(error):
+            if not self._app.absorbs(error):
                 raise
-        if self._ending:
-            await self._end_response(in_apps_send=True)
-        elif self._credit < 0:
-            await self._take_stock()
+        await self._app.discard()
 
-    async def _dispatch(self, message: Message, tried_lane: bool) -> None:
-        if self._guarding and message["type"] == "http.response.body":
-            await self._on_body(message, tried_lane)
-        elif self._state is State.WAITING and message["type"] == "http.response.start":
-            await self._on_start({**message, "headers": list(message.get("headers", ()))})
-        elif self._guarding and message["type"] in _FILES:
-            self._leave(State.PASSING)  # a file is not a model's reply
-            started = self._watching or isinstance(self._reply, StreamedReply)
-            await self._client.write(lambda: [message] if started else [self._start, message])
-        elif self._state is not State.STOPPED:
-            await self._client.write(lambda: [message])
-
-    async def _on_start(self, start: Message) -> None:
-        dialect, kind = self._dialect, kind_of(start)
-        if kind is Kind.STREAM:
-            self._reply = StreamedReply(
-                self._settings, dialect.stream_codec(self._request), dialect.structured
-            )
-        elif kind is Kind.DOCUMENT and (codec := dialect.document_codec(self._request)):
-            self._reply = WholeReply(self._settings, codec, dialect.structured)
+    def _receive_other(self, message: Message) -> None:
+        reply, kind = self.reply, message["type"]
+        if kind == "http.response.start" and not self._client.start:
+            self._client.start = message
+            reply.receive_head(Head(message["status"], list(message.get("headers", ()))))
+        elif kind == "http.response.body" and message.get("more_body"):
+            reply.receive(bytes(message.get("body", b"")), monotonic())
+        elif kind == "http.response.body" and reply.state is not DONE:
+            reply.receive_end(bytes(message.get("body", b"")), AppExit.ENDED, monotonic())
         else:
-            if kind is Kind.ENCODED:
-                self._shared.warn_of_encoding("response")
-            self._leave(State.PASSING)
-            return await self._client.write(lambda: [start])
-        self._start, self._state = start, State.GUARDING
-        self._driver = Driver(self._reply, self._settings, self._shared)
-        self._timers.response_started(streaming=kind is Kind.STREAM)
-        if self._client.gone:
-            self._on_client_gone()
-        if self._watching or kind is Kind.STREAM:
-            await self._client.write(lambda: [start if self._watching else for_another_body(start)])
+            if kind in _FILES:  # a file is not a model's reply
+                reply.pass_through()
+            reply.outbox.append(dict(message))
 
-    async def _on_body(self, message: Message, tried_lane: bool) -> None:
-        reply, body = self._driver.reply, bytes(message.get("body", b""))
-        self._app_done = last = not message.get("more_body")
-        self._credit -= len(body) or 64
-        await self._drive(reply.feed(body, tried_lane))
-        if last and self._guarding:
-            await self._drive(reply.close(orderly=True))
-        if self._watching:
-            reply.take()
-            await self._client.write(lambda: [message])
-        elif self._guarding and (last or reply.has_output):
-            await self._client.write(self._output(last))
-        if self._guarding and last:
-            self._leave(State.PASSING)
-        elif self._guarding:
-            self._prepare_for_next()
+    # The reply's actions
 
-    async def _on_app_exit(self, crashed: bool) -> None:
-        self._app_done = True
-        async with self._feeding:
-            if self._guarding and isinstance(reply := self._reply, StreamedReply):
-                await self._drive(reply.crash() if crashed else reply.close(orderly=False))
-        if not self._guarding or self._watching:
-            return
-        with anyio.move_on_after(self._settings.send_timeout):
-            if self._driver.reply.streamed:
-                # With no trip, the client gets what was waiting, and then the abort that it would have got.
-                await self._write_aside(self._output(last=False))
+    async def _act(self, in_apps_send: bool) -> None:
+        reply = self.reply
+        while reply.actions:
+            action = reply.actions.popleft()
+            if isinstance(action, Job):
+                await self._do(action)
+            elif isinstance(action, Stop):
+                self._app.stop_listening()
+                if in_apps_send:
+                    await self._stop(action, shield=True)
+                else:
+                    self._tasks.start_soon(self._stop, action, False)
+            elif action is Signal.TAKE_TURNS:
+                await cancel_shielded_checkpoint()
+            elif action is Signal.DEADLINE_MOVED:
+                self._wake()
+            elif action is Signal.CANCEL_JOB:
+                self._cancel_job()
             else:
-                await self._write_aside(lambda: broken_off(self._dialect))
+                self._reporter.report(action)
+        if not (reply.is_open or reply.job):
+            self._jobs.close()
 
-    # The reply
+    async def _do(self, job: Job) -> None:
+        error = None
+        try:
+            # Shielded: if the app cancelled its `send` halfway, a thread would be left in the reply.
+            with anyio.CancelScope(shield=True) as self._job_scope:
+                error = await self._jobs.run(job)
+        finally:
+            self._job_scope = None
+            self.reply.resume(monotonic(), error)
+            if self._job_done:
+                self._job_done.set()
+                self._job_done = None
 
-    async def _drive(self, steps: Steps) -> None:
-        await self._driver.run(steps)
-        self._review()
+    def _cancel_job(self) -> None:
+        if self._job_scope:
+            self._job_scope.cancel()
 
-    def _review(self) -> None:
-        """Act on whatever the core has decided."""
-        if self._driver.at_work:
-            return
-        reply = self._driver.reply
-        while notices := reply.guard.limits.notices:
-            self._reporter.report(notices.pop(0))
-        if not self._guarding:
-            self._driver.release()
-        elif reply.ended:
-            self._stop(self._output(last=True))
-        else:
-            self._shared.ledger.charge(self._trip, reply.held)
-            self._credit = int(min(self._credit, self._shared.ledger.allowance))
+    async def _wait_for_job(self) -> None:
+        while self.reply.job:
+            if self._job_scope is None:  # nobody has taken it yet
+                await self._act(in_apps_send=False)
+            else:
+                self._job_done = self._job_done or anyio.Event()
+                await self._job_done.wait()
 
-    def _prepare_for_next(self) -> None:
-        reply, timers = self._driver.reply, self._timers
-        if reply.progressed:
-            reply.progressed = False
-            timers.token_came()
-        else:
-            timers.excuse(self._feeding.since)
-        timers.set_active(not (reply.foreign or self._client.gone))
-        timers.set_lingering(reply.lane is None and reply.guard.lingering)
-        if self._driver.inline and not self._watching:
-            self._lane = reply.lane
+    async def _stop(self, stop: Stop, shield: bool) -> None:
+        """Deliver the ending of a tripped reply, and have the app stopped."""
+        client, grace = self._client, None if stop.app_has_finished else self._settings.stop_grace
+        blocked = monotonic() - client.times.write_began if client.times.write_began else 0
+        if (patience := or_infinity(self._settings.send_timeout) - blocked) > 0:
+            with anyio.move_on_after(patience, shield=shield):
+                await client.wait_for_write()
+                self._app.disconnect(grace)  # not sooner, or it could tear the write that was in flight
+                # After a lost write, an ending would make what the client has look whole.
+                if client.state not in (BROKEN, COMPLETE):
+                    promised = [_NO_TRAILERS] if client.start.get("trailers") else []
+                    self.reply.outbox += [*stop.ending, *promised]
+                    await self._flush_aside()
+        self._app.disconnect(grace)
+        if client.times.write_began:
+            with anyio.CancelScope(shield=shield):
+                await anyio.sleep(_UNBLOCK_SECONDS)
+            if client.times.write_began:
+                self._app.cancel()
+                self._end_timer_tasks()
 
-    async def _take_stock(self) -> None:
-        self._credit = _TURN_BYTES
-        if self._guarding and not self._feeding.since:
-            try:
-                self._driver.check_budget()
-            except Breach as breach:
-                self._driver.interrupt(breach)
-            self._review()
-        # An app that never awaits would keep the loop to itself, and the timers from ringing.
-        await cancel_shielded_checkpoint()
+    async def _flush_aside(self) -> None:
+        """Write on our own behalf, where no app is there to be told of a lost client."""
+        try:
+            await self._client.flush()
+        except OSError as error:
+            self._app.absorbs(error)
 
-    def _output(self, last: bool) -> Compose:
-        reply = self._driver.reply
-        # Should a trip come while this waits for its turn, the ending is not this write's to send.
-        return lambda: [] if reply.ended and not last else output_of(reply, self._dialect, self._start, last)
+    async def _catch_up(self) -> None:
+        await self._act(in_apps_send=False)
+        await self._flush_aside()
 
-    async def _write_aside(self, compose: Compose) -> None:
-        with self._stopper.noting_a_lost_client():
-            await self._client.write(compose)
-
-    # Timers
+    # What happens without the app
 
     async def _keep_time(self) -> None:
+        reply = self.reply
         try:
-            await self._timers.run()
+            while True:
+                reply.expire(now := monotonic())
+                if reply.actions or reply.outbox:
+                    self._start_timer_task(self._catch_up)  # which may block, while the timers must go on
+                with anyio.CancelScope() as self._nap:
+                    wait = reply.next_deadline(now) - now
+                    await (
+                        anyio.sleep_forever() if wait == math.inf else anyio.sleep(max(wait, _SHORTEST_NAP))
+                    )
         finally:
-            # The request is cancelled from outside, which a shielded wait for a worker would not notice.
-            if self._reply and self._driver.at_work:
-                self._leave(State.STOPPED)
+            self._abandon()  # a shielded job would not notice that the request is cancelled from outside
 
-    def on_timeout(self, breach: Breach) -> None:
-        if not self._reporter.enforces(breach.reason):
-            self._reporter.report(breach)
-        elif breach.reason is Reason.SEND_TIMEOUT and self._driver.reply.closed:
-            self._reporter.report(breach)
-            self._stop(list)
-        else:
-            self._trip(breach)
+    def _start_timer_task(self, function: Callable[[], Awaitable[None]]) -> None:
+        async def run() -> None:
+            if self._app.state is not EXITED:
+                with anyio.CancelScope() as scope:
+                    self._timer_tasks.add(scope)
+                    await function()
+                self._timer_tasks.discard(scope)
 
-    def on_linger(self) -> None:
-        self._chores.start_soon(self._release_lingering)
+        self._tasks.start_soon(run)
 
-    def on_silence(self) -> None:
-        if not self._watching:
-            self._chores.start_soon(self._keep_alive)
+    def _end_timer_tasks(self) -> None:
+        for scope in self._timer_tasks:
+            scope.cancel()
 
-    async def _release_lingering(self) -> None:
-        async with self._feeding:
-            if self._guarding and isinstance(self._reply, StreamedReply):
-                self._lane = None
-                await self._drive(self._reply.settle())
-                if self._guarding and not self._watching:
-                    await self._write_aside(self._output(last=False))
-                self._timers.excuse(self._feeding.since)
+    def _wake(self) -> None:
+        if self._nap:
+            self._nap.cancel()
 
-    async def _keep_alive(self) -> None:
-        if self._guarding and isinstance(reply := self._reply, StreamedReply):
-            began = monotonic()
-            await self._write_aside(lambda: [body_message(reply.keep_alive(), more=True)])
-            self._timers.excuse(began)
-
-    # Ending early
-
-    def _trip(self, cause: Exception) -> None:
-        if self._guarding:
-            self._lane = None
-            self._driver.interrupt(cause)
-            self._review()
-        elif self._state is State.WAITING and isinstance(breach := cause, Breach):
-            self._reporter.report(breach)
-            self._stop(lambda: refusal(self._dialect, breach))
-
-    def _stop(self, ending: Compose) -> None:
-        if self._watching:
-            return self._leave(State.PASSING)
-        self._leave(State.STOPPED)
-        grace = None if self._app_done else self._settings.stop_grace
-        self._ending = Ending(ending, self._client, self._stopper, self._settings.send_timeout, grace)
-        self._reporter.errands.start_soon(self._end_response, False)
-
-    def _leave(self, state: State) -> None:
-        self._state, self._lane = state, None
-        self._timers.set_active(False)
-        self._shared.ledger.charge(self._trip, 0)
-        if self._reply:
-            self._driver.release()
+    def _evict(self, violation: Violation) -> None:
+        self.reply.interrupt(violation)
+        self._wake()
 
     def _on_client_gone(self) -> None:
-        if not self._client.complete:
-            self._client.gone = self._stopper.stopping = True
-            self._timers.set_active(False)
-            if self._guarding and isinstance(self._reply, StreamedReply):
-                self._leave(State.PASSING if self._watching else State.STOPPED)
+        if self._client.state is not COMPLETE and self.reply.state is not DONE:
+            self._client.has_left()
+            self._app.stop_listening()
+            self._abandon()
 
-    async def _end_response(self, in_apps_send: bool) -> None:
-        if self._ending:
-            await self._ending.deliver(self._chores.cancel_scope, in_apps_send)
+    def _abandon(self) -> None:
+        reply = self.reply
+        reply.abandon()
+        self._cancel_job()
+        for action in [action for action in reply.actions if not isinstance(action, Job | Stop | Signal)]:
+            reply.actions.remove(action)
+            self._reporter.report(action)
+        if not reply.job:
+            self._jobs.close()

@@ -97,7 +97,8 @@ class Proxy:
         await send({"type": "http.response.body", "body": b"", "more_body": False})
 
     def error(self, scope: Scope, status: int, code: str, message: str) -> Response:
-        dialect = self.routes.match(scope["path"]) or DIALECTS["chat"]
+        route = self.routes.match(scope["path"])
+        dialect = (route and route.dialect) or DIALECTS["chat"]
         return Response(dialect.error_body(status, code, message), status, media_type="application/json")
 
     def url(self, scope: Scope) -> URL:

@@ -1,7 +1,7 @@
 """The wire dialects. Only this package knows the names of fields."""
 
+from guardmw.dialects.base import Dialect
 from guardmw.dialects.chat import Chat
-from guardmw.dialects.codec import Dialect
 from guardmw.dialects.completions import Completions
 from guardmw.dialects.messages import Messages
 from guardmw.dialects.responses import Responses

@@ -1,10 +1,7 @@
-"""A JSON request, decoded only as far as it is asked about.
-
-A full decode holds the GIL, even in a worker, 20 times longer than skipping over the messages does.
-"""
+"""A JSON request, decoded only as far as it is asked about."""
 
 import json
-import re
+import math
 from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
@@ -12,94 +9,77 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from guardmw.dialects.jsonio import dumps, loads
+from guardmw.dialects.jsonio import Data, decode_mending, dumps, loads, split_array, split_object
 
-_OPTION_BYTES = 4096  # of a member such as `model` or `tool_choice`
+_OPTION_BYTES = 4096  # of a member such as `stream` or `tool_choice`
 _NULL = Raw(b"null")
-_STRING_OR_CONSTANT = re.compile(r'"(?:[^"\\]++|\\.)*+"?|NaN|-?Infinity', re.DOTALL)
-_decode_items = msgspec.json.Decoder(list[Raw]).decode
-_decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
 @cache
-def _decoder(members: tuple[str, ...]) -> Callable[[bytes | bytearray | Raw], Any]:
+def _decoder(members: tuple[str, ...]) -> Callable[[Data], Any]:
     fields = [(name, Raw, _NULL) for name in members]
     return msgspec.json.Decoder(msgspec.defstruct("Members", fields)).decode
 
 
-def _mend(found: re.Match[str]) -> str:
-    token = found[0]
-    if not token.startswith('"'):
-        return "null"
-    if "\\ud" not in token and "\\uD" not in token:
-        return token
-    return json.dumps(json.loads(token).encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
+class RequestBody:
+    """A JSON object, of which only the named `members` can be asked for."""
 
+    __slots__ = ("_data", "_members")
 
-def _standardise(data: bytes) -> bytes:
-    """Rewrite what Python servers accept and msgspec does not: a BOM, UTF-16, NaN, lone surrogates."""
-    return _STRING_OR_CONSTANT.sub(_mend, data.decode(json.detect_encoding(data), "replace")).encode()
-
-
-class Body:
-    def __init__(self, data: bytes | bytearray | Raw, members: tuple[str, ...]) -> None:
+    def __init__(self, data: Data, members: tuple[str, ...]) -> None:
         """Raise ValueError unless `data` is a JSON object, and RecursionError if it is too deep to tell."""
         self._data = data
         try:
-            try:
-                self._members = _decoder(members)(data)
-            except msgspec.ValidationError:
-                raise
-            except (ValueError, msgspec.DecodeError):
-                self._members = _decoder(members)(_standardise(bytes(data)))
+            self._members = decode_mending(_decoder(members), data)
         except msgspec.DecodeError as error:
             raise ValueError(str(error)) from None
 
-    def _raw(self, name: str) -> Raw:
+    def _member(self, name: str, opening: bytes) -> Raw | None:
         raw: Raw = getattr(self._members, name)
-        return raw
-
-    def _opens_with(self, name: str, bracket: bytes) -> bool:
-        return memoryview(self._raw(name))[:1] == bracket
+        return raw if raw is not _NULL and memoryview(raw)[:1] == opening else None
 
     def has(self, name: str) -> bool:
-        return self._raw(name) != _NULL
+        return bool(getattr(self._members, name) != _NULL)
 
     def is_array(self, name: str) -> bool:
-        return self._opens_with(name, b"[")
+        return self._member(name, b"[") is not None
 
     def option(self, name: str) -> Any:
         """A member that should be small. None if it is missing or is not."""
-        raw = self._raw(name)
-        return loads(raw) if len(raw) <= _OPTION_BYTES else None
+        raw = getattr(self._members, name)
+        return loads(raw) if raw is not _NULL and len(raw) <= _OPTION_BYTES else None
 
     def text(self, name: str) -> str | None:
-        return loads(self._raw(name)) if self._opens_with(name, b'"') else None
+        return loads(raw) if (raw := self._member(name, b'"')) else None
 
     def json(self, name: str) -> bytes:
         """A member's own JSON, copied so that it does not keep the request alive. Empty if missing."""
-        return bytes(self._raw(name)) if self.has(name) else b""
+        return bytes(getattr(self._members, name)) if self.has(name) else b""
 
-    def child(self, name: str, members: tuple[str, ...]) -> "Body | None":
-        return Body(self._raw(name), members) if self._opens_with(name, b"{") else None
+    def mentions(self, *words: bytes) -> bool:
+        """Whether any of these stands anywhere in the body: a quick test before a slow search."""
+        data = bytes(self._data) if isinstance(self._data, Raw) else self._data
+        return any(word in data for word in words) or b"\0" in data[:4]  # UTF-16 hides them
 
-    def children(self, name: str, members: tuple[str, ...]) -> Iterator["Body"]:
-        """The objects in an array."""
-        if self.is_array(name):
-            for item in _decode_items(self._raw(name)):
-                if memoryview(item)[0] == ord("{"):
-                    yield Body(item, members)
+    def child(self, name: str, members: tuple[str, ...]) -> "RequestBody | None":
+        return RequestBody(raw, members) if (raw := self._member(name, b"{")) else None
+
+    def children(self, name: str, members: tuple[str, ...], limit: float) -> Iterator["RequestBody"]:
+        """The objects in an array. Raises TooManyItems if it has over `limit` items."""
+        for item in split_array(raw, limit) if (raw := self._member(name, b"[")) else ():
+            if memoryview(item)[0] == ord("{"):
+                yield RequestBody(item, members)
 
     def values(self, name: str) -> Iterator[Any]:
         """An array's items, decoded one at a time; or any other member, as the only item."""
-        if self.is_array(name):
-            yield from map(loads, _decode_items(self._raw(name)))
+        if raw := self._member(name, b"["):
+            yield from map(loads, split_array(raw, math.inf))
         elif self.has(name):
-            yield loads(self._raw(name))
+            yield loads(getattr(self._members, name))
 
     def replace(self, **changes: Any) -> bytes:
         """The whole body, with some members set."""
         try:
-            return msgspec.json.encode({**_decode_members(self._data), **changes})
+            return msgspec.json.encode({**split_object(self._data), **changes})
         except (ValueError, msgspec.DecodeError):
             return dumps({**json.loads(bytes(self._data)), **changes})

@@ -1,266 +1,316 @@
-"""What Chat and legacy Completions share: a list of choices in an envelope."""
+"""What Chat and legacy Completions share: a list of choices in an envelope.
+
+A reader leaves a frame's choices, by index, in `frame.parts`.
+"""
 
 import time
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
-from guardmw import sse
-from guardmw.dialects.body import Body
-from guardmw.dialects.codec import NOTE_KEY, Codec, Dialect, DocumentCodec, Note, new_id
-from guardmw.dialects.jsonio import as_object, as_objects, as_text, dumps, load_event
-from guardmw.parts import Content, Failure, Finish, Output, Part, Release, Request, Terminator, Thought, Usage
-from guardmw.sse import Frame
-from guardmw.trips import Breach, Reason
+from guardmw.dialects.base import DETAILS_KEY, DONE, DocumentWriter, Reader, Writer, new_id, openai_error
+from guardmw.dialects.body import RequestBody
+from guardmw.dialects.framing import Frame, encode_event
+from guardmw.dialects.jsonio import JSON, MAX_ITEMS, as_object, as_objects, as_text, dumps, load_event
+from guardmw.events import (
+    AppError,
+    CallDelta,
+    Ending,
+    Event,
+    Finish,
+    ReasoningDelta,
+    StreamEnd,
+    TextDelta,
+    Usage,
+)
+from guardmw.request import Request
+from guardmw.violations import Reason, Violation
 
-JSON = dict[str, Any]
-
-_DONE = b"[DONE]"
-_MOST_CHOICES = 128  # OpenAI's own limit; `n` comes from the client
-# Each choice in a reply takes memory, and in a stream it adds to the cost of every later event.
-_CHOICE_BYTES = 4096
-_MOST_STREAMED_CHOICES, _MOST_WHOLE_CHOICES = 2048, 32768
+_MAX_REQUESTED_CHOICES = 128  # OpenAI's own limit; `n` comes from the client
+_MAX_STREAMED_CHOICES = 2048
+_CHOICE_BYTES = 4096  # about what it takes to follow one more choice
+_ENDINGS = frozenset({Finish, StreamEnd, AppError})
 _IDENTITY = ("id", "object", "created", "model", "system_fingerprint")
 
+CALL_STOPS = frozenset({"tool_calls", "function_call", "tool_use"})
 # Anything else, known (`length`, `content_filter`, `abort`) or not, may have cut a call.
-_NORMAL_STOPS = frozenset(
-    {"stop", "tool_calls", "function_call", "eos", "eos_token", "stop_sequence", "end_turn", "tool_use"}
-)
+_NORMAL_STOPS = CALL_STOPS | {"stop", "eos", "eos_token", "stop_sequence", "end_turn"}
 
 
-def read_options(body: Body) -> Request:
+def read_options(body: RequestBody) -> Request:
     choices = body.option("n")
     return Request(
         model=body.text("model"),
         stream=bool(body.option("stream")),
-        choices=min(choices, _MOST_CHOICES) if isinstance(choices, int) and choices > 0 else 1,
+        choices=min(choices, _MAX_REQUESTED_CHOICES) if isinstance(choices, int) and choices > 0 else 1,
         wants_usage=bool(as_object(body.option("stream_options")).get("include_usage")),
     )
 
 
-def index_of(choice: JSON, position: int) -> int:
-    index = choice.get("index")
-    return index if isinstance(index, int) else position
+def _read_finish(index: int, choice: JSON) -> list[Event]:
+    reason = as_text(choice.get("finish_reason")).lower()
+    return [Finish(index, reason not in _NORMAL_STOPS, reason in CALL_STOPS)] if reason else []
 
 
-def read_finish(index: int, choice: JSON) -> list[Part]:
+def finish_reason(choice: JSON, finish: Finish, with_calls: str = "tool_calls") -> str:
+    """The app's own word, such as `content_filter`, unless `finish` shows it to be false."""
     reason = as_text(choice.get("finish_reason"))
-    return [Finish(index, cut=reason.lower() not in _NORMAL_STOPS)] if reason else []
+    if finish.cut:
+        return reason if reason and reason.lower() not in _NORMAL_STOPS else "length"
+    if finish.has_calls:
+        return with_calls
+    return reason if reason and reason.lower() not in CALL_STOPS else "stop"
 
 
 def _check_choices(count: int, limit: int) -> None:
     if count > limit:
-        raise Breach(Reason.HELD_BYTES, detail=f"the reply has more than {limit} choices")
+        raise Violation(Reason.HELD_BYTES, detail=f"the reply has more than {limit} choices")
 
 
-def _by_choice(outputs: Sequence[Output]) -> dict[int, list[Output]]:
-    groups: dict[int, list[Output]] = {}
-    for output in outputs:
-        if isinstance(output, Release):
-            groups.setdefault(output.call.choice, []).append(output)
-        elif isinstance(output, Content | Thought | Finish):
-            groups.setdefault(output.choice, []).append(output)
+def _by_choice(events: Sequence[Event]) -> dict[int, list[Event]]:
+    groups: dict[int, list[Event]] = {}
+    for event in events:
+        if isinstance(event, CallDelta):
+            groups.setdefault(event.call.choice, []).append(event)
+        elif isinstance(event, (TextDelta, ReasoningDelta, Finish)):
+            groups.setdefault(event.choice, []).append(event)
     return groups
 
 
-def _note_in(outputs: Sequence[Output]) -> JSON:
-    for output in outputs:
-        if isinstance(output, Finish) and output.breach:
-            return {NOTE_KEY: output.breach.note()}
+def _details_in(events: Sequence[Event]) -> JSON:
+    for event in events:
+        if isinstance(event, Finish) and event.violation:
+            return {DETAILS_KEY: event.violation.wire_details()}
     return {}
 
 
-class ChoiceStream(Codec):
-    """The envelope, usage and endings. A subclass reads and writes what is inside a choice."""
+class ChunkReader(Reader):
+    """Reads the envelope of each chunk. A subclass reads what is inside a choice."""
+
+    def __init__(self) -> None:
+        self._indexes: set[int] = set()  # of the choices that the app has begun
+
+    @abstractmethod
+    def read_choice(self, index: int, choice: JSON, events: list[Event], frame: Frame) -> None:
+        """Add what is in a choice to `events`."""
+
+    def read(self, frame: Frame) -> list[Event] | None:
+        frame.value = chunk = load_event(frame.data)
+        choices = chunk.get("choices") if type(chunk) is dict else None
+        if type(choices) is not list:
+            return self._read_without_choices(frame)
+        events: list[Event] = [AppError()] if chunk.get("error") else []
+        frame.parts = parts = {}  # type: ignore[var-annotated]
+        for choice in choices:
+            if type(choice) is dict:
+                index = choice.get("index")
+                if type(index) is not int or index not in self._indexes:
+                    index = self._begin_choice(index if isinstance(index, int) else len(parts))
+                parts[index] = choice
+                self.read_choice(index, choice, events, frame)
+                if choice.get("finish_reason"):
+                    events += _read_finish(index, choice)
+        return events
+
+    def _read_without_choices(self, frame: Frame) -> list[Event] | None:
+        chunk, frame.parts = as_object(frame.value), {}
+        if chunk.get("error") or chunk.get("object") == "error":
+            return [AppError(raises=bool(chunk.get("error")))]
+        if self._indexes and frame.data and frame.data.startswith(DONE):
+            frame.value = {}
+            return [StreamEnd()]
+        return [] if self._indexes and "usage" in chunk else None
+
+    def _begin_choice(self, index: int) -> int:
+        self.held_bytes += _CHOICE_BYTES if self._indexes and index not in self._indexes else 0
+        self._indexes.add(index)
+        _check_choices(len(self._indexes), _MAX_STREAMED_CHOICES)
+        return index
+
+
+class ChunkWriter(Writer):
+    """Writes the envelope, usage and endings. A subclass writes what is inside a choice."""
 
     chunk_type: ClassVar[str]
     id_prefix: ClassVar[str]
 
     def __init__(self, request: Request) -> None:
-        super().__init__(request)
-        self._frame = Frame(b"")
-        self._chunk: JSON = {}
+        self.request = request
+        self.opened: set[int] = set()  # choices that the client has heard of
+        self.finished: set[int] = set()
         self._identity: JSON = {}
         self._unsent: JSON = {}  # top-level members of chunks that were held back whole
-        self._unsent_bytes = 0
-        self._known: set[int] = set()  # choices that the app has begun
-        self._usage: JSON | None = None
-        self._usage_sent = False
+        self._usage: JSON = {}  # the app's latest
+        self._usage_sent = False  # after the last finish, so it is final
+        self._early_usage = b""  # a chunk of usage that came before the finish, and waits to follow it
+        self._has_held = False
         self._ended = False
-        self.opened: set[int] = set()  # choices that the client has heard of
-        self._finished: set[int] = set()
 
     @abstractmethod
-    def read_choice(self, index: int, choice: JSON) -> list[Part]: ...
+    def write_choice(self, index: int, choice: JSON, events: Sequence[Event]) -> list[JSON]:
+        """The choices, one a chunk, that replace the app's `choice`, if any. It notes them in `opened`."""
 
-    @abstractmethod
-    def write_choice(self, index: int, choice: JSON, outputs: Sequence[Output]) -> list[JSON]:
-        """The choices, one a chunk, that replace the app's `choice`. That is empty for an insertion."""
-
-    def must_rewrite(self, outputs: Sequence[Output]) -> bool:
-        """Whether a chunk needs changing although the guard passed all of it."""
-        return False
-
-    def read(self, frame: Frame) -> list[Part] | None:
-        assert frame.data is not None
-        self.token_key = None
-        chunk = load_event(frame.data)
-        if not isinstance(chunk, dict):
-            if not frame.data.startswith(_DONE):
-                return None
-            self._frame, self._chunk = frame, {}
-            return [Terminator()]
-        choices = chunk.get("choices")
-        failed = chunk.get("error") or chunk.get("object") == "error"
-        if not (isinstance(choices, list) or failed or (self._identity and "usage" in chunk)):
-            return None
-        self._frame, self._chunk = frame, chunk
-        if not self._identity.get("id"):  # Azure's first chunk has empty ones
-            self._identity |= {key: chunk[key] for key in _IDENTITY if chunk.get(key) and not failed}
-        parts: list[Part] = []
-        choices = as_objects(choices)
-        for position, choice in enumerate(choices):
-            if (index := index_of(choice, position)) not in self._known:
-                self.held += _CHOICE_BYTES if self._known else 0
-                self._known.add(index)
-                _check_choices(len(self._known), _MOST_STREAMED_CHOICES)
-            parts += self.read_choice(index, choice)
-        if usage := chunk.get("usage"):
-            self._usage = as_object(usage)
-        if usage or len(choices) != 1:
-            self.token_key = None
-        if failed:
-            parts.insert(0, Failure(raises=bool(chunk.get("error"))))
-        return parts
-
-    def write(self, outputs: Sequence[Output], unchanged: bool) -> bytes:
-        chunk, frame = self._chunk, self._frame
-        self._chunk, self._frame = {}, Frame(b"")
-        choices = {index_of(choice, at): choice for at, choice in enumerate(as_objects(chunk.get("choices")))}
-        if unchanged and not self.must_rewrite(outputs):
-            self.opened.update(choices)
-            self._record(outputs, chunk)
-            return frame.raw
-        if not choices:  # the terminator or an error, with what the guard had held before it
-            passed = bool(outputs) and isinstance(outputs[-1], Terminator | Failure)
-            return self.insert(outputs) + (frame.raw if passed else b"")
-        envelope = {key: value for key, value in chunk.items() if key != "choices"}
-        return self._encode(envelope, choices, outputs, frame)
-
-    def insert(self, outputs: Sequence[Output]) -> bytes:
-        return self._encode({}, {}, outputs, Frame(b""))
-
-    def _encode(
-        self, envelope: JSON, choices: dict[int, JSON], outputs: Sequence[Output], frame: Frame
-    ) -> bytes:
-        groups = _by_choice(outputs)
-        written: list[list[JSON]] = []
-        for index in {**choices, **groups}:
-            replacements = self.write_choice(index, choices.get(index, {}), groups.get(index, ()))
-            written += ([choice] for choice in replacements)
-            self.opened.add(index)
-        last_only = {key: envelope.pop(key) for key in ("usage", "error") if envelope.get(key)}
-        unsent = len(self._unsent)
-        self._unsent |= envelope
-        if not written and not last_only:
-            if 0 < unsent < len(self._unsent):
-                self._unsent_bytes += len(frame.raw)
-                self.held += len(frame.raw)
-            self._record(outputs, {})
-            return b""
-        self.held, self._unsent_bytes = self.held - self._unsent_bytes, 0
-        envelope, self._unsent = self._envelope() | self._unsent, {}
-        chunks = [{**envelope, "choices": choices} for choices in written or [[]]]
-        chunks[-1] |= last_only | _note_in(outputs)
-        self._record(outputs, chunks[-1])
-        return frame.other_lines + b"".join(sse.encode(dumps(chunk), frame.event) for chunk in chunks)
-
-    def _record(self, outputs: Sequence[Output], chunk: JSON) -> None:
-        for output in outputs:
-            if isinstance(output, Finish):
-                self._finished.add(output.choice)
-            elif isinstance(output, Terminator | Failure):
-                self._ended = True
+    def forward(self, frame: Frame, events: Sequence[Event]) -> bytes:
+        chunk, choices = frame.value, frame.parts
+        if not choices or self._early_usage:
+            return self._forward_around_usage(frame, events)
+        if "id" not in self._identity:
+            self._note_identity(chunk)
+        self.opened.update(choices)
+        for event in events:
+            if type(event) in _ENDINGS:
+                self._note_ending(event)
         if chunk.get("usage"):
-            self._usage_sent = bool(self._finished) and self._finished >= self.opened
+            self._note_usage(chunk["usage"])
+        return frame.raw
 
-    def _envelope(self) -> JSON:
-        if not self._identity.get("id"):
+    def _forward_around_usage(self, frame: Frame, events: Sequence[Event]) -> bytes:
+        """The SDK keeps only the last chunk's usage, so a call or a finish of ours must not follow it."""
+        early, self._early_usage = self._early_usage, b""
+        if frame.parts:
+            return early + self.forward(frame, events)
+        self._note_identity(frame.value)
+        for event in events:
+            self._note_ending(event)
+        if usage := frame.value.get("usage"):
+            self._note_usage(usage)
+            if self._has_held and not (self._usage_sent or self._ended):
+                self._early_usage = frame.raw
+                return early
+        return early + frame.raw
+
+    def write(self, frame: Frame | None, events: Sequence[Event]) -> bytes:
+        self._has_held = True
+        if frame is None:
+            return self._encode(Frame(b"", value={}, parts={}), events)
+        if "id" not in self._identity:
+            self._note_identity(frame.value)
+        if frame.parts:
+            return self._encode(frame, events)
+        # `[DONE]` or an error, after whatever the guard had held. If the guard tripped, it is left out.
+        has_passed = bool(events) and isinstance(events[-1], StreamEnd | AppError)
+        return self.write(None, events) + (self.flush() + frame.raw if has_passed else b"")
+
+    def flush(self) -> bytes:
+        early, self._early_usage = self._early_usage, b""
+        return early
+
+    def _encode(self, frame: Frame, events: Sequence[Event]) -> bytes:
+        chunk, choices = frame.value, frame.parts
+        written: list[JSON] = []
+        if events:
+            groups = _by_choice(events)
+            for index in {**choices, **groups}:
+                written += self.write_choice(index, choices.get(index, {}), groups.get(index, ()))
+            for event in events:
+                self._note_ending(event)
+        else:
+            for index in choices:
+                written += self.write_choice(index, choices[index], ())
+        known, usage = len(self._unsent), chunk.get("usage")
+        self._unsent |= chunk
+        if not (written or usage or chunk.get("error")):
+            if 0 < known < len(self._unsent):
+                self.held_bytes += len(frame.raw)
+            return b""
+        envelope, self._unsent, self.held_bytes = self.envelope() | self._unsent, {}, 0
+        if usage:
+            self._note_usage(usage)
+        # Each choice gets a chunk. What adds up, or ends the reply, goes in the last alone.
+        last = {**envelope, "choices": written[-1:], **_details_in(events)}
+        data = encode_event(dumps(last), frame.name)
+        if len(written) > 1:
+            envelope = {
+                key: value for key, value in envelope.items() if not (key in ("usage", "error") and value)
+            }
+            chunks = (dumps({**envelope, "choices": [choice]}) for choice in written[:-1])
+            data = b"".join([*(encode_event(chunk, frame.name) for chunk in chunks), data])
+        return frame.other_lines + data
+
+    def _note_identity(self, chunk: JSON) -> None:
+        if "id" not in self._identity and not (chunk.get("error") or chunk.get("object") == "error"):
+            # Azure's first chunk has empty ones.
+            self._identity |= {key: chunk[key] for key in _IDENTITY if chunk.get(key)}
+
+    def _note_ending(self, event: Event) -> None:
+        if isinstance(event, Finish):
+            self.finished.add(event.choice)
+        elif isinstance(event, (StreamEnd, AppError)):
+            self._ended = True
+
+    def _note_usage(self, usage: object) -> None:
+        self._usage = as_object(usage)
+        self._usage_sent = 0 < len(self.finished) >= len(self.opened)
+
+    def envelope(self) -> JSON:
+        if "id" not in self._identity:
             made_up = {"id": new_id(self.id_prefix), "created": int(time.time())}
             self._identity = {**made_up, "model": self.request.model or "", **self._identity}
         return {"object": self.chunk_type, **self._identity}
 
-    def soft_ending(self, note: Note, usage: Usage | None) -> bytes:
+    def end(self, ending: Ending) -> bytes:
         if self._ended:
             return b""
-        envelope = self._envelope()
+        details = ending.details
+        bill = self._bill(ending.usage) or self.flush()
+        if ending.error:
+            return bill + encode_event(dumps(openai_error(500, details["reason"], ending.error, details)))
         chunks = [
-            {**envelope, "choices": self.write_choice(index, {}, [Finish(index, cut=True)]), NOTE_KEY: note}
-            for index in sorted({*range(self.request.choices), *self.opened} - self._finished)
+            {**self.envelope(), "choices": self.write_choice(index, {}, [Finish(index, cut=True)])}
+            for index in sorted({*range(self.request.choices), *self.opened} - self.finished)
         ]
-        return b"".join(sse.encode(dumps(chunk)) for chunk in chunks) + self._bill(usage) + sse.encode(_DONE)
-
-    def error_ending(self, message: str, note: Note, usage: Usage | None) -> bytes:
-        error = {"message": message, "type": "server_error", "code": note["reason"], "param": None}
-        return b"" if self._ended else self._bill(usage) + sse.encode(dumps({"error": error, NOTE_KEY: note}))
+        finishes = b"".join(encode_event(dumps({**chunk, DETAILS_KEY: details})) for chunk in chunks)
+        return finishes + bill + encode_event(DONE)
 
     def _bill(self, ours: Usage | None) -> bytes:
         """The usage chunk: the app's latest figures, unless our count shows that they are out of date."""
-        counts = self._usage or {}
+        counts = self._usage
         prompt, completion = counts.get("prompt_tokens"), counts.get("completion_tokens")
         if ours and not (isinstance(completion, int) and completion >= ours.completion):
-            counts = _usage_member(
-                Usage(prompt if prompt and isinstance(prompt, int) else ours.prompt, ours.completion)
-            )
+            prompt = prompt if prompt and isinstance(prompt, int) else ours.prompt
+            counts = {"prompt_tokens": prompt, "completion_tokens": ours.completion}
+            counts["total_tokens"] = prompt + ours.completion
         if not (counts and self.request.wants_usage) or self._usage_sent:
             return b""
-        return sse.encode(dumps({**self._envelope(), "choices": [], "usage": counts}))
+        return encode_event(dumps({**self.envelope(), "choices": [], "usage": counts}))
 
 
-def _usage_member(usage: Usage) -> JSON:
-    total = usage.prompt + usage.completion
-    return {"prompt_tokens": usage.prompt, "completion_tokens": usage.completion, "total_tokens": total}
-
-
-class ChoiceDocument(DocumentCodec):
-    def __init__(self, request: Request, dialect: Dialect) -> None:
-        super().__init__(request, dialect)
-        self._raw = b""
-        self._document: JSON = {}
+class ChoiceDocumentReader(Reader):
+    """Reads a whole reply. A choice is known by its position."""
 
     @abstractmethod
-    def read_choice(self, index: int, choice: JSON) -> list[Part]: ...
+    def read_choice(self, index: int, choice: JSON) -> list[Event]: ...
 
-    @abstractmethod
-    def render_choice(self, choice: JSON, outputs: Sequence[Output]) -> JSON: ...
-
-    def read(self, frame: Frame) -> list[Part] | None:
-        self._raw, self._document = frame.raw, as_object(load_event(frame.raw))
-        choices = as_objects(self._document.get("choices"))
+    def read(self, frame: Frame) -> list[Event] | None:
+        frame.value = as_object(load_event(frame.raw))
+        frame.parts = choices = as_objects(frame.value.get("choices"))
         if not choices:
             return None
-        _check_choices(len(choices), _MOST_WHOLE_CHOICES)
-        groups = [self.read_choice(at, choice) + read_finish(at, choice) for at, choice in enumerate(choices)]
+        _check_choices(len(choices), MAX_ITEMS)
+        groups = [
+            self.read_choice(at, choice) + _read_finish(at, choice) for at, choice in enumerate(choices)
+        ]
         # A trip ends every choice after it, so the ones that stopped by themselves go first.
-        groups.sort(key=lambda parts: any(isinstance(part, Finish) and part.cut for part in parts))
-        return [*(part for parts in groups for part in parts), Terminator()]
+        groups.sort(key=lambda events: any(isinstance(event, Finish) and event.cut for event in events))
+        return [*(event for events in groups for event in events), StreamEnd()]
 
-    def render(self, outputs: Sequence[Output], note: Note | None) -> bytes:
-        groups = _by_choice(outputs)
+
+class ChoiceDocumentWriter(DocumentWriter):
+    """Rebuilds a whole reply, choice by choice."""
+
+    @abstractmethod
+    def render_choice(self, choice: JSON, events: Sequence[Event], finish: Finish | None) -> JSON: ...
+
+    def render(self, frame: Frame, events: Sequence[Event], details: JSON | None) -> JSON:
+        groups = _by_choice(events)
         choices = []
-        for at, choice in enumerate(as_objects(self._document["choices"])):
+        for at, choice in enumerate(frame.parts):
             passed = groups.get(at, [])
-            finish = next((output for output in passed if isinstance(output, Finish)), None)
-            choices.append(self.render_choice(choice, passed))
-            if finish is None and note:
-                choices[-1]["finish_reason"] = "length"
-            elif finish and finish.breach:
-                choices[-1]["finish_reason"] = cut_reason(choice)
-        document = {**self._document, "choices": choices, **({NOTE_KEY: note} if note else _note_in(outputs))}
-        return self._raw if document == self._document else dumps(document)
-
-
-def cut_reason(choice: JSON) -> str:
-    """The app's own word for a cut, such as `content_filter`, if it gave one."""
-    reason = as_text(choice.get("finish_reason"))
-    return reason if reason and reason.lower() not in _NORMAL_STOPS else "length"
+            finish = next((event for event in passed if isinstance(event, Finish)), None)
+            rendered = self.render_choice(choice, passed, finish)
+            choices.append({**rendered, "finish_reason": "length"} if details and not finish else rendered)
+        return {
+            **frame.value,
+            "choices": choices,
+            **({DETAILS_KEY: details} if details else _details_in(events)),
+        }

@@ -1,66 +1,85 @@
 """OpenAI's legacy Completions: text alone, so only the timers and the limits on text apply."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Sequence
 
-from guardmw.dialects.body import Body
-from guardmw.dialects.choices import JSON, ChoiceDocument, ChoiceStream, cut_reason, read_finish, read_options
-from guardmw.dialects.codec import Codec, Dialect
-from guardmw.dialects.jsonio import as_text
-from guardmw.dialects.prompts import message_texts
-from guardmw.parts import Content, Finish, Output, Part, Request
+from guardmw.dialects.base import Dialect, Reader, Writer
+from guardmw.dialects.body import RequestBody
+from guardmw.dialects.choices import (
+    ChoiceDocumentReader,
+    ChoiceDocumentWriter,
+    ChunkReader,
+    ChunkWriter,
+    finish_reason,
+    read_options,
+)
+from guardmw.dialects.framing import Frame
+from guardmw.dialects.jsonio import JSON, as_text
+from guardmw.events import Event, Finish, TextDelta
+from guardmw.request import Request
 
 
-def _read_text(index: int, choice: JSON) -> list[Part]:
-    return [Content(index, text)] if (text := as_text(choice.get("text"))) else []
+def _read_text(index: int, choice: JSON) -> list[Event]:
+    return [TextDelta(index, text)] if (text := as_text(choice.get("text"))) else []
 
 
-def _joined(outputs: Sequence[Output]) -> str:
-    return "".join(output.text for output in outputs if isinstance(output, Content))
+def _joined(events: Sequence[Event]) -> str:
+    return "".join(event.text for event in events if isinstance(event, TextDelta))
 
 
-class CompletionsStream(ChoiceStream):
+class _StreamReader(ChunkReader):
+    """Reads `choices[].text`."""
+
+    def read_choice(self, index: int, choice: JSON, events: list[Event], frame: Frame) -> None:
+        events += _read_text(index, choice)
+
+
+class _StreamWriter(ChunkWriter):
+    """Writes one chunk for each choice that has news."""
+
     chunk_type = "text_completion"
     id_prefix = "cmpl-"
 
-    def read_choice(self, index: int, choice: JSON) -> list[Part]:
-        self.token_key = b'"text"'
-        return _read_text(index, choice) + read_finish(index, choice)
-
-    def write_choice(self, index: int, choice: JSON, outputs: Sequence[Output]) -> list[JSON]:
-        reason = None
-        for output in outputs:
-            if isinstance(output, Finish):
-                reason = cut_reason(choice) if output.cut else choice.get("finish_reason")
-        replacement = {"logprobs": None, **choice, "index": index, "text": _joined(outputs)}
-        return [{**replacement, "finish_reason": reason}] if outputs else []
+    def write_choice(self, index: int, choice: JSON, events: Sequence[Event]) -> list[JSON]:
+        self.opened.add(index)
+        reason = next((finish_reason(choice, event) for event in events if isinstance(event, Finish)), None)
+        replacement = {"logprobs": None, **choice, "index": index, "text": _joined(events)}
+        return [{**replacement, "finish_reason": reason}] if events else []
 
 
-class CompletionsDocument(ChoiceDocument):
-    def read_choice(self, index: int, choice: JSON) -> list[Part]:
+class _DocumentReader(ChoiceDocumentReader):
+    """Reads each choice's `text`."""
+
+    def read_choice(self, index: int, choice: JSON) -> list[Event]:
         return _read_text(index, choice)
 
-    def render_choice(self, choice: JSON, outputs: Sequence[Output]) -> JSON:
-        return {**choice, "text": _joined(outputs)} if as_text(choice.get("text")) else dict(choice)
+
+class _DocumentWriter(ChoiceDocumentWriter):
+    """Puts back as much of each `text` as has passed."""
+
+    def render_choice(self, choice: JSON, events: Sequence[Event], finish: Finish | None) -> JSON:
+        return {**choice, "text": _joined(events)} if as_text(choice.get("text")) else choice
 
 
 class Completions(Dialect):
-    name = "completions"
-    members = ("model", "stream", "stream_options", "n", "prompt", "suffix")
-    structured = False
+    """`POST /v1/completions`."""
 
-    def read_request(self, body: Body) -> Request | None:
+    name = "completions"
+    prompt_members = ("prompt", "suffix")
+    members = ("model", "stream", "stream_options", "n", *prompt_members)
+    has_calls = False
+    document_member = b'"choices"'
+    signature = re.compile(rb'"object": ?"text_completion"')
+
+    def read_request(self, body: RequestBody, max_tools: float) -> Request | None:
         return read_options(body) if body.has("prompt") else None
 
-    def prompt_texts(self, body: Body) -> Iterator[str]:
-        yield from message_texts(body.values("prompt"))
-        yield from message_texts(body.values("suffix"))
-
-    def prompt_ids(self, body: Body) -> int:
+    def prompt_ids(self, body: RequestBody) -> int:
         items = (item if isinstance(item, list) else [item] for item in body.values("prompt"))
         return sum(isinstance(token, int) for item in items for token in item)
 
-    def stream_codec(self, request: Request) -> Codec:
-        return CompletionsStream(request)
+    def reader(self, request: Request, streamed: bool) -> Reader:
+        return _StreamReader() if streamed else _DocumentReader()
 
-    def document_codec(self, request: Request) -> Codec:
-        return CompletionsDocument(request, self)
+    def writer(self, request: Request, streamed: bool, parsed: bool) -> Writer:
+        return _StreamWriter(request) if streamed else _DocumentWriter()

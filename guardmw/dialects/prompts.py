@@ -1,6 +1,6 @@
 """Finding the text in a prompt, for counting its tokens."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from guardmw.dialects.jsonio import dumps
@@ -12,6 +12,7 @@ _TEXT_KEYS = (
     *("stdout", "stderr", "action", "command", "commands", "operation", "diff"),
 )
 _ARGUMENT_KEYS = ("arguments", "input")
+KEYS_WITH_TEXT = frozenset({*_TEXT_KEYS, *_ARGUMENT_KEYS})
 
 
 def message_texts(messages: Iterable[Any]) -> Iterator[str]:
@@ -35,14 +36,3 @@ def message_texts(messages: Iterable[Any]) -> Iterator[str]:
 def tool_texts(tools: Iterable[Any]) -> Iterator[str]:
     """Templates show the model each tool as JSON."""
     return (dumps(tool).decode() for tool in tools)
-
-
-def request_texts(request: Mapping[str, Any]) -> Iterator[str]:
-    """The texts of a decoded request of any dialect."""
-    members = [
-        request.get(key) for key in ("system", "instructions", "messages", "input", "prompt", "suffix")
-    ]
-    if not any(member is not None for member in members):
-        raise ValueError("a request has messages, input or prompt, and this has none of them")
-    yield from message_texts(members)
-    yield from tool_texts([*(request.get("tools") or ()), *(request.get("functions") or ())])

@@ -1,109 +1,114 @@
 """Home-made endpoints that stream `data: <token>`. Calls, reasoning and trips become named events."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from guardmw import sse
 from guardmw.buffer import TextBuffer
-from guardmw.dialects.body import Body
-from guardmw.dialects.codec import Codec, Dialect, Note, new_id
+from guardmw.dialects.base import DONE, Dialect, Reader, Writer, new_id
+from guardmw.dialects.body import RequestBody
+from guardmw.dialects.framing import Frame, encode_event
 from guardmw.dialects.jsonio import dumps, loads
-from guardmw.parts import (
+from guardmw.events import (
+    AppError,
     Call,
-    Content,
-    Failure,
+    CallDelta,
+    Ending,
+    Event,
     Finish,
-    Output,
-    Part,
-    Release,
-    Request,
-    Terminator,
-    Thought,
-    Usage,
+    ReasoningDelta,
+    StreamEnd,
+    TextDelta,
 )
-from guardmw.sse import Frame
+from guardmw.request import Request
 
 _LINE_END = re.compile(r"\r\n?")
 
 
-def _encode_text(text: str, event: bytes | None = None) -> bytes:
-    return sse.encode(_LINE_END.sub("\n", text).encode(errors="replace"), event)
+def _encode_text(text: str, name: bytes | None = None) -> bytes:
+    return encode_event(_LINE_END.sub("\n", text).encode(errors="replace"), name)
 
 
-class TextStream(Codec):
-    def __init__(self, request: Request) -> None:
-        super().__init__(request)
-        self._frame = Frame(b"")
+class _TokenReader(Reader):
+    """Takes the data of each unnamed event for a token."""
+
+    def read(self, frame: Frame) -> list[Event] | None:
+        assert frame.data is not None
+        if frame.name == b"error":
+            return [AppError()]
+        if frame.data == DONE or frame.name in (b"done", b"end"):
+            return [Finish(0, cut=False), StreamEnd()]
+        if frame.name not in (None, b"", b"message") or not frame.data:
+            return []
+        return [TextDelta(0, frame.data.decode(errors="replace"))]
+
+    def read_end(self) -> list[Event]:
+        return [StreamEnd()]  # but no normal stop: a lost upstream looks the same
+
+
+class _TokenWriter(Writer):
+    """Writes tokens as unnamed events, and all else as named ones."""
+
+    def __init__(self) -> None:
         self._arguments: dict[Call, TextBuffer] = {}
         self._ended = False
 
-    def read(self, frame: Frame) -> list[Part] | None:
-        assert frame.data is not None
-        self._frame = frame
-        if frame.event == b"error":
-            return [Failure()]
-        if frame.data == b"[DONE]" or frame.event in (b"done", b"end"):
-            return [Finish(0, cut=False), Terminator()]
-        if frame.event not in (None, b"", b"message") or not frame.data:
-            return []
-        return [Content(0, frame.data.decode(errors="replace"))]
+    def forward(self, frame: Frame, events: Sequence[Event]) -> bytes:
+        self._ended |= _ends(events)
+        return frame.raw
 
-    def write(self, outputs: Sequence[Output], unchanged: bool) -> bytes:
-        frame, self._frame = self._frame, Frame(b"")
-        if outputs and isinstance(outputs[-1], Terminator | Failure):
-            written = self.insert(outputs) + frame.raw
-            self._ended = True
+    def write(self, frame: Frame | None, events: Sequence[Event]) -> bytes:
+        written = b"".join(map(self._encode, events))
+        if frame is None:
             return written
-        if unchanged:
-            return frame.raw
-        written = self.insert(outputs)
-        return written and frame.other_lines + written
+        return (
+            written + self.forward(frame, events)
+            if _ends(events)
+            else written and frame.other_lines + written
+        )
 
-    def insert(self, outputs: Sequence[Output]) -> bytes:
-        events = []
-        for output in outputs:
-            if isinstance(output, Content):
-                events.append(_encode_text(output.text))
-            elif isinstance(output, Thought):
-                events.append(_encode_text(output.text, b"reasoning"))
-            elif isinstance(output, Release):
-                events.append(self._call_event(output))
-            elif isinstance(output, Finish) and output.breach:
-                events.append(self.soft_ending(output.breach.note(), None))
-        return b"".join(events)
+    def _encode(self, event: Event) -> bytes:
+        if isinstance(event, TextDelta):
+            return _encode_text(event.text)
+        if isinstance(event, ReasoningDelta):
+            return _encode_text(event.text, b"reasoning")
+        if isinstance(event, CallDelta):
+            return self._encode_call(event)
+        if isinstance(event, Finish) and event.violation:
+            return self.end(Ending(event.violation.wire_details()))
+        return b""
 
-    def _call_event(self, release: Release) -> bytes:
+    def _encode_call(self, delta: CallDelta) -> bytes:
         """One event is one whole call, whatever RELEASE says: the dialect has no fragments."""
-        call = release.call
-        self._arguments.setdefault(call, TextBuffer()).write(release.arguments)
-        if not release.last:
+        call = delta.call
+        self._arguments.setdefault(call, TextBuffer()).write(delta.arguments)
+        if not delta.last:
             return b""
         text = self._arguments.pop(call).read()
         arguments = loads(text.encode(errors="backslashreplace"))
         event = {"id": call.id or new_id("call_"), "name": call.name}
-        return sse.encode(
+        return encode_event(
             dumps({**event, "arguments": text if arguments is None else arguments}), b"tool_call"
         )
 
-    def end_of_body(self) -> list[Part]:
-        return [Terminator()]  # but no normal stop: a lost upstream looks the same
-
-    def soft_ending(self, note: Note, usage: Usage | None) -> bytes:
+    def end(self, ending: Ending) -> bytes:
         ended, self._ended = self._ended, True
-        return b"" if ended else sse.encode(dumps(note), b"guardmw.trip")
+        return b"" if ended else encode_event(dumps(ending.details), b"guardmw.trip")
 
-    def error_ending(self, message: str, note: Note, usage: Usage | None) -> bytes:
-        return self.soft_ending(note, None)
+
+def _ends(events: Sequence[Event]) -> bool:
+    return bool(events) and isinstance(events[-1], (StreamEnd, AppError))
 
 
 class PlainText(Dialect):
+    """Any route that ROUTES gives this name, with any method and body."""
+
     name = "text"
 
-    def read_request(self, body: Body) -> Request:
+    def read_request(self, body: RequestBody, max_tools: float) -> Request:
         return Request(expects_calls=True)
 
-    def prompt_texts(self, body: Body) -> Iterator[str]:
-        return iter(())
+    def reader(self, request: Request, streamed: bool) -> Reader:
+        return _TokenReader()
 
-    def stream_codec(self, request: Request) -> Codec:
-        return TextStream(request)
+    def writer(self, request: Request, streamed: bool, parsed: bool) -> Writer:
+        return _TokenWriter()

@@ -1,34 +1,92 @@
 """Tool declarations, in the shapes of all the dialects."""
 
-from collections.abc import Iterator, Mapping
+import math
+import re
+from collections.abc import Mapping
 from typing import Any
 
-from guardmw.dialects.body import Body
-from guardmw.dialects.jsonio import loads
-from guardmw.parts import Tool
+from guardmw.dialects.body import RequestBody
+from guardmw.dialects.jsonio import MAX_ITEMS, TooManyItems, loads
+from guardmw.request import Request, Tool
 
-_MEMBERS = ("name", "description", "parameters", "input_schema", "function", "custom", "tools")
+_MEMBERS = (
+    *("type", "name", "description", "parameters", "input_schema"),
+    *("function", "custom", "definition", "tools", "server_label"),
+)
+_TOOLSET_TYPE = re.compile(r"(\w+)_toolset_\d+")  # as in Anthropic's `computer_toolset_20260801`
+
+# Tools without a name that the client runs, by type, and the name that limits and policy know them by.
+BUILT_IN_TOOLS = {
+    "computer_use_preview": "computer",
+    **{name: name for name in ("computer", "shell", "local_shell", "apply_patch", "tool_search")},
+}
 
 
-def _declarations(body: Body, member: str) -> Iterator[tuple[str | None, Body]]:
-    for entry in body.children(member, _MEMBERS):
-        if entry.is_array("tools"):  # a namespace of the Responses API
-            yield from ((entry.text("name"), inner) for inner in entry.children("tools", _MEMBERS))
-        else:
-            yield None, entry.child("function", _MEMBERS) or entry.child("custom", _MEMBERS) or entry
+class ToolReader:
+    """Adds declarations to a request. Raises TooManyItems once there are over `limit` of them."""
+
+    def __init__(self, request: Request, limit: float = math.inf) -> None:
+        self._request = request
+        self._limit = limit
+        self.found_named = False  # a tool that a model can call by writing its name
+
+    def read_list(self, body: RequestBody, member: str, namespace: str | None = None) -> None:
+        for entry in body.children(member, _MEMBERS, self._limit - self._request.tool_count):
+            self._read_entry(entry, namespace)
+
+    def read_one(self, body: RequestBody, member: str) -> None:
+        if entry := body.child(member, _MEMBERS):
+            self._read_entry(entry, None)
+
+    def _read_entry(self, entry: RequestBody, namespace: str | None) -> None:
+        request = self._request
+        request.tool_count += 1
+        if request.tool_count > self._limit:
+            raise TooManyItems
+        entry = entry.child("definition", _MEMBERS) or entry
+        kind = entry.text("type") or ""
+        tool = entry.child("function", _MEMBERS) or entry.child("custom", _MEMBERS) or entry
+        name = tool.text("name")
+        if entry.is_array("tools") and namespace is None:
+            request.namespaces.add(name or "")
+            self.read_list(entry, "tools", name or "")
+        elif name:
+            self._add(name, namespace or None, tool, kind == "custom")
+        elif kind in BUILT_IN_TOOLS:
+            request.tools.setdefault(BUILT_IN_TOOLS[kind], Tool())
+        elif toolset := entry.text("server_label") or _toolset_of(kind):
+            request.toolsets.add(toolset)
+
+    def _add(self, name: str, namespace: str | None, entry: RequestBody, is_custom: bool) -> None:
+        schema = entry.json("parameters") or entry.json("input_schema")
+        tool = self._request.tools.setdefault(name, Tool())
+        if not (tool.schemas and namespace):  # a parser sees the one at the top level, or else the first
+            tool.schema, tool.description = schema, entry.text("description")
+            tool.free_text = is_custom and not schema  # Anthropic's "custom" tools have a schema
+        tool.schemas[namespace] = schema
+        self.found_named = True
 
 
-def read_tools(body: Body, member: str = "tools") -> dict[str, Tool]:
-    tools: dict[str, Tool] = {}
-    for namespace, entry in _declarations(body, member):
-        if name := entry.text("name"):
-            schema = entry.json("parameters") or entry.json("input_schema")
-            if name not in tools or not namespace:
-                namesakes = tools[name].namespaced if name in tools else {}
-                tools[name] = Tool(schema, entry.text("description"), namesakes)
-            if namespace:
-                tools[name].namespaced[namespace] = schema
-    return tools
+def _toolset_of(kind: str) -> str | None:
+    found = _TOOLSET_TYPE.fullmatch(kind[:256])
+    return found[1] if found else None
+
+
+def read_allowed_tools(body: RequestBody) -> set[str] | None:
+    """The names in a `tool_choice` of type `allowed_tools`. Chat nests the list one level deeper."""
+    choice = body.child("tool_choice", ("type", "allowed_tools", "tools"))
+    if not choice or choice.text("type") != "allowed_tools":
+        return None
+    allowed = Request()
+    ToolReader(allowed, MAX_ITEMS).read_list(choice.child("allowed_tools", ("tools",)) or choice, "tools")
+    return {*allowed.tools, *allowed.toolsets}
+
+
+def read_tools(body: RequestBody) -> dict[str, Tool]:
+    """The `tools` of a body whose dialect is not known."""
+    request = Request()
+    ToolReader(request).read_list(body, "tools")
+    return request.tools
 
 
 def as_chat_tools(tools: Mapping[str, Tool]) -> list[dict[str, Any]]:

@@ -1,19 +1,21 @@
 """Every setting, in one dataclass. The environment reader and the settings page derive from it."""
 
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from fnmatch import fnmatchcase
+from importlib import import_module
 from typing import Any, Self, TypeVar, cast
 
 from guardmw import logs
-from guardmw.guard import schemas
 from guardmw.settings import values
 from guardmw.settings.values import ParserSpec, Reader, count, duration, flag, one_of, size
 from guardmw.tokens import Tokenizer, TokenizerSpec, load_tokenizer
-from guardmw.trips import FATAL, Reason
+from guardmw.violations import Reason
 
 PREFIX = "GUARDMW_"
+_REASON_COUNT = len(Reason)
 
 T = TypeVar("T")
 
@@ -44,7 +46,9 @@ class Settings:
 
     enabled: bool = _setting(flag, "true", "With `false`, everything passes untouched.")
     routes: tuple[tuple[str, str], ...] = _setting(
-        values.routes, None, "Changes to the guarded paths, such as `/api/ask=chat,/inbox/messages=off`."
+        values.routes,
+        None,
+        "Changes to the guarded paths, such as `/api/{model}/ask=chat,/inbox/messages=off`.",
     )
     format: tuple[tuple[str, ParserSpec], ...] = _setting(
         values.parsers_by_model,
@@ -67,6 +71,11 @@ class Settings:
         "`call` sends each call once whole; `reply`, all or none at the end; `stream`, pieces as they come.",
     )
     ending: str = _setting(one_of("finish", "error"), "finish", "`error` makes every trip an error event.")
+    on_unknown: str = _setting(
+        one_of("pass", "refuse"),
+        "pass",
+        "`refuse` ends a guarded request's 2xx reply if the guard cannot read it, or an event in it.",
+    )
     shadow: frozenset[Reason] = _setting(
         values.reasons, "repetition", "Reasons that are only logged; `none`; or `all`, which changes nothing."
     )
@@ -78,8 +87,11 @@ class Settings:
     )
     max_tool_calls: int | None = _setting(count, "128", "Calls in one choice.")
     max_depth: int | None = _setting(count, "128", "Nesting in a call's arguments. `{}` is 1.")
-    max_event_bytes: int | None = _setting(size, "16MiB", "One SSE event, or one reply that is not streamed.")
+    max_event_bytes: int | None = _setting(size, "64MiB", "One SSE event, or one reply that is not streamed.")
     max_request_bytes: int | None = _setting(size, "64MiB", "A JSON request on a guarded route.")
+    max_request_tools: int | None = _setting(
+        count, "10000", "Tools that one request declares, wherever in it."
+    )
     max_held_bytes: int | None = _setting(
         size, "256MiB", "What all replies and requests of one middleware hold. The largest holder trips."
     )
@@ -106,9 +118,11 @@ class Settings:
         duration, "120s", "One write to a client that stopped reading. The response is aborted."
     )
     parse_timeout: float | None = _setting(
-        duration, "1s", "One feed or schema check in a worker, not counting the wait for it or its start."
+        duration,
+        "1s",
+        "One feed or schema check in a worker, not counting the wait for it or its start.",
     )
-    parse_budget: float | None = _setting(duration, "30s", "All feeds of one reply.")
+    parse_budget: float | None = _setting(duration, "30s", "The time that parsers spend on one reply.")
     heartbeat: float | None = _setting(duration, "15s", "Silence toward the client before a keep-alive.")
     stop_grace: float | None = _setting(
         duration, "10s", "From a trip to cancelling an app that still runs, background tasks included."
@@ -160,9 +174,10 @@ class Settings:
                 )
         if self.validate_arguments:
             try:
-                schemas.require_library()
-            except ImportError as error:
-                raise SettingsError(f"{variable('validate_arguments')}: {error}") from None
+                import_module("jsonschema_rs")
+            except ImportError:
+                advice = "validating arguments needs the schema extra: pip install 'guardmw[schema]'"
+                raise SettingsError(f"{variable('validate_arguments')}: {advice}") from None
 
     @classmethod
     def from_env(cls, **overrides: Any) -> Self:
@@ -211,10 +226,9 @@ def tokenizer_for(settings: Settings) -> Tokenizer | None:
         raise SettingsError(f"{variable('tokenizer')}: {error}") from error
 
 
-def is_shadowed(settings: Settings, reason: Reason) -> bool:
-    """Whether a reply goes on after this reason."""
-    return reason in settings.shadow and reason not in FATAL
+def or_infinity(limit: float | None) -> float:
+    return math.inf if limit is None else limit
 
 
 def only_watches(settings: Settings) -> bool:
-    return len(settings.shadow) == len(Reason)
+    return len(settings.shadow) == _REASON_COUNT

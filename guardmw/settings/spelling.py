@@ -5,7 +5,7 @@ from decimal import Decimal
 from typing import Any
 
 from guardmw.settings.values import ParserSpec
-from guardmw.trips import Reason
+from guardmw.violations import Reason
 
 _SIZES = {"GiB": 2**30, "MiB": 2**20, "KiB": 2**10, "GB": 10**9, "MB": 10**6, "KB": 10**3}
 _TIMES = {"h": 3600, "m": 60, "s": 1}

@@ -14,10 +14,11 @@ from pkgutil import resolve_name
 from typing import Any, TypeVar
 
 from guardmw.dialects import DIALECTS
+from guardmw.dialects.routes import compile_route
 from guardmw.parsers.registry import find_format
 from guardmw.parsers.rows import Format
 from guardmw.tokens import Tokenizer
-from guardmw.trips import FATAL, Reason
+from guardmw.violations import FATAL, Reason
 
 T = TypeVar("T")
 Reader = Callable[[Any], T]
@@ -27,8 +28,8 @@ _QUANTITY = re.compile(r"([0-9]+(?:\.[0-9]+)?|\.[0-9]+)\s*([a-z]*)")
 _LARGEST = 2**63
 # As in `write_*=1,5MiB`, which would be one byte for that tool and 5 MiB for the rest.
 _COMMA_IN_NUMBER = re.compile(r"=\s*\d{1,3},\d[^,=]*(,|$)")
-# A list written as JSON or with semicolons would match no tool, and so deny none.
-_GLOB = re.compile(r"""[^\s;"'“”‘’]+""")
+# A list written as JSON, with semicolons or as a map by model would match no tool, and so deny none.
+_GLOB = re.compile(r"""[^\s;="'“”‘’]+""")
 _LIBRARY = re.compile(r"(tiktoken|hf)\s*:\s*", re.IGNORECASE)
 _BYTES = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 _SECONDS: dict[str, int | Fraction] = {
@@ -40,6 +41,8 @@ _SECONDS: dict[str, int | Fraction] = {
     "min": 60,
     "h": 3600,
 }
+# A list of every reason means `all`, also if it was written before these existed.
+_OPTIONAL_IN_ALL = {Reason.REQUEST_TOOLS, Reason.UNKNOWN_REPLY}
 _FLAGS = dict.fromkeys(["true", "1", "yes", "on"], True) | dict.fromkeys(["false", "0", "no", "off"], False)
 
 
@@ -192,6 +195,8 @@ def routes(value: Any) -> tuple[tuple[str, str], ...]:
     rules = _rules(value, one_of(*DIALECTS, "off")) if value else ()
     if not all(path.startswith("/") for path, _ in rules):
         raise ValueError("expected entries such as /api/ask=chat, whose paths begin with a slash")
+    for path, _ in rules:
+        compile_route(path)
     return rules
 
 
@@ -207,7 +212,7 @@ def globs(value: Any) -> tuple[str, ...] | None:
 
 def reasons(value: Any) -> frozenset[Reason]:
     words = {clean(str(item)).lower() for item in _items(value)}
-    if words == {"all"} or words == set(Reason):
+    if words == {"all"} or set(Reason) - _OPTIONAL_IN_ALL <= words <= set(Reason):
         return frozenset(Reason)
     if words <= {"none", "off"}:
         return frozenset()

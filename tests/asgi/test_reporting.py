@@ -7,7 +7,8 @@ from prometheus_client import REGISTRY
 from structlog.testing import capture_logs
 
 from guardmw import metrics_app
-from guardmw.dialects.chat.stream import ChatStream
+from guardmw.dialects.chat.reader import ChatStreamReader
+from guardmw.dialects.chat.writer import ChatStreamWriter
 from guardmw.testing import Call, OutOfTokens, ScriptedModel
 from tests.harness import Exchange, chat_request, guard, hermes
 
@@ -84,9 +85,9 @@ def test_a_callback_does_not_hold_up_the_ending():
     assert waited == ["tool_call_bytes"]
 
 
-@pytest.mark.parametrize("method", ["read_choice", "write_choice"])
+@pytest.mark.parametrize("method", [(ChatStreamReader, "read_choice"), (ChatStreamWriter, "write_choice")])
 def test_a_bug_of_ours_ends_one_stream(method, monkeypatch, records):
-    monkeypatch.setattr(ChatStream, method, lambda *_: 1 / 0)
+    monkeypatch.setattr(*method, lambda *_: 1 / 0)
     result = guard(ScriptedModel(Call("rm", {})))
     assert (result.chat.error["code"], result.complete, result.error) == ("internal_error", True, None)
     assert [record.traceback.splitlines()[-1] for record in records()] == ["ZeroDivisionError"]

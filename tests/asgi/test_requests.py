@@ -53,9 +53,10 @@ async def test_other_responses_are_neither_touched_nor_timed(response):
     assert (result.body, result.trips) == (HALF_CALL, [])
 
 
-async def test_a_stream_of_another_shape_is_neither_timed_nor_capped():
-    chunks = [b'data: {"room": 1}\n\n', b"data: " + b"x" * 500, b"x" * 500 + b"\n\n"]
-    result = await guarded(sending(chunks[0], 0.1, *chunks[1:]), max_event_bytes=100, **IMPATIENT)
+async def test_a_stream_of_another_shape_passes_while_it_flows():
+    chunks = [b'data: {"room": %d}\n\n' % number for number in range(20)]
+    steps = [step for chunk in chunks for step in (chunk, 0.03)]
+    result = await guarded(sending(*steps), first_token_timeout=0.4)
     assert (result.body, result.trips) == (b"".join(chunks), [])
 
 
@@ -211,4 +212,4 @@ async def test_the_largest_holder_trips():
         for exchange in exchanges:
             tasks.start_soon(exchange.run, app)
     assert [exchange.chat.finish for exchange in exchanges] == ["tool_calls", "length", "tool_calls"]
-    assert exchanges[1].chat.note["reason"] == "held_bytes" and app._shared.ledger.total == 0
+    assert exchanges[1].chat.note["reason"] == "held_bytes" and app._budget.total == 0

@@ -78,8 +78,8 @@ async def test_a_timeout_before_the_headers_is_a_504(stream, reason):
 @pytest.mark.parametrize(
     ("prefix", "keep_alive"), [(b"", b": keep-alive\n\n"), (b"id: 1\n", b": keep-alive\n")]
 )
-async def test_keep_alives_fill_the_silence_of_a_held_call(prefix, keep_alive):
-    chunks = [prefix + ROLE, piece('{"a": "', "rm"), *[piece("x"), 0.02] * 15, piece('"}'), STOP]
+async def test_keep_alives_fill_the_silence_inside_a_call(prefix, keep_alive):
+    chunks = [prefix + ROLE, piece('{"a": "', "rm"), *[piece("x")] * 15, 0.3, piece('"}'), STOP]
     result = await guarded(sending(*chunks), heartbeat=0.05)
     assert result.chunks[1] == result.chunks[2] == keep_alive
     assert result.chat.calls == [("rm", {"a": "x" * 15})]

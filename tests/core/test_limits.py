@@ -47,7 +47,7 @@ def run(*steps, request=None, token_size=4, **settings):
         ('{"a": ', " \n", {}, "whitespace"),
         ('{"a": "', "again ", {"shadow": "none", "max_repetition_bytes": 256}, "repetition"),
         ('{"a": "', "abcd", {"max_held_bytes": 2000}, "held_bytes"),
-        ('{"a": "', "abcd", {"parse_budget": "5ms"}, "parse_budget"),
+        ('{"a": "', "abcd", {"parse_budget": "0.2ms"}, "parse_budget"),
     ],
 )
 def test_a_runaway_call_gets_the_soft_ending(write, opening, more, settings, reason, offload, records):
@@ -151,7 +151,7 @@ def test_the_error_ending_may_be_chosen(write):
 
 @pytest.mark.parametrize("token_size", [1, 99])
 @pytest.mark.parametrize(
-    "arguments", ["[]", '"a"', "null", "{'a': 1}", '{"a": NaN}', '{"a": 1}{"b": 2}', '{"a": 1,}']
+    "arguments", ["[]", '"a"', "true", "{'a': 1}", '{"a": NaN}', '{"a": 1}{"b": 2}', '{"a": 1,}']
 )
 def test_invalid_arguments_are_not_repaired(arguments, token_size):
     chat = run(Call("rm", arguments), token_size=token_size).chat

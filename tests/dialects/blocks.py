@@ -186,7 +186,9 @@ def read_response(answer):
             assert index in unclosed
             assert event.get("item_id", items[index]["id"]) == items[index]["id"]
             place = event.get("content_index"), event.get("summary_index")
-            if kind.endswith(".delta"):
+            if "command_index" in event:  # a shell's deltas are optional
+                pass
+            elif kind.endswith(".delta"):
                 texts[index][place] = texts[index].get(place, "") + event["delta"]
             elif kind == "response.output_item.done":
                 unclosed.remove(index)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from guardmw.dialects import DIALECTS
-from guardmw.dialects.body import Body
+from guardmw.dialects.body import RequestBody
 from guardmw.testing import Call, Replay, ScriptedModel, Stall
 from tests.dialects.blocks import (
     MESSAGES,
@@ -63,7 +63,7 @@ def document(*content, **members):
 
 
 def body_of(request):
-    return Body(json.dumps(request).encode(), DIALECTS["messages"].members)
+    return RequestBody(json.dumps(request).encode(), DIALECTS["messages"].members)
 
 
 SERVER_WORK = [

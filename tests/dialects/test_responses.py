@@ -5,7 +5,7 @@ import json
 import pytest
 
 from guardmw.dialects import DIALECTS
-from guardmw.dialects.body import Body
+from guardmw.dialects.body import RequestBody
 from guardmw.testing import Call, Replay, ScriptedModel, Stall, Think
 from tests.dialects.blocks import (
     CAPTURES,
@@ -90,7 +90,7 @@ def test_the_prompt_is_the_instructions_the_input_and_the_tools():
     items = [{"content": content}, {"type": "function_call_output", "output": "found"}]
     request = {"instructions": "Be brief.", "input": items, "tools": [{"name": "ls"}]}
     dialect = DIALECTS["responses"]
-    texts = dialect.prompt_texts(Body(json.dumps(request).encode(), dialect.members))
+    texts = dialect.prompt_texts(RequestBody(json.dumps(request).encode(), dialect.members))
     assert list(texts) == ["Be brief.", "Look", "found", '{"name":"ls"}']
 
 

@@ -1,26 +1,76 @@
 """A reply driven without the ASGI shell."""
 
 import json
+import math
 
+from guardmw.core.actions import Stop
+from guardmw.core.budget import MemoryBudget
+from guardmw.core.deadlines import Times
+from guardmw.core.http import End, Head
+from guardmw.core.jobs import ContinueJob
+from guardmw.core.reply import AppExit, Reply
 from guardmw.dialects import DIALECTS
-from guardmw.dialects.body import Body
-from guardmw.reply import StreamedReply, WholeReply
+from guardmw.dialects.body import RequestBody
+from guardmw.violations import Violation
 
 
-def new_reply(dialect, request, settings):
-    dialect = DIALECTS[dialect]
-    request = dialect.read_request(Body(json.dumps(request).encode(), dialect.members))
-    if request.stream:
-        return StreamedReply(settings, dialect.stream_codec(request), dialect.structured)
-    return WholeReply(settings, dialect.document_codec(request), dialect.structured)
+class Offline:
+    """Each method passes something to the reply, and returns what the client gets for it."""
+
+    def __init__(self, dialect, request, settings):
+        dialect = DIALECTS[dialect]
+        request = dialect.read_request(RequestBody(json.dumps(request).encode(), dialect.members), math.inf)
+        self.streamed, self.ended, self.violations, self._now = request.stream, False, [], 1
+        budget, times = MemoryBudget(None, lambda change: None), Times(1)
+        self.reply = Reply(
+            dialect,
+            request,
+            settings,
+            budget=budget,
+            evict=print,
+            times=times,
+            began=1,
+            stopwatch=float,
+        )
+        media_type = b"text/event-stream" if self.streamed else b"application/json"
+        self.reply.receive_head(Head(200, [(b"content-type", media_type)]))
+
+    def feed(self, data):
+        self.reply.receive(data, self._now)
+        return self._catch_up()
+
+    def wait(self, seconds):
+        self._now += seconds
+        self.reply.expire(self._now)
+        return self._catch_up()
+
+    def interrupt(self, cause):
+        self.reply.interrupt(cause)
+        return self._catch_up()
+
+    def close(self, how=AppExit.ENDED):
+        self.reply.receive_end(b"", how, self._now)
+        return self._catch_up()
+
+    def _catch_up(self):
+        reply = self.reply
+        while reply.actions:
+            action = reply.actions.popleft()
+            if isinstance(action, ContinueJob):
+                reply.resume(self._now, _failure_of(action))
+            elif isinstance(action, Stop):
+                self.ended = True
+                reply.outbox += action.ending
+            elif isinstance(action, Violation):
+                self.violations.append(action)
+        written = [output.data if isinstance(output, End) else output for output in reply.outbox]
+        reply.outbox.clear()
+        return b"".join(output for output in written if isinstance(output, bytes))
 
 
-def drive(reply, steps):
-    """Take the steps, unless the reply is over, and give its output."""
-    if not reply.ended:
-        try:
-            for job in filter(None, steps):
-                job.run()
-        except Exception as error:
-            reply.end(error)
-    return reply.take()
+def _failure_of(job):
+    try:
+        while job.step():
+            pass
+    except Exception as error:
+        return error

@@ -39,7 +39,8 @@ class Trial:
         scope = {"type": "http", "method": "POST", "path": PATHS[self._dialect], "headers": []}
         # Nothing here may be left to a timer, nor tripped by one on a busy machine.
         options = {"format": "hermes", "routes": ROUTES, "parse_timeout": None, "parse_budget": None}
-        guard = GuardMiddleware(self._app, on_trip=self._trips.append, **options, **self._settings)
+        options |= {"max_event_bytes": 16 * MIB, **self._settings}
+        guard = GuardMiddleware(self._app, on_trip=self._trips.append, **options)
         await guard(scope, self._receive, self._send)
         reasons = [trip.reason for trip in self._trips if trip.enforced]
         return {"reasons": reasons, "taken": self._taken, "complete": self._complete}

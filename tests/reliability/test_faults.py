@@ -9,7 +9,7 @@ import pytest
 from anyio.lowlevel import checkpoint
 
 from guardmw import GuardMiddleware
-from guardmw.guard.guard import Guard
+from guardmw.core.guard import Guard
 from guardmw.testing import Call, Think
 from tests.harness import Exchange, hermes
 from tests.reliability.clock import Clock
@@ -132,7 +132,7 @@ class Bench:
         with anyio.CancelScope() as self.server_scope:
             await self.exchange.run(self.middleware)
         assert len(anyio.get_running_tasks()) <= tasks
-        assert self.middleware._shared.ledger.total == 0
+        assert self.middleware._budget.total == 0
 
         records = [record for record in self._caplog.records if record.name == "guardmw"]
         assert [record.args[0] for record in records] in ([], ["guardmw.trip"])
@@ -318,10 +318,10 @@ def test_the_stream_is_evicted(bench):
     async def trial(before, after):
         async def app(write):
             await write(*before)
-            ledger = bench.middleware._shared.ledger
-            ledger.limit = 0
-            ledger.charge(print, 0)
-            ledger.limit = HELD_LIMIT
+            budget = bench.middleware._budget
+            budget.limit = 0
+            budget.charge(print, 0)
+            budget.limit = HELD_LIMIT
             await write(*after)
             await write(b"", more=False)
 

@@ -10,7 +10,7 @@ from guardmw.parsers.events import CallStats
 from guardmw.parsers.scanner import ObjectScanner
 from guardmw.testing import Call
 from tests.reliability.floods import typed
-from tests.reliability.offline import drive, new_reply
+from tests.reliability.offline import Offline
 from tests.reliability.streams import WITH_STRUCTURED_CALLS, perform, request_in
 
 
@@ -32,10 +32,10 @@ def test_a_run_of_whitespace_goes_on_from_a_fragment_that_was_mended():
 @pytest.mark.parametrize("members", [{}, {"item": None}, {"item": "x"}])
 @pytest.mark.parametrize("step", ["added", "done"])
 def test_an_item_event_without_an_item_passes_as_it_is(step, members):
-    reply = new_reply("responses", request_in("responses"), Settings())
+    reply = Offline("responses", request_in("responses"), Settings())
     stream = typed("response.output_item.added", output_index=0, item={"type": "message", "id": "msg_1"})
     stream += typed(f"response.output_item.{step}", output_index=0, **members)
-    assert drive(reply, reply.feed(stream)) + drive(reply, reply.close(orderly=True)) == stream
+    assert reply.feed(stream) + reply.close() == stream
     assert not reply.ended
 
 
@@ -50,6 +50,6 @@ def test_json_too_big_for_python_carries_no_call_past(dialect, stream, value, re
     request = request_in(dialect, stream=stream)
     events = perform(dialect, request, [Call("rm", {})], token_size=9)
     body = b"".join(event.replace(b'"name":"rm"', b'"a":%b,"name":"rm"' % value) for event in events)
-    reply = new_reply(dialect, request, Settings(deny_tools="rm"))
-    output = drive(reply, reply.feed(body)) + drive(reply, reply.close(orderly=True))
-    assert reply.breach.reason == reason and b'"id":"call_' not in output.replace(b"call_id", b"id")
+    reply = Offline(dialect, request, Settings(deny_tools="rm"))
+    output = reply.feed(body) + reply.close()
+    assert reply.violations[0].reason == reason and b'"id":"call_' not in output.replace(b"call_id", b"id")

@@ -15,7 +15,7 @@ from guardmw import GuardMiddleware, Settings
 from guardmw.testing import Call, Drop
 from tests.harness import Exchange, hermes
 from tests.reliability.floods import FLOODS
-from tests.reliability.offline import drive, new_reply
+from tests.reliability.offline import Offline
 from tests.reliability.past_limits import FILLER
 from tests.reliability.streams import PATHS, ROUTES, WITH_STRUCTURED_CALLS, perform, request_in
 from tests.servers import ROOT
@@ -41,19 +41,19 @@ def tracing():
 def test_whatever_is_kept_is_counted(name):
     flood, count = FLOODS[name], 100
     settings = Settings(format="hermes", max_tool_calls=None)
-    reply = new_reply(flood.dialect, request_in(flood.dialect), settings)
+    reply = Offline(flood.dialect, request_in(flood.dialect), settings)
     events = list(islice(flood.events(), 2 * count))
     for event in events[:count]:
-        drive(reply, reply.feed(event))
-    before = reply.held
+        reply.feed(event)
+    before = reply.reply.held_bytes
     with tracing() as allocated:
         for event in events[count:]:
-            drive(reply, reply.feed(event))
+            reply.feed(event)
         gc.collect()
         kept = allocated()
     assert not reply.ended
-    assert kept < 2.5 * (reply.held - before) + 16384
-    assert (reply.held > before + 10 * count) == flood.kept
+    assert kept < 2.5 * (reply.reply.held_bytes - before) + 16384
+    assert (reply.reply.held_bytes > before + 10 * count) == flood.kept
 
 
 @on_linux

@@ -18,7 +18,7 @@ from guardmw.settings import NAMES, only_watches, parser_for, variable
 from guardmw.settings.spelling import spell
 from guardmw.testing import ScriptedModel
 from guardmw.tokens import Tokenizer
-from guardmw.trips import FATAL
+from guardmw.violations import FATAL
 from tests.servers import ROOT, serve
 
 

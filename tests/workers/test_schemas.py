@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from guardmw.guard import schemas
-from guardmw.guard.schemas import check_arguments, checker, require_library
+from guardmw import Settings, SettingsError
+from guardmw.workers import schema_child
+from guardmw.workers.schemas import check_arguments, pool
 
 DRAFT4 = "http://json-schema.org/draft-04/schema#"
 DRAFT7 = "http://json-schema.org/draft-07/schema#"
@@ -219,7 +220,7 @@ def test_a_hostile_schema_is_refused_and_harms_no_later_check(schema, arguments)
 
 def test_an_overrun_ends_its_process():
     check({}, {})
-    process = schemas._idle[-1].process
+    process = pool.idle[-1].process
     assert check(*SLOW_CHECK, timeout=0.2) == "checking the schema took more than 0.2 s"
     assert process.returncode is not None
 
@@ -234,7 +235,7 @@ def test_a_check_cannot_take_the_machines_memory():
 @pytest.mark.skipif(sys.platform != "linux", reason="memory is bounded only on Linux")
 def test_a_process_that_has_grown_is_replaced():
     check({}, {})
-    process = schemas._idle[-1].process
+    process = pool.idle[-1].process
     for first in range(0, 200, 10):
         assert check({"allOf": [{"pattern": rf"^\p{{L}}{{100}}{first + n}"} for n in range(10)]}, {}) is None
         if process.returncode is not None:
@@ -244,16 +245,16 @@ def test_a_process_that_has_grown_is_replaced():
 
 def test_a_process_is_reused_and_one_that_died_is_replaced():
     check({}, {})
-    process = schemas._idle[-1].process
+    process = pool.idle[-1].process
     assert check({}, {}, timeout=float("inf")) is None
-    assert schemas._idle[-1].process is process
+    assert pool.idle[-1].process is process
     process.kill()
     process.wait()
     assert check({}, {}) is None
 
 
 def test_fails_closed_when_no_process_can_start(monkeypatch, tmp_path):
-    schemas._close_idle()
+    pool.idle.clear()
     monkeypatch.setattr(sys, "executable", str(tmp_path / "missing"))
     assert "could not start" in check({}, {})
 
@@ -274,10 +275,10 @@ def test_threads_get_their_own_answers():
 def test_a_forked_server_starts_its_own_process():
     output = run_python("""
 import os
-from guardmw.guard.schemas import _idle, check_arguments
+from guardmw.workers.schemas import check_arguments, pool
 def checker_id():
     assert check_arguments(b"{}", "{}", 30) is None
-    return _idle[-1].process.pid
+    return pool.idle[-1].process.pid
 before = checker_id()
 if os.fork():
     os.wait()
@@ -287,27 +288,27 @@ print(checker_id() == before)
 
 
 def test_the_cache_is_bounded_by_count_and_by_bytes():
-    cache = checker.Schemas()
-    for number in range(checker.MAX_CACHED_SCHEMAS + 50):
+    cache = schema_child.Validators()
+    for number in range(schema_child.MAX_CACHED_SCHEMAS + 50):
         cache.check(b"{}", "{}")
         cache.check(b'{"minimum": %d}' % number, "{}")
-    assert len(cache.compiled) == checker.MAX_CACHED_SCHEMAS
+    assert len(cache.compiled) == schema_child.MAX_CACHED_SCHEMAS
     assert b"{}" in cache.compiled
     for size in (900_000, 900_001, 900_002, 3_000_000):
         assert cache.check(b'{"title": "%s"}' % (b"a" * size), "{}") is None
-        assert sum(map(len, cache.compiled)) <= checker.MAX_CACHED_BYTES
+        assert sum(map(len, cache.compiled)) <= schema_child.MAX_CACHED_BYTES
 
 
 def test_a_missing_library_names_the_extra(monkeypatch):
-    require_library()
+    Settings(validate_arguments=True)
     monkeypatch.setitem(sys.modules, "jsonschema_rs", None)
-    with pytest.raises(ImportError, match=r"guardmw\[schema\]"):
-        require_library()
+    with pytest.raises(SettingsError, match=r"guardmw\[schema\]"):
+        Settings(validate_arguments=True)
 
 
 def test_imports_without_the_optional_packages():
     run_python("""
 import sys
 sys.modules.update(dict.fromkeys(["jsonschema_rs", "tiktoken", "tokenizers"]))
-import guardmw.guard.schemas, guardmw.tokens
+import guardmw.workers.schemas, guardmw.tokens
 """)

@@ -8,10 +8,8 @@ import argparse
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
-from dataclasses import replace
 from pathlib import Path
 
-from guardmw.asgi.shared import Shared
 from guardmw.cli.errors import CommandError
 from guardmw.cli.replay import report
 from guardmw.cli.replay.player import play
@@ -21,7 +19,9 @@ from guardmw.cli.replay.result import Result
 from guardmw.cli.replay.saved import STDIN, Unreadable, open_saved
 from guardmw.cli.replay.terminal import Progress, printable, tolerant_stdout
 from guardmw.dialects import DIALECTS
+from guardmw.metrics import Metrics
 from guardmw.settings import Settings, tokenizer_for
+from guardmw.workers.runner import Workers
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
         request = None if args.request is None else read_request(args.request)
     except Unreadable as error:
         raise CommandError(printable(f"{args.request}: {error}")) from None
-    shared = Shared(replace(settings, metrics=False))  # a replay must not add to a server's metrics
+    workers = Workers(settings.max_workers, Metrics())  # a replay must not add to a server's metrics
     statuses = [0]
 
     def results() -> Iterator[Result]:
@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
             with Result(name) as result:
                 try:
                     with redirect_stdout(sys.stderr):  # a custom parser may print
-                        replay(result, request, args.dialect, settings, shared)
+                        replay(result, request, args.dialect, settings, workers)
                 except Unreadable as error:
                     result.error = str(error)
                     print(printable(f"guardmw replay: {name}: {error}"), file=sys.stderr)
@@ -88,8 +88,8 @@ def holds_request(name: str) -> bool:
 
 
 def replay(
-    result: Result, request: SavedRequest | None, dialect: str | None, settings: Settings, shared: Shared
+    result: Result, request: SavedRequest | None, dialect: str | None, settings: Settings, workers: Workers
 ) -> None:
     with Progress(result.file) as progress, open_saved(result.file, progress.update) as text:
         recording = identify(text, dialect, settings.max_event_bytes)
-        play(recording, request or request_beside(result.file), settings, shared, result)
+        play(recording, request or request_beside(result.file), settings, workers, result)

@@ -1,24 +1,33 @@
-"""Plays a recording through the core, with the driver and the workers that a server would use."""
+"""Plays a recording through the core, with the workers that a server would use."""
 
 from collections.abc import Iterator
+from time import perf_counter
 
 import anyio
 from anyio.lowlevel import checkpoint
 
-from guardmw.asgi.driver import Driver
-from guardmw.asgi.shared import Shared
-from guardmw.cli.replay.recording import Kind, Recording
+from guardmw.cli.replay.recording import FileKind, Recording
 from guardmw.cli.replay.request import SavedRequest
 from guardmw.cli.replay.result import LIMITS, Malformed, Nearness, Result, Tripped
 from guardmw.cli.replay.saved import Text, Unreadable
-from guardmw.cli.replay.tap import Tap
-from guardmw.guard.jobs import SLICE, Steps
-from guardmw.parts import Content, Finish, Request
-from guardmw.reply import Reply, StreamedReply, WholeReply
-from guardmw.settings import Settings, only_watches, parser_for, tokenizer_for
+from guardmw.core.actions import Action, SentCall
+from guardmw.core.admission import Admission
+from guardmw.core.budget import MemoryBudget
+from guardmw.core.deadlines import Times
+from guardmw.core.http import EVENT_STREAM, Head
+from guardmw.core.monitor import SLICE
+from guardmw.core.reply import DONE, FAILED, AppExit, Reply
+from guardmw.core.steps import Job
+from guardmw.dialects import DIALECTS
+from guardmw.dialects.base import Dialect
+from guardmw.dialects.framing import encode_event
+from guardmw.dialects.jsonio import dumps
+from guardmw.events import AppError, Finish
+from guardmw.request import Request
+from guardmw.settings import Settings, only_watches, parser_for
 from guardmw.settings.spelling import spell_parser
-from guardmw.tokens import count_until
-from guardmw.trips import Breach, Reason
+from guardmw.violations import LogNote, Reason, Violation
+from guardmw.workers.runner import JobRunner, Workers
 
 # Chunking is nothing to a built-in parser. A custom one gets tokens, which is where its cost shows.
 _TOKEN_CHARACTERS = 4
@@ -27,38 +36,17 @@ _PIECES_PER_TURN = 256  # of the event loop, which is when Ctrl-C is noticed
 _NOT_ALWAYS_MEASURED = (Reason.EVENT_BYTES, Reason.REQUEST_BYTES, Reason.PROMPT_TOKENS)
 
 
-class RawReply(Reply):
-    """A model's text with nothing around it, taken to have stopped normally."""
-
-    streamed = True
-
-    def feed(self, data: bytes, tried_lane: bool = False) -> Steps:
-        yield from self.guard.take([Content(0, data.decode())])
-        self._write()
-
-    def close(self, orderly: bool) -> Steps:
-        yield from self.guard.take([Finish(0, cut=False)])
-        yield from self.guard.close(None, whole=True)
-        self._write()
-        self.closed = True
-
-
-_REPLIES: dict[Kind, type[StreamedReply | WholeReply | RawReply]] = {
-    Kind.STREAM: StreamedReply,
-    Kind.DOCUMENT: WholeReply,
-    Kind.RAW: RawReply,
-}
-
-
 def play(
-    recording: Recording, saved: SavedRequest | None, settings: Settings, shared: Shared, result: Result
+    recording: Recording, saved: SavedRequest | None, settings: Settings, workers: Workers, result: Result
 ) -> None:
     player = Player(recording, saved, settings, result)
-    anyio.run(player.run, shared)
+    anyio.run(player.run, JobRunner(workers, settings))
     player.sum_up()
 
 
 class Player:
+    """A shell for one `Reply`, with no client and a clock that stands still."""
+
     def __init__(
         self, recording: Recording, saved: SavedRequest | None, settings: Settings, result: Result
     ) -> None:
@@ -66,148 +54,156 @@ class Player:
         self._saved = saved
         self._settings = settings
         self._result = result
-        self._pieces_fed = 0
-        self._refused = False
+        self._pieces_fed = self._largest_piece = self._largest_call = 0
+        self._refused = self._stopped = False
         dialect = recording.dialect
         self._request, self._request_dialect = saved.read(dialect) if saved else (Request(), None)
-        if recording.kind is Kind.STREAM and not dialect.members:
+        if recording.kind is FileKind.STREAM and not dialect.members:
             self._request, self._request_dialect = Request(), None  # the guard never reads such a request
         request = self._request
         request.model = request.model or recording.model
+        request.stream = recording.kind is not FileKind.DOCUMENT
         request.expects_calls |= not request.tools
         self._parser = parser_for(settings, request.model)
-        codec = dialect.document_codec(request) if recording.kind is Kind.DOCUMENT else None
-        self._tap = Tap(codec or dialect.stream_codec(request), result.calls)
-        self._reply: Reply = _REPLIES[recording.kind](settings, self._tap, dialect.structured)
-        self._limits = self._reply.guard.limits
+        self._reply = Reply(
+            DIALECTS["chat"] if recording.kind is FileKind.RAW else dialect,
+            request,
+            settings,
+            budget=MemoryBudget(None, lambda change: None),  # `_check_held` looks after every piece instead
+            evict=lambda violation: None,
+            times=Times(0),
+            began=0,
+            stopwatch=perf_counter,
+        )
 
-    async def run(self, shared: Shared) -> None:
+    async def run(self, jobs: JobRunner) -> None:
         reply = self._reply
-        self._check_request()
-        driver = Driver(reply, self._settings, shared)
+        if self._saved and self._request_dialect:
+            self._admit(self._saved, self._request_dialect)
+        media_type = EVENT_STREAM if self._request.stream else "application/json"
+        reply.receive_head(Head(200, [(b"content-type", media_type.encode())]))
         try:
-            for piece in () if reply.ended else self._pieces():
+            for piece in () if self._stopped else self._pieces():
                 self._pieces_fed += 1
-                await driver.run(reply.feed(piece.encode()))
-                self._check_held(reply.held)
-                reply.take()
-                if self._limits.notices:
-                    self._take_notices()
-                if reply.ended:
+                self._largest_piece = max(self._largest_piece, len(piece))
+                reply.receive(piece, 0)
+                await self._act(jobs)
+                self._check_held(reply.held_bytes)
+                if not reply.is_open:
                     break
                 if self._pieces_fed % _PIECES_PER_TURN == 0:
                     await checkpoint()
-            if not reply.ended:
-                await driver.run(reply.close(orderly=True))
-            self._take_notices()
+            if reply.is_open and not self._stopped:
+                reply.receive_end(b"", AppExit.ENDED, 0)
+            await self._act(jobs)
         finally:
-            driver.release()
+            jobs.close()
 
-    def _pieces(self) -> Iterator[str]:
-        if self._recording.kind is not Kind.RAW:
-            return iter(self._recording.pieces)
+    def _admit(self, saved: SavedRequest, dialect: Dialect) -> None:
+        admission = Admission(dialect, [], self._settings)
+        try:
+            if admission.feed(saved.data) and (request := admission.read()):
+                admission.admit(request, self._settings, counts_all=True)
+        except Violation as violation:
+            self._refused, self._stopped = admission.refuse(violation) is not None, True
+        self._reply.limits.peaks |= admission.limits.peaks
+        for report in admission.reports:
+            self._note(report)
+
+    def _pieces(self) -> Iterator[bytes]:
+        if self._recording.kind is not FileKind.RAW:
+            yield from (piece.encode() for piece in self._recording.pieces)
+            return
+        # Text with nothing around it is played as a Chat stream that stops normally.
         size = _TOKEN_CHARACTERS if isinstance(self._parser, type) else SLICE
-        return Text(self._recording.pieces).pieces(size)
+        for text in Text(self._recording.pieces).pieces(size):
+            yield encode_event(dumps({"choices": [{"delta": {"content": text}}]}))
+        yield encode_event(dumps({"choices": [{"finish_reason": "stop"}]})) + encode_event(b"[DONE]")
 
-    def _check_request(self) -> None:
-        settings, saved, dialect = self._settings, self._saved, self._request_dialect
-        try:
-            if saved and dialect:
-                self._limits.check(Reason.REQUEST_BYTES, len(saved.data), settings.max_request_bytes)
-                if tokenizer := tokenizer_for(settings):
-                    tokens = count_until(tokenizer, dialect.prompt_texts(saved.body(dialect)), None)
-                    self._limits.check(Reason.PROMPT_TOKENS, tokens, settings.max_prompt_tokens)
-        except Breach as breach:
-            self._refused = True
-            self._reply.end(breach)
-        self._take_notices()
-
-    def _check_held(self, held: int) -> None:
-        try:
-            self._limits.check(Reason.HELD_BYTES, held, self._settings.max_held_bytes)
-        except Breach as breach:
-            self._reply.end(breach)
-
-    def _take_notices(self) -> None:
-        for notice in self._limits.notices:
-            if isinstance(notice, Breach):
-                self._result.trips.append(self._tripped(notice))
-            elif notice.event == "guardmw.malformed_call":
-                self._result.malformed.append(Malformed(notice.tool, notice.size, notice.detail))
+    async def _act(self, jobs: JobRunner) -> None:
+        reply = self._reply
+        while reply.actions:
+            if isinstance(action := reply.actions.popleft(), Job):
+                reply.resume(0, await jobs.run(action))
             else:
-                self._result.notes.append(f"{notice.event} ({notice.tool}): {notice.detail}.")
-        self._limits.notices.clear()
+                self._note(action)
+        reply.outbox.clear()
 
-    def _tripped(self, breach: Breach) -> Tripped:
-        return Tripped(
-            reason=breach.reason,
-            enforced=self._limits.enforces(breach.reason) and not only_watches(self._settings),
-            limit=breach.limit,
-            seen=breach.seen,
-            tool=breach.tool,
-            detail=breach.detail or breach.error_message,
-            withheld=breach.withheld,
-            arguments=breach.arguments,
-            event=self._pieces_fed or None if self._recording.kind is Kind.STREAM else None,
-            traceback=breach.traceback,
-        )
+    def _check_held(self, size: int) -> None:
+        try:
+            self._reply.limits.check(Reason.HELD_BYTES, size, self._settings.max_held_bytes)
+        except Violation as violation:
+            self._reply.interrupt(violation)
+
+    def _note(self, action: Action) -> None:
+        result = self._result
+        if isinstance(action, SentCall):
+            result.calls.append(action)
+            self._largest_call = max(self._largest_call, action.size)
+        elif isinstance(action, Violation):
+            event = self._pieces_fed or None if self._recording.kind is FileKind.STREAM else None
+            result.trips.append(Tripped.of(action, event))
+        elif isinstance(action, LogNote) and action.event == "guardmw.malformed_call":
+            result.malformed.append(Malformed(action.tool, action.size, action.detail))
+        elif isinstance(action, LogNote):
+            result.notes.append(f"{action.event} ({action.tool}): {action.detail}.")
 
     def sum_up(self) -> None:
         recording, reply, result = self._recording, self._reply, self._result
-        is_raw = recording.kind is Kind.RAW
-        if not (is_raw or reply.recognised or reply.ended):
+        if reply.passed_unguarded and not result.trips:
             raise Unreadable(f"nothing in it is in the {recording.dialect.name} dialect")
-        result.kind, result.dialect = recording.kind, None if is_raw else recording.dialect.name
+        result.kind, result.dialect = (
+            recording.kind,
+            None if recording.kind is FileKind.RAW else recording.dialect.name,
+        )
         result.model, result.tools = self._request.model, list(self._request.tools)
         result.format = spell_parser(self._parser) if self._parser else None
         result.request = self._saved.file if self._saved else None
         if result.status:
-            result.ending = "refusal" if self._refused else "error" if reply.failed else "soft"
+            result.ending = "refusal" if self._refused else "error" if reply.state is FAILED else "soft"
         result.limits = dict(self._nearness())
         result.notes += self._notes()
 
     def _nearness(self) -> Iterator[tuple[Reason, Nearness]]:
-        settings, peaks = self._settings, self._limits.peaks
+        settings, peaks, tokens = self._settings, self._reply.limits.peaks, self._reply.tokens
+        if self._recording.kind is FileKind.STREAM and self._largest_piece:  # each piece is one event
+            peaks[Reason.EVENT_BYTES] = self._largest_piece, settings.max_event_bytes
         for reason, name in LIMITS.items():
             limit = getattr(settings, name)
             if reason is Reason.TOOL_CALL_BYTES:
                 limit = dict(limit)["*"]
             seen, limit = peaks.get(reason, (0, limit))
-            if reason is Reason.COMPLETION_TOKENS and limit:
-                seen = max(seen, self._completion_tokens())
+            if reason is Reason.COMPLETION_TOKENS and limit and tokens:  # a reply may end without a finish
+                seen = max(seen, tokens.total())
             if reason is Reason.HELD_BYTES:  # a call may come and go within one piece
-                seen = max([seen, *self._reply.guard.call_sizes])
+                seen = max(seen, self._largest_call)
             if reason in peaks or (limit and reason not in _NOT_ALWAYS_MEASURED):
                 yield reason, Nearness(seen, limit)
 
-    def _completion_tokens(self) -> int:
-        """The guard checks the count at a finish, and a reply may end without one."""
-        self._request.prompt_tokens = 0
-        usage = self._reply.guard.usage()
-        return usage.completion if usage else 0
-
     def _notes(self) -> Iterator[str]:
-        settings, request, tap, reply = self._settings, self._request, self._tap, self._reply
+        settings, reply, ending = self._settings, self._reply, self._reply.app_ending
+        was_stopped = self._stopped or reply.state is not DONE
         if not settings.enabled:
             yield "ENABLED is false, so a server would not guard this. It is replayed as if it were true."
         if only_watches(settings):
             yield "SHADOW is all, so the client gets the reply unchanged."
-        if self._recording.dialect.structured:
-            yield from self._notes_on_parsing(request)
-        if tap.unread:
-            yield f"Events that are cut short or in another dialect, and pass unguarded: {tap.unread:,}."
-        if tap.failed:
+        if self._recording.dialect.has_calls:
+            yield from self._notes_on_parsing(self._request)
+        if reply.unknown_events:
+            count = reply.unknown_events
+            yield f"Events that are cut short or in another dialect, and pass unguarded: {count:,}."
+        if isinstance(ending, AppError):
             yield "The server itself sent an error."
-        elif tap.cut:
+        elif isinstance(ending, Finish) and ending.cut:
             yield "The server itself cut the reply short, as at its token limit."
-        elif self._recording.kind is Kind.STREAM and not (tap.finished or reply.ended):
+        elif self._recording.kind is FileKind.STREAM and not (ending or was_stopped):
             yield "The stream stops without an ending."
-        if reply.ended:
+        if was_stopped:
             yield "What follows the trip is not judged."
 
     def _notes_on_parsing(self, request: Request) -> Iterator[str]:
         if not self._parser:
-            if self._recording.kind is Kind.RAW or not self._result.calls:
+            if self._recording.kind is FileKind.RAW or not self._result.calls:
                 yield "GUARDMW_FORMAT names no format for this reply, so its text is not read for calls."
         elif not request.expects_calls:
             yield "The request turns tools off, so the text is not read for calls."

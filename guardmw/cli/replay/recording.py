@@ -2,19 +2,19 @@
 
 import io
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 from itertools import chain, pairwise
 
-from guardmw.asgi.reporter import read_partial
 from guardmw.cli.replay.request import is_request
 from guardmw.cli.replay.saved import BLOCK, Text, Unreadable
 from guardmw.dialects import DIALECTS
-from guardmw.dialects.codec import Codec, Dialect
-from guardmw.dialects.jsonio import as_object, as_text, dumps, loads
-from guardmw.parts import Content, Fragment, Request, Thought
-from guardmw.sse import Frame, Framer
+from guardmw.dialects.base import Dialect
+from guardmw.dialects.framing import EventStream, Frame
+from guardmw.dialects.jsonio import as_object, as_text, dumps, loads, read_partial
+from guardmw.events import ArgumentsDelta, ReasoningDelta, TextDelta
+from guardmw.request import Request
 
 RAW = "raw"
 
@@ -31,7 +31,9 @@ _MODEL = re.compile(rb'"model"\s*:\s*("(?:[^"\\]|\\.){1,256}")')
 _JSON_DIALECTS = [dialect for dialect in DIALECTS.values() if dialect.members]
 
 
-class Kind(StrEnum):
+class FileKind(StrEnum):
+    """What a saved file holds."""
+
     STREAM = "stream"
     DOCUMENT = "document"
     RAW = "raw"
@@ -39,7 +41,9 @@ class Kind(StrEnum):
 
 @dataclass
 class Recording:
-    kind: Kind
+    """A saved reply, in the pieces in which it is played."""
+
+    kind: FileKind
     dialect: Dialect
     pieces: Iterable[str]
     model: str | None = None  # as the reply names it
@@ -69,7 +73,7 @@ def _is_object(text: str) -> bool:
 
 
 def _raw(text: Text) -> Recording:
-    return Recording(Kind.RAW, DIALECTS["text"], _restore_line_ends(text))
+    return Recording(FileKind.RAW, DIALECTS["text"], _restore_line_ends(text))
 
 
 def _restore_line_ends(text: Text) -> Iterator[str]:
@@ -96,14 +100,14 @@ def _stream(text: Text, dialect: Dialect | None, longest: int | None) -> Recordi
     events = _events(_lines(text, longest), longest)
     sample, frames, size = [], [], 0
     for event in events:
-        frame = Framer(0).parse(_trimmed(event).encode())
+        frame = EventStream().parse(_trimmed(event).encode())
         if frame.data is not None:
             sample.append(event)
             frames.append(frame)
             size += len(event)
             if len(sample) == _SAMPLE_EVENTS or size > _LONGEST_SAMPLE:
                 break
-    dialect = dialect or _best_dialect(frames, lambda dialect: dialect.stream_codec(Request()))
+    dialect = dialect or _best_dialect(frames, streamed=True)
     if dialect is None:
         payloads = [frame.data for frame in frames if frame.data and frame.data != b"[DONE]"]
         if payloads and all(map(_JSON_MEMBER.match, payloads)):
@@ -111,8 +115,8 @@ def _stream(text: Text, dialect: Dialect | None, longest: int | None) -> Recordi
         dialect = DIALECTS["text"]
     pieces: Iterable[str] = chain(sample, events)
     if not dialect.members:  # its tokens stand bare, so every space counts
-        return Recording(Kind.STREAM, dialect, pieces)
-    return Recording(Kind.STREAM, dialect, map(_trimmed, pieces), _model_in(frames))
+        return Recording(FileKind.STREAM, dialect, pieces)
+    return Recording(FileKind.STREAM, dialect, map(_trimmed, pieces), _model_in(frames))
 
 
 def _lines(text: Text, longest: int | None) -> Iterator[str]:
@@ -165,7 +169,7 @@ def _document(text: Text, dialect: Dialect | None, longest: int) -> Recording | 
     whole = loads(sample.encode()) if len(sample) <= longest else None
     value = as_object(whole or read_partial(sample[: BLOCK // 4]))
     frames = [Frame(data := dumps(value), data)]
-    found = _best_dialect(frames, lambda dialect: dialect.document_codec(Request()))
+    found = _best_dialect(frames, streamed=False)
     if found is None:
         if is_request(value):
             raise Unreadable("it is a request, not a reply; give it with --request")
@@ -178,7 +182,9 @@ def _document(text: Text, dialect: Dialect | None, longest: int) -> Recording | 
     chosen = dialect or found
     if not (chosen and chosen.members):
         return None
-    return Recording(Kind.DOCUMENT, chosen, _without_last_lines(_restore_line_ends(text)), _model_in(frames))
+    return Recording(
+        FileKind.DOCUMENT, chosen, _without_last_lines(_restore_line_ends(text)), _model_in(frames)
+    )
 
 
 def _without_last_lines(blocks: Iterable[str]) -> Iterator[str]:
@@ -187,14 +193,16 @@ def _without_last_lines(blocks: Iterable[str]) -> Iterator[str]:
         yield block if following else block.rstrip()
 
 
-def _best_dialect(frames: list[Frame], codec_of: Callable[[Dialect], Codec | None]) -> Dialect | None:
-    """The dialect whose own codec finds the most in the frames."""
+def _best_dialect(frames: list[Frame], streamed: bool) -> Dialect | None:
+    """The dialect whose own reader finds the most in the frames."""
 
     def score(dialect: Dialect) -> tuple[int, int]:
-        codec, tokens, recognised = codec_of(dialect), 0, 0
+        reader, tokens, recognised = dialect.reader(Request(), streamed), 0, 0
         for frame in frames:
-            if codec and (parts := codec.read(frame)) is not None:
-                tokens += sum(isinstance(part, Content | Thought | Fragment) for part in parts)
+            if (events := reader.read(Frame(frame.raw, frame.data, frame.name))) is not None:
+                tokens += sum(
+                    isinstance(event, TextDelta | ReasoningDelta | ArgumentsDelta) for event in events
+                )
                 recognised += frame.data != b"[DONE]"
         return tokens, recognised
 

@@ -29,5 +29,6 @@ def write_json(results: Iterable[Result]) -> None:
 def _write_calls(result: Result) -> None:
     sys.stdout.write("[")
     for position, call in enumerate(result.calls):
-        sys.stdout.write(f"{',' if position else ''}\n      {json.dumps(vars(call))}")
+        members = {"choice": call.choice, "name": call.name, "arguments": call.arguments}
+        sys.stdout.write(f"{',' if position else ''}\n      {json.dumps(members)}")
     sys.stdout.write("\n    ]" if result.calls else "]")

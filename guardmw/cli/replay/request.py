@@ -1,6 +1,7 @@
 """The request behind a saved reply, which says what the tools are."""
 
 import json
+import math
 from dataclasses import dataclass
 from os.path import isfile
 from pathlib import Path
@@ -8,37 +9,38 @@ from typing import Any
 
 from guardmw.cli.replay.saved import STDIN, Unreadable, open_saved
 from guardmw.dialects import DIALECTS
-from guardmw.dialects.body import Body
-from guardmw.dialects.codec import Dialect
+from guardmw.dialects.base import Dialect
+from guardmw.dialects.body import RequestBody
 from guardmw.dialects.jsonio import as_object, dumps
 from guardmw.dialects.tools import read_tools
-from guardmw.parts import Request
+from guardmw.request import Request
 
-_MOST_CHARACTERS = 256 * 2**20
+_MAX_CHARACTERS = 256 * 2**20
 _PROMPTS = ("messages", "input", "prompt", "previous_response_id", "conversation")
 _REPLIES = ("choices", "output", "content")
 
 
 class NotARequest(Unreadable):
-    pass
+    """The file is JSON, but of something else."""
 
 
 @dataclass
 class SavedRequest:
+    """A request's body, or a list of tools made into one."""
+
     file: str
     data: bytes  # a JSON object
 
     def read(self, dialect: Dialect) -> tuple[Request, Dialect | None]:
         """The request, and the dialect that it is a whole body of. That need not be the reply's."""
         for candidate in (dialect, *DIALECTS.values()):
-            if candidate.members and (request := candidate.read_request(self.body(candidate))):
+            if candidate.members and (
+                request := candidate.read_request(RequestBody(self.data, candidate.members), math.inf)
+            ):
                 return request, candidate
-        body = Body(self.data, ("model", "tools"))
+        body = RequestBody(self.data, ("model", "tools"))
         tools = read_tools(body)
         return Request(model=body.text("model"), tools=tools, expects_calls=bool(tools)), None
-
-    def body(self, dialect: Dialect) -> Body:
-        return Body(self.data, dialect.members)
 
 
 def is_request(value: dict[str, Any]) -> bool:
@@ -50,7 +52,7 @@ def is_request(value: dict[str, Any]) -> bool:
 def read_request(name: str) -> SavedRequest:
     """Read a request's body, an object that has one under `request`, or a list of tools."""
     with open_saved(name) as text:
-        source = text.read(_MOST_CHARACTERS)
+        source = text.read(_MAX_CHARACTERS)
     try:
         value = json.loads(source)
         if isinstance(value, list):

@@ -6,7 +6,10 @@ from dataclasses import dataclass, field
 from tempfile import SpooledTemporaryFile
 from typing import Self
 
-from guardmw.trips import Reason
+from msgspec.structs import astuple
+
+from guardmw.core.actions import SentCall
+from guardmw.violations import Reason, Violation
 
 # The limits that a file can be held against, and the setting of each.
 LIMITS = {
@@ -26,14 +29,9 @@ TIMERS = (Reason.FIRST_TOKEN_TIMEOUT, Reason.IDLE_TIMEOUT, Reason.TOTAL_TIMEOUT,
 
 
 @dataclass
-class ReleasedCall:
-    choice: int
-    name: str
-    arguments: str
-
-
-@dataclass
 class Tripped:
+    """A trip, with what only the operator may see."""
+
     reason: Reason
     enforced: bool
     limit: float | None
@@ -45,9 +43,17 @@ class Tripped:
     event: int | None  # counted from 1, in a stream
     traceback: str | None
 
+    @classmethod
+    def of(cls, cause: Violation, event: int | None) -> Self:
+        figures = cause.reason, cause.enforced, cause.limit, cause.seen, cause.tool
+        detail = cause.detail or cause.error_message
+        return cls(*figures, detail, cause.withheld, cause.arguments, event, cause.traceback)
+
 
 @dataclass
 class Malformed:
+    """Text that began as a call and failed as one."""
+
     tool: str | None
     size: int | None
     detail: str
@@ -55,6 +61,8 @@ class Malformed:
 
 @dataclass
 class Nearness:
+    """How near a figure came to its limit."""
+
     seen: float
     limit: float | None
 
@@ -66,16 +74,16 @@ class CallLog:
         self._file = SpooledTemporaryFile(2**20)  # noqa: SIM115
         self._count = 0
 
-    def append(self, call: ReleasedCall) -> None:
-        self._file.write(json.dumps(vars(call)).encode() + b"\n")
+    def append(self, call: SentCall) -> None:
+        self._file.write(json.dumps(astuple(call)).encode() + b"\n")
         self._count += 1
 
     def __len__(self) -> int:
         return self._count
 
-    def __iter__(self) -> Iterator[ReleasedCall]:
+    def __iter__(self) -> Iterator[SentCall]:
         self._file.seek(0)
-        return (ReleasedCall(**json.loads(line)) for line in self._file)
+        return (SentCall(*json.loads(line)) for line in self._file)
 
     def close(self) -> None:
         self._file.close()
@@ -83,6 +91,8 @@ class CallLog:
 
 @dataclass
 class Result:
+    """One file's findings, or its `error`."""
+
     file: str
     error: str | None = None
     kind: str = ""

@@ -10,9 +10,9 @@ from rich.text import Text
 
 from guardmw.cli.replay.result import LIMITS, Result, Tripped
 from guardmw.cli.replay.terminal import printable
-from guardmw.trips import Reason
+from guardmw.violations import Reason
 
-_MOST_CALLS = 40
+_MAX_CALLS = 40
 _PREVIEW = 160
 _BAR = 10
 _NEAR = 0.8
@@ -84,13 +84,13 @@ def description(result: Result) -> str:
 
 def calls(result: Result) -> Table:
     made = table("Call", "Arguments")
-    for call in islice(result.calls, _MOST_CALLS):
+    for call in islice(result.calls, _MAX_CALLS):
         name = plain(call.name, "green", most=64)
         if call.choice:
             name.append(f" (choice {call.choice})", "dim")
         made.add_row(name, plain(call.arguments))
-    if len(result.calls) > _MOST_CALLS:
-        made.add_row("", Text(f"and {len(result.calls) - _MOST_CALLS:,} more; --json has all", "dim"))
+    if len(result.calls) > _MAX_CALLS:
+        made.add_row("", Text(f"and {len(result.calls) - _MAX_CALLS:,} more; --json has all", "dim"))
     return made
 
 

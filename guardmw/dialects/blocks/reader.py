@@ -1,64 +1,69 @@
-"""The app's side of a reply."""
+"""The app's side of a reply. It leaves each frame's parts in `frame.parts`."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
 from msgspec import Struct
 
-from guardmw.parts import RECORD_BYTES, Call, Content, Fragment, Part, Progress
-from guardmw.sse import Frame
+from guardmw.dialects.base import DONE, Reader
+from guardmw.dialects.framing import Frame
+from guardmw.dialects.jsonio import JSON, load_event
+from guardmw.events import RECORD_BYTES, Activity, AppError, ArgumentsDelta, Call, Event, StreamEnd, TextDelta
 
-JSON = dict[str, Any]
+DONE_KIND = DONE.decode()  # not part of either API, but gateways add it and clients stop at it
 
 
-class Role(Enum):
-    """When an event may go on to the client."""
+class Timing(Enum):
+    """When a part may go on to the client."""
 
-    PLAIN = auto()  # once those before it have gone
+    IN_ORDER = auto()  # once those before it have gone
     OPENING = auto()  # with its block's first text, since a block that holds only a call is left out
     TEXT = auto()  # once the guard has passed its text
     CLOSING = auto()  # once the guard holds none of its block's text
-    ECHO = auto()  # when the guard gives its part back
-    CALL = auto()  # never: it marks the place of a call, which is written afresh when released
+    AFTER_GUARD = auto()  # when the guard gives its event back
+    CALL = auto()  # never: it marks the place of a call, which is written when the guard sends it
+
+
+IN_ORDER, OPENING, TEXT, CLOSING, AFTER_GUARD, CALL = Timing
 
 
 @dataclass(eq=False, slots=True)
 class Block:
     """One of the app's blocks. The client may see it as several, or not at all."""
 
-    opening: JSON  # the event that opened it, or that should have
+    opening: JSON  # the app's event that opened it, or that should have
     is_text: bool = False
     call: Call | None = None
-    waiting: list["Event"] = field(default_factory=list)  # unknown events about a call that is held
+    held_parts: list["Part"] = field(default_factory=list)  # other news of its call, to go out with that
 
 
-class Event(Struct):
-    """An event that the app sent, or one that is implied by a larger event."""
+class Part(Struct):
+    """One of the API's own events: a frame's, or one that a larger frame implies.
+
+    `response.completed` with an item that was never announced gives `response.output_item.added` too.
+    """
 
     kind: str
     data: JSON
-    role: Role = Role.PLAIN
+    timing: Timing = IN_ORDER
     block: Any = None
-    part: Part | None = None
-    frame: Frame | None = None  # None if it is implied
-    raw: bytes = b""  # the frame's bytes, on the last of its events
+    event: Event | None = None  # what the guard was told of it
+    frame: Frame | None = None  # if `data` is all of that frame's value
+    raw: bytes = b""  # the frame's bytes, on the last of its parts
 
 
-class Reader(ABC):
-    """Turns the app's JSON into `parts` for the guard and `events` for the relay."""
+class BlockReader(Reader):
+    """Turns the app's JSON into `events` for the guard and `parts` for the writer."""
 
-    # See `Codec`.
-    noise_keys: tuple[bytes, ...] = ()
-    keeps_tokens = False
-
-    def __init__(self) -> None:
-        self.parts: list[Part] = []
+    def __init__(self, streamed: bool) -> None:
         self.events: list[Event] = []
-        self.envelope: JSON = {}  # the reply's own members, such as its id and usage
-        self.held = 0
-        self.size = 0  # of the frame being read, until it is counted in `held`
+        self.parts: list[Part] = []
+        self.frame = Frame(b"")
+        self._streamed = streamed
+        self._recognised = False
+        self._counted_frame: Frame | None = None
 
     @abstractmethod
     def recognises(self, kind: str) -> bool:
@@ -71,38 +76,67 @@ class Reader(ABC):
     def read_document(self, document: JSON) -> bool:
         """False if it does not have this dialect's shape."""
 
-    def token_key(self, kind: str) -> bytes | None:
-        """See `Codec.token_key`. It is asked after a frame that gave exactly one part."""
-        return None
+    def read(self, frame: Frame) -> list[Event] | None:
+        self.frame = frame
+        self.events = []
+        self.parts = frame.parts = []
+        frame.value = data = load_event(frame.data)
+        kind = data.get("type") if type(data) is dict else None
+        if not (type(kind) is str and self._recognised):
+            return self._read_first_or_untyped(frame)
+        self.read_event(kind, data)
+        return self.events
 
-    def add(self, kind: str, data: JSON, role: Role = Role.PLAIN, block: Block | None = None) -> None:
-        self.events.append(Event(kind, data, role, block))
+    def _read_first_or_untyped(self, frame: Frame) -> list[Event] | None:
+        data = frame.value
+        if not isinstance(data, dict):
+            if not (self._recognised and frame.data and frame.data.startswith(DONE)):
+                return None
+            frame.value = {}
+            self.add_after_guard(DONE_KIND, frame.value, event=StreamEnd())
+        elif not self._streamed:
+            return self.events if self.read_document(data) else None
+        else:
+            kind = data.get("type")
+            if not isinstance(kind, str):
+                kind = "error" if data.get("error") else (frame.name or b"").decode(errors="replace")
+            if not (kind and (self._recognised or self.recognises(kind))):
+                return None
+            self._recognised = True
+            self.read_event(kind, data)
+        return self.events
 
-    def add_text(self, kind: str, data: JSON, block: Block, text: str) -> None:
-        if text:
-            part = Content(0, text)
-            self.parts.append(part)
-            self.events.append(Event(kind, data, Role.TEXT, block, part))
+    def add(self, kind: str, data: JSON, timing: Timing = IN_ORDER, block: Block | None = None) -> None:
+        self.parts.append(Part(kind, data, timing, block))
+
+    def add_text(self, kind: str, data: JSON, block: Block, text: Any) -> None:
+        if text and type(text) is str:
+            event = TextDelta(0, text)
+            self.events.append(event)
+            self.parts.append(Part(kind, data, TEXT, block, event))
         else:
             self.add(kind, data, block=block)
 
-    def add_echo(self, kind: str, data: JSON, block: Block | None = None, part: Part | None = None) -> None:
-        part = part or Progress()
-        self.parts.append(part)
-        self.events.append(Event(kind, data, Role.ECHO, block, part))
+    def add_after_guard(
+        self, kind: str, data: JSON, block: Block | None = None, event: Event | None = None
+    ) -> None:
+        event = event or Activity()
+        self.events.append(event)
+        self.parts.append(Part(kind, data, AFTER_GUARD, block, event))
         if block and block.call:
-            self.keep()
+            self.count_record()
 
-    def keep(self) -> None:
-        """Count one more thing from this frame that stays in memory."""
-        self.held += self.size + RECORD_BYTES
-        self.size = 0
+    def add_error(self, kind: str, data: JSON) -> None:
+        raises = not self._streamed or (self.frame.name == b"error" and bool(data.get("error")))
+        self.add_after_guard(kind, data, event=AppError(raises))
 
     def add_call(self, block: Block, call: Call) -> None:
-        block.call, call.origin = call, block
-        self.parts.append(Fragment(call, ""))
-        self.events.append(Event("", {}, Role.CALL, block))
+        block.call, call.origin, call.has_end_event = call, block, True
+        self.events.append(ArgumentsDelta(call, ""))
+        self.parts.append(Part("", {}, CALL, block))
 
-
-def as_index(value: Any) -> int | None:
-    return value if isinstance(value, int) else None
+    def count_record(self) -> None:
+        """Count one more thing from this frame that stays in memory, and the frame's size once."""
+        is_new = self._streamed and self._counted_frame is not self.frame
+        self.held_bytes += RECORD_BYTES + (len(self.frame.raw) if is_new else 0)
+        self._counted_frame = self.frame

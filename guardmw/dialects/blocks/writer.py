@@ -1,96 +1,89 @@
-"""The client's side of a reply."""
+"""The writers of a reply made of blocks, streamed and whole."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Sequence
 
-from guardmw import sse
-from guardmw.dialects.blocks.reader import JSON, Event, Reader, as_index
-from guardmw.dialects.codec import Note
-from guardmw.dialects.jsonio import dumps
-from guardmw.parts import Output, Release, Request, Usage
-from guardmw.sse import Frame
+from guardmw.dialects.base import DETAILS_KEY, DocumentWriter, Writer
+from guardmw.dialects.blocks.builder import Builder
+from guardmw.dialects.blocks.pending import PendingParts
+from guardmw.dialects.blocks.reader import DONE_KIND, Part
+from guardmw.dialects.framing import Frame
+from guardmw.dialects.jsonio import JSON
+from guardmw.events import Ending, Event, Finish
 
 
-class Writer(ABC):
-    """Knows what the client has seen, and queues the events that follow from that.
+class BlockStreamWriter(Writer):
+    """Sends each frame's parts through `PendingParts` to the dialect's builder."""
 
-    Until the reply is `altered` it only keeps track: its queue is skipped, and the app's own bytes go out.
-    """
+    def __init__(self, builder: Builder, parsed: bool) -> None:
+        self._builder = builder
+        self._pending = PendingParts(builder, parsed)
 
-    def __init__(self, request: Request, reader: Reader) -> None:
-        self.request = request
-        self.reader = reader
-        self.altered = False
-        self.ended = False
-        self.held = 0
-        self.block_count = 0
-        self.queue: list[tuple[str, JSON, JSON, Frame | None]] = []
+    @property
+    def held_bytes(self) -> int:  # type: ignore[override]
+        return self._builder.held_bytes + sum(len(part.raw) for part in self._pending.waiting)
 
-    @abstractmethod
-    def forward(self, event: Event, output: Output | None = None) -> None:
-        """Pass on one of the app's events. `output` is its part, as the guard gave that back."""
+    def forward(self, frame: Frame, events: Sequence[Event]) -> bytes:
+        parts = frame.parts
+        if len(parts) == 1 and self._pending.passes_at_once(parts[0]):
+            return frame.raw
+        return self.write(frame, events)
 
-    @abstractmethod
-    def write_text(self, text: str, like: Event | None) -> None:
-        """Write text that is not exactly one of the app's deltas, as a delta `like` the latest."""
+    def write(self, frame: Frame | None, events: Sequence[Event]) -> bytes:
+        parts: list[Part] = frame.parts if frame else []
+        if not events and (not parts or (len(parts) == 1 and self._pending.drops_at_once(parts[0]))):
+            return b""
+        if frame and parts:
+            if self._builder.ended and parts[0].kind == DONE_KIND:
+                return frame.raw
+            frame.parts = None  # each part may refer to the frame, and a cycle would keep both
+            parts[-1].raw = frame.raw
+            for part in parts:
+                if part.data is frame.value:
+                    part.frame = frame
+        self._pending.add(parts, events)
+        return self._pending.take_bytes()
 
-    @abstractmethod
-    def write_thought(self, text: str) -> None:
-        """Write reasoning that a parser found in the text."""
+    def flush(self) -> bytes:
+        self._pending.flush()
+        return self._pending.take_bytes()
 
-    @abstractmethod
-    def write_call(self, release: Release) -> None: ...
+    def keep_alive(self) -> bytes:
+        if self._builder.ended:
+            return b""
+        self._pending.start_rewriting()
+        self._builder.write_keep_alive()
+        return self._pending.take_bytes()
 
-    @abstractmethod
-    def end_softly(self, note: Note, usage: Usage | None) -> None: ...
+    def end(self, ending: Ending) -> bytes:
+        owed = self.flush()
+        if self._builder.ended:
+            return owed
+        self._pending.start_rewriting()
+        self._builder.write_ending(ending)
+        self._builder.ended = True
+        return owed + self._pending.take_bytes()
 
-    @abstractmethod
-    def end_with_error(self, message: str, note: Note) -> None: ...
 
-    @abstractmethod
-    def document(self) -> JSON:
-        """The reply that the queued events add up to."""
+class BlockDocumentWriter(DocumentWriter):
+    """Builds the reply as if it were streamed, and adds up the events."""
 
-    def keeps_place(self, event: Event) -> bool:
-        """Whether more deltas like `event` could reach the client without passing through here."""
-        return False
+    def __init__(self, builder: Builder, parsed: bool) -> None:
+        super().__init__()
+        self._builder = builder
+        self._pending = PendingParts(builder, parsed)
 
-    def number(self, kind: str, data: JSON) -> JSON:
-        """The members that place an event in the stream. It is called for each event, in order."""
-        return {}
+    def render(self, frame: Frame, events: Sequence[Event], details: JSON | None) -> JSON:
+        builder = self._builder
+        self._pending.add(frame.parts, events)
+        self._pending.flush()
+        if not (details or builder.rewriting):
+            return dict(frame.value)
+        if details and not builder.ended:
+            builder.write_ending(Ending(details))
+        violations = (event.violation for event in events if isinstance(event, Finish) and event.violation)
+        details = details or next((violation.wire_details() for violation in violations), None)
+        return {**builder.document(), DETAILS_KEY: details} if details else builder.document()
 
-    def next_index(self, suggested: Any) -> int:
-        # While the client gets the app's bytes it gets the app's indexes, gaps and all.
-        index = self.block_count if self.altered else max(self.block_count, as_index(suggested) or 0)
-        self.block_count = index + 1
-        return index
 
-    def emit(self, kind: str, /, **members: Any) -> None:
-        self.queue.append((kind, {"type": kind}, members, None))
-
-    def pass_on(self, event: Event, changes: JSON | None = None) -> None:
-        self.queue.append((event.kind, event.data, changes or {}, event.frame))
-
-    def queued(self) -> Iterator[JSON]:
-        return ({**data, "type": kind, **changes} for kind, data, changes, _ in self.queue)
-
-    def skip(self) -> None:
-        for kind, data, _, frame in self.queue:
-            if frame:
-                self.number(kind, data)
-        self.queue.clear()
-
-    def encode(self) -> bytes:
-        written = []
-        for kind, data, changes, frame in self.queue:
-            changed = {**data, **changes, **self.number(kind, data)}
-            if frame is None:
-                written.append(sse.encode(dumps({"type": kind, **changed}), kind.encode()))
-            elif changed == data:
-                written.append(frame.raw)
-            else:
-                name = frame.event and (changes["type"].encode() if "type" in changes else frame.event)
-                written.append(sse.encode(dumps(changed), name, frame.other_lines))
-        self.queue.clear()
-        return b"".join(written)
+def block_writer(builder: Builder, streamed: bool, parsed: bool) -> Writer:
+    return BlockStreamWriter(builder, parsed) if streamed else BlockDocumentWriter(builder, parsed)

@@ -1,49 +1,54 @@
 """OpenAI Chat Completions."""
 
-from collections.abc import Iterator
+import re
+from typing import Any
 
-from guardmw.dialects.body import Body
-from guardmw.dialects.chat.document import ChatDocument
-from guardmw.dialects.chat.stream import ChatStream
+from guardmw.dialects.base import Dialect, Reader, Writer, bypass_by_tool_choice
+from guardmw.dialects.body import RequestBody
+from guardmw.dialects.chat.reader import ChatDocumentReader, ChatStreamReader
+from guardmw.dialects.chat.writer import ChatDocumentWriter, ChatStreamWriter
 from guardmw.dialects.choices import read_options
-from guardmw.dialects.codec import Codec, Dialect
-from guardmw.dialects.prompts import message_texts, tool_texts
-from guardmw.dialects.tools import read_tools
-from guardmw.parts import Request
+from guardmw.dialects.tools import ToolReader, read_allowed_tools
+from guardmw.request import Request
 
 
 class Chat(Dialect):
+    """`POST /v1/chat/completions`."""
+
     name = "chat"
+    prompt_members = ("messages",)
+    tool_members = ("tools", "functions")
     members = (
-        *("model", "stream", "stream_options", "n", "messages"),
-        *("tools", "tool_choice", "functions", "function_call"),
+        *("model", "stream", "stream_options", "n", "tool_choice", "function_call", "parallel_tool_calls"),
+        *prompt_members,
+        *tool_members,
+    )
+    document_member = b'"choices"'
+    signature = re.compile(
+        rb'"object": ?"chat\.completion|"choices": ?\[\s*\{[^{]{0,200}"(?:delta|message)":'
     )
 
-    def read_request(self, body: Body) -> Request | None:
+    def read_request(self, body: RequestBody, max_tools: float) -> Request | None:
         if not body.is_array("messages"):
             return None
         request = read_options(body)
-        if tools := read_tools(body):
-            request.tools = tools
+        tools = ToolReader(request, max_tools)
+        tools.read_list(body, "tools")
+        if tools.found_named:
             request.expects_calls = body.option("tool_choice") != "none"
-        elif functions := read_tools(body, "functions"):
-            request.tools = functions
-            request.expects_calls = body.option("function_call") != "none"
-            request.single_call = True
+            request.allowed_tools = read_allowed_tools(body)
+            request.parallel_calls = body.option("parallel_tool_calls") is not False
+        else:
+            tools.read_list(body, "functions")
+            request.legacy_functions = tools.found_named
+            request.expects_calls = tools.found_named and body.option("function_call") != "none"
         return request
 
-    def prompt_texts(self, body: Body) -> Iterator[str]:
-        yield from message_texts(body.values("messages"))
-        yield from tool_texts(body.values("tools"))
-        yield from tool_texts(body.values("functions"))
+    def reader(self, request: Request, streamed: bool) -> Reader:
+        return ChatStreamReader(request) if streamed else ChatDocumentReader(request)
 
-    def stream_codec(self, request: Request) -> Codec:
-        return ChatStream(request)
+    def writer(self, request: Request, streamed: bool, parsed: bool) -> Writer:
+        return ChatStreamWriter(request) if streamed else ChatDocumentWriter()
 
-    def document_codec(self, request: Request) -> Codec:
-        return ChatDocument(request, self)
-
-    def bypass_vllm_parser(self, body: Body) -> bytes | None:
-        if body.has("tool_choice") and body.option("tool_choice") != "auto":
-            return None
-        return body.replace(tool_choice="none", skip_special_tokens=False)
+    def bypass_vllm_parser(self, body: RequestBody) -> dict[str, Any]:
+        return bypass_by_tool_choice(body)

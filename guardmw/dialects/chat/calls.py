@@ -1,24 +1,45 @@
 """A choice's tool calls on the wire: telling them apart on the way in, numbering them on the way out."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any
 
-from guardmw.dialects.codec import new_id
-from guardmw.dialects.jsonio import as_arguments, as_object, as_objects, as_text, dumps
-from guardmw.parts import Call, Fragment, Release, Request
-
-JSON = dict[str, Any]
+from guardmw.dialects.base import new_id
+from guardmw.dialects.jsonio import JSON, as_arguments, as_object, as_text, dumps
+from guardmw.events import ArgumentsDelta, Call, CallDelta, Event
+from guardmw.request import Request
 
 CALL_KEYS = ("tool_calls", "function_call")
+_ENTRY_KEYS = frozenset({"index", "id", "type"})
+_FUNCTION_ENTRY_KEYS = _ENTRY_KEYS | {"function"}
+_FUNCTION_KEYS = frozenset({"name", "arguments"})
 _LEGACY_SLOT = "function_call"
 
+Slot = int | str | None  # an entry's `index`
 
-@dataclass
+
+class Source(Enum):
+    """Where a list of entries stands."""
+
+    DELTA = auto()
+    MESSAGE_IN_CHUNK = auto()  # which may only repeat the deltas
+    WHOLE_MESSAGE = auto()  # where each entry is a call of its own
+
+
+DELTA, MESSAGE_IN_CHUNK, WHOLE_MESSAGE = Source
+
+
+@dataclass(slots=True)
 class _Origin:
-    legacy: bool = False
-    id: str = ""  # the app's, which may not be unique
+    """What the app has sent of a call, besides its name and arguments."""
+
+    index: Slot
+    updated: set[Call] = field(default_factory=set)  # shared: its choice's calls with new unknown members
+    slot: Slot = None  # the index of its latest entry
+    chunk: int = 0  # the number of the chunk that had that entry
     has_arguments: bool = False
-    first_arguments: int = 0  # a hash, if they came with the name
+    came_whole: bool = False  # its first entry had all the arguments
     unsent: JSON = field(default_factory=dict)  # unknown members, such as Gemini's thought signature
 
 
@@ -31,120 +52,175 @@ def _merge(target: JSON, source: JSON) -> None:
 
 
 def _keys(free_text: bool) -> tuple[str, str]:
+    """The member of an entry that has the name, and the member in there that has the arguments."""
     return ("custom", "input") if free_text else ("function", "arguments")
 
 
-class Calls:
-    def __init__(self, choice: int, request: Request) -> None:
+def has_values(value: Any) -> bool:
+    """Not so for padding, such as a `function_call` with an empty name and empty arguments."""
+    return any(value.values()) if isinstance(value, dict) else bool(value)
+
+
+def _unknown_members(entry: JSON, carrier: str, arguments_key: str) -> JSON:
+    extras = {key: value for key, value in entry.items() if key not in _ENTRY_KEYS and key != carrier}
+    for key in ("function", "custom"):
+        if has_values(extras.get(key)):  # a second call in one entry would go out unchecked
+            del extras[key]
+    function = as_object(entry.get(carrier))
+    if unknown := {key: value for key, value in function.items() if key not in ("name", arguments_key)}:
+        extras[carrier] = unknown
+    return extras
+
+
+class CallReader:
+    """Finds the call that each entry belongs to. Servers omit indexes, reuse them and repeat names."""
+
+    def __init__(self, choice: int, request: Request, count: Callable[[int], None]) -> None:
+        """`count` is told the size of whatever is kept."""
+        self._count = count
+        self._chunks = 0
         self._choice = choice
-        self._legacy = request.single_call  # whether calls parsed from text go out as `function_call`
         self._declared = request.tools
-        self._slots: dict[int | str | None, Call] = {}  # the latest call at each of the app's indexes
+        self._slots: dict[Slot, Call] = {}  # the latest call at each of the app's indexes
         self._by_id: dict[str, Call] = {}
         self._latest: Call | None = None
-        self._positions: dict[Call, int] = {}  # in the client's list
-        self._names_sent: dict[Call, str] = {}
-        self.finish_reason: str | None = None  # what a normal stop becomes
-        self.held = 0
-        self.plain = False  # the last delta read held nothing but more arguments
+        self._updated: set[Call] = set()
+        self._delta_ids: dict[str, set[str | None]] = {}  # of the calls that came in deltas, by name
 
-    def read(self, message: JSON, whole: bool = False) -> list[Fragment]:
-        """Read a delta, or with `whole` a message in which every entry is a call of its own."""
-        self.plain = True
-        fragments: list[Fragment] = []
-        for entry in as_objects(message.get("tool_calls")):
-            slot = entry.get("index")
-            slot = slot if isinstance(slot, int | str) else None
-            fragments += self._read_entry(entry, slot, fragments, whole)
-        if function := as_object(message.get("function_call")):
-            fragments += self._read_entry({"function": function}, _LEGACY_SLOT, fragments, whole)
-        return fragments
+    def read(self, member: JSON, source: Source, events: list[Event]) -> None:
+        """Add an event for each entry of a delta or a message."""
+        self._chunks += 1
+        entries = member.get("tool_calls")
+        for entry in entries if type(entries) is list else ():
+            if type(entry) is dict:
+                self._read_entry(entry, source, events)
+        if member.get("function_call"):
+            self._read_entry({"index": _LEGACY_SLOT, "function": member["function_call"]}, source, events)
 
-    def _read_entry(
-        self, entry: JSON, slot: int | str | None, earlier: list[Fragment], whole: bool
-    ) -> list[Fragment]:
-        free_text = bool(entry.get("custom"))
+    def _read_entry(self, entry: JSON, source: Source, events: list[Event]) -> None:
+        function, call = entry.get("function"), self._latest
+        # Nearly every entry is `{"index": 0, "function": {"arguments": "..."}}`, for the latest call.
+        if call and len(entry) == 2 and type(function) is dict and len(function) == 1 and source is DELTA:
+            origin, arguments = call.origin, function.get("arguments")
+            if type(arguments) is str and origin.has_arguments and entry.get("index", ()) == origin.slot:
+                events.append(ArgumentsDelta(call, arguments))
+                return
+        if source is not MESSAGE_IN_CHUNK or not self._was_in_deltas(entry):
+            events += filter(None, [self._identify(entry, source)])
+
+    def _was_in_deltas(self, entry: JSON) -> bool:
+        function = as_object(entry.get("function")) or as_object(entry.get("custom"))
+        ids, call_id = self._delta_ids.get(as_text(function.get("name"))), as_text(entry.get("id"))
+        return ids is not None and (not call_id or call_id in ids or None in ids)
+
+    def _identify(self, entry: JSON, source: Source) -> ArgumentsDelta | None:
+        """Find or make the call that an entry is about, and note what it says beside the arguments."""
+        slot = entry.get("index")
+        if not isinstance(slot, (int, str)):
+            slot = None
+        # Some servers send both members on every entry, and leave one empty.
+        free_text = (
+            "custom" in entry and has_values(entry["custom"]) and not has_values(entry.get("function"))
+        )
         carrier, arguments_key = _keys(free_text)
         function = as_object(entry.get(carrier))
         name, call_id = as_text(function.get("name")), as_text(entry.get("id"))
         arguments = as_arguments(function.get(arguments_key))
-        extras = {k: v for k, v in entry.items() if k not in ("index", "id", "type", "function", "custom")}
-        if unknown := {k: v for k, v in function.items() if k not in ("name", arguments_key)}:
-            extras[carrier] = unknown
+        is_plain = entry.keys() <= _FUNCTION_ENTRY_KEYS and function.keys() <= _FUNCTION_KEYS
+        extras = None if is_plain else _unknown_members(entry, carrier, arguments_key)
 
-        call = None if whole else self._continued(slot, call_id, name, arguments, earlier)
+        call = None if source is WHOLE_MESSAGE else self._continued(slot, call_id, name, arguments)
+        is_new = call is None
         if call is None:
-            if not (name or call_id or arguments or any(extras.values())):
-                return []  # padding that some servers put on every chunk
-            call = Call(self._choice, free_text=free_text, origin=_Origin(legacy=slot == _LEGACY_SLOT))
-            call.origin.first_arguments = hash(arguments) if arguments.rstrip().endswith("}") else 0
-        if call_id and not call.origin.id:
-            call.origin.id, call.id = call_id, None if call_id in self._by_id else call_id
-            self._by_id[call_id] = call
-            self._keep(call_id)
+            if not (name or call_id or arguments or (extras and any(map(has_values, extras.values())))):
+                return None  # padding that some servers put on every chunk
+            came_whole = arguments.rstrip().endswith("}") and arguments.strip() != "{}"
+            call = Call(self._choice, free_text=free_text, exclusive=slot == _LEGACY_SLOT)
+            call.origin = _Origin(slot, self._updated, came_whole=came_whole)
+        origin: _Origin = call.origin
+        if call_id and not call.id:
+            call.id, self._by_id[call_id] = call_id, call
+            self._count(len(call_id))
         # A name may come in pieces, but only before the arguments, and a repeat is not a piece.
-        if name and name != call.name and not (call.name and call.origin.has_arguments):
+        if name and name != call.name and not (call.name and origin.has_arguments):
             call.name += name
-            self._keep(name)
-        if extras and (any(extras.values()) or extras.keys() - call.origin.unsent.keys()):
-            self._keep(extras)
-        _merge(call.origin.unsent, extras)
+            self._count(len(name))
+        if extras:
+            if any(extras.values()) or extras.keys() - origin.unsent.keys():
+                self._count(len(dumps(extras)))
+            _merge(origin.unsent, extras)
+            self._updated.add(call)
         if isinstance(slot, str) and slot not in self._slots:
-            self._keep(slot)
-        call.origin.has_arguments |= bool(arguments)
+            self._count(len(slot))
+        if is_new or (arguments and not origin.has_arguments):
+            origin.has_arguments = bool(arguments)
+            if source is DELTA:
+                self._delta_ids.setdefault(call.name, set()).add(call.id)
+        origin.slot, origin.chunk = slot, self._chunks
         self._slots[slot] = self._latest = call
-        self.plain &= not name or bool(call_id)  # a bare name may begin the next call
-        return [Fragment(call, arguments)]
+        return ArgumentsDelta(call, arguments)
 
-    def _keep(self, value: Any) -> None:
-        self.held += len(dumps(value))
-        self.plain = False
-
-    def _continued(
-        self, slot: int | str | None, call_id: str, name: str, arguments: str, earlier: list[Fragment]
-    ) -> Call | None:
-        """The call that an entry adds to, if any. Servers omit indexes, reuse them and repeat names."""
+    def _continued(self, slot: Slot, call_id: str, name: str, arguments: str) -> Call | None:
+        """The call that an entry adds to, if any."""
         call = self._latest if slot is None else self._slots.get(slot)
-        if call_id in self._by_id and (slot is None or call) and not (call and call_id == call.origin.id):
+        if call_id in self._by_id and (slot is None or call) and not (call and call_id == call.id):
             call = self._by_id[call_id]
         if call is None:
             return None
         origin: _Origin = call.origin
-        if call_id and origin.id and call_id != origin.id:
-            return None if name or call.whole else call  # some servers mint an id for every fragment
+        if call_id and call.id and call_id != call.id:
+            return None if name or call.is_finished else call  # some servers mint an id for every fragment
         if not name or not call.name:
             return call
         if name != call.name:
             is_piece = call.name + name in self._declared or not self._declared.keys() & {call.name, name}
             return call if is_piece and not origin.has_arguments else None
-        follows = (call.whole and arguments.strip()) or any(fragment.call is call for fragment in earlier)
-        if call_id and origin.id:
-            # Under one id this may be the same call told again, which must not run twice.
-            follows = follows and origin.first_arguments not in (0, hash(arguments))
-        return None if follows else call
+        is_next = (call.is_finished and arguments.strip()) or origin.chunk == self._chunks
+        # Under one id, only a server that sends whole calls means another. The guard drops a mere repeat.
+        return None if is_next and (origin.came_whole or not (call_id and call.id)) else call
 
-    def write(self, release: Release, indexed: bool = True) -> JSON:
-        """The member of a delta or message that carries `release`."""
-        call = release.call
-        origin: _Origin = call.origin or _Origin(legacy=self._legacy)
+
+class CallWriter:
+    """Gives each call that goes out a position, and an id of its own."""
+
+    def __init__(self) -> None:
+        self._indexes: dict[Call, int] = {}
+        self._ids: set[str] = set()
+        self._names_sent: dict[Call, str] = {}
+        self.updated: set[Call] = set()
+        self.finish_reason = "tool_calls"
+
+    def write(self, delta: CallDelta, streamed: bool = True) -> JSON:
+        """The member of a delta or message that carries a call."""
+        call = delta.call
+        origin: _Origin = call.origin or _Origin(None)
         carrier, arguments_key = _keys(call.free_text)
-        function = {arguments_key: release.arguments}
+        function = {arguments_key: delta.arguments}
         # Accumulators join repeated strings, so nothing is sent twice.
         if name := call.name.removeprefix(self._names_sent.get(call, "")):
             function = {"name": name, **function}
             self._names_sent[call] = call.name
         entry: JSON = {carrier: function}
-        if release.first:
-            entry = {"id": call.id or new_id("call_"), "type": carrier, **entry}
+        if delta.first:
+            self.updated = origin.updated if call.origin else self.updated
+            call_id = call.id if call.id and call.id not in self._ids else new_id("call_")
+            self._ids.add(call_id)
+            entry = {"id": call_id, "type": carrier, **entry}
         _merge(entry, origin.unsent)
         origin.unsent = {}
-        self.finish_reason = "function_call" if origin.legacy else "tool_calls"
-        if origin.legacy:
+        if call.exclusive:
+            self.finish_reason = "function_call"
             return {"function_call": function}
-        position = self._positions.setdefault(call, len(self._positions))
-        return {"tool_calls": [{"index": position, **entry} if indexed else entry]}
+        # SDKs use a streamed index as a list position. For the first call, -1 is as good as 0.
+        position = -1 if origin.index == -1 and not self._indexes else len(self._indexes)
+        index = self._indexes.setdefault(call, position) if streamed else origin.index
+        return {"tool_calls": [entry if index is None else {"index": index, **entry}]}
 
     def write_late_members(self) -> list[JSON]:
         """Deltas for unknown members that came after their call had gone out."""
-        late = [call for call in self._positions if call.origin and any(call.origin.unsent.values())]
-        return [self.write(Release(call, "", first=False, last=False)) for call in late]
+        deltas = []
+        while self.updated:
+            call = self.updated.pop()
+            if call in self._indexes and any(call.origin.unsent.values()):
+                deltas.append(self.write(CallDelta(call, "", first=False, last=False)))
+        return deltas

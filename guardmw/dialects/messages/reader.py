@@ -2,26 +2,32 @@
 
 from dataclasses import dataclass
 
-from guardmw.dialects.blocks.reader import JSON, Block, Reader, Role, as_index
-from guardmw.dialects.jsonio import as_arguments, as_object, as_objects, as_text
-from guardmw.parts import Call, CallClosed, Failure, Finish, Fragment, Terminator, Thought
+from guardmw.dialects.blocks.reader import CLOSING, IN_ORDER, OPENING, Block, BlockReader
+from guardmw.dialects.jsonio import JSON, as_arguments, as_index, as_object, as_objects, as_text
+from guardmw.events import (
+    Activity,
+    ArgumentsDelta,
+    ArgumentsEnd,
+    Call,
+    Finish,
+    ReasoningDelta,
+    StreamEnd,
+    Withdrawal,
+)
 
 START, DELTA, STOP = "content_block_start", "content_block_delta", "content_block_stop"
 _KINDS = frozenset({"message_start", START, DELTA, STOP, "message_delta", "message_stop", "ping", "error"})
-_TOKEN_KEYS = {
-    "text_delta": b'"text"',
-    "thinking_delta": b'"thinking"',
-    "input_json_delta": b'"partial_json"',
-}
 
+CALL_STOPS = frozenset({"tool_use", "tool_calls"})
 # Anything else, known (`max_tokens`, `refusal`) or not, may have cut a call.
-NORMAL_STOPS = frozenset({"end_turn", "stop_sequence", "tool_use", "pause_turn", "stop", "tool_calls"})
+NORMAL_STOPS = CALL_STOPS | {"end_turn", "stop_sequence", "pause_turn", "stop"}
 
 
 @dataclass(eq=False, slots=True)
 class ContentBlock(Block):
+    """A block of `content`."""
+
     # The `input` that a call's block opened with. Deltas replace it, so it counts only if none come.
-    spelled_out: bool = False  # it came with the reply's stop reason
     opening_input: str = ""
 
 
@@ -29,20 +35,19 @@ def _opening(content: JSON) -> JSON:
     return {"type": START, "index": None, "content_block": content}
 
 
-class MessagesReader(Reader):
-    def __init__(self) -> None:
-        super().__init__()
-        self.usage: JSON = {}  # from a `message_delta`; the count of output in `message_start` is a stub
+class MessagesReader(BlockReader):
+    """Follows the app's blocks by their index."""
+
+    def __init__(self, streamed: bool) -> None:
+        super().__init__(streamed)
         self._blocks: dict[int | None, ContentBlock] = {}
         self._unclosed_calls: dict[ContentBlock, Call] = {}
-        self._token_key: bytes | None = None
+        self._incomplete_calls: list[Call] = []
+        self._has_other_tool = False  # such as `server_tool_use`, which `stop_reason` may be about
         self._finished = False
 
     def recognises(self, kind: str) -> bool:
         return kind in _KINDS
-
-    def token_key(self, kind: str) -> bytes | None:
-        return self._token_key if kind == DELTA else None
 
     def read_event(self, kind: str, data: JSON) -> None:
         if kind == DELTA:
@@ -55,13 +60,17 @@ class MessagesReader(Reader):
             self._start_message(data)
         elif kind == "message_delta":
             self._read_message_delta(data)
-        elif kind in ("message_stop", "error"):
+        elif kind == "message_stop":
             self._close_calls()
-            self.add_echo(kind, data, part=Failure() if kind == "error" else Terminator())
+            self.add_after_guard(kind, data, event=StreamEnd())
+        elif kind == "error":
+            self._close_calls()
+            self.add_error(kind, data)
         elif kind == "ping":
             self.add(kind, data)
         else:
-            self.add_echo(kind, data, self._blocks.get(as_index(data["index"])) if "index" in data else None)
+            block = self._blocks.get(as_index(data["index"])) if "index" in data else None
+            self.add_after_guard(kind, data, block)
 
     def read_document(self, document: JSON) -> bool:
         is_message = document.get("type") == "message" or "stop_reason" in document
@@ -69,50 +78,56 @@ class MessagesReader(Reader):
             return False
         self._start_message({"message": document})
         self._read_message_delta({"delta": {"stop_reason": document.get("stop_reason")}})
-        self.add_echo("message_stop", {}, part=Terminator())
+        self.add_after_guard("message_stop", {}, event=StreamEnd())
         return True
 
     def _start_message(self, data: JSON) -> None:
-        self.envelope = message = as_object(data.get("message"))
+        message = as_object(data.get("message"))
         self.add("message_start", data)
         contents = as_objects(message.get("content"))
         reason = as_text(message.get("stop_reason"))
+        fallbacks = [index for index, content in enumerate(contents) if content.get("type") == "fallback"]
         for index, content in enumerate(contents):
             cut = index == len(contents) - 1 and bool(reason) and reason not in NORMAL_STOPS
-            self._blocks[index] = self._spell_out(content, cut)
+            self._blocks[index] = self._spell_out(content, cut, void=index < max(fallbacks[-1:], default=0))
 
-    def _spell_out(self, content: JSON, cut: bool) -> ContentBlock:
-        """Read a block that came whole."""
-        thought = as_text(content.get("thinking")) if content.get("type") == "thinking" else ""
-        block = self._start(_opening({**content, "thinking": ""} if thought else content))
-        if thought:
-            delta = {"type": "thinking_delta", "thinking": thought}
-            self.add_echo(DELTA, {"delta": delta}, block, Thought(0, thought))
-            self.add_echo(STOP, {}, block)  # keeps this thought apart from the next
-            return block
-        if block.call:
-            block.spelled_out = True
-            # A server closes the JSON of a call that it cut. Without its last brace, the guard sees the cut.
-            arguments = as_arguments(content.get("input"))
-            block.opening_input = (
-                arguments[:-1] if cut and isinstance(content.get("input"), dict) else arguments
-            )
-        self._stop({}, block)
+    def _spell_out(self, content: JSON, cut: bool, void: bool) -> ContentBlock:
+        """Read a block that came whole. `void`: a fallback follows it."""
+        reasoning = as_text(content.get("thinking")) if content.get("type") == "thinking" else ""
+        block = self._start(_opening({**content, "thinking": ""} if reasoning else content))
+        if reasoning:
+            delta = {"type": "thinking_delta", "thinking": reasoning}
+            self.add_after_guard(DELTA, {"delta": delta}, block, ReasoningDelta(0, reasoning))
+            self.add_after_guard(STOP, {}, block)  # keeps this reasoning apart from the next block's
+        elif call := self._unclosed_calls.pop(block, None):
+            # A server closes the JSON of a call that it cut, so only the stop reason shows that.
+            arguments = ArgumentsDelta(call, as_arguments(content.get("input")))
+            cut = cut and isinstance(content.get("input"), dict)
+            self.events += [Withdrawal(0, call)] if void else [arguments, ArgumentsEnd(call, cut)]
+        else:
+            self._stop({}, block)
         return block
 
     def _start(self, data: JSON) -> ContentBlock:
-        self.keep()
+        self.count_record()
         content = as_object(data.get("content_block"))
-        block = ContentBlock(data, is_text=content.get("type") == "text")
-        if content.get("type") == "tool_use":
+        kind = as_text(content.get("type"))
+        block = ContentBlock(data, is_text=kind == "text")
+        if kind == "tool_use":
             block.opening_input = as_arguments(content.get("input") or None)
-            self._open_call(block, Call(0, as_text(content.get("name")), as_text(content.get("id")) or None))
+            call = Call(0, as_text(content.get("name")), as_text(content.get("id")) or None)
+            call.namespace = as_text(content.get("toolset_name")) or None
+            self._open_call(block, call)
         elif block.is_text:
-            self.add(START, data, Role.OPENING, block)
+            self.add(START, data, OPENING, block)
             if text := as_text(content.get("text")):
                 self.add_text(DELTA, {"delta": {"type": "text_delta", "text": text}}, block, text)
         else:
-            self.add_echo(START, data, block)
+            if kind == "fallback":
+                self._unclosed_calls.clear()
+                self.events.append(Withdrawal(0))
+            self._has_other_tool |= kind.endswith("tool_use")
+            self.add_after_guard(START, data, block, Activity(begins=True))
         return block
 
     def _open_call(self, block: ContentBlock, call: Call) -> None:
@@ -120,56 +135,61 @@ class MessagesReader(Reader):
         self.add_call(block, call)
 
     def _read_delta(self, data: JSON) -> None:
-        delta = as_object(data.get("delta"))
-        kind, index = as_text(delta.get("type")), as_index(data.get("index"))
-        block = self._blocks.get(index)
-        self._token_key = _TOKEN_KEYS.get(kind)
+        delta, index = data.get("delta"), data.get("index")
+        if type(delta) is not dict or type(index) is not int:
+            delta, index = as_object(delta), as_index(index)
+        kind, block = delta.get("type"), self._blocks.get(index)
         if kind == "text_delta":
             if block is None or not block.is_text:
-                self.keep()
+                self.count_record()
                 block = self._blocks[index] = ContentBlock(
                     _opening({"type": "text", "text": ""}), is_text=True
                 )
-            self.add_text(DELTA, data, block, as_text(delta.get("text")))
+            self.add_text(DELTA, data, block, delta.get("text"))
         elif kind == "input_json_delta" and (block is None or block.is_text or block.call):
             if block is None or block.call is None:
                 block = self._blocks[index] = ContentBlock(_opening({"type": "tool_use"}))
                 self._open_call(block, Call(0))
             if block.call and (arguments := as_arguments(delta.get("partial_json"))):
                 block.opening_input = ""
-                self.parts.append(Fragment(block.call, arguments))
-        elif kind == "thinking_delta" and (thought := as_text(delta.get("thinking"))):
-            self.add_echo(DELTA, data, block, Thought(0, thought))
+                self.events.append(ArgumentsDelta(block.call, arguments))
+        elif kind == "thinking_delta" and (reasoning := as_text(delta.get("thinking"))):
+            self.add_after_guard(DELTA, data, block, ReasoningDelta(0, reasoning))
         elif kind in ("signature_delta", "citations_delta") and not (block and block.call):
             self.add(DELTA, data, block=block)
         else:
-            self._token_key = None
-            self.add_echo(DELTA, data, block)
+            self.add_after_guard(DELTA, data, block)
 
     def _stop(self, data: JSON, block: ContentBlock | None) -> None:
         if block and block.call:
-            self._close_call(block)
+            self._close_call(block, cut=bool(data.get("incomplete")))
+            self.add(STOP, data, block=block)
         else:
-            self.add(STOP, data, Role.CLOSING if block and block.is_text else Role.PLAIN, block)
+            self.add(STOP, data, CLOSING if block and block.is_text else IN_ORDER, block)
 
-    def _close_call(self, block: ContentBlock) -> None:
+    def _close_call(self, block: ContentBlock, cut: bool = False) -> None:
         if call := self._unclosed_calls.pop(block, None):
             if block.opening_input:
-                call.doubtful = not block.spelled_out
-                self.parts.append(Fragment(call, block.opening_input))
+                call.needs_normal_stop = (
+                    True  # it came as an object, which a server would close if it was cut
+                )
+                self.events.append(ArgumentsDelta(call, block.opening_input))
                 block.opening_input = ""
-            self.parts.append(CallClosed(call))
+            self.events.append(ArgumentsEnd(call, cut))
+            self._incomplete_calls += [call] if cut else []
 
     def _close_calls(self) -> None:
         for block in list(self._unclosed_calls):
             self._close_call(block)
 
     def _read_message_delta(self, data: JSON) -> None:
-        self.usage = as_object(data.get("usage")) or self.usage
         reason = as_text(as_object(data.get("delta")).get("stop_reason"))
-        if reason and not self._finished:
-            self._finished = True
-            self._close_calls()
-            self.add_echo("message_delta", data, part=Finish(0, cut=reason not in NORMAL_STOPS))
-        else:
+        if not reason or self._finished:
             self.add("message_delta", data)
+            return
+        self._finished = True
+        self._close_calls()
+        if reason in NORMAL_STOPS or reason == "refusal":  # so it was not a limit that cut them
+            self.events += (Withdrawal(0, call) for call in self._incomplete_calls)
+        claims_calls = reason in CALL_STOPS and not self._has_other_tool
+        self.add_after_guard("message_delta", data, event=Finish(0, reason not in NORMAL_STOPS, claims_calls))

@@ -1,52 +1,62 @@
 """OpenAI Responses."""
 
-from collections.abc import Iterator
+import re
+from typing import Any
 
-from guardmw.dialects.blocks.codecs import BlockDocument, BlockStream
-from guardmw.dialects.body import Body
-from guardmw.dialects.codec import Codec, Dialect
-from guardmw.dialects.prompts import message_texts, tool_texts
-from guardmw.dialects.responses.items import BUILT_IN_TOOLS
+from guardmw.dialects.base import Dialect, Reader, Writer, bypass_by_tool_choice
+from guardmw.dialects.blocks.writer import block_writer
+from guardmw.dialects.body import RequestBody
+from guardmw.dialects.jsonio import MAX_ITEMS
+from guardmw.dialects.responses.builder import ResponsesBuilder
+from guardmw.dialects.responses.items import TOOL_ITEMS, read_item_tools
 from guardmw.dialects.responses.reader import ResponsesReader
-from guardmw.dialects.responses.writer import ResponsesWriter
-from guardmw.dialects.tools import read_tools
-from guardmw.parts import Request, Tool
+from guardmw.dialects.tools import ToolReader, read_allowed_tools
+from guardmw.request import Request
 
 _PROMPT_SOURCES = ("input", "prompt", "previous_response_id", "conversation")
+_TOOL_ITEM_NAMES = [f'"{kind}"'.encode() for kind in TOOL_ITEMS]
 
 
 class Responses(Dialect):
-    name = "responses"
-    members = ("model", "stream", "instructions", "tools", "tool_choice", "background", *_PROMPT_SOURCES)
+    """`POST /v1/responses`."""
 
-    def read_request(self, body: Body) -> Request | None:
+    name = "responses"
+    prompt_members = ("instructions", "input")
+    tool_members = ("tools",)
+    members = (
+        *("model", "stream", "background", "instructions", "tool_choice", "parallel_tool_calls"),
+        *_PROMPT_SOURCES,
+        *tool_members,
+    )
+    document_member = b'"output"'
+    signature = re.compile(rb'"type": ?"response\.(?:created|in_progress|queued)"|"object": ?"response"')
+
+    def read_request(self, body: RequestBody, max_tools: float) -> Request | None:
         if not any(map(body.has, _PROMPT_SOURCES)) and not (body.has("model") and body.has("instructions")):
             return None
-        tools = read_tools(body)
-        types = (tool.text("type") for tool in body.children("tools", ("type",)))
-        built_in = {BUILT_IN_TOOLS[kind]: Tool() for kind in types if kind in BUILT_IN_TOOLS}
-        return Request(
+        request = Request(
             model=body.text("model"),
             stream=bool(body.option("stream")),
-            tools=built_in | tools,
-            expects_calls=bool(tools) and body.option("tool_choice") != "none",
             wants_usage=True,
+            allowed_tools=read_allowed_tools(body),
+            parallel_calls=body.option("parallel_tool_calls") is not False,
+            resumable=bool(body.option("background")),
         )
+        tools = ToolReader(request, max_tools)
+        tools.read_list(body, "tools")
+        if body.mentions(*_TOOL_ITEM_NAMES):
+            for item in body.children("input", ("type", "tools"), MAX_ITEMS):
+                read_item_tools(item, tools)
+        request.expects_calls = tools.found_named and body.option("tool_choice") != "none"
+        return request
 
-    def prompt_texts(self, body: Body) -> Iterator[str]:
-        yield from message_texts(body.values("instructions"))
-        yield from message_texts(body.values("input"))
-        yield from tool_texts(body.values("tools"))
+    def reader(self, request: Request, streamed: bool) -> Reader:
+        return ResponsesReader(request, streamed)
 
-    def stream_codec(self, request: Request) -> Codec:
-        return BlockStream(ResponsesWriter(request, ResponsesReader()))
+    def writer(self, request: Request, streamed: bool, parsed: bool) -> Writer:
+        return block_writer(ResponsesBuilder(request), streamed, parsed)
 
-    def document_codec(self, request: Request) -> Codec:
-        return BlockDocument(ResponsesWriter(request, ResponsesReader()), self)
-
-    def bypass_vllm_parser(self, body: Body) -> bytes | None:
+    def bypass_vllm_parser(self, body: RequestBody) -> dict[str, Any]:
         if body.option("background") and not body.option("stream"):  # its reply is fetched past the guard
-            return None
-        if body.has("tool_choice") and body.option("tool_choice") != "auto":
-            return None
-        return body.replace(tool_choice="none", skip_special_tokens=False)
+            return {}
+        return bypass_by_tool_choice(body)

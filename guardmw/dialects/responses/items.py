@@ -1,42 +1,54 @@
 """The app's output items: their kinds, and telling which one an event is about."""
 
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from zlib import crc32
 
-from guardmw.dialects.blocks.reader import JSON, Block, as_index
-from guardmw.dialects.jsonio import as_text
+from guardmw.dialects.blocks.reader import Block
+from guardmw.dialects.body import RequestBody
+from guardmw.dialects.jsonio import JSON, as_index, as_text
+from guardmw.dialects.tools import BUILT_IN_TOOLS, ToolReader
 
 ITEM_ADDED, ITEM_DONE = "response.output_item.added", "response.output_item.done"
 PART_ADDED, PART_DONE = "response.content_part.added", "response.content_part.done"
 TEXT_DELTA, TEXT_DONE = "response.output_text.delta", "response.output_text.done"
+SNAPSHOTS = frozenset({"response.created", "response.queued", "response.in_progress"})
+TERMINALS = frozenset({"response.completed", "response.incomplete", "response.failed"})
 
-# For each type of call that has arguments: the stem of its events, and the member that holds them.
-CARRIERS = {
+# For each type of call that has arguments: the stem of its events' types, and the member that holds them.
+# Any other call is for a built-in tool, and the whole item is its input.
+CALL_TYPES = {
     "function_call": ("response.function_call_arguments", "arguments"),
     "custom_tool_call": ("response.custom_tool_call_input", "input"),
 }
 
 # The same for each type of content, with the list of its item that it goes in.
-CONTENTS = {
+CONTENT_TYPES = {
     "output_text": ("response.output_text", "text", "content"),
     "refusal": ("response.refusal", "refusal", "content"),
     "reasoning_text": ("response.reasoning_text", "text", "content"),
     "summary_text": ("response.reasoning_summary_text", "text", "summary"),
 }
+REASONING_DELTAS = {f"{CONTENT_TYPES[kind][0]}.delta": kind for kind in ("reasoning_text", "summary_text")}
 
-# Tools without a name that the client runs, by type, and the name that limits and policy know them by.
-BUILT_IN_TOOLS = {
-    "computer_use_preview": "computer",
-    **{name: name for name in ("computer", "shell", "local_shell", "apply_patch", "tool_search")},
-}
+TOOL_ITEMS = ("additional_tools", "tool_search_output", "configuration_update")
+
+
+def read_item_tools(item: RequestBody, tools: ToolReader) -> None:
+    """Read the tools that an item declares. An update has them in `add` or `replace`."""
+    if item.text("type") in TOOL_ITEMS:
+        tools.read_list(item, "tools")
+        if update := item.child("tools", ("add", "replace")):
+            tools.read_list(update, "add")
+            tools.read_list(update, "replace")
 
 
 def is_call(item: JSON) -> bool:
-    """Whether the client is meant to run `item`."""
+    """Whether the client is meant to run `item`, or to let the server run it."""
     kind = as_text(item.get("type"))
-    if kind in CARRIERS or not kind.endswith("_call"):
-        return kind in CARRIERS
+    if kind in CALL_TYPES or not kind.endswith("_call"):
+        return kind in CALL_TYPES or kind == "mcp_approval_request"
     if item.get("execution") or kind == "tool_search_call":
         return item.get("execution") == "client"
     environment = item.get("environment")
@@ -44,99 +56,99 @@ def is_call(item: JSON) -> bool:
     return kind.removesuffix("_call") in BUILT_IN_TOOLS and not hosted
 
 
-def _checksum(text: str, start: int = 0) -> int:
-    return crc32(text.encode("utf-8", "surrogatepass"), start)
-
-
 @dataclass(eq=False, slots=True)
-class Source(Block):
+class AppItem(Block):
     """An output item, or with a `parent` one content part of a message."""
 
     body: JSON = field(default_factory=dict)  # the item or part, as it opened
+    type: str = ""
     final: JSON | None = None  # as it closed
-    parent: "Source | None" = None
-    children: dict[int, "Source"] = field(default_factory=dict)
+    parent: "AppItem | None" = None
+    children: dict[int, "AppItem"] = field(default_factory=dict)
     closed: bool = False
-    streamed: int = 0  # characters of its text or arguments
+    latest: dict[str, JSON] = field(default_factory=dict)  # of a call: the app's last event of each type
+    streamed: int = 0  # characters of its text or arguments that came in deltas
+    measured: int = 0  # characters of a built-in call that the guard has been given
     _checksum: int = 0
 
-    @property
-    def type(self) -> str:
-        return as_text(self.body.get("type"))
+    def __post_init__(self) -> None:
+        self.type = as_text(self.body.get("type"))
 
     def count(self, text: str) -> str:
         self.streamed += len(text)
-        self._checksum = _checksum(text, self._checksum)
+        self._checksum = crc32(text.encode("utf-8", "surrogatepass"), self._checksum)
         return text
 
     def news_in(self, whole: str) -> str:
-        """What a closing event adds to the deltas. Nothing, if it tells another story than they did."""
-        if len(whole) <= self.streamed or _checksum(whole[: self.streamed]) != self._checksum:
+        """What the whole text in a closing event adds to the deltas. Nothing, if it contradicts them."""
+        if len(whole) <= self.streamed:
             return ""
-        return self.count(whole[self.streamed :])
+        told = whole[: self.streamed].encode("utf-8", "surrogatepass")
+        return self.count(whole[self.streamed :]) if crc32(told) == self._checksum else ""
 
 
 class Items:
-    """Servers leave out indexes, change ids between events, and give all their items the same id."""
+    """The app's items. Servers leave out indexes, change ids between events, and give all the same id."""
 
     def __init__(self) -> None:
-        self._all: list[Source] = []
-        self._by_id: dict[str, Source] = {}
-        self._by_index: dict[int | None, Source] = {}
+        self._all: list[AppItem] = []
+        self._by_id: dict[str, AppItem] = {}
+        self._by_index: dict[int | None, AppItem] = {}
 
-    def __iter__(self) -> Iterator[Source]:
+    def __iter__(self) -> Iterator[AppItem]:
         return iter(self._all)
 
-    def add(self, source: Source, index: int | None) -> None:
-        self._all.append(source)
-        self._by_index[index] = source
+    def add(self, item: AppItem, index: int | None) -> None:
+        self._all.append(item)
+        self._by_index[index] = item
         for key in ("call_id", "id"):
-            if name := as_text(source.body.get(key)):
-                self._by_id[name] = source
+            if name := as_text(item.body.get(key)):
+                self._by_id[name] = item
 
-    def find(self, data: JSON, kind: str | None = None) -> Source | None:
+    def find(self, data: JSON, kind: str | None = None) -> AppItem | None:
         """The item that an event is about, if it is of type `kind`."""
-        index, name = as_index(data.get("output_index")), as_text(data.get("item_id"))
-        found = self._by_index.get(index)
-        if not (found and index is not None and found.body.get("id") == name):
-            found = self._by_id.get(name) or found
-        if found is None and index is None and not name and self._all:
-            found = self._all[-1]
-        return found if found and kind in (None, found.type) else None
+        index, name = data.get("output_index"), data.get("item_id")
+        found = self._by_index.get(index) if isinstance(index, int) else None
+        if found is None or found.body.get("id") != name:
+            index, name = as_index(index), as_text(name)
+            found = self._by_id.get(name) or self._by_index.get(index)
+            if found is None and index is None and not name and self._all:
+                found = self._all[-1]
+        return found if found and (found.type == kind or kind is None) else None
 
-    def find_closing(self, item: JSON, index: int | None) -> Source | None:
+    def find_closing(self, body: JSON, index: int | None) -> AppItem | None:
         """The item that an `output_item.done` closes, or closes again."""
         placed = self._by_index.get(index)
-        return self._named(item) or (
-            placed if placed and not placed.closed and _alike(placed, item) else None
+        return self._named(body) or (
+            placed if placed and not placed.closed and _alike(placed, body) else None
         )
 
-    def pair(self, items: list[JSON]) -> list[Source | None]:
+    def pair(self, bodies: list[JSON]) -> list[AppItem | None]:
         """The item behind each of a response's. vLLM gives them new ids there, so order counts too."""
         unpaired = dict.fromkeys(self._all)
-        pairs: list[Source | None] = []
-        for item in items:
-            named = self._named(item)
+        pairs: list[AppItem | None] = []
+        for body in bodies:
+            named = self._named(body)
             pairs.append(named if named in unpaired else None)
             if named:
                 unpaired.pop(named, None)
-        by_type: dict[str, list[Source]] = {}
-        for source in unpaired:
-            by_type.setdefault(source.type, []).append(source)
-        for position, item in enumerate(items):
-            candidates = by_type.get(as_text(item.get("type")), [])
-            if pairs[position] is None and candidates and _alike(candidates[0], item):
-                pairs[position] = candidates.pop(0)
+        by_type: dict[str, deque[AppItem]] = {}
+        for item in unpaired:
+            by_type.setdefault(item.type, deque()).append(item)
+        for position, body in enumerate(bodies):
+            candidates = by_type.get(as_text(body.get("type")))
+            if pairs[position] is None and candidates and _alike(candidates[0], body):
+                pairs[position] = candidates.popleft()
         return pairs
 
-    def _named(self, item: JSON) -> Source | None:
-        call_id = item.get("call_id")
+    def _named(self, body: JSON) -> AppItem | None:
+        call_id = body.get("call_id")
         for key in ("call_id", "id"):
-            source = self._by_id.get(as_text(item.get(key)))
-            if source and _alike(source, item) and source.body.get("call_id") in (call_id, None, ""):
-                return source
+            item = self._by_id.get(as_text(body.get(key)))
+            if item and _alike(item, body) and item.body.get("call_id") in (call_id, None, ""):
+                return item
         return None
 
 
-def _alike(source: Source, item: JSON) -> bool:
-    return source.type == item.get("type") and bool(source.call) == is_call(item)
+def _alike(item: AppItem, body: JSON) -> bool:
+    return item.type == body.get("type") and bool(item.call) == is_call(body)

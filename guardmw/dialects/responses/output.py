@@ -1,235 +1,265 @@
-"""Writes the output items of a Responses reply."""
+"""Builds the output items of a Responses reply."""
 
-from guardmw.buffer import TextBuffer, utf8_size
-from guardmw.dialects.blocks.reader import JSON, Event, Reader, as_index
-from guardmw.dialects.blocks.writer import Writer
-from guardmw.dialects.codec import new_id
-from guardmw.dialects.jsonio import as_object, as_objects, as_text
+from guardmw.buffer import TextBuffer
+from guardmw.dialects.base import new_id
+from guardmw.dialects.blocks.builder import Builder
+from guardmw.dialects.blocks.reader import Part
+from guardmw.dialects.jsonio import JSON, as_index, as_object, as_text
 from guardmw.dialects.responses.items import (
-    CARRIERS,
-    CONTENTS,
+    CALL_TYPES,
+    CONTENT_TYPES,
     ITEM_ADDED,
     ITEM_DONE,
     PART_ADDED,
     PART_DONE,
+    REASONING_DELTAS,
     TEXT_DELTA,
-    Source,
+    AppItem,
 )
-from guardmw.dialects.responses.reader import THOUGHT_DELTAS
-from guardmw.dialects.responses.shown import ShownItem, ShownPart
-from guardmw.parts import RECORD_BYTES, Call, Output, Release, Request, Thought
+from guardmw.dialects.responses.shown import ShownContent, ShownItem
+from guardmw.events import RECORD_BYTES, Call, CallDelta, Event, ReasoningDelta
+from guardmw.request import Request
 
 
-def _own_part(item: JSON, part: JSON) -> Source:
-    parent = Source({}, is_text=True, body={**item, "status": "in_progress", "content": []})
-    return Source({}, is_text=True, body=part, parent=parent)
+def _own_content(item: JSON, content: JSON) -> AppItem:
+    """Stands in for the app's content, where text or reasoning has none to go in."""
+    parent = AppItem({}, is_text=True, body={**item, "status": "in_progress", "content": []})
+    return AppItem({}, is_text=True, body=content, parent=parent)
 
 
-class ItemWriter(Writer):
-    def __init__(self, request: Request, reader: Reader) -> None:
-        super().__init__(request, reader)
+class ItemBuilder(Builder):
+    """Numbers the client's items without gaps, and keeps their text for the events that repeat it."""
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
         self.items: list[ShownItem] = []
-        self._shown: dict[Source | Call, ShownItem] = {}  # the latest item that the client saw for each
+        self._shown: dict[AppItem | Call, ShownItem] = {}  # the latest item that the client saw for each
         self._own: ShownItem | None = None  # prose that we opened, and close when anything else opens
         self._message: ShownItem | None = None  # the latest
-        self._text = _own_part(
+        self._text = _own_content(
             {"type": "message", "role": "assistant"}, {"type": "output_text", "annotations": []}
         )
-        self._reasoning = _own_part(
+        self._reasoning = _own_content(
             {"type": "reasoning", "summary": []}, {"type": "reasoning_text", "text": ""}
         )
 
-    def forward_to_item(self, event: Event, output: Output | None) -> None:
-        source: Source = event.block
-        if source.parent:
-            self._forward_to_part(event, source, source.parent)
+    def keep_delta(self, part: Part) -> bool:
+        """Keep the text of a delta to open content or reasoning. False if `part` is anything else."""
+        app_item, event = part.block, part.event
+        if part.kind == TEXT_DELTA and event:
+            item = self._shown.get(app_item.parent)
+            content = item and item.contents.get(app_item)
+            if content and content.open:
+                self._keep(content, part.data["delta"])
+                return True
+        elif isinstance(event, ReasoningDelta) and (item := self._shown.get(app_item)):
+            self._keep_reasoning(item, part, event.text)
+            return True
+        return False
+
+    def forward_to_item(self, part: Part, event: Event | None) -> None:
+        app_item: AppItem = part.block
+        if app_item.parent:
+            self._forward_to_content(part, app_item, app_item.parent)
             return
-        item = self._shown.get(source.call or source)
-        if source.call and item is None:
-            source.waiting.append(event)
-        elif event.kind == ITEM_ADDED:
-            self._open_item(source, event)
-        elif event.kind == ITEM_DONE:
+        item = self._shown.get(app_item.call or app_item)
+        if app_item.call and item is None:
+            app_item.held_parts.append(part)
+        elif part.kind == ITEM_ADDED:
+            self._open_item(app_item, part)
+        elif part.kind == ITEM_DONE:
             if item and item.open:
-                self.close_item(item, event=event)
-        elif event.kind:
-            item = item or self._open_item(source)
-            changes = {
-                key: value for key, value in item.address.items() if key in (*event.data, "output_index")
-            }
-            if isinstance(output, Thought):
-                self._keep_thought(item, event, output.text)
-                changes["delta"] = output.text
-            elif item.source.type == "reasoning" and item.open:
-                self._follow_reasoning(item, event)
-            self.pass_on(event, changes)
+                self.close_item(item, part=part)
+        elif part.kind:
+            item = item or self._open_item(app_item)
+            changes: JSON = item.address if "item_id" in part.data else {"output_index": item.index}
+            if isinstance(event, ReasoningDelta):
+                self._keep_reasoning(item, part, event.text)
+                changes["delta"] = event.text
+            elif isinstance(run := part.data.get("delta"), TextBuffer):
+                changes["delta"] = run.read()
+            elif item.app_item.type == "reasoning" and item.open:
+                self._follow_reasoning(item, part)
+            self.pass_on(part, changes)
 
-    def _forward_to_part(self, event: Event, source: Source, parent: Source) -> None:
-        kind = event.kind
+    def _forward_to_content(self, part: Part, app_item: AppItem, parent: AppItem) -> None:
+        kind = part.kind
         if kind == PART_ADDED:
-            self._open_part(source, parent, event)
+            self._open_content(app_item, parent, part)
         elif not kind.endswith(".done"):
-            part = self._part_for(source)
+            content = self._content_for(app_item)
             if kind.endswith(".delta"):
-                self._keep(part, as_text(event.data.get("delta")))
+                self._keep(content, as_text(part.data.get("delta")))
             else:
-                annotations = [*as_objects(part.body.get("annotations")), event.data.get("annotation")]
-                part.body = {**part.body, "annotations": annotations}
-            self.pass_on(event, part.address)
-        elif (item := self._shown.get(parent)) and (shown := item.parts.get(source)) and shown.open:
+                content.annotations.append(part.data.get("annotation"))
+            self.pass_on(part, dict(content.address))
+        elif (item := self._shown.get(parent)) and (shown := item.contents.get(app_item)) and shown.open:
             if kind == PART_DONE:
-                self._close_part(shown, event)
+                self._close_content(shown, part)
             else:
-                self._close_text(shown, event)
+                self._close_text(shown, part)
 
-    def _keep(self, part: ShownPart, text: str) -> None:
-        part.text.write(text)
-        self.held += utf8_size(text)
+    def _keep(self, content: ShownContent, text: str) -> None:
+        self.held_bytes += content.text.write(text)
 
-    def _keep_thought(self, item: ShownItem, event: Event, text: str) -> None:
-        """The app's reasoning is kept only to tell it again in an ending of ours."""
-        if item.source.type == "reasoning" and item.open:
-            kind = THOUGHT_DELTAS[event.kind]
-            key = kind, as_index(event.data.get(f"{CONTENTS[kind][2]}_index"))
-            if key not in item.parts:
-                self.held += RECORD_BYTES
-                item.parts[key] = ShownPart({"type": kind}, {}, open=False)
-            self._keep(item.parts[key], text)
+    def _keep_reasoning(self, item: ShownItem, part: Part, text: str) -> None:
+        """The app's reasoning is kept only to repeat it in an ending of ours."""
+        if item.app_item.type == "reasoning" and item.open:
+            kind = REASONING_DELTAS[part.kind]
+            key = kind, as_index(part.data.get(f"{CONTENT_TYPES[kind][2]}_index"))
+            if key not in item.contents:
+                self.held_bytes += RECORD_BYTES
+                item.contents[key] = ShownContent({"type": kind}, {}, open=False)
+            self._keep(item.contents[key], text)
 
-    def _follow_reasoning(self, item: ShownItem, event: Event) -> None:
-        """Note which of its parts are open, for an ending of ours to close."""
-        index = as_index(event.data.get("content_index"))
+    def _follow_reasoning(self, item: ShownItem, part: Part) -> None:
+        """Note which of its content is open, for an ending of ours to close."""
+        index = as_index(part.data.get("content_index"))
         key = "reasoning_text", index
-        if event.kind == PART_ADDED:
-            self.held += RECORD_BYTES
+        if part.kind == PART_ADDED:
+            self.held_bytes += RECORD_BYTES
             address = {**item.address, "content_index": index}
-            item.parts[key] = ShownPart({"type": "reasoning_text", "text": ""}, address)
-        elif part := item.parts.get(key):
-            part.text_done |= event.kind == "response.reasoning_text.done"
-            part.open &= event.kind != PART_DONE
+            item.contents[key] = ShownContent({"type": "reasoning_text", "text": ""}, address)
+        elif content := item.contents.get(key):
+            content.text_done |= part.kind == "response.reasoning_text.done"
+            content.open &= part.kind != PART_DONE
 
-    def write_text(self, text: str, like: Event | None) -> None:
-        part = self._part_for(like.block if like else self._text)
-        self._keep(part, text)
-        changes = {**part.address, "delta": text, "logprobs": []}
-        self.pass_on(Event(TEXT_DELTA, like.data if like else {}), changes)
+    def write_text(self, text: str, like: Part | None) -> None:
+        content = self._content_for(like.block if like else self._text)
+        self._keep(content, text)
+        changes = {**content.address, "delta": text, "logprobs": []}
+        self.pass_on(Part(TEXT_DELTA, like.data if like else {}), changes)
 
-    def write_thought(self, text: str) -> None:
+    def write_reasoning(self, text: str) -> None:
         self._interrupt_message()
-        part = self._part_for(self._reasoning)
-        self._keep(part, text)
-        self.emit("response.reasoning_text.delta", **part.address, delta=text)
+        content = self._content_for(self._reasoning)
+        self._keep(content, text)
+        self.emit("response.reasoning_text.delta", **content.address, delta=text)
 
-    def write_call(self, release: Release) -> None:
-        call = release.call
-        source: Source = call.origin or Source({}, body={"type": "function_call", "status": "in_progress"})
-        if source.type not in CARRIERS:
-            if release.last:  # it has no arguments to follow, so it goes out whole or not at all
-                self.close_item(self._open_call(call, source, {**source.body, **(source.final or {})}))
+    def write_call(self, delta: CallDelta) -> None:
+        call = delta.call
+        kind = "custom_tool_call" if call.free_text else "function_call"
+        app_item: AppItem = call.origin or AppItem({}, body={"type": kind, "status": "in_progress"})
+        if app_item.type not in CALL_TYPES:
+            if delta.last:  # it has no arguments to follow, so it goes out whole or not at all
+                self._close_call(self._open_call(call, app_item, app_item.body), {})
             return
-        stem, key = CARRIERS[source.type]
-        if release.first:
+        stem, key = CALL_TYPES[app_item.type]
+        checked = {"name": call.name, **({"namespace": call.namespace} if call.namespace else {})}
+        if delta.first:
             if call.origin is None:
                 self._interrupt_message()
-            known = {name: value for name, value in source.body.items() if value is not None}
-            members = {"call_id": call.id or new_id("call_"), "name": call.name, key: ""}
-            self._open_call(call, source, {**(source.final or {}), **known, **members})
+            known = {name: value for name, value in app_item.body.items() if value is not None}
+            members = {"call_id": call.id or new_id("call_"), **checked, key: ""}
+            self._open_call(call, app_item, {**(app_item.final or {}), **known, **members})
         item = self._shown[call]
-        if release.arguments:
-            item.arguments.write(release.arguments)
-            self.held += utf8_size(release.arguments)
-            self.emit(f"{stem}.delta", **item.address, delta=release.arguments)
-        if release.last:
-            item.body = {**item.body, key: item.arguments.read()}
-            item.arguments = TextBuffer()
-            name = {"name": item.body["name"]} if source.type == "function_call" else {}
-            self.emit(f"{stem}.done", **item.address, **name, **{key: item.body[key]})
-            self.close_item(item)
+        if delta.arguments:
+            self.held_bytes += item.arguments.write(delta.arguments)
+            self._pass_on_latest(item, f"{stem}.delta", {"delta": delta.arguments})
+        if delta.last:
+            arguments, item.arguments = item.arguments.read(), TextBuffer()
+            name = {"name": call.name} if app_item.type == "function_call" else {}
+            self._pass_on_latest(item, f"{stem}.done", {**name, key: arguments})
+            self._close_call(item, {"call_id": item.body["call_id"], **checked, key: arguments})
 
-    def _open_call(self, call: Call, source: Source, body: JSON) -> ShownItem:
+    def _pass_on_latest(self, item: ShownItem, kind: str, checked: JSON) -> None:
+        """Write an event about a call with the members of the app's own, if it sent one."""
+        self.pass_on(Part(kind, item.app_item.latest.pop(kind, {})), {**item.address, **checked})
+
+    def _open_call(self, call: Call, app_item: AppItem, body: JSON) -> ShownItem:
         if not body.get("id") and (self.request.stream or call.origin is None):
             body = {**body, "id": new_id("fc_")}
-        if body.get("status"):
+        if body.get("status") and app_item.type in CALL_TYPES:
             body = {**body, "status": "in_progress"}
-        self._shown[call] = item = self._begin(source, Event(ITEM_ADDED, source.opening), body)
-        for event in source.waiting:
-            self.forward_to_item(event, None)
+        self._shown[call] = item = self._begin(app_item, Part(ITEM_ADDED, app_item.opening), body)
+        for part in app_item.held_parts:
+            self.forward_to_item(part, None)
         return item
+
+    def _close_call(self, item: ShownItem, checked: JSON) -> None:
+        """The app's closing item may change any member but those that the guard has `checked`."""
+        app_item, body = item.app_item, item.body
+        status = {"status": "completed"} if body.get("status") else {}
+        known: JSON = {key: body[key] for key in ("id", "name", "server_label") if key in body}
+        item.body, item.open = {**body, **status, **(app_item.final or {}), **known, **checked}, False
+        closing = Part(ITEM_DONE, app_item.latest.pop(ITEM_DONE, {}))
+        self.pass_on(closing, {"output_index": item.index, "item": item.body})
 
     def _interrupt_message(self) -> None:
         if self._message and self._message.open:
             self.close_item(self._message)
 
-    def _open_item(self, source: Source, event: Event | None = None) -> ShownItem:
-        body = source.body
-        if source.is_text:
+    def _open_item(self, app_item: AppItem, part: Part | None = None) -> ShownItem:
+        body = app_item.body
+        if app_item.is_text:
             body = {**body, "content": []}
-            if source in self._shown or not (body.get("id") or (event and not self.request.stream)):
-                body["id"] = new_id("rs_" if source.type == "reasoning" else "msg_")
-        self._shown[source] = item = self._begin(source, event or Event(ITEM_ADDED, source.opening), body)
-        if source.type == "message":
+            if app_item in self._shown or not (body.get("id") or (part and not self.request.stream)):
+                body["id"] = new_id("rs_" if app_item.type == "reasoning" else "msg_")
+        self._shown[app_item] = item = self._begin(app_item, part or Part(ITEM_ADDED, app_item.opening), body)
+        if app_item.type == "message":
             self._message = item
-        if event is None:
+        if part is None:
             self._own = item
         return item
 
-    def _begin(self, source: Source, event: Event, body: JSON) -> ShownItem:
+    def _begin(self, app_item: AppItem, part: Part, body: JSON) -> ShownItem:
         if self._own and self._own.open:
             self.close_item(self._own)
-        item = ShownItem(source, self.next_index(event.data.get("output_index")), body)
+        item = ShownItem(app_item, self.next_index(part.data.get("output_index")), body)
         self.items.append(item)
-        self.held += RECORD_BYTES
-        self.pass_on(event, {"output_index": item.index, "item": body})
+        self.held_bytes += RECORD_BYTES
+        self.pass_on(part, {"output_index": item.index, "item": body})
         return item
 
-    def _part_for(self, source: Source) -> ShownPart:
+    def _content_for(self, app_item: AppItem) -> ShownContent:
         """Text that goes on after a call gets a new item."""
-        assert source.parent
-        item = self._shown.get(source.parent)
-        part = item.parts.get(source) if item else None
-        return part if part and part.open else self._open_part(source, source.parent)
+        assert app_item.parent
+        item = self._shown.get(app_item.parent)
+        content = item.contents.get(app_item) if item else None
+        return content if content and content.open else self._open_content(app_item, app_item.parent)
 
-    def _open_part(self, source: Source, parent: Source, event: Event | None = None) -> ShownPart:
+    def _open_content(self, app_item: AppItem, parent: AppItem, part: Part | None = None) -> ShownContent:
         item = self._shown.get(parent)
-        body = source.body
-        if source.is_text:
-            stale = ("logprobs", "annotations") if item and source in item.parts else ("logprobs",)
+        body = app_item.body
+        if app_item.is_text:
+            stale = ("logprobs", "annotations") if item and app_item in item.contents else ("logprobs",)
             body = {**body, "text": "", **{key: [] for key in stale if body.get(key)}}
-        if item and item.open and source in item.parts:
+        if item and item.open and app_item in item.contents:
             self.close_item(item)
         if not (item and item.open):
             item = self._open_item(parent)
-        item.parts[source] = part = ShownPart(body, {**item.address, "content_index": len(item.parts)})
-        self.pass_on(event or Event(PART_ADDED, source.opening), {**part.address, "part": body})
-        return part
+        content = ShownContent(body, {**item.address, "content_index": len(item.contents)})
+        item.contents[app_item] = content
+        self.pass_on(part or Part(PART_ADDED, app_item.opening), {**content.address, "part": body})
+        return content
 
-    def _close_text(self, part: ShownPart, event: Event | None = None) -> None:
-        if part.text_done or part.type not in CONTENTS:
+    def _close_text(self, content: ShownContent, part: Part | None = None) -> None:
+        if content.text_done or content.type not in CONTENT_TYPES:
             return
-        part.text_done = True
-        stem, key, _ = CONTENTS[part.type]
-        event = event or Event(f"{stem}.done", {})
-        if part.type != "output_text" and not part.text.size:  # a refusal that came whole
-            part.body = {**part.body, key: event.data.get(key) or part.body.get(key) or ""}
-        changes = {**part.address, key: part.render()[key]}
-        if part.type == "output_text" and changes[key] != event.data.get(key):
+        content.text_done = True
+        stem, key, _ = CONTENT_TYPES[content.type]
+        part = part or Part(f"{stem}.done", {})
+        if content.type != "output_text" and not content.text.size:  # a refusal that came whole
+            content.body = {**content.body, key: part.data.get(key) or content.body.get(key) or ""}
+        changes = {**content.address, key: content.render()[key]}
+        if content.type == "output_text" and changes[key] != part.data.get(key):
             changes["logprobs"] = []
-        self.pass_on(event, changes)
+        self.pass_on(part, changes)
 
-    def _close_part(self, part: ShownPart, event: Event | None = None) -> None:
-        if event:
-            part.adopt(as_object(event.data.get("part")))
-        self._close_text(part)
-        part.open = False
-        self.pass_on(event or Event(PART_DONE, {}), {**part.address, "part": part.render()})
+    def _close_content(self, content: ShownContent, part: Part | None = None) -> None:
+        if part:
+            content.adopt(as_object(part.data.get("part")))
+        self._close_text(content)
+        content.open = False
+        self.pass_on(part or Part(PART_DONE, {}), {**content.address, "part": content.render()})
 
-    def close_item(self, item: ShownItem, status: str = "completed", event: Event | None = None) -> None:
-        for part in item.parts.values():
-            if part.open:
-                self._close_part(part)
-        if event:
-            item.adopt(event.data["item"])
+    def close_item(self, item: ShownItem, status: str = "completed", part: Part | None = None) -> None:
+        for content in item.contents.values():
+            if content.open:
+                self._close_content(content)
+        if part:
+            item.adopt(part.data["item"])
         elif item.body.get("status") or status != "completed":
             item.body = {**item.body, "status": status}
         item.open = False
-        self.pass_on(event or Event(ITEM_DONE, {}), {"output_index": item.index, "item": item.render()})
+        self.pass_on(part or Part(ITEM_DONE, {}), {"output_index": item.index, "item": item.render()})

@@ -1,75 +1,88 @@
 """Reads a Responses reply.
 
-The API says everything up to four times: in deltas, in `.done`, in `output_item.done` and in the last event.
-Whatever a later telling adds is read as one more delta, so all of it passes the guard, and only once.
+The API gives each text up to four times: in deltas, in `.done`, in `output_item.done` and in the last event.
+Whatever a later copy adds is read as one more delta, so all of it passes the guard, and only once.
 """
 
-from guardmw.dialects.blocks.reader import JSON, Reader, Role, as_index
-from guardmw.dialects.jsonio import as_arguments, as_object, as_objects, as_text, dumps
+from guardmw.buffer import TextBuffer
+from guardmw.dialects.blocks.reader import CALL, CLOSING, OPENING, BlockReader, Part
+from guardmw.dialects.body import RequestBody
+from guardmw.dialects.jsonio import JSON, as_arguments, as_index, as_object, as_objects, as_text, dumps
 from guardmw.dialects.responses.items import (
-    CARRIERS,
-    CONTENTS,
+    CALL_TYPES,
+    CONTENT_TYPES,
     ITEM_ADDED,
     ITEM_DONE,
     PART_ADDED,
     PART_DONE,
+    REASONING_DELTAS,
+    SNAPSHOTS,
+    TERMINALS,
     TEXT_DELTA,
     TEXT_DONE,
+    TOOL_ITEMS,
+    AppItem,
     Items,
-    Source,
     is_call,
+    read_item_tools,
 )
-from guardmw.parts import Call, CallClosed, Failure, Finish, Fragment, Terminator, Thought
+from guardmw.dialects.tools import ToolReader
+from guardmw.events import Activity, ArgumentsDelta, ArgumentsEnd, Call, Finish, ReasoningDelta, StreamEnd
+from guardmw.request import Request
 
-SNAPSHOTS = frozenset({"response.created", "response.queued", "response.in_progress"})
-TERMINALS = frozenset({"response.completed", "response.incomplete", "response.failed"})
-THOUGHT_DELTAS = {f"{CONTENTS[kind][0]}.delta": kind for kind in ("reasoning_text", "summary_text")}
-
-_CALL_EVENTS = {f"{stem}.{step}": kind for kind, (stem, _) in CARRIERS.items() for step in ("delta", "done")}
-_PART_EVENTS = {
+_CALL_EVENTS = {
+    f"{stem}.{step}": kind for kind, (stem, _) in CALL_TYPES.items() for step in ("delta", "done")
+}
+_CONTENT_EVENTS = {
     **dict.fromkeys((TEXT_DELTA, TEXT_DONE, "response.output_text.annotation.added"), "output_text"),
     **dict.fromkeys(("response.refusal.delta", "response.refusal.done"), "refusal"),
 }
-_DELTAS = {TEXT_DELTA, *THOUGHT_DELTAS, *(f"{stem}.delta" for stem, _ in CARRIERS.values())}
 _PINGS = frozenset({"keepalive", "ping", "response.keep_alive"})
+_MAX_SEPARATE_DELTAS = 256
+_ADDRESS_KEYS = frozenset({"id", "call_id", "status", "item_id", "output_index", "sequence_number"})
 
 
-class ResponsesReader(Reader):
-    noise_keys = (b"sequence_number", b"obfuscation")
-    keeps_tokens = True
+def is_responses_event(kind: str) -> bool:
+    return kind.startswith("response.") or kind == "error"
 
-    def __init__(self) -> None:
-        super().__init__()
+
+class ResponsesReader(BlockReader):
+    """Follows the app's output items and their content parts."""
+
+    def __init__(self, request: Request, streamed: bool) -> None:
+        super().__init__(streamed)
+        self._request = request
         self._items = Items()
+        self._response_keys: set[str] = set()
         self._call_cut = False
 
     def recognises(self, kind: str) -> bool:
-        return kind.startswith("response.") or kind == "error"
-
-    def token_key(self, kind: str) -> bytes | None:
-        return b'"delta"' if kind in _DELTAS else None
+        return is_responses_event(kind)
 
     def read_event(self, kind: str, data: JSON) -> None:
-        if kind in _PART_EVENTS:
+        if kind in _CONTENT_EVENTS:
             self._read_content(kind, data)
         elif kind in _CALL_EVENTS:
             self._read_arguments(kind, data)
+        elif kind in REASONING_DELTAS and (reasoning := as_text(data.get("delta"))):
+            self.add_after_guard(kind, data, self._item_of(data), ReasoningDelta(0, reasoning))
         elif kind == ITEM_ADDED and isinstance(data.get("item"), dict):
             self._open_item(data)
         elif kind == ITEM_DONE and isinstance(data.get("item"), dict):
-            self.keep()
-            source = self._items.find_closing(data["item"], as_index(data.get("output_index")))
-            self._close_item(source or self._spell_out(data["item"], data.get("output_index")), data)
+            self.count_record()
+            item = self._items.find_closing(data["item"], as_index(data.get("output_index")))
+            self._close_item(item or self._spell_out(data["item"], data.get("output_index")), data)
         elif kind in (PART_ADDED, PART_DONE) and (message := self._items.find(data, "message")):
             self._read_part(kind, data, message)
         elif kind in SNAPSHOTS:
-            self._note_envelope(data)
-            self._read_snapshot(kind, data)
+            # The last event repeats these items, and they are read then. A call must not slip out here first.
+            if any(map(is_call, as_objects(self._read_response(data).get("output")))):
+                self.add("", {}, CALL)
+            self.add(kind, data)
         elif kind in TERMINALS:
-            self._note_envelope(data)
-            self._read_terminal(kind, data)
+            self._read_terminal(kind, data, self._read_response(data))
         elif kind == "error":
-            self.add_echo(kind, data, part=Failure())
+            self.add_error(kind, data)
         elif kind in _PINGS or kind in (ITEM_ADDED, ITEM_DONE):  # without an item, these say nothing
             self.add(kind, data)
         else:
@@ -83,146 +96,201 @@ class ResponsesReader(Reader):
         self.read_event(kind, {"response": document})
         return True
 
-    def _note_envelope(self, data: JSON) -> None:
-        if as_object(data.get("response")).keys() - self.envelope.keys():
-            self.keep()
-        identity = {"id": self.envelope["id"]} if self.envelope.get("id") else {}
-        self.envelope = {**self.envelope, **as_object(data.get("response")), **identity, "output": []}
-
-    def _read_snapshot(self, kind: str, data: JSON) -> None:
-        # The last event repeats these items, and they are read then. A call must not slip out here first.
-        if any(map(is_call, as_objects(as_object(data.get("response")).get("output")))):
-            self.add("", {}, Role.CALL)
-        self.add(kind, data)
-
-    def _read_terminal(self, kind: str, data: JSON) -> None:
+    def _read_response(self, data: JSON) -> JSON:
         response = as_object(data.get("response"))
-        items = as_objects(response.get("output"))
-        for item, source in zip(items, self._items.pair(items), strict=True):
-            if source and source.closed:
-                source.final = {**(source.final or {}), **item}
+        if not response.keys() <= self._response_keys:  # the builder keeps the latest value of each
+            self._response_keys.update(response)
+            self.count_record()
+        # The reply echoes the request, and the client must find there what it sent itself.
+        if echoed := {key: value for key, value in self._request.replaced_members.items() if key in response}:
+            response |= echoed
+            self.frame.rewrite()
+        return response
+
+    def _read_terminal(self, kind: str, data: JSON, response: JSON) -> None:
+        completed = kind == "response.completed" and response.get("status") in ("completed", None)
+        bodies = as_objects(response.get("output"))
+        for body, item in zip(bodies, self._items.pair(bodies), strict=True):
+            if item and item.closed:
+                added = (
+                    {**body, "namespace": item.call.namespace}
+                    if item.call and body.get("namespace")
+                    else body
+                )
+                item.final = {**(item.final or {}), **added}
+                self._measure_built_in(item, item.final)
             else:
-                self._close_item(source or self._spell_out(item, None), {"item": item})
+                self._close_item(item or self._spell_out(body, None), {"item": body}, completed)
         if kind == "response.failed":
-            self.add_echo(kind, data, part=Failure())
+            self.add_error(kind, data)
             return
         # Nothing in free text shows that it is whole, so the app has to have said so.
         unclosed = any(item.call and item.call.free_text and not item.closed for item in self._items)
-        completed = kind == "response.completed" and response.get("status") in ("completed", None)
-        self.add_echo(kind, data, part=Finish(0, cut=self._call_cut or unclosed or not completed))
-        self.parts.append(Terminator())
+        self.add_after_guard(kind, data, event=Finish(0, cut=self._call_cut or unclosed or not completed))
+        self.events.append(StreamEnd())
+
+    def _item_of(self, data: JSON) -> AppItem | None:
+        return self._items.find(data) if "item_id" in data or "output_index" in data else None
 
     def _read_other(self, kind: str, data: JSON) -> None:
-        source = self._items.find(data) if "item_id" in data or "output_index" in data else None
-        delta = as_text(data.get("delta"))
-        if source and source.call and source.type not in CARRIERS and kind.endswith(".delta"):
-            self.parts.append(Fragment(source.call, source.count(delta)))
-        elif kind in THOUGHT_DELTAS and delta:
-            self.add_echo(kind, data, source, Thought(0, delta))
-        elif source and source.type == "reasoning" and kind.endswith(".done"):
-            self.add(kind, data, block=source)
+        item = self._item_of(data)
+        is_built_in = item and item.call and item.type not in CALL_TYPES
+        if item and is_built_in and kind.endswith(".delta") and isinstance(data.get("delta"), str):
+            self._read_built_in_delta(kind, data, item)
+        elif item and item.type == "reasoning" and kind.endswith(".done"):
+            self.add(kind, data, block=item)
         else:
-            self.add_echo(kind, data, source)
+            if item:
+                self._measure_built_in(item, {key: value for key, value in data.items() if key != "type"})
+            self.add_after_guard(kind, data, item)
 
-    def _new_item(self, opening: JSON) -> Source:
-        self.keep()
-        item = opening["item"]
-        source = Source(opening, is_text=item.get("type") == "message", body=item)
-        self._items.add(source, as_index(opening.get("output_index")))
-        if is_call(item):
-            kind = source.type
-            name = as_text(item.get("name")) if kind in CARRIERS else kind.removesuffix("_call")
-            call = Call(0, name, as_text(item.get("call_id")) or None, free_text=kind != "function_call")
-            call.namespace = as_text(item.get("namespace")) or None
-            self.add_call(source, call)
-        return source
+    # Items
 
-    def _unannounced(self, data: JSON, item: JSON) -> Source:
+    def _new_item(self, opening: JSON) -> AppItem:
+        self.count_record()
+        body = opening["item"]
+        item = AppItem(opening, is_text=body.get("type") == "message", body=body)
+        self._items.add(item, as_index(opening.get("output_index")))
+        if is_call(body):
+            is_named = item.type in CALL_TYPES or not item.type.endswith("_call")
+            name = as_text(body.get("name")) if is_named else item.type.removesuffix("_call")
+            call = Call(0, name, as_text(body.get("call_id")) or None, free_text=item.type != "function_call")
+            call.namespace = as_text(body.get("namespace") or body.get("server_label")) or None
+            self.add_call(item, call)
+        return item
+
+    def _unannounced(self, data: JSON, body: JSON) -> AppItem:
         """Stands in for an item that an event is about, though none opened it."""
-        item = {"id": data.get("item_id"), "status": "in_progress", **item}
-        return self._new_item({"output_index": data.get("output_index"), "item": item})
+        body = {"id": data.get("item_id"), "status": "in_progress", **body}
+        return self._new_item({"output_index": data.get("output_index"), "item": body})
 
-    def _open_item(self, data: JSON) -> Source:
-        source = self._new_item(data)
-        if source.call:
-            if as_arguments(source.body.get("arguments")).strip() != "{}":  # some servers' placeholder
-                self._take_call(source, source.body)
-        elif source.is_text:
-            self.add(ITEM_ADDED, data, Role.OPENING, source)
-            for index, part in enumerate(as_objects(source.body.get("content"))):
-                self._open_part(source, index, {"part": part})
+    def _open_item(self, data: JSON) -> AppItem:
+        item = self._new_item(data)
+        if item.call:
+            if as_arguments(item.body.get("arguments")).strip() != "{}":  # some servers' placeholder
+                self._read_copy_of_call(item, item.body)
+            self._measure_built_in(item, item.body)
+        elif item.is_text:
+            self.add(ITEM_ADDED, data, OPENING, item)
+            for index, part in enumerate(as_objects(item.body.get("content"))):
+                self._open_part(item, index, {"part": part})
         else:
-            self.add_echo(ITEM_ADDED, data, source)
-        return source
+            self.add_after_guard(ITEM_ADDED, data, item, Activity(begins=True))
+        return item
 
-    def _spell_out(self, item: JSON, index: int | None) -> Source:
+    def _spell_out(self, body: JSON, index: int | None) -> AppItem:
         """Open an item that came whole, and read its reasoning. `_close_item` reads the rest."""
-        opening = {**item, "status": "in_progress"} if item.get("status") else item
-        if item.get("type") in ("message", "reasoning"):
-            opening = {**opening, **{key: [] for key in ("content", "summary") if item.get(key)}}
-        source = self._open_item({"output_index": index, "item": opening})
-        for delta, kind in THOUGHT_DELTAS.items() if source.type == "reasoning" else ():
-            group = CONTENTS[kind][2]
-            for position, part in enumerate(as_objects(item.get(group))):
+        opening = {**body, "status": "in_progress"} if body.get("status") else body
+        if body.get("type") in ("message", "reasoning"):
+            opening = {**opening, **{key: [] for key in ("content", "summary") if body.get(key)}}
+        item = self._open_item({"output_index": index, "item": opening})
+        for delta, kind in REASONING_DELTAS.items() if item.type == "reasoning" else ():
+            group = CONTENT_TYPES[kind][2]
+            for position, part in enumerate(as_objects(body.get(group))):
                 if text := as_text(part.get("text")):
-                    address = {"item_id": item.get("id"), f"{group}_index": position}
-                    self.add_echo(delta, {**address, "delta": text}, source, Thought(0, text))
-                    self.add_echo("", {}, source)  # keeps this thought apart from the next
-        return source
+                    address = {"item_id": body.get("id"), f"{group}_index": position}
+                    self.add_after_guard(delta, {**address, "delta": text}, item, ReasoningDelta(0, text))
+                    self.add_after_guard("", {}, item)  # keeps this reasoning apart from the next part's
+        return item
 
-    def _close_item(self, source: Source, data: JSON) -> None:
-        item = data["item"]
-        if source.call:
-            if source.final is None:
-                self._close_call(source, source.call, item)
-        elif source.is_text:
-            for index, part in enumerate(as_objects(item.get("content")) if not source.closed else ()):
-                child = source.children.get(index) or self._open_part(source, index, {"part": part})
+    def _close_item(self, item: AppItem, data: JSON, completed: bool | None = None) -> None:
+        """`completed` is how the reply ends, if that is known yet."""
+        body = data["item"]
+        if item.call:
+            if item.final is None:
+                item.latest[ITEM_DONE] = data
+                self._close_call(item, item.call, body, completed)
+            else:
+                body = item.final  # the first copy is the one that was checked
+        elif item.is_text:
+            for index, part in enumerate(as_objects(body.get("content")) if not item.closed else ()):
+                child = item.children.get(index) or self._open_part(item, index, {"part": part})
                 if not child.closed:
                     self._close_part(child, {"part": part})
-            self.add(ITEM_DONE, data, Role.CLOSING, source)
-        elif source.type == "reasoning":
-            self.add(ITEM_DONE, data, block=source)
+            self.add(ITEM_DONE, data, CLOSING, item)
+        elif item.type == "reasoning":
+            self.add(ITEM_DONE, data, block=item)
         else:
-            self.add_echo(ITEM_DONE, data, source)
-        source.final, source.closed = item, True
+            if item.type in TOOL_ITEMS:  # such as those that the server's own search has found
+                read_item_tools(RequestBody(dumps(body), ("type", "tools")), ToolReader(self._request))
+            self.add_after_guard(ITEM_DONE, data, item)
+        item.final, item.closed = body, True
 
-    def _close_call(self, source: Source, call: Call, item: JSON) -> None:
-        self._take_call(source, item)
-        if source.type not in CARRIERS:  # the whole item stands for its input, less what the deltas counted
-            work = {key: value for key, value in item.items() if key not in ("id", "call_id", "status")}
-            self.parts.append(Fragment(call, dumps(work).decode()[source.streamed :]))
-        status = item.get("status")
-        call.cut = status == "incomplete" or (call.free_text and status == "in_progress")
-        self._call_cut |= call.cut
-        self.parts.append(CallClosed(call))
-
-    def _take_call(self, source: Source, telling: JSON) -> None:
-        """Take what is new in one more telling of a call. What the guard has seen is never replaced."""
-        call = source.call
-        if call and source.type in CARRIERS:
-            unnamed = not call.name
-            call.name = call.name or as_text(telling.get("name"))
-            call.id = call.id or as_text(telling.get("call_id")) or None
-            news = "" if call.whole else source.news_in(as_arguments(telling.get(CARRIERS[source.type][1])))
-            if news or unnamed:
-                self.parts.append(Fragment(call, news))
+    # Calls
 
     def _read_arguments(self, kind: str, data: JSON) -> None:
         item_type = _CALL_EVENTS[kind]
-        source = self._items.find(data, item_type) or self._unannounced(data, {"type": item_type})
+        item = self._items.find(data, item_type) or self._unannounced(data, {"type": item_type})
+        item.latest[kind] = data
         if kind.endswith(".done"):
-            self._take_call(source, data)
-            source.closed |= item_type == "custom_tool_call"
-        elif source.call and (delta := as_arguments(data.get("delta"))):
-            self.parts.append(Fragment(source.call, source.count(delta)))
+            self.count_record()
+            self._read_copy_of_call(item, data)
+            if item.call and item.call.free_text:
+                item.closed = True
+                self.events.append(ArgumentsEnd(item.call))
+        elif item.call and (delta := as_arguments(data.get("delta"))):
+            is_placeholder = delta == "{}" and not (item.streamed or item.call.free_text)
+            self.events.append(ArgumentsDelta(item.call, delta if is_placeholder else item.count(delta)))
+
+    def _read_copy_of_call(self, item: AppItem, copy: JSON) -> None:
+        """Take what `copy` adds to a call's name and arguments. What the guard has seen is never replaced."""
+        call = item.call
+        if call and item.type in CALL_TYPES:
+            known = call.name, call.namespace
+            call.name = call.name or as_text(copy.get("name"))
+            call.namespace = call.namespace or as_text(copy.get("namespace")) or None
+            call.id = call.id or as_text(copy.get("call_id")) or None
+            is_closed = call.is_finished and item.streamed
+            news = "" if is_closed else item.news_in(as_arguments(copy.get(CALL_TYPES[item.type][1])))
+            if news or known != (call.name, call.namespace):
+                self.events.append(ArgumentsDelta(call, news))
+
+    def _close_call(self, item: AppItem, call: Call, body: JSON, completed: bool | None) -> None:
+        self._read_copy_of_call(item, body)
+        self._measure_built_in(item, {**item.body, **body})
+        status = body.get("status")
+        cut = status == "incomplete" or (call.free_text and status == "in_progress")
+        self._call_cut |= cut
+        # Servers close a call as completed even if they cut it right after its name.
+        is_blank = not (call.free_text or item.streamed or body.get("arguments"))
+        if cut or (not is_blank if completed is None else completed):
+            self.events.append(ArgumentsEnd(call, cut))
+
+    def _measure_built_in(self, item: AppItem, copy: JSON) -> None:
+        """Any copy of a built-in call may reach the client, so the guard gets as much as the largest has."""
+        if item.call and item.type not in CALL_TYPES:
+            text = dumps({key: value for key, value in copy.items() if key not in _ADDRESS_KEYS}).decode()
+            if len(text) > item.measured:
+                self.events.append(ArgumentsDelta(item.call, text[item.measured :]))
+                item.measured = len(text)
+
+    def _read_built_in_delta(self, kind: str, data: JSON, item: AppItem) -> None:
+        """A long run of deltas, such as a patch's, is kept as one."""
+        assert item.call
+        text, run = item.count(data["delta"]), item.latest.get(kind)
+        is_next = (
+            run and item.held_parts[-1].data is run and run.get("command_index") == data.get("command_index")
+        )
+        if not (run and is_next and len(item.held_parts) > _MAX_SEPARATE_DELTAS):
+            self.count_record()
+            run = item.latest[kind] = {"delta": TextBuffer()}
+            item.held_parts.append(Part(kind, run, block=item))
+        run["delta"].write(text)
+        run |= {**data, "delta": run["delta"]}
+        self.held_bytes += len(text)
+        news = text[max(0, len(text) + item.measured - item.streamed) :]
+        item.measured += len(news)
+        self.events.append(ArgumentsDelta(item.call, news))
+
+    # The content of messages
 
     def _read_content(self, kind: str, data: JSON) -> None:
         message = self._items.find(data, "message")
-        message = message or self._unannounced(data, {"type": "message", "role": "assistant", "content": []})
-        index, part_type = as_index(data.get("content_index")) or 0, _PART_EVENTS[kind]
+        if message is None:
+            message = self._unannounced(data, {"type": "message", "role": "assistant", "content": []})
+        index, part_type = as_index(data.get("content_index")) or 0, _CONTENT_EVENTS[kind]
         part = message.children.get(index)
-        if part is None or part.body.get("type") != part_type:
+        if part is None or part.type != part_type:
             body = (
                 {"type": part_type, "annotations": []} if part_type == "output_text" else {"type": part_type}
             )
@@ -230,46 +298,46 @@ class ResponsesReader(Reader):
         if kind == TEXT_DELTA:
             self.add_text(kind, data, part, part.count(as_text(data.get("delta"))))
         elif kind == TEXT_DONE:
-            self._take_text(part, data)
-            self.add(kind, data, Role.CLOSING, part)
+            self._read_copy_of_text(part, data)
+            self.add(kind, data, CLOSING, part)
         elif part.is_text:  # an annotation
-            self.keep()
+            self.count_record()
             self.add(kind, data, block=part)
         else:
-            self.add_echo(kind, data, part)
+            self.add_after_guard(kind, data, part)
 
-    def _read_part(self, kind: str, data: JSON, message: Source) -> None:
-        self.keep()
+    def _read_part(self, kind: str, data: JSON, message: AppItem) -> None:
+        self.count_record()
         index = as_index(data.get("content_index"))
         if kind == PART_ADDED:
             self._open_part(message, len(message.children) if index is None else index, data)
         else:
-            index = max(message.children, default=0) if index is None else index
+            index = next(reversed(message.children), 0) if index is None else index
             implied = {"part": data.get("part")}
             self._close_part(message.children.get(index) or self._open_part(message, index, implied), data)
 
-    def _new_part(self, message: Source, index: int, opening: JSON) -> Source:
-        self.keep()
+    def _new_part(self, message: AppItem, index: int, opening: JSON) -> AppItem:
+        self.count_record()
         body = as_object(opening.get("part"))
-        part = Source(opening, is_text=body.get("type") == "output_text", body=body, parent=message)
+        part = AppItem(opening, is_text=body.get("type") == "output_text", body=body, parent=message)
         message.children[index] = part
         return part
 
-    def _open_part(self, message: Source, index: int, data: JSON) -> Source:
+    def _open_part(self, message: AppItem, index: int, data: JSON) -> AppItem:
         part = self._new_part(message, index, data)
         if part.is_text:
-            self.add(PART_ADDED, data, Role.OPENING, part)
-            self._take_text(part, part.body)
+            self.add(PART_ADDED, data, OPENING, part)
+            self._read_copy_of_text(part, part.body)
         else:
-            self.add_echo(PART_ADDED, data, part)
+            self.add_after_guard(PART_ADDED, data, part)
         return part
 
-    def _close_part(self, part: Source, data: JSON) -> None:
+    def _close_part(self, part: AppItem, data: JSON) -> None:
         if part.is_text:
-            self._take_text(part, as_object(data.get("part")))
+            self._read_copy_of_text(part, as_object(data.get("part")))
         part.closed = True
-        self.add(PART_DONE, data, Role.CLOSING, part)
+        self.add(PART_DONE, data, CLOSING, part)
 
-    def _take_text(self, part: Source, telling: JSON) -> None:
-        if text := part.news_in(as_text(telling.get("text"))):
+    def _read_copy_of_text(self, part: AppItem, copy: JSON) -> None:
+        if text := part.news_in(as_text(copy.get("text"))):
             self.add_text(TEXT_DELTA, {"delta": text, "logprobs": []}, part, text)

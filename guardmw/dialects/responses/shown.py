@@ -3,16 +3,18 @@
 from dataclasses import dataclass, field
 
 from guardmw.buffer import TextBuffer
-from guardmw.dialects.blocks.reader import JSON
-from guardmw.dialects.jsonio import as_text
-from guardmw.dialects.responses.items import CONTENTS, Source
+from guardmw.dialects.jsonio import JSON, as_objects, as_text
+from guardmw.dialects.responses.items import CONTENT_TYPES, AppItem
 
 
 @dataclass(eq=False, slots=True)
-class ShownPart:
+class ShownContent:
+    """A content part, or a part of a summary, with the text that the client has had of it."""
+
     body: JSON
     address: JSON  # the members that point an event at it
     text: TextBuffer = field(default_factory=TextBuffer)
+    annotations: list[object] = field(default_factory=list)  # from events of their own
     open: bool = True
     text_done: bool = False
 
@@ -21,9 +23,12 @@ class ShownPart:
         return as_text(self.body.get("type"))
 
     def render(self) -> JSON:
-        if self.type == "output_text" or (self.type in CONTENTS and self.text.size):
-            return {**self.body, CONTENTS[self.type][1]: self.text.read()}
-        return self.body
+        body = self.body
+        if self.annotations:
+            body = {**body, "annotations": [*as_objects(body.get("annotations")), *self.annotations]}
+        if self.type == "output_text" or (self.type in CONTENT_TYPES and self.text.size):
+            return {**body, CONTENT_TYPES[self.type][1]: self.text.read()}
+        return body
 
     def adopt(self, closing: JSON) -> None:
         """Take the members of the app's closing part, except those that describe other text than ours."""
@@ -31,6 +36,8 @@ class ShownPart:
             return
         if self.type == "output_text" and closing.get("text") != self.text.read():
             closing = {key: value for key, value in closing.items() if key not in ("annotations", "logprobs")}
+        if "annotations" in closing:
+            self.annotations = []
         self.body = {**self.body, **closing}
         if self.type == "output_text":
             self.body["text"] = ""  # one copy is enough
@@ -38,10 +45,12 @@ class ShownPart:
 
 @dataclass(eq=False, slots=True)
 class ShownItem:
-    source: Source
+    """An output item. Text that goes on after a call makes several of these of one `app_item`."""
+
+    app_item: AppItem
     index: int
     body: JSON
-    parts: dict[object, ShownPart] = field(default_factory=dict)  # by whatever they stand for
+    contents: dict[object, ShownContent] = field(default_factory=dict)  # by whatever they stand for
     arguments: TextBuffer = field(default_factory=TextBuffer)
     open: bool = True
     closed_by_app: bool = False
@@ -52,16 +61,16 @@ class ShownItem:
 
     def render(self) -> JSON:
         groups: dict[str, list[JSON]] = {}
-        for part in self.parts.values():
-            groups.setdefault("summary" if part.type == "summary_text" else "content", []).append(
-                part.render()
+        for content in self.contents.values():
+            groups.setdefault("summary" if content.type == "summary_text" else "content", []).append(
+                content.render()
             )
         return {**self.body, **groups}
 
     def adopt(self, closing: JSON) -> None:
         """Take the members of the app's closing item, except for its id and a message's content."""
         self.closed_by_app = True
-        kept = ("id", "content") if self.source.is_text else ("id",)
+        kept = ("id", "content") if self.app_item.is_text else ("id",)
         self.body = {**self.body, **closing, **{key: self.body[key] for key in kept if key in self.body}}
-        if not self.source.is_text:
-            self.parts.clear()
+        if not self.app_item.is_text:
+            self.contents.clear()

@@ -1,0 +1,101 @@
+"""Reads a request ahead of the app, and plays it back."""
+
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+import anyio
+from starlette.types import Message, Receive, Scope
+
+from guardmw.asgi import vllm
+from guardmw.core.admission import Admission
+from guardmw.core.budget import MemoryBudget
+from guardmw.request import Request
+from guardmw.settings import Settings
+from guardmw.violations import Violation
+from guardmw.workers.threads import Threads, Work
+
+T = TypeVar("T")
+
+
+class RequestReader:
+    """Does the waiting for an `Admission`. Its methods raise the same violations, and `held_bytes`."""
+
+    def __init__(self, scope: Scope, receive: Receive, budget: MemoryBudget, threads: Threads) -> None:
+        self.scope = scope
+        self._receive = receive
+        self._budget = budget
+        self._threads = threads
+        self._unread: deque[Message] = deque()  # by the app
+        self._reading = anyio.CancelScope()
+        self._eviction: Violation | None = None
+
+    async def receive(self) -> Message:
+        """The app's `receive`: first what was read ahead, then the server's own."""
+        if not self._unread:
+            return await self._receive()
+        message = self._unread.popleft()
+        return {**message, "body": bytes(message["body"])} if "body" in message else message
+
+    async def collect(self, admission: Admission) -> bool:
+        """False if the body is not JSON, or the client left before its end."""
+        admission.check_headers()
+        more = True
+        try:
+            with self._reading:
+                while more and not self._eviction:
+                    message = await self._receive()
+                    if message["type"] != "http.request":
+                        self._unread.append(message)
+                        return False
+                    more = message.get("more_body", False)
+                    if not admission.feed(message.get("body", b"")):
+                        return False
+                    self._budget.charge(self._evict, admission.size)
+        finally:
+            if admission.data or not more:
+                self._unread.appendleft({"type": "http.request", "body": admission.data, "more_body": more})
+        self._check_eviction()
+        return True
+
+    async def read(self, admission: Admission) -> Request | None:
+        request = await self._run(admission.read, Work.REQUEST if admission.is_heavy else None)
+        self._budget.charge(self._evict, admission.size)
+        return request
+
+    async def admit(self, admission: Admission, request: Request, settings: Settings) -> None:
+        def rewrite() -> bytes | None:
+            assert admission.body
+            return (
+                None
+                if vllm.keeps_parsing(self.scope, admission.body)
+                else admission.rewrite_for_backend(request)
+            )
+
+        await self._run(
+            partial(admission.admit, request, settings), Work.COUNT if settings.tokenizer else None
+        )
+        if settings.backend and (
+            body := await self._run(rewrite, Work.REQUEST if admission.is_heavy else None)
+        ):
+            self._unread[0] = {"type": "http.request", "body": body, "more_body": False}
+            replaced = (b"content-length", b"transfer-encoding", b"content-encoding")
+            kept = [header for header in self.scope["headers"] if header[0].lower() not in replaced]
+            self.scope = {**self.scope, "headers": [*kept, (b"content-length", b"%d" % len(body))]}
+        self._check_eviction()
+
+    async def _run(self, function: Callable[[], T], work: Work | None) -> T:
+        return await self._threads.run(work, function) if work else function()
+
+    def _evict(self, violation: Violation) -> None:
+        self._eviction = violation
+        self._reading.cancel()
+
+    def _check_eviction(self) -> None:
+        if self._eviction:
+            raise self._eviction
+
+    def free(self) -> None:
+        """From here on the request is the app's to hold."""
+        self._budget.charge(self._evict, 0)

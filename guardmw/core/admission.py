@@ -1,0 +1,129 @@
+"""Whether a request is ours, and whether it may reach the app."""
+
+import zlib
+
+from guardmw.core import http
+from guardmw.core.actions import Report
+from guardmw.core.http import End, Head, Headers
+from guardmw.core.limits import Limits
+from guardmw.dialects.base import Dialect
+from guardmw.dialects.body import RequestBody
+from guardmw.dialects.jsonio import Data, TooManyItems
+from guardmw.request import Request
+from guardmw.settings import Settings, only_watches, or_infinity, parser_for, tokenizer_for
+from guardmw.tokens import count_until
+from guardmw.violations import Reason, Unguarded, UnguardedCause, Violation
+
+_INLINE_BYTES = 32 * 1024  # skipping over this much JSON takes less than a hop to a thread
+_INFLATABLE = ("gzip", "x-gzip", "deflate")
+_GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
+_BEFORE_JSON = b" \t\r\n\0\xef\xbb\xbf\xfe\xff"  # whitespace, any BOM, and the zeros of UTF-16
+
+
+class Admission:
+    """Collects one request's body and reads it. Any method may raise a Violation, which goes to `refuse`.
+
+    The order is `check_headers`, `feed`, `read`, and then `admit` with the settings chosen for the model.
+    """
+
+    def __init__(self, dialect: Dialect, headers: Headers, settings: Settings) -> None:
+        self.data = bytearray()  # as the client sent it
+        self.size = 0  # after inflating
+        self.reports: list[Report] = []
+        self.limits = Limits(settings, Request(), self.reports.append)
+        self._dialect = dialect
+        self._headers = headers
+        self._compression = http.compression(headers)
+        self._is_json = self._compression in _INFLATABLE
+        self.body: RequestBody | None = None
+
+    @property
+    def is_heavy(self) -> bool:
+        """Whether `read` and `admit` belong in a thread."""
+        return self.size > _INLINE_BYTES or bool(self._compression)
+
+    def check_headers(self) -> None:
+        length = http.header(self._headers, b"content-length")
+        if length.isdecimal() and len(length) < 20 and "json" in http.media_type(self._headers):
+            self._check_size(int(length))
+
+    def feed(self, chunk: bytes) -> bool:
+        """False once the body has shown that it is not JSON. Most apps read JSON under any content type."""
+        self.data += chunk
+        self.size = len(self.data)
+        if not self._is_json and (start := chunk.lstrip(_BEFORE_JSON)):
+            self._is_json = start.startswith(b"{")
+            if not self._is_json:
+                self.reports += [Unguarded(UnguardedCause.ENCODED_REQUEST)] if self._compression else []
+                return False
+        self._check_size(self.size)
+        return True
+
+    def read(self) -> Request | None:
+        """None if the request is not in the dialect."""
+        dialect, limit = self._dialect, self.limits.settings.max_request_tools
+        try:
+            self.body = RequestBody(self._inflated() if dialect.members else b"{}", dialect.members)
+            return dialect.read_request(self.body, or_infinity(limit))
+        except ValueError:
+            return None
+        except TooManyItems:
+            raise Violation(
+                Reason.REQUEST_TOOLS, limit, detail="the request declares too many tools"
+            ) from None
+        except RecursionError:
+            # Passing it on would let a client slip past the guard to a server that nests deeper.
+            self.limits.violate(Violation(Reason.DEPTH, detail="the request is nested too deeply to read"))
+            return None
+
+    def _inflated(self) -> Data:
+        """For us to read. The app gets the request as it came."""
+        if self._compression not in _INFLATABLE:
+            return self.data
+        limit = self.limits.settings.max_request_bytes
+        try:
+            data = zlib.decompressobj(_GZIP_OR_ZLIB).decompress(self.data, limit + 1 if limit else 0)
+        except zlib.error:
+            return self.data  # an app that ignores the header may still read it
+        self.size = len(data)
+        self._check_size(self.size)
+        return data
+
+    def _check_size(self, size: int) -> None:
+        self.limits.check(Reason.REQUEST_BYTES, size, self.limits.settings.max_request_bytes)
+
+    def admit(self, request: Request, settings: Settings, counts_all: bool = False) -> None:
+        """With a tokenizer, use a thread. `counts_all`: count the prompt even if nothing depends on it."""
+        assert self.body
+        if settings is not self.limits.settings:
+            self.limits = Limits(settings, request, self.reports.append)
+            self._check_size(self.size)
+            self.limits.check(Reason.REQUEST_TOOLS, request.tool_count, settings.max_request_tools)
+        self._count_prompt(self.body, request, counts_all)
+
+    def rewrite_for_backend(self, request: Request) -> bytes | None:
+        """Another body for the app, if that makes its server leave the calls to us."""
+        assert self.body
+        settings = self.limits.settings
+        if only_watches(settings) or not (request.expects_calls and parser_for(settings, request.model)):
+            return None
+        if not (changes := self._dialect.bypass_vllm_parser(self.body)):
+            return None
+        request.replaced_members = {"tool_choice": self.body.option("tool_choice") or "auto"}
+        return self.body.replace(**changes)
+
+    def _count_prompt(self, body: RequestBody, request: Request, counts_all: bool) -> None:
+        """Fill in `request.prompt_tokens`, if a budget or the usage in an ending may need it."""
+        settings = self.limits.settings
+        tokenizer, limit = tokenizer_for(settings), settings.max_prompt_tokens
+        if tokenizer and (limit or counts_all or (request.stream and request.wants_usage)):
+            stop_at = limit if self.limits.enforces(Reason.PROMPT_TOKENS) and not counts_all else None
+            texts = self._dialect.prompt_texts(body)
+            request.prompt_tokens = self._dialect.prompt_ids(body) + count_until(tokenizer, texts, stop_at)
+            self.limits.check(Reason.PROMPT_TOKENS, request.prompt_tokens, limit)
+
+    def refuse(self, violation: Violation) -> tuple[Head, End] | None:
+        """Report a violation, and return the client's answer. None: the request goes on, unguarded."""
+        self.limits.report(violation)
+        status = 413 if violation.reason in (Reason.REQUEST_BYTES, Reason.HELD_BYTES) else 400
+        return http.refusal(self._dialect, violation, status) if violation.enforced else None

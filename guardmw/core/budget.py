@@ -1,0 +1,41 @@
+"""MAX_HELD_BYTES: what all the requests of one middleware hold together."""
+
+from collections.abc import Callable
+
+from guardmw.settings import or_infinity
+from guardmw.violations import Reason, Violation
+
+# A holder of memory is known by the function that tells it to give way.
+Holder = Callable[[Violation], None]
+
+
+class MemoryBudget:
+    """Keeps the total under the limit, at the cost of the largest holder."""
+
+    def __init__(self, limit: int | None, on_change: Callable[[int], None]) -> None:
+        self.total = 0
+        self.limit = or_infinity(limit)
+        self._on_change = on_change
+        self._sizes: dict[Holder, int] = {}
+
+    @property
+    def allowance(self) -> float:
+        """What a holder may take before its next charge, so that all together stay near the limit."""
+        return (self.limit - self.total) / (8 + 2 * len(self._sizes))
+
+    def charge(self, holder: Holder, size: int) -> None:
+        """Record what `holder` holds now. Over the limit, the largest holders are called."""
+        self._set(holder, size)
+        while self.total > self.limit:
+            largest = max(self._sizes, key=self._sizes.__getitem__)
+            violation = Violation(Reason.HELD_BYTES, self.limit, self.total)
+            self._set(largest, 0)
+            largest(violation)
+
+    def _set(self, holder: Holder, size: int) -> None:
+        change = size - self._sizes.pop(holder, 0)
+        if size:
+            self._sizes[holder] = size
+        if change:
+            self.total += change
+            self._on_change(change)

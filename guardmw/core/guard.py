@@ -1,0 +1,228 @@
+"""The guard of one reply: the app's events go in, and those that the client may have come out."""
+
+from collections.abc import Callable, Sequence
+
+from guardmw.core.calls import APPROVED, WITHHELD, CallQueue, HeldCall
+from guardmw.core.choice import Choice, Parsers
+from guardmw.core.limits import Limits
+from guardmw.core.monitor import TokenBudget
+from guardmw.core.steps import PAUSE, Steps
+from guardmw.core.structured import StopKind, StructuredCalls
+from guardmw.core.text_calls import CustomCalls
+from guardmw.events import (
+    Activity,
+    AppError,
+    ArgumentsDelta,
+    ArgumentsEnd,
+    Event,
+    Finish,
+    ReasoningDelta,
+    StreamEnd,
+    TextDelta,
+    Withdrawal,
+)
+from guardmw.violations import ERRORS, Reason, Violation
+
+_PARTIAL_BYTES = 16384  # of a cut call, for Trip.partial_arguments
+_MANY_EVENTS = 64  # in one frame, as in a whole reply with many choices or calls
+
+
+class Guard:
+    """Hands each event to its choice, and decides what an ending does to the calls that are still held."""
+
+    def __init__(
+        self,
+        limits: Limits,
+        steps: Steps,
+        parsers: Parsers,
+        budget: TokenBudget | None,
+        streamed: bool,
+        on_wait: Callable[[], None],
+    ) -> None:
+        self.outputs: list[Event] = []
+        self.needs_error = False  # the client has seen part of a call that was then withheld
+        self.app_ending: Finish | StreamEnd | AppError | None = None  # the worst that the app itself sent
+        self._limits = limits
+        self._steps = steps
+        self._parsers = parsers
+        self._budget = budget
+        self._on_wait = on_wait
+        release = limits.settings.release
+        self._release = "call" if release == "stream" and not streamed else release
+        self._choices: dict[int, Choice] = {}
+        # So that counting memory takes no longer among many choices, only those in use are counted again.
+        self._changed: dict[int, Choice] = {}
+        self._sizes: dict[int, int] = {}
+        self._held_bytes = 0
+        self._finished: dict[int, Violation | None] = {}  # by the app, and why a call was withheld then
+        self._cut_a_call = False
+
+    @property
+    def held_bytes(self) -> int:
+        while self._changed:
+            index, choice = self._changed.popitem()
+            self._held_bytes -= self._sizes.get(index, 0)
+            self._sizes[index] = choice.held_bytes
+            self._held_bytes += self._sizes[index]
+        return self._held_bytes
+
+    @property
+    def awaits_silence(self) -> bool:
+        return any(choice.structured.proven for choice in self._choices.values())
+
+    def take(self, events: Sequence[Event]) -> None:
+        if len(events) > _MANY_EVENTS:
+            for start in range(0, len(events), _MANY_EVENTS):
+                self._steps.wait_for(PAUSE)
+                self._steps.then(self.take, events[start : start + _MANY_EVENTS])
+            return
+        for event in events:
+            if self._steps.deferred:
+                self._steps.then(self.take, [event])
+            elif type(event) is TextDelta:
+                (self._changed.get(event.choice) or self._choice(event.choice)).take_text(event)
+            elif type(event) is ArgumentsDelta:
+                (self._changed.get(event.call.choice) or self._choice(event.call.choice)).structured.take(
+                    event
+                )
+            elif type(event) is ReasoningDelta:
+                (self._changed.get(event.choice) or self._choice(event.choice)).take_reasoning(event)
+            else:
+                self._take_other(event)
+
+    def _take_other(self, event: Event) -> None:
+        then = self._steps.then
+        if isinstance(event, Activity):
+            if event.begins:
+                self._choice(event.choice).structured.settle(moved_on=True)
+            if event.text:
+                then(self._choice(event.choice).watch, event.text)
+            then(self.outputs.append, event)
+        elif isinstance(event, ArgumentsEnd):
+            self._choice(event.call.choice).structured.end_arguments(event)
+        elif isinstance(event, Withdrawal):
+            if event.call:
+                self._choice(event.choice).structured.withdraw(event.call, "the app marked it as void")
+            else:
+                self._choice(event.choice).start_over("a fallback model took over")
+        elif isinstance(event, Finish):
+            if event.cut or self.app_ending is None:
+                self.app_ending = event
+            if self._budget:
+                self._budget.check()
+            self._choice(event.choice).close(StopKind.CUT if event.cut else StopKind.NORMAL)
+            then(self._finish, event)
+        elif isinstance(event, (StreamEnd, AppError)):
+            if isinstance(event, AppError) or self.app_ending is None:
+                self.app_ending = event
+            self.close(event)
+            then(self.outputs.append, event)
+
+    def _choice(self, index: int) -> Choice:
+        if index not in self._choices:
+            queue = CallQueue(index, self._limits, self._steps, self._release, self.outputs)
+            structured = StructuredCalls(queue, self._budget, self._on_wait)
+            self._choices[index] = Choice(queue, structured, self._parsers, self._budget)
+        self._changed[index] = choice = self._choices[index]
+        return choice
+
+    def settle(self) -> None:
+        """The app has been silent for a while after a whole call, so nothing more of it is coming."""
+        for choice in self._choices.values():
+            if choice.structured.proven:
+                self._choice(choice.queue.choice).structured.settle()
+
+    def _finish(self, finish: Finish) -> None:
+        index, choice = finish.choice, self._choice(finish.choice)
+        violation = self._withhold_unfinished([choice], whole=not finish.cut)
+        if violation and self.is_error(violation):
+            raise violation
+        # The app is ending by itself. Reading on keeps its usage, and any other choices.
+        if violation and self._cut_a_call:
+            self._limits.note_withheld(violation.tool, "another choice was cut too")
+        elif violation:
+            self._limits.report(violation)
+            self._cut_a_call = True
+        self._finished[index] = violation = violation or self._finished.get(
+            index
+        )  # the app may repeat itself
+        has_calls = finish.has_calls if finish.cut else choice.queue.sent > 0
+        self.outputs.append(Finish(index, finish.cut or bool(violation), has_calls, violation))
+
+    def close(self, last: StreamEnd | AppError | None) -> None:
+        """No more events come. `last` is the app's own last word, if it had one."""
+        stop = StopKind.UNSTATED if isinstance(last, StreamEnd) else StopKind.CUT
+        for index, choice in self._choices.items():
+            if index not in self._finished or not choice.queue.is_empty:  # a call may follow the finish
+                self._steps.then(self._choice(index).close, stop)
+        self._steps.then(self._end, last)
+
+    def _end(self, last: StreamEnd | AppError | None) -> None:
+        violation = self._withhold_unfinished(list(self._choices.values()), isinstance(last, StreamEnd))
+        if violation and (not isinstance(last, AppError) or (self.needs_error and not last.raises)):
+            raise violation
+        if violation:  # the app's own error ends the reply
+            self._limits.report(violation)
+        for index, choice in self._choices.items():
+            if isinstance(last, StreamEnd) and choice.queue.sent and index not in self._finished:
+                self._finished[index] = None
+                self.outputs.append(Finish(index, cut=False, has_calls=True))
+
+    def abandon(self, violation: Violation) -> None:
+        """A trip ends the reply: let out what was waiting and is fine, and withhold the rest."""
+        for choice in self._choices.values():
+            if choice.text_calls and violation.reason is not Reason.PARSE_TIMEOUT:
+                self._try_now(choice.text_calls.abandon)
+            self._try_now(choice.structured.settle)
+        kept = [held for choice in self._choices.values() for held in choice.queue.drain(False)]
+        self._withhold(kept, violation)
+        parsers = [choice.text_calls for choice in self._choices.values()]
+        unanswered = sum(parser.held_bytes for parser in parsers if isinstance(parser, CustomCalls))
+        if unanswered and not (violation.detail or violation.traceback):
+            violation.detail = f"the parser was holding {unanswered} bytes of text"
+
+    def _try_now(self, step: Callable[[], None]) -> None:
+        """There is no time for a job, so a whole call that needs one is withheld."""
+        self._steps.clear()
+        try:
+            step()
+            while self._steps.advance() is PAUSE:
+                pass
+        except Violation as violation:
+            violation.with_traceback(None)  # whose frames would keep the reply's text
+        self._steps.clear()
+
+    def is_error(self, violation: Violation) -> bool:
+        return self.needs_error or violation.reason in ERRORS or self._limits.settings.ending == "error"
+
+    def _withhold_unfinished(self, choices: list[Choice], whole: bool) -> Violation | None:
+        kept, incomplete = [], False
+        for choice in choices:
+            kept += choice.queue.drain(whole and not choice.incomplete)
+            incomplete, choice.incomplete = incomplete or choice.incomplete, False
+        if not (kept or incomplete):
+            return None
+        violation = Violation(Reason.INCOMPLETE_CALL)
+        self._withhold(kept, violation)
+        return violation
+
+    def _withhold(self, calls: list[HeldCall], violation: Violation) -> None:
+        """Withhold these calls, and name them in the violation."""
+        if not calls:
+            return
+        self.needs_error |= any(held.partly_sent for held in calls)
+        unfinished = [held for held in calls if held.call.state is not APPROVED] or calls
+        culprit = next((held for held in unfinished if held.call.name == violation.tool), unfinished[-1])
+        violation.tool = violation.tool or culprit.call.name or None
+        violation.withheld += tuple(held.call.name for held in calls)
+        violation.arguments = culprit.arguments.head(_PARTIAL_BYTES)
+        for held in calls:
+            held.arguments.clear()
+            if held.call.state is not WITHHELD:
+                held.move(WITHHELD)
+
+    def free(self) -> None:
+        """Free what `held_bytes` counted, without waiting for the garbage collector."""
+        for choice in self._choices.values():
+            choice.free()
+        self.outputs.clear()

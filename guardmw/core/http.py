@@ -1,0 +1,110 @@
+"""What goes to the client, and what the headers and first bytes of a response say."""
+
+from collections.abc import Iterable
+from enum import Enum, auto
+from typing import Any
+
+from msgspec import Struct
+
+from guardmw.dialects.base import Dialect
+from guardmw.dialects.framing import BOM, begins_like_sse
+from guardmw.violations import APP_ERROR, APP_ERROR_MESSAGE, Reason, Violation
+
+Headers = list[tuple[bytes, bytes]]
+
+EVENT_STREAM = "text/event-stream"
+
+_TIMEOUTS = (Reason.FIRST_TOKEN_TIMEOUT, Reason.IDLE_TIMEOUT, Reason.TOTAL_TIMEOUT)
+_ABOUT_THE_BODY = frozenset({b"content-length", b"content-md5", b"content-digest", b"repr-digest", b"etag"})
+# Clients ignore any other value, such as `none` or `utf-8`, and read the body as it is.
+_COMPRESSIONS = frozenset({"gzip", "x-gzip", "deflate", "br", "zstd", "compress", "x-compress", "dcb", "dcz"})
+
+
+class Head(Struct, frozen=True):
+    """The status and headers."""
+
+    status: int
+    headers: Headers
+
+
+class End(Struct, frozen=True):
+    """The last of the body."""
+
+    data: bytes
+
+
+Output = Head | bytes | End | dict[str, Any]  # a dict is the shell's own message, which keeps its place
+
+
+class BodyKind(Enum):
+    """What a body is, going by its first bytes."""
+
+    STREAM = auto()
+    DOCUMENT = auto()
+    UNREADABLE = auto()
+
+
+def header(headers: Iterable[tuple[bytes, bytes]], name: bytes) -> str:
+    for key, value in headers:
+        if key.lower() == name:
+            return value.decode("latin-1").strip()
+    return ""
+
+
+def media_type(headers: Headers) -> str:
+    return header(headers, b"content-type").partition(";")[0].strip().lower()
+
+
+def may_be_a_reply(media: str) -> bool:
+    """Whether a server might put this type on SSE or JSON. SDKs ignore it, so many are careless."""
+    return media in ("", EVENT_STREAM, "text/plain", "application/octet-stream") or media.endswith(
+        ("/json", "+json")
+    )
+
+
+def compression(headers: Iterable[tuple[bytes, bytes]]) -> str:
+    """The compressions that `Content-Encoding` names, with commas between them."""
+    codings = header(headers, b"content-encoding").lower()
+    return codings and ",".join(
+        coding for coding in map(str.strip, codings.split(",")) if coding in _COMPRESSIONS
+    )
+
+
+def kind_of_body(first_bytes: bytes, expects_stream: bool) -> BodyKind | None:
+    """None if only more bytes can tell."""
+    text = first_bytes.removeprefix(BOM).lstrip()
+    if b"\0" in first_bytes[:4]:  # UTF-16 or UTF-32
+        return BodyKind.UNREADABLE
+    if not text or (len(first_bytes) < 4 and first_bytes[0] in b"\xef\xfe\xff"):  # a BOM may be on its way
+        return None
+    if text.startswith(b"{"):
+        return BodyKind.DOCUMENT
+    is_stream = expects_stream or text.startswith(b":") or begins_like_sse(text)
+    return None if is_stream is None else BodyKind.STREAM if is_stream else BodyKind.UNREADABLE
+
+
+def for_another_body(head: Head, length: int | None = None) -> Head:
+    """The app's head, without the headers that a changed body would make wrong."""
+    headers = [pair for pair in head.headers if pair[0].lower() not in _ABOUT_THE_BODY]
+    if length is not None:
+        headers = [pair for pair in headers if pair[0].lower() != b"transfer-encoding"]
+        headers.append((b"content-length", b"%d" % length))
+    return Head(head.status, headers)
+
+
+def refusal(dialect: Dialect, violation: Violation, status: int | None = None) -> tuple[Head, End]:
+    """The HTTP error for a trip that comes before the headers."""
+    status = status or (504 if violation.reason in _TIMEOUTS else 502)
+    body = dialect.error_body(status, violation.reason.value, str(violation), violation.wire_details())
+    # The SDKs would retry a 5xx, and run into the same limit twice more.
+    return _json_response(status, body, (b"x-should-retry", b"false"))
+
+
+def broken_off(dialect: Dialect) -> tuple[Head, End]:
+    """The HTTP error for an app that failed in the middle of a reply that is not streamed."""
+    return _json_response(502, dialect.error_body(502, APP_ERROR, APP_ERROR_MESSAGE))
+
+
+def _json_response(status: int, body: bytes, *more_headers: tuple[bytes, bytes]) -> tuple[Head, End]:
+    head = Head(status, [(b"content-type", b"application/json"), *more_headers])
+    return for_another_body(head, len(body)), End(body)

@@ -1,0 +1,84 @@
+"""The three kinds of job. Each says what is to be done; `guardmw.workers` decides where."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from guardmw.core.limits import Limits
+from guardmw.core.steps import PAUSE, Job, Pause, Steps
+from guardmw.dialects.tools import as_chat_tools
+from guardmw.parsers.events import (
+    Arguments,
+    CallEnd,
+    CallStart,
+    IncompleteCall,
+    Parser,
+    ParserEvent,
+    Reasoning,
+    Text,
+)
+from guardmw.request import Tool
+from guardmw.violations import Reason
+
+_EVENTS = (Text, Reasoning, CallStart, Arguments, CallEnd, IncompleteCall)
+
+
+@dataclass(eq=False)
+class CustomParsers:
+    """A user's parsers for one reply, one per choice. Before its first use it can go to another process."""
+
+    parser_class: type
+    tools: Mapping[str, Tool]
+    _parsers: dict[int, Parser] = field(default_factory=dict)
+
+    def run(self, choice: int, text: str | None) -> list[ParserEvent]:
+        """Feed a choice's parser, or with None close it."""
+        if choice not in self._parsers:
+            self._parsers[choice] = self.parser_class(as_chat_tools(self.tools))
+        parser = self._parsers[choice]
+        events = list(parser.close() if text is None else parser.feed(text))
+        for event in events:
+            if not isinstance(event, _EVENTS):
+                raise TypeError(f"a parser returns events such as Text, not {type(event).__name__}")
+            for name in event.__struct_fields__:
+                value = getattr(event, name)
+                if not (isinstance(value, str) or (name == "id" and value is None)):
+                    raise TypeError(f"{type(event).__name__}.{name} is a str, not {type(value).__name__}")
+        return events
+
+
+@dataclass
+class ParseJob(Job):
+    """Give `text` to a custom parser, and fill in its `events` and how long it took."""
+
+    parsers: CustomParsers
+    choice: int
+    text: str | None
+    events: list[ParserEvent] = field(default_factory=list)
+    seconds: float = 0.0
+
+
+@dataclass
+class SchemaJob(Job):
+    """Check arguments against a schema, and set `fault` to the cause or to None."""
+
+    schema: bytes
+    arguments: str
+    timeout: float
+    fault: str | None = "the check did not run"
+
+
+class ContinueJob(Job):
+    """Go on with a reply's own steps in a thread: call `step` until it is false, or time is up."""
+
+    def __init__(self, steps: Steps, limits: Limits) -> None:
+        self._steps = steps
+        self._limits = limits
+        self.stopped_at: Job | Pause | None = PAUSE
+
+    def step(self) -> bool:
+        limits, before = self._limits, self._limits.parse_seconds
+        self.stopped_at = self._steps.advance()
+        if seconds := limits.parse_seconds - before:
+            limits.check(Reason.PARSE_TIMEOUT, round(seconds, 7), limits.settings.parse_timeout)
+            limits.check_parse_budget()
+        return self.stopped_at is PAUSE

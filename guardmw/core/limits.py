@@ -1,0 +1,110 @@
+"""One request's limits and tool policy, and the one rule for what happens when they are broken."""
+
+import math
+from collections.abc import Callable
+
+from guardmw.core.actions import Report
+from guardmw.events import Call
+from guardmw.parsers.events import CallStats
+from guardmw.request import Request
+from guardmw.settings import Settings, matches, only_watches, or_infinity
+from guardmw.violations import FATAL, NAME_CHARACTERS, LogNote, Reason, Violation
+
+_MAX_NOTES = 16  # for one reply, so that a model cannot flood the log
+
+
+class Limits:
+    """Compares figures with the settings. What it finds, it raises or passes to `tell`."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        request: Request,
+        tell: Callable[[Report], None],
+        stopwatch: Callable[[], float] = float,
+    ) -> None:
+        self.settings = settings
+        self.request = request
+        self.tell = tell
+        self.stopwatch = stopwatch
+        self.depth = or_infinity(settings.max_depth)
+        self.whitespace = or_infinity(settings.max_whitespace_run)
+        self.parse_seconds = 0.0  # whoever runs a parser adds to this
+        self.peaks: dict[Reason, tuple[float, float | None]] = {}  # the nearest (seen, limit) of each
+        self._parse_budget = or_infinity(settings.parse_budget)
+        self._notes = 0
+        self._shadowed: set[Reason] = set()  # those that have been reported
+
+    def enforces(self, reason: Reason) -> bool:
+        """Whether guarding stops at this reason. Under SHADOW=all a fatal one stops it, but not the reply."""
+        return reason in FATAL or reason not in self.settings.shadow
+
+    def violate(self, violation: Violation) -> None:
+        """Raise the violation, unless it is shadowed: that is reported once, and the reply goes on."""
+        if self.enforces(violation.reason):
+            raise violation
+        if violation.reason not in self._shadowed:
+            self._shadowed.add(violation.reason)
+            violation.enforced = False
+            self.tell(violation)
+
+    def report(self, violation: Violation) -> None:
+        """Report a violation that has been acted on."""
+        violation.enforced = not only_watches(self.settings)
+        self.tell(violation.with_traceback(None))  # whose frames would keep the reply's text
+
+    def note(self, note: LogNote) -> None:
+        self._notes += 1
+        if self._notes <= _MAX_NOTES:
+            self.tell(note)
+
+    def note_withheld(self, tool: str | None, cause: str) -> None:
+        self.note(LogNote("guardmw.withheld_call", tool or None, cause))
+
+    def check(self, reason: Reason, seen: float, limit: float | None, tool: str | None = None) -> None:
+        limit = None if limit == math.inf else limit
+        peak, peak_limit = self.peaks.get(reason, (0, limit))
+        if seen * (peak_limit or 1) >= peak * (limit or 1):
+            self.peaks[reason] = seen, limit
+        if limit is not None and seen > limit:
+            self.violate(Violation(reason, limit, seen, tool or None))
+
+    def check_parse_budget(self) -> None:
+        if self.parse_seconds > self._parse_budget:
+            self.check(Reason.PARSE_BUDGET, round(self.parse_seconds, 6), self._parse_budget)
+
+    def check_call(self, stats: CallStats, size_limit: float, tool: str | None) -> None:
+        self.check(Reason.DEPTH, stats.depth, self.depth, tool)
+        self.check(Reason.WHITESPACE, stats.whitespace, self.whitespace, tool)
+        self.check(Reason.TOOL_CALL_BYTES, stats.size, size_limit, tool)
+
+    def call_bytes(self, call: Call | None = None) -> float:
+        """The cap on a call. Until it shows its name, it may be one of the tool with the most room."""
+        rules = self.settings.max_tool_call_bytes
+        if call is None or len(rules) == 1:
+            return max([or_infinity(limit) for _, limit in rules])
+        names = [name[:NAME_CHARACTERS] for name in _spellings(call.name, call.namespace)]
+        return or_infinity(next(limit for pattern, limit in rules if _matches_any(names, pattern)))
+
+    def check_policy(self, call: Call) -> None:
+        allowed, denied, request = self.settings.allow_tools, self.settings.deny_tools, self.request
+        # A namespace that the request never declared can get a call denied, but not allowed.
+        is_known = call.namespace in request.namespaces or call.namespace in request.toolsets
+        is_allowed = allowed is None or self._is_listed(call, call.namespace if is_known else None, allowed)
+        if not is_allowed or (denied and self._is_listed(call, call.namespace, denied)):
+            self.violate(Violation(Reason.TOOL_DENIED, tool=call.name))
+
+    def _is_listed(self, call: Call, namespace: str | None, patterns: tuple[str, ...]) -> bool:
+        names, is_declared = _spellings(call.name, namespace), self.request.declares(call.name, namespace)
+        return any(
+            is_declared if pattern.lower() == "declared" else _matches_any(names, pattern)
+            for pattern in patterns
+        )
+
+
+def _spellings(name: str, namespace: str | None) -> list[str]:
+    return [name, namespace, f"{namespace}.{name}", f"{namespace}__{name}"] if namespace else [name]
+
+
+def _matches_any(names: list[str], pattern: str) -> bool:
+    return any(matches(name, pattern) for name in names)

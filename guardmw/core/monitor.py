@@ -1,0 +1,98 @@
+"""Checks on everything that a choice generates, whatever it turns out to be."""
+
+from collections.abc import Callable
+
+from guardmw.core.limits import Limits
+from guardmw.core.repetition import RepetitionDetector
+from guardmw.core.steps import PAUSE, Steps
+from guardmw.tokens import TokenCounter, Tokenizer
+from guardmw.violations import Reason
+
+# Characters that are dealt with in one step. Parsing this many costs about as much as a hop to a worker
+# thread and back, and well under a millisecond on the worst text that we know.
+PARSER_SLICE = 256
+SLICE = 1024  # for text that is only monitored, is checked as JSON, or goes to a custom parser
+_SMALLEST_SLICE = 8
+
+
+class TokenBudget:
+    """The completion tokens of all choices together, as a server bills them."""
+
+    def __init__(self, tokenizer: Tokenizer, limits: Limits) -> None:
+        self._tokenizer = tokenizer
+        self._limits = limits
+        self._limit = limits.settings.max_completion_tokens
+        self._counters: dict[object, TokenCounter] = {}
+        self._counts: dict[object, int] = {}
+        self._count = 0
+
+    def spend(self, source: object, text: str) -> None:
+        if source not in self._counters:
+            self._counters[source], self._counts[source] = TokenCounter(self._tokenizer), 0
+        count = self._counters[source].feed(text)
+        self._count += count - self._counts[source]
+        self._counts[source] = count
+        # The text after the last safe cut is not counted yet, but is at least one more token.
+        if self._limit is not None and self._count >= self._limit:
+            self.check()
+
+    def check(self) -> None:
+        if self._limit is not None:
+            self._limits.check(Reason.COMPLETION_TOKENS, self.total(), self._limit)
+
+    def total(self) -> int:
+        return sum(counter.total() for counter in self._counters.values())
+
+    def slice_size(self) -> int:
+        """Small slices near the limit, so that a long text is cut where a stream of tokens would be."""
+        if self._limit is None or not self._limits.enforces(Reason.COMPLETION_TOKENS):
+            return SLICE
+        return max(_SMALLEST_SLICE, (self._limit - self._count) // 2)
+
+
+class TextMonitor:
+    """Watches one continuous text: a choice's content or reasoning, or a structured call's arguments."""
+
+    __slots__ = ("_budget", "_detector", "_largest", "_limit", "_limits", "_step", "slice_size")
+
+    def __init__(self, limits: Limits, budget: TokenBudget | None, step: int = SLICE) -> None:
+        """`step` is the most text that the event loop may be given at once."""
+        self._limits = limits
+        self._budget = budget
+        self._limit = limits.settings.max_repetition_bytes
+        self._detector = RepetitionDetector(self._limit) if self._limit else None
+        self._step = step
+        # No more than the limit, so that a call before a loop is never in the slice that trips.
+        self._largest = min(step, self._limit or step)
+        self.slice_size = min(self._largest, budget.slice_size()) if budget else self._largest
+
+    def feed(self, text: str) -> None:
+        """Take up to `slice_size` characters."""
+        if self._budget:
+            self._budget.spend(self, text)
+            self.slice_size = min(self._largest, self._budget.slice_size())
+        if self._detector and (run := self._detector.feed(text)):
+            self._found(run)
+
+    def in_slices(self, text: str, take: Callable[[str], None], steps: Steps, start: int = 0) -> None:
+        """Give `take` a longer text a slice at a time. It is for `take` to feed each slice."""
+        while start < len(text) and not steps.deferred:
+            piece = text[start : start + self.slice_size]
+            start += len(piece)
+            take(piece)
+            if len(text) > self._step:
+                steps.wait_for(PAUSE)
+        if start < len(text):
+            steps.then(self.in_slices, text, take, steps, start)
+
+    def close(self) -> None:
+        if detector := self._detector:
+            if run := detector.flush():
+                self._found(run)
+            else:
+                self._limits.check(Reason.REPETITION, min(detector.longest, self._limit or 0), self._limit)
+        self._detector = None
+
+    def _found(self, run: int) -> None:
+        self._detector = None  # if the reason is shadowed, once is enough
+        self._limits.check(Reason.REPETITION, run, self._limit)

@@ -1,0 +1,58 @@
+"""How the core does long work without waiting.
+
+Nearly all input is dealt with at once, by plain calls. When something needs a job, or is too long for the
+event loop, it is deferred, and so is all that must follow it: `steps.then(f)` calls `f` now if nothing has
+been deferred, and otherwise later, in order.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import ParamSpec
+
+P = ParamSpec("P")
+
+
+class Job:
+    """Work that must not run on the event loop. The shell does it, and then calls `Reply.resume`."""
+
+
+class Pause:
+    """Heavy work follows: a moment to move to a worker thread, or to let the loop have the GIL."""
+
+
+PAUSE = Pause()
+
+
+class Steps:
+    """The work that one reply has put off."""
+
+    __slots__ = ("_stack", "deferred")
+
+    def __init__(self) -> None:
+        self.deferred: list[Callable[[], None] | Job | Pause] = []  # by the step that is running
+        self._stack: list[Callable[[], None] | Job | Pause] = []  # by earlier steps; the next is on top
+
+    def then(self, function: Callable[P, None], *args: P.args, **kwargs: P.kwargs) -> None:
+        if self.deferred:
+            self.deferred.append(partial(function, *args, **kwargs))
+        else:
+            function(*args, **kwargs)
+
+    def wait_for(self, obstacle: Job | Pause) -> None:
+        self.deferred.append(obstacle)
+
+    def advance(self) -> Job | Pause | None:
+        """Run the steps up to the next job or pause, and return that. None if no work is left."""
+        while True:
+            self._stack += reversed(self.deferred)
+            self.deferred.clear()
+            if not self._stack:
+                return None
+            step = self._stack.pop()
+            if isinstance(step, (Job, Pause)):
+                return step
+            step()
+
+    def clear(self) -> None:
+        self.deferred.clear()
+        self._stack.clear()

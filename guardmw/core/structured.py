@@ -1,0 +1,187 @@
+"""Calls that the app had already structured, and when each has been shown to be whole.
+
+    What has come                                     Goes out
+    JSON that has closed                              with the app's next event, or after a short silence
+    What would look the same if it had been cut       when the model begins something else, or stops normally
+
+The second kind is free text, no arguments at all, an object that a server may have closed by itself, and
+`{}` where that may be a placeholder. A call waits even after its closing brace, because junk, a signature
+or word that it is void may still follow.
+"""
+
+from collections.abc import Callable
+from enum import Enum, auto
+from functools import partial
+from typing import NamedTuple
+
+from guardmw.core.calls import COMPLETE, NAMED, OPEN, SENT, WITHHELD, CallQueue, HeldCall
+from guardmw.core.monitor import TextMonitor, TokenBudget
+from guardmw.core.repeats import RepeatFilter, is_placeholder
+from guardmw.events import ArgumentsDelta, ArgumentsEnd, Call
+from guardmw.violations import NAME_CHARACTERS, Reason
+
+
+class StopKind(Enum):
+    """How a choice has ended."""
+
+    NORMAL = auto()
+    UNSTATED = auto()  # the stream had its proper last word, but no finish reason
+    CUT = auto()
+
+
+class _Incoming(NamedTuple):
+    """A held call, and what its fragments pass through."""
+
+    held: HeldCall
+    repeats: RepeatFilter
+    monitor: TextMonitor
+
+
+def _is_proven(incoming: _Incoming) -> bool:
+    """Whether arguments that look finished are known to be."""
+    call = incoming.held.call
+    return not (call.needs_normal_stop or (call.has_end_event and incoming.repeats.saw_placeholder))
+
+
+class StructuredCalls:
+    """One choice's structured calls."""
+
+    def __init__(self, queue: CallQueue, budget: TokenBudget | None, on_wait: Callable[[], None]) -> None:
+        """`on_wait` hears when a call begins to wait for silence."""
+        self._on_wait = on_wait
+        self._queue = queue
+        self._steps = queue.steps
+        self._budget = budget
+        self._calls: dict[Call, _Incoming] = {}
+        # The calls that are COMPLETE: at most one whose JSON proves it, and any that need a normal stop.
+        self.proven: _Incoming | None = None
+        self.unproven: dict[Call, _Incoming] = {}
+
+    def take(self, event: ArgumentsDelta) -> None:
+        call, text = event.call, event.text
+        incoming = self._calls.get(call)
+        if incoming is None:
+            self.settle(moved_on=not is_placeholder(text))  # a server may announce all its calls first
+            self._steps.then(self._open, event)
+            return
+        if self.proven and self.proven is not incoming:
+            self.settle()
+            self._steps.then(self.take, event)
+            return
+        held, repeats, monitor = incoming
+        if call.state is WITHHELD:
+            return
+        if call.state is OPEN or (call.name, call.namespace) != held.checked_as:
+            self._check_name(held, has_arguments=bool(text))
+        text = repeats.new_part(text) if text else ""
+        if len(text) <= monitor.slice_size:
+            self._add(incoming, text)
+        else:
+            monitor.in_slices(text, partial(self._add, incoming), self._steps)
+
+    def _open(self, event: ArgumentsDelta) -> None:
+        call = event.call
+        call.needs_normal_stop |= call.free_text or is_placeholder(event.text)
+        held = self._queue.open(call, scan=not call.free_text)
+        self._calls[call] = _Incoming(held, RepeatFilter(held), TextMonitor(self._queue.limits, self._budget))
+        self.take(event)
+
+    def _check_name(self, held: HeldCall, has_arguments: bool) -> None:
+        name, limits = held.call.name, self._queue.limits
+        if len(name) > NAME_CHARACTERS:  # one that comes in pieces could grow without end
+            limits.check(Reason.TOOL_CALL_BYTES, len(name), held.size_limit, name)
+        # A few servers send a name in pieces, and the first piece must not be judged by itself.
+        tools = limits.request.tools
+        if name and (has_arguments or name in tools or not any(tool.startswith(name) for tool in tools)):
+            self._queue.check_name(held)
+            self._queue.start_sending(held)
+
+    def _add(self, incoming: _Incoming, text: str) -> None:
+        held, repeats, monitor = incoming
+        call = held.call
+        if text:
+            if call.state is COMPLETE and not text.isspace():
+                call.needs_normal_stop &= not held.is_blank  # what it had was only a placeholder
+                held.move(NAMED)
+                self._forget(call)
+            monitor.feed(text)
+            text = held.scan(text)
+            if held.partly_sent and not held.fingerprint:  # or else that was whitespace after its end
+                self._queue.send_piece(held, text)
+        if held.scanner and (held.scanner.done or repeats.saw_placeholder) and call.state is NAMED:
+            held.move(COMPLETE)
+            self._wait(incoming)
+
+    def _wait(self, incoming: _Incoming) -> None:
+        if _is_proven(incoming):
+            self.proven = incoming
+            self._on_wait()
+        else:
+            self.unproven[incoming.held.call] = incoming
+
+    def _forget(self, call: Call) -> None:
+        self.unproven.pop(call, None)
+        if self.proven and self.proven.held.call is call:
+            self.proven = None
+
+    def end_arguments(self, event: ArgumentsEnd) -> None:
+        call = event.call
+        held, repeats, _ = incoming = self._calls[call]
+        if call.state in (SENT, WITHHELD):
+            return
+        if event.cut:
+            self._forget(call)
+            self._queue.mark_cut(held)
+        elif call.state is COMPLETE and repeats.saw_placeholder:
+            repeats.saw_placeholder = False  # it was all there is
+            self._forget(call)
+            self.settle()
+            self._wait(incoming)
+        elif call.state is NAMED and (held.is_blank or held.scanner is None) and not repeats.is_undecided:
+            call.needs_normal_stop = True
+            held.move(COMPLETE)
+            self._wait(incoming)
+
+    def withdraw(self, call: Call | None, cause: str) -> None:
+        """Leave out one call, or all that have not been sent."""
+        if call is None:
+            self.proven, self.unproven = None, {}
+            self._queue.leave_out_all(cause)
+        elif self._queue.is_queued(held := self._calls[call].held):
+            self._forget(call)
+            self._queue.leave_out(held, cause)
+
+    def settle(self, moved_on: bool = False) -> None:
+        """Approve the call that its JSON proves whole; if the model has `moved_on`, all that are complete."""
+        ready = list(self.unproven.values()) if moved_on else []
+        if moved_on:
+            self.unproven.clear()
+        if self.proven:
+            ready.append(self.proven)
+            self.proven = None
+        for incoming in ready:
+            self._steps.then(self._approve, incoming)
+
+    def _approve(self, incoming: _Incoming) -> None:
+        incoming.monitor.close()
+        self._queue.approve(incoming.held)
+
+    def close(self, stop: StopKind) -> None:
+        self.proven, self.unproven = None, {}
+        for incoming in self._calls.values():
+            if incoming.held.call.state in (OPEN, NAMED, COMPLETE):
+                if rest := incoming.repeats.flush(stop is StopKind.NORMAL):
+                    self._steps.then(
+                        incoming.monitor.in_slices, rest, partial(self._add, incoming), self._steps
+                    )
+                self._steps.then(self._approve_if_whole, incoming, stop)
+
+    def _approve_if_whole(self, incoming: _Incoming, stop: StopKind) -> None:
+        held, repeats, _ = incoming
+        call, scanner = held.call, held.scanner
+        self._forget(call)
+        if scanner and scanner.started and not scanner.done:
+            return
+        is_proven = (call.state is COMPLETE or bool(scanner and scanner.done)) and _is_proven(incoming)
+        if is_proven or stop is StopKind.NORMAL or (stop is StopKind.UNSTATED and repeats.saw_placeholder):
+            self._approve(incoming)

@@ -1,0 +1,288 @@
+"""Calls that a model wrote as text: a choice's parser, and what its events mean."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import partial
+
+from guardmw.buffer import utf8_size
+from guardmw.core.calls import WITHHELD, CallQueue, HeldCall
+from guardmw.core.jobs import CustomParsers, ParseJob
+from guardmw.core.limits import Limits
+from guardmw.core.monitor import PARSER_SLICE, SLICE
+from guardmw.core.steps import PAUSE
+from guardmw.events import Call, ReasoningDelta, TextDelta
+from guardmw.parsers.engine import FormatParser
+from guardmw.parsers.events import (
+    Arguments,
+    CallEnd,
+    CallStart,
+    CallStats,
+    IncompleteCall,
+    MalformedCall,
+    MeasuredEvent,
+    Reasoning,
+    Text,
+)
+from guardmw.request import Request
+from guardmw.violations import LogNote, Reason, Violation, violation_from
+
+_MANY_EVENTS = 64
+
+
+def _declared_call(start: CallStart, choice: int, request: Request) -> Call:
+    """The call that a server would have made of this name, which may be `crm.lookup` or `crm__lookup`."""
+    call = Call(choice, start.name, start.id, exclusive=request.legacy_functions)
+    tool = request.tools.get(call.name)
+    if tool and None not in tool.schemas:
+        call.namespace = next(iter(tool.schemas), None)
+    for separator in () if tool else (".", "__"):
+        namespace, _, name = start.name.partition(separator)
+        if name in request.tools and namespace in request.tools[name].schemas:
+            call.name, call.namespace, tool = name, namespace, request.tools[name]
+    call.free_text = bool(tool and tool.free_text)
+    return call
+
+
+class TextCalls(ABC):
+    """Applies the events of any parser. The subclasses run one, and measure its calls."""
+
+    slice_size = PARSER_SLICE
+    _is_trusted = True  # to give valid JSON, and to measure it
+
+    def __init__(self, queue: CallQueue) -> None:
+        self._queue = queue
+        self._limits = queue.limits
+        self._steps = queue.steps
+        self._outputs = queue.outputs
+        self._open: HeldCall | None = None
+        self.incomplete = False  # the text ended inside a call, which may not have shown its name
+
+    @property
+    @abstractmethod
+    def held_bytes(self) -> int: ...
+
+    @abstractmethod
+    def feed(self, delta: TextDelta) -> None: ...
+
+    @abstractmethod
+    def close(self, cut: bool) -> None: ...
+
+    @abstractmethod
+    def abandon(self) -> None:
+        """A trip ends the reply. Give up the prose, or the whole call, that waited for the next token."""
+
+    def apply_all(self, events: Sequence[MeasuredEvent]) -> None:
+        for event in events:
+            if len(events) > _MANY_EVENTS:
+                self._steps.wait_for(PAUSE)
+            self._steps.then(self._apply, event)
+
+    def _apply(self, event: MeasuredEvent) -> None:
+        held = self._open
+        if isinstance(event, (Text, Reasoning)):
+            if isinstance(event, MalformedCall):
+                self._cancel(event)
+            if event.text:
+                kind = TextDelta if isinstance(event, Text) else ReasoningDelta
+                self._outputs.append(kind(self._queue.choice, event.text))
+        elif isinstance(event, CallStats):
+            self._check(event)
+            if held:
+                held.stats = event
+        elif isinstance(event, IncompleteCall):
+            self.incomplete = not (held and held.call.state is WITHHELD)
+        elif isinstance(event, CallStart):
+            self._start(event)
+        elif held is None:
+            raise Violation(
+                Reason.PARSER_ERROR, detail=f"the parser sent {type(event).__name__} outside a call"
+            )
+        elif isinstance(event, Arguments):
+            self._add(held, event.json_fragment)
+        else:
+            self._end(held)
+
+    def _start(self, start: CallStart) -> None:
+        if self._open:
+            raise Violation(Reason.PARSER_ERROR, detail="the parser started a call inside a call")
+        queue, request = self._queue, self._limits.request
+        call = _declared_call(start, queue.choice, request)
+        self._open = held = queue.open(call, scan=not self._is_trusted)
+        # We stand in for the server's parser, so we keep the promises that it would have kept.
+        if not request.parallel_calls and queue.opened - queue.left_out > 1:
+            queue.leave_out(held, "the request allows one call at a time")
+            return
+        queue.check_name(held)
+        if call.name in request.tools and not request.allows(call.name, call.namespace):
+            queue.leave_out(held, "the request's tool_choice does not allow this tool")
+        else:
+            queue.start_sending(held)
+
+    def _add(self, held: HeldCall, fragment: str) -> None:
+        if held.call.state is WITHHELD:
+            return
+        if self._is_trusted:
+            held.arguments.write(fragment)
+        elif len(fragment) <= SLICE:
+            fragment = held.scan(fragment)
+        else:
+            for start in range(0, len(fragment), SLICE):
+                self._steps.wait_for(PAUSE)
+                self._steps.then(self._add, held, fragment[start : start + SLICE])
+            return
+        if held.partly_sent:
+            self._queue.send_piece(held, fragment)
+
+    def _end(self, held: HeldCall) -> None:
+        if held.call.state is not WITHHELD:
+            if held.scanner and held.scanner.started and not held.scanner.done:
+                held.refuse("the JSON is unfinished")
+            self._queue.approve(held)
+        self._open = None
+
+    def _cancel(self, malformed: MalformedCall) -> None:
+        held = self._open
+        if held:
+            self._queue.cancel(held)
+        self._open = None
+        tool = held.call.name if held else None
+        self._limits.note(LogNote("guardmw.malformed_call", tool, malformed.cause, utf8_size(malformed.text)))
+
+    def _check(self, stats: CallStats) -> None:
+        if held := self._open:
+            self._limits.check_call(stats, held.size_limit, held.call.name)
+        else:
+            self._limits.check_call(stats, self._limits.call_bytes(), None)
+
+
+class BuiltInCalls(TextCalls):
+    """One of our own parsers, whose calls are valid JSON and come measured."""
+
+    def __init__(self, queue: CallQueue, parser: FormatParser) -> None:
+        super().__init__(queue)
+        self._parser = parser
+        self._is_ahead = False  # the parser has given events that have not all been applied
+
+    @property
+    def held_bytes(self) -> int:
+        return self._parser.stats.size
+
+    def feed(self, delta: TextDelta) -> None:
+        limits = self._limits
+        began = limits.stopwatch()
+        try:
+            events = self._parser.feed(delta.text)
+        except Exception as error:
+            raise violation_from(Reason.PARSER_ERROR, error) from error
+        limits.parse_seconds += limits.stopwatch() - began
+        event = events[0] if len(events) == 1 else None
+        if type(event) is Text and event.text == delta.text and not self._parser.stats.size:
+            self._outputs.append(delta)
+        elif (type(event) is Arguments or not events) and (held := self._open):
+            if type(event) is Arguments:
+                self._add(held, event.json_fragment)
+            held.check_growth(self._parser.stats)
+        else:
+            self._apply_parsed(events)
+
+    def close(self, cut: bool) -> None:
+        self._apply_parsed(_close(self._parser, cut))
+
+    def abandon(self) -> None:
+        if not self._is_ahead:  # or else it is already past the place where the reply ends
+            self.close(cut=True)
+
+    def _apply_parsed(self, events: Sequence[MeasuredEvent]) -> None:
+        self._is_ahead = True
+        self.apply_all(events)
+        self._steps.then(self._catch_up)
+
+    def _catch_up(self) -> None:
+        if self._parser.stats.size:
+            self._check(self._parser.stats)
+        self._is_ahead = False
+
+
+class CustomCalls(TextCalls):
+    """A user's parser, which runs in jobs and is trusted with nothing."""
+
+    slice_size = SLICE
+    _is_trusted = False
+
+    def __init__(self, queue: CallQueue, parsers: CustomParsers) -> None:
+        super().__init__(queue)
+        self._job = partial(ParseJob, parsers, queue.choice)
+        self._unanswered = 0  # bytes fed since the parser last let go of anything
+        self._was_fed = False
+
+    @property
+    def held_bytes(self) -> int:
+        return self._unanswered
+
+    def abandon(self) -> None:
+        """What it keeps cannot be had without running it again."""
+
+    def feed(self, delta: TextDelta) -> None:
+        self._was_fed = True
+        self._unanswered += utf8_size(delta.text)
+        self._steps.wait_for(job := self._job(delta.text))
+        self._steps.then(self._take_answer, job, cut=False)
+
+    def close(self, cut: bool) -> None:
+        if self._was_fed:
+            self._steps.wait_for(job := self._job(None))
+            self._steps.then(self._take_answer, job, cut)
+
+    def _take_answer(self, job: ParseJob, cut: bool) -> None:
+        self._limits.parse_seconds += job.seconds
+        self._limits.check_parse_budget()
+        events = job.events
+        if cut:  # the parser cannot know that, and may have repaired the call
+            events = events[
+                : next((at for at, event in enumerate(events) if isinstance(event, CallEnd)), None)
+            ]
+        if any(
+            isinstance(event, CallEnd) or (isinstance(event, Text | Reasoning) and event.text)
+            for event in events
+        ):
+            self._unanswered = 0
+        self.apply_all(events)
+        self._steps.then(self._check, CallStats(size=self._unanswered))
+
+
+class ReasoningCalls:
+    """Looks for calls at the very end of the app's reasoning, where a server's parser may leave them."""
+
+    def __init__(self, parser: FormatParser, limits: Limits) -> None:
+        self._parser: FormatParser | None = parser
+        self._limits = limits
+        self._size_limit = limits.call_bytes()
+
+    @property
+    def held_bytes(self) -> int:
+        return self._parser.stats.size if self._parser else 0
+
+    def feed(self, text: str) -> None:
+        if self._parser:
+            began = self._limits.stopwatch()
+            self._parser.feed(text)  # the reasoning goes out as it is, whatever this says
+            self._limits.parse_seconds += self._limits.stopwatch() - began
+            if self._parser.stats.size > self._size_limit:
+                self._parser = None
+
+    def close(self) -> list[MeasuredEvent]:
+        events = _close(self._parser, cut=False) if self._parser else []
+        calls: list[MeasuredEvent] = []
+        for event in events:
+            if isinstance(event, IncompleteCall) or (isinstance(event, Text) and event.text.strip()):
+                calls.clear()
+            elif not isinstance(event, Text):
+                calls.append(event)
+        return calls if any(isinstance(event, CallEnd) for event in calls) else []
+
+
+def _close(parser: FormatParser, cut: bool) -> list[MeasuredEvent]:
+    try:
+        return parser.close(cut)
+    except Exception as error:
+        raise violation_from(Reason.PARSER_ERROR, error) from error

@@ -1,0 +1,146 @@
+"""What every wire dialect provides."""
+
+import re
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
+
+from guardmw.dialects.body import RequestBody
+from guardmw.dialects.framing import Frame
+from guardmw.dialects.jsonio import JSON, dumps
+from guardmw.dialects.prompts import message_texts, tool_texts
+from guardmw.events import Ending, Event
+from guardmw.request import Request
+
+DETAILS_KEY = "guardmw"  # the member of an ending that says why
+DONE = b"[DONE]"
+
+
+class Reader(ABC):
+    """The app's side of a reply. All that it tells the writer, it puts in the frame or in the events."""
+
+    held_bytes = 0  # of the reply, kept here; they count toward MAX_HELD_BYTES
+
+    @abstractmethod
+    def read(self, frame: Frame) -> list[Event] | None:
+        """Decode a frame that has data. None: it is not of this dialect."""
+
+    def read_end(self) -> list[Event]:
+        """The events implied by a body that ends in good order."""
+        return []
+
+
+class Writer(ABC):
+    """The client's side of a reply.
+
+    Each frame that the reader knew comes here once, with what the guard made of its events. After a trip
+    that is only what had passed. A writer adds no call and no finish of its own accord.
+    """
+
+    held_bytes = 0
+
+    @abstractmethod
+    def write(self, frame: Frame | None, events: Sequence[Event]) -> bytes:
+        """Encode `events` in place of `frame`, or between two frames."""
+
+    def forward(self, frame: Frame, events: Sequence[Event]) -> bytes:
+        """The same, when the guard has changed nothing, so that the frame's own bytes may do."""
+        return self.write(frame, events)
+
+    @abstractmethod
+    def end(self, ending: Ending) -> bytes:
+        """End the reply early. Nothing, if the client has had its ending."""
+
+    def flush(self) -> bytes:
+        """Whatever is still owed to the client when the body has ended without a trip."""
+        return b""
+
+    def keep_alive(self) -> bytes:
+        """An event that adds nothing to the reply, but that clients count as a chunk. Empty if none."""
+        return b""
+
+
+class DocumentWriter(Writer):
+    """A reply that is not streamed: one frame in, and one document out at the end."""
+
+    def __init__(self) -> None:
+        self._frame = Frame(b"")
+        self._events: list[Event] = []
+
+    @abstractmethod
+    def render(self, frame: Frame, events: Sequence[Event], details: JSON | None) -> JSON:
+        """The document that `events` make. With `details`, whatever has no `Finish` gets the soft ending."""
+
+    def write(self, frame: Frame | None, events: Sequence[Event]) -> bytes:
+        self._frame = frame or self._frame
+        self._events += events
+        return b""
+
+    def flush(self) -> bytes:
+        frame = self._frame
+        document = self.render(frame, self._events, None)
+        return frame.raw if document == frame.value else dumps(document)
+
+    def end(self, ending: Ending) -> bytes:
+        return dumps(self.render(self._frame, self._events, ending.details))
+
+
+class Dialect(ABC):
+    """One API: how to read its requests, and the readers and writers of its replies."""
+
+    name: ClassVar[str]
+    # The members of a request that are read. With none, any request counts and its body is left alone.
+    members: ClassVar[tuple[str, ...]] = ()
+    prompt_members: ClassVar[tuple[str, ...]] = ()
+    tool_members: ClassVar[tuple[str, ...]] = ()
+    has_calls: ClassVar[bool] = True  # whether a reply has a place for calls and reasoning
+    document_member: ClassVar[bytes | None] = None  # that every whole reply has; None if there are none
+    signature: ClassVar[re.Pattern[bytes] | None] = None  # found near the start of its replies alone
+
+    @abstractmethod
+    def read_request(self, body: RequestBody, max_tools: float) -> Request | None:
+        """None if the body does not have this dialect's shape. Raises TooManyItems."""
+
+    @abstractmethod
+    def reader(self, request: Request, streamed: bool) -> Reader: ...
+
+    @abstractmethod
+    def writer(self, request: Request, streamed: bool, parsed: bool) -> Writer:
+        """`parsed`: a parser reads the text, so the guard may hold it back or turn it into calls."""
+
+    def prompt_texts(self, body: RequestBody) -> Iterator[str]:
+        """The text of the messages and tools, without images and other media."""
+        for member in self.prompt_members:
+            yield from message_texts(body.values(member))
+        for member in self.tool_members:
+            yield from tool_texts(body.values(member))
+
+    def prompt_ids(self, body: RequestBody) -> int:
+        """How many tokens of the prompt came as ids, not as text."""
+        return 0
+
+    def bypass_vllm_parser(self, body: RequestBody) -> dict[str, Any]:
+        """The members to set so that vLLM leaves calls in the text; none, to send the request as it is."""
+        return {}
+
+    def error_body(self, status: int, code: str, message: str, details: JSON | None = None) -> bytes:
+        """The JSON body of an HTTP error."""
+        return dumps(openai_error(status, code, message, details))
+
+
+def openai_error(status: int, code: str, message: str, details: JSON | None) -> JSON:
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    error = {"error": {"message": message, "type": kind, "code": code, "param": None}}
+    return error if details is None else {**error, DETAILS_KEY: details}
+
+
+def bypass_by_tool_choice(body: RequestBody) -> dict[str, Any]:
+    """`bypass_vllm_parser` for OpenAI's two APIs."""
+    if body.has("tool_choice") and body.option("tool_choice") != "auto":
+        return {}
+    return {"tool_choice": "none", "skip_special_tokens": False}
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)

@@ -1,0 +1,91 @@
+"""Reads a Chat reply. A chunk's `delta` and a whole reply's `message` have the same members."""
+
+from guardmw.dialects.chat.calls import CALL_KEYS, DELTA, MESSAGE_IN_CHUNK, WHOLE_MESSAGE, CallReader
+from guardmw.dialects.choices import ChoiceDocumentReader, ChunkReader
+from guardmw.dialects.framing import Frame
+from guardmw.dialects.jsonio import JSON, as_object, as_text
+from guardmw.dialects.prompts import KEYS_WITH_TEXT, message_texts
+from guardmw.events import Activity, Event, ReasoningDelta, TextDelta
+from guardmw.request import Request
+
+# Servers and clients are split between the two names, so our own reasoning goes under both.
+REASONING_KEYS = ("reasoning_content", "reasoning")
+_TEXT_KEYS = frozenset({"content", *REASONING_KEYS})
+_DELTA_KEYS = _TEXT_KEYS | {"role", *CALL_KEYS}
+
+
+def other_members(delta: JSON) -> JSON:
+    """Those that the guard has no rule for, such as `refusal`, `audio` or a list as `content`."""
+    return {
+        key: value
+        for key, value in delta.items()
+        if key not in _DELTA_KEYS or (value and key in _TEXT_KEYS and not isinstance(value, str))
+    }
+
+
+class ChatStreamReader(ChunkReader):
+    """Reads each choice's `delta`."""
+
+    def __init__(self, request: Request) -> None:
+        super().__init__()
+        self._request = request
+        self._calls: dict[int, CallReader] = {}
+
+    def read_choice(self, index: int, choice: JSON, events: list[Event], frame: Frame) -> None:
+        delta = choice.get("delta")
+        if type(delta) is dict:
+            reasoning = text = calls = other = None
+            for key, value in delta.items():
+                if not value:
+                    pass
+                elif key == "content" and type(value) is str:
+                    text = value
+                elif key in CALL_KEYS:
+                    calls = value
+                elif key in REASONING_KEYS and type(value) is str:
+                    reasoning = value if key == "reasoning_content" else reasoning or value
+                elif key != "role":
+                    other = key if other is None or key in KEYS_WITH_TEXT else other
+            if reasoning:
+                events.append(ReasoningDelta(index, reasoning))
+            if text:
+                events.append(TextDelta(index, text))
+            if calls:
+                self._calls_of(index).read(delta, DELTA, events)
+            if other and (other in KEYS_WITH_TEXT or not (reasoning or text or calls)):
+                events.append(Activity(index, "".join(message_texts([other_members(delta)]))))
+        if "message" in choice:
+            self._take_calls_from_message(index, choice, events, frame)
+
+    def _calls_of(self, index: int) -> CallReader:
+        return self._calls.get(index) or self._calls.setdefault(
+            index, CallReader(index, self._request, self._count)
+        )
+
+    def _count(self, size: int) -> None:
+        self.held_bytes += size
+
+    def _take_calls_from_message(self, index: int, choice: JSON, events: list[Event], frame: Frame) -> None:
+        """A few servers put a `message` in a chunk, in place of the delta or to repeat the deltas so far."""
+        message = as_object(choice["message"])
+        if not any(message.get(key) for key in CALL_KEYS):
+            return
+        calls = {key: message.pop(key) for key in CALL_KEYS if key in message}
+        choice["delta"] = choice.get("delta") or {}
+        frame.rewrite()
+        self._calls_of(index).read(calls, MESSAGE_IN_CHUNK, events)
+
+
+class ChatDocumentReader(ChoiceDocumentReader):
+    """Reads each choice's `message`."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+
+    def read_choice(self, index: int, choice: JSON) -> list[Event]:
+        message = as_object(choice.get("message") or choice.get("delta"))
+        reasoning = as_text(message.get("reasoning_content")) or as_text(message.get("reasoning"))
+        events: list[Event] = [ReasoningDelta(index, reasoning)] if reasoning else []
+        events += [TextDelta(index, text)] if (text := as_text(message.get("content"))) else []
+        CallReader(index, self._request, lambda size: None).read(message, WHOLE_MESSAGE, events)
+        return events

@@ -1,0 +1,220 @@
+"""Cuts a body into frames: server-sent events, or one JSON document. Their raw bytes add up to the body."""
+
+import re
+from abc import ABC, abstractmethod
+from enum import Enum, auto
+from typing import Any
+
+from msgspec import Struct
+
+from guardmw.dialects.jsonio import dumps
+
+BOM = b"\xef\xbb\xbf"
+
+_FIELDS = (b"data", b"event", b"id", b"retry")
+_FIELD = re.compile(rb"(?:%b)?(?:%b)[:\r\n]" % (BOM, b"|".join(_FIELDS)))
+_FIELD_STARTS = {(bom + field)[:size] for field in _FIELDS for bom in (b"", BOM) for size in range(9)}
+_LINE_END = re.compile(rb"\r\n?|\n")
+_EVENT_END = re.compile(rb"\n\n|\n\r\n?|\r\r\n?")
+_match_one_event = re.compile(rb"(?:event: ?+(.*+)\n)?+data: ?+(.*+)\n\n").fullmatch
+_JSON_LINES = re.compile(rb'data: ?\{"[^\r\n]*\}\r?\ndata: ?\{"')  # with no blank line between them
+_NOT_SPACE = re.compile(rb"\S")
+_CR = ord("\r")
+_HEAD_BYTES = 4096
+
+
+class Frame(Struct):
+    """One event or document. Without `data`, a line between events: a comment, a blank or a stray line."""
+
+    raw: bytes
+    data: bytes | None = None
+    name: bytes | None = None  # from its `event:` line
+    other_lines: bytes = b""  # such as `id:`, to keep when the data is rewritten
+    value: Any = None  # the data as the reader decoded it
+    parts: Any = None  # the pieces of `value` that the reader found, for the writer
+
+    def rewrite(self) -> None:
+        """Bring `raw` up to date after a reader has changed `value`."""
+        data = dumps(self.value)
+        self.raw = data if self.raw is self.data else encode_event(data, self.name, self.other_lines)
+        self.data = data
+
+
+def encode_event(data: bytes, name: bytes | None = None, other_lines: bytes = b"") -> bytes:
+    head = other_lines if name is None else b"%bevent: %b\n" % (other_lines, name)
+    return b"%bdata: %b\n\n" % (head, data.replace(b"\n", b"\ndata: "))
+
+
+def begins_like_sse(head: bytes | bytearray) -> bool | None:
+    """Whether a line is a field of an event. None if only more bytes can tell."""
+    if _FIELD.match(head):
+        return True
+    return None if len(head) < 9 and bytes(head) in _FIELD_STARTS else False
+
+
+class Framing(ABC):
+    """Keeps the unfinished frame. Its caller bounds that, by `pending`."""
+
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+        self.pending = 0
+
+    @abstractmethod
+    def feed(self, data: bytes) -> list[Frame]:
+        """The frames that `data` completes."""
+
+    def close(self) -> bytes:
+        """Give up the bytes of the unfinished frame."""
+        tail, self._buffer, self.pending = bytes(self._buffer), bytearray(), 0
+        return tail
+
+
+class _Place(Enum):
+    """How far a stream has come."""
+
+    START = auto()  # where a BOM may stand
+    BEFORE_EVENTS = auto()
+    IN_STRAY_LINE = auto()  # whose beginning has gone out
+    AFTER_AN_EVENT = auto()
+    NOT_EVENTS = auto()  # lines of JSON under SSE's name, which no SSE client can read
+
+
+_START, _BEFORE_EVENTS, _IN_STRAY_LINE, _AFTER_AN_EVENT, _NOT_EVENTS = _Place
+
+
+class EventStream(Framing):
+    """Server-sent events, by the WHATWG rules.
+
+    Until the first event, a line that is no SSE field goes out as it comes, so that a body of plain text
+    is not held back.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._place = _START
+        self._searched = 0  # so that a large event in small chunks stays linear
+        self._saw_id = False
+
+    @property
+    def saw_event(self) -> bool:
+        return self._place is _AFTER_AN_EVENT
+
+    @property
+    def is_between_lines(self) -> bool:
+        """Whether the client would read bytes of ours as the start of a line."""
+        return self._place is not _IN_STRAY_LINE and self._place is not _NOT_EVENTS
+
+    def feed(self, data: bytes) -> list[Frame]:
+        # Nearly every chunk is exactly one event, which need not go through the buffer.
+        if (
+            self._place is _AFTER_AN_EVENT
+            and not self.pending
+            and (event := _match_one_event(data))
+            and _CR not in data
+        ):
+            return [Frame(data, event[2], event[1])]
+        buffer, frames = self._buffer, []
+        buffer += data
+        while buffer and (frame := self._next_frame()):
+            frames.append(frame)
+        self.pending = len(buffer)
+        return frames
+
+    def _next_frame(self) -> Frame | None:
+        buffer = self._buffer
+        if self._place in (_START, _BEFORE_EVENTS) and _JSON_LINES.match(buffer, 0, _HEAD_BYTES):
+            self._place = _NOT_EVENTS
+        if self._place is _NOT_EVENTS:
+            return Frame(self._take(len(buffer)))
+        is_event = self._place is not _IN_STRAY_LINE and begins_like_sse(buffer)
+        if is_event is None:
+            return None
+        # A keep-alive comment need not be followed by a blank line, so each such line is a frame.
+        end = (_EVENT_END if is_event else _LINE_END).search(buffer, self._searched)
+        # After CR LF CR the last LF is on its way, and must stay with its event.
+        if end and not (end.end() == len(buffer) and buffer.endswith(b"\r\n\r")):
+            raw = self._take(end.end())
+            frame = self.parse(raw) if is_event else Frame(raw)
+            self._place = _AFTER_AN_EVENT if self.saw_event or frame.data is not None else _BEFORE_EVENTS
+            return frame
+        if not (is_event or self.saw_event or (self.is_between_lines and buffer.startswith(b":"))):
+            self._place = _IN_STRAY_LINE
+            return Frame(self._take(len(buffer)))
+        self._searched = max(0, len(buffer) - 3)
+        return None
+
+    def _take(self, size: int) -> bytes:
+        raw = bytes(memoryview(self._buffer)[:size])
+        del self._buffer[:size]
+        self._searched = 0
+        return raw
+
+    def parse(self, raw: bytes) -> Frame:
+        data, other_lines, name = [], [], None
+        for line in (raw.removeprefix(BOM) if self._place is _START else raw).splitlines():
+            field, _, value = line.partition(b":")
+            if field == b"data":
+                data.append(value.removeprefix(b" "))
+            elif field == b"event":
+                name = value.removeprefix(b" ")
+            elif line:
+                other_lines.append(line + b"\n")
+                self._saw_id |= field == b"id"
+        return Frame(raw, b"\n".join(data) if data else None, name, b"".join(other_lines))
+
+    def comment(self) -> bytes:
+        """A keep-alive that clients ignore."""
+        if not self.is_between_lines:
+            return b""
+        # Clients that split on blank lines want one, but once it has seen an `id:`
+        # the OpenAI SDK takes a blank line for an event and fails to decode it.
+        return b": keep-alive\n" if self._saw_id else b": keep-alive\n\n"
+
+
+class NotOneDocument(Exception):
+    """A body that began with `{` has turned out to be a series of lines."""
+
+
+class Document(Framing):
+    """One JSON object, which is a frame only when the body has ended.
+
+    With `expected_member`, a first line that is an object without that member is taken for a stray line
+    at once. Otherwise what follows the first line decides.
+    """
+
+    def __init__(self, expected_member: bytes | None) -> None:
+        super().__init__()
+        self._expected_member = expected_member
+        self._searched = 0
+        self._look_at = self._find_first_line
+
+    def feed(self, data: bytes) -> list[Frame]:
+        self._buffer += data
+        self.pending = len(self._buffer)
+        self._look_at()
+        return []
+
+    def _find_first_line(self) -> None:
+        buffer = self._buffer
+        start = buffer.find(b"{")
+        end = buffer.find(b"\n", max(start, self._searched))
+        self._searched = len(buffer) if end < 0 else end
+        if end < 0:
+            return
+        last = buffer[max(start, end - 64) : end].rstrip()[-1:]
+        if last == b"}" and self._expected_member and buffer.find(self._expected_member, 0, end) < 0:
+            raise NotOneDocument
+        self._look_at = _nothing if last in b"{[,:" else self._find_second_line
+        self._look_at()
+
+    def _find_second_line(self) -> None:
+        found = _NOT_SPACE.search(self._buffer, self._searched)
+        self._searched = len(self._buffer)
+        if found:
+            self._look_at = _nothing
+            if found[0] not in b",:]}":
+                raise NotOneDocument
+
+
+def _nothing() -> None:
+    pass

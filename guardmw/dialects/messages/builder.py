@@ -1,0 +1,217 @@
+"""Builds the client's side of a Messages reply."""
+
+from typing import Any
+
+from guardmw.dialects.base import DETAILS_KEY, new_id
+from guardmw.dialects.blocks.builder import Builder
+from guardmw.dialects.blocks.reader import Block, Part
+from guardmw.dialects.jsonio import JSON, as_object, loads
+from guardmw.dialects.messages.reader import DELTA, NORMAL_STOPS, START, STOP
+from guardmw.events import Call, CallDelta, Ending, Event, Finish, ReasoningDelta
+from guardmw.request import Request
+
+_ERROR_TYPES = {400: "invalid_request_error", 413: "request_too_large", 504: "timeout_error"}
+_CUT = {"stop_reason": "max_tokens", "stop_sequence": None}
+_TOOL_USE = {"stop_reason": "tool_use", "stop_sequence": None}
+_DELTA_TEXTS = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
+
+
+def error_members(status: int, code: str, message: str, details: JSON | None) -> JSON:
+    error = {"error": {"type": _ERROR_TYPES.get(status, "api_error"), "message": message, "code": code}}
+    return error if details is None else {**error, DETAILS_KEY: details}
+
+
+class MessagesBuilder(Builder):
+    """Numbers the client's blocks without gaps, and closes each once."""
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        self._message: JSON = {}  # from `message_start`
+        self._usage: JSON = {}  # from a `message_delta`; the count of output in `message_start` is a stub
+        self._indexes: dict[Block | Call, int] = {}  # of the latest block that the client saw for each
+        self._open: dict[Block | Call, int] = {}
+        self._own: Block | None = None  # prose that we opened, and close when anything else opens
+        self._text = Block({"content_block": {"type": "text"}}, is_text=True)  # the latest text block
+        self._thinking = Block({"content_block": {"type": "thinking", "thinking": "", "signature": ""}})
+        self._started = False
+        self._with_input: set[Call] = set()
+        self._stop: JSON | None = None  # what the client was told of the stop, once it has been
+
+    def note(self, part: Part) -> None:
+        if part.kind == "message_start":
+            self._message = as_object(part.data.get("message"))
+        elif part.kind == "message_delta":
+            self._usage = as_object(part.data.get("usage")) or self._usage
+
+    def continues(self, part: Part) -> bool:
+        return part.kind == DELTA and self._open.get(part.block, -1) == part.data.get("index")
+
+    def forward(self, part: Part, event: Event | None = None) -> None:
+        block = part.block
+        if block is None:
+            self._forward_lifecycle(part, event)
+        elif block.call:
+            if block.call not in self._indexes:
+                block.held_parts.append(part)
+            elif block.call in self._open and part.kind != STOP:
+                self.pass_on(part, {"index": self._open[block.call]})
+        elif part.kind == START:
+            self._open_block(block, part)
+        elif part.kind == STOP:
+            self._close(block, part)
+        else:
+            changes: JSON = {"index": self._index_of(block)}
+            if isinstance(event, ReasoningDelta) and event != part.event:
+                changes["delta"] = {**part.data["delta"], "thinking": event.text}
+            self.pass_on(part, changes)
+
+    def _forward_lifecycle(self, part: Part, event: Event | None) -> None:
+        changes: JSON = {}
+        if part.kind == "message_start":
+            self._started = True
+            if self._message.get("content"):  # the reader has spelled it out
+                changes = {"message": {**self._message, "content": []}}
+        elif part.kind == "message_delta":
+            delta = as_object(part.data.get("delta"))
+            if isinstance(event, Finish):
+                self._close_all()
+                self._stop = _stop_members(delta["stop_reason"], event, part.event)
+                changes = {DETAILS_KEY: event.violation.wire_details()} if event.violation else {}
+            if self._stop and delta.get("stop_reason"):
+                changes["delta"] = {**delta, **self._stop}
+        elif part.kind == "message_stop":
+            self._close_all()
+        self.pass_on(part, changes)
+
+    def write_text(self, text: str, like: Part | None) -> None:
+        like = like or Part(DELTA, {"delta": {"type": "text_delta"}}, block=self._text)
+        changes = {"index": self._index_of(like.block), "delta": {**like.data["delta"], "text": text}}
+        self.pass_on(Part(DELTA, like.data), changes)
+
+    def write_reasoning(self, text: str) -> None:
+        self._close(self._text)
+        if self._thinking not in self._open:
+            self._open_block(self._thinking)
+        self.emit(DELTA, index=self._open[self._thinking], delta={"type": "thinking_delta", "thinking": text})
+
+    def write_call(self, delta: CallDelta) -> None:
+        call = delta.call
+        if delta.first:
+            self._open_call(call)
+        # The SDK's accumulator raises if the input so far is only whitespace.
+        if arguments := delta.arguments if call in self._with_input else delta.arguments.lstrip(" \t\r\n"):
+            self._with_input.add(call)
+            self.emit(
+                DELTA,
+                index=self._indexes[call],
+                delta={"type": "input_json_delta", "partial_json": arguments},
+            )
+        if delta.last:
+            parts = call.origin.held_parts if call.origin else ()
+            self._close(call, next((part for part in parts if part.kind == STOP), None))
+
+    def _open_call(self, call: Call) -> None:
+        block: Block | None = call.origin
+        if block is None:
+            self._close(self._text)
+        opening = block.opening if block else {}
+        members = {"type": "tool_use", "id": call.id or new_id("toolu_"), "name": call.name, "input": {}}
+        self._begin(call, Part(START, opening), {**as_object(opening.get("content_block")), **members})
+        for part in block.held_parts if block else ():
+            self.forward(part)
+
+    def _index_of(self, block: Block) -> int:
+        """Text that goes on after a call gets a new block."""
+        if block not in self._open and (block.is_text or block not in self._indexes):
+            self._open_block(block)
+        return self._indexes[block]
+
+    def _open_block(self, block: Block, part: Part | None = None) -> None:
+        content = as_object(block.opening.get("content_block"))
+        if block.is_text:
+            content = {**content, "text": ""}
+            if block in self._indexes:
+                content.pop("citations", None)
+            self._text = block
+        self._begin(block, part or Part(START, block.opening), content)
+        if part is None:
+            self._own = block
+
+    def _begin(self, key: Block | Call, part: Part, content: JSON) -> None:
+        if self._own:
+            self._close(self._own)
+        self._indexes[key] = self._open[key] = index = self.next_index(part.data.get("index"))
+        self.pass_on(part, {"index": index, "content_block": content})
+
+    def _close(self, key: Block | Call, part: Part | None = None) -> None:
+        if key in self._open:
+            self.pass_on(part or Part(STOP, {}), {"index": self._open.pop(key)})
+            if part and part.data.get("incomplete"):  # the client deletes the block, and its index is free
+                self.block_count -= 1
+
+    def _close_all(self) -> None:
+        for key in list(self._open):
+            self._close(key)
+
+    def write_finish(self) -> None:
+        self._close_all()
+        self._stop = _TOOL_USE
+        self.emit(
+            "message_delta", delta=_TOOL_USE, usage={"output_tokens": self._output_tokens(), **self._usage}
+        )
+
+    def _output_tokens(self) -> Any:
+        return as_object(self._message.get("usage")).get("output_tokens") or 0
+
+    def write_keep_alive(self) -> None:
+        self.emit("ping")
+
+    def write_ending(self, ending: Ending) -> None:
+        details, usage = ending.details, ending.usage
+        if ending.error:
+            self.emit("error", **error_members(500, details["reason"], ending.error, details))
+            return
+        if not self._started:
+            counts = {"input_tokens": usage.prompt if usage else 0, "output_tokens": 0}
+            identity = {"id": new_id("msg_"), "type": "message", "role": "assistant"}
+            message = {**identity, "model": self.request.model or "", "content": [], "usage": counts}
+            self.emit("message_start", message={**message, **dict.fromkeys(_CUT)})
+        self._close_all()
+        if self._stop is None:
+            counts = {"output_tokens": usage.completion if usage else self._output_tokens()}
+            if usage and not any(as_object(self._message.get("usage")).values()):
+                counts["input_tokens"] = usage.prompt
+            self.emit("message_delta", delta=_CUT, usage=counts | self._usage, **{DETAILS_KEY: details})
+        self.emit("message_stop")
+
+    def document(self) -> JSON:
+        message = dict(self._message)
+        contents: list[JSON] = []
+        pieces: dict[tuple[int, str], list[str]] = {}
+        for data in self.queued():
+            if data["type"] == START:
+                contents.append(dict(data["content_block"]))
+            elif data["type"] == DELTA:
+                key = _DELTA_TEXTS[data["delta"]["type"]]
+                pieces.setdefault((data["index"], key), []).append(data["delta"][key])
+            elif data["type"] == "message_delta" and data["delta"]["stop_reason"]:
+                message |= data["delta"]
+        for (index, key), texts in pieces.items():
+            text = "".join(texts)
+            contents[index] |= {"input": _input(text)} if key == "partial_json" else {key: text}
+        return {**message, "content": contents}
+
+
+def _stop_members(reason: str, finish: Finish, claimed: Event | None) -> JSON:
+    """The app's own stop reason, unless the guard's `finish` shows it to be false."""
+    if finish.violation and reason in NORMAL_STOPS:
+        return _CUT
+    if finish.cut or finish == claimed or reason == "pause_turn":
+        return {"stop_reason": reason}
+    return _TOOL_USE if finish.has_calls else {"stop_reason": "end_turn"}
+
+
+def _input(arguments: str) -> Any:
+    """Arguments that are not JSON get this far only while `invalid_arguments` is shadowed."""
+    value = loads(arguments.encode(errors="backslashreplace"))
+    return arguments if value is None else value

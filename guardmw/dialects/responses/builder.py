@@ -1,0 +1,180 @@
+"""Builds the client's side of a Responses reply: the events around its items, and both endings."""
+
+import time
+
+from guardmw.dialects.base import DETAILS_KEY, new_id, openai_error
+from guardmw.dialects.blocks.reader import Part
+from guardmw.dialects.jsonio import JSON, as_index, as_object, as_objects, as_text
+from guardmw.dialects.responses.items import SNAPSHOTS, TERMINALS
+from guardmw.dialects.responses.output import ItemBuilder
+from guardmw.dialects.responses.reader import is_responses_event
+from guardmw.dialects.responses.shown import ShownItem
+from guardmw.events import Ending, Event, Finish, Usage
+from guardmw.request import Request
+
+_NUMBER = "sequence_number"
+# The SDK's types for these items have no status `incomplete`.
+_CUT_STATUS = {
+    "image_generation_call": "failed",
+    "apply_patch_call": "in_progress",
+    "apply_patch_call_output": "failed",
+}
+
+
+class ResponsesBuilder(ItemBuilder):
+    """Numbers the events, and puts into each copy of the response the items that the client has had."""
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        self._response: JSON = {}  # the app's latest members, without the output
+        self._started = False
+        self._last_number = -1  # that the client has had
+        self._app_number = -1  # the app's latest, if the client may resume
+
+    def note(self, part: Part) -> None:
+        if part.kind in SNAPSHOTS or part.kind in TERMINALS:
+            identity = {"id": self._response["id"]} if self._response.get("id") else {}
+            self._response = {
+                **self._response,
+                **as_object(part.data.get("response")),
+                **identity,
+                "output": [],
+            }
+        if self.request.resumable:
+            self._app_number = max(self._app_number, as_index(part.data.get(_NUMBER)) or 0)
+
+    def continues(self, part: Part) -> bool:
+        if self.rewriting or not self.keep_delta(part):
+            return False
+        number = part.data.get(_NUMBER)
+        self._last_number = number if isinstance(number, int) else self._last_number + 1
+        return True
+
+    def number_queue(self) -> None:
+        entries = [
+            (as_index(changes.get(_NUMBER, data.get(_NUMBER))), changes)
+            for kind, data, changes, frame in self.queue
+            if (frame or self.rewriting) and (_NUMBER in data or is_responses_event(kind))
+        ]
+        if self.rewriting and self.request.resumable:
+            self._keep_the_apps_numbers(entries)
+            return
+        for given, changes in entries:
+            changes[_NUMBER] = self._last_number = (
+                self._last_number + 1 if self.rewriting or given is None else given
+            )
+
+    def _keep_the_apps_numbers(self, entries: list[tuple[int | None, JSON]]) -> None:
+        """`starting_after=N` fetches the app's own events, so N must mean the same to the client and the app.
+
+        An event of ours takes the number before the next one's, which is that of an event it replaces.
+        """
+        following = self._app_number + 1
+        for given, changes in reversed(entries):
+            changes[_NUMBER] = following = following - 1 if given is None else given
+        for _, changes in entries:
+            changes[_NUMBER] = self._last_number = max(changes[_NUMBER], self._last_number, 0)
+
+    def forward(self, part: Part, event: Event | None = None) -> None:
+        if part.block:
+            self.forward_to_item(part, event)
+            return
+        kind = part.kind
+        changes: JSON = {}
+        response = as_object(part.data.get("response"))
+        if kind in TERMINALS and self.rewriting:
+            violation = event.violation if isinstance(event, Finish) else None
+            status = "completed" if kind == "response.completed" and not violation else "incomplete"
+            changes = {"response": self._closed(response, status, by_app=True)}
+            if violation:
+                changes = {"type": "response.incomplete", "response": _cut(changes["response"])}
+                changes[DETAILS_KEY] = violation.wire_details()
+        elif kind in SNAPSHOTS:
+            self._started = True
+            if response.get("output"):
+                changes = {"response": {**response, "output": [item.render() for item in self.items]}}
+        self.ended |= kind in TERMINALS
+        self.pass_on(part, changes)
+
+    def _closed(self, response: JSON, status: str, by_app: bool) -> JSON:
+        """Close what is still open, and give `response` with the output that the client has had."""
+        for item in self.items:
+            if item.open and item.app_item.type in ("message", "reasoning") and not self.ended:
+                self.close_item(item, status)
+            elif item.open:  # `output_item.done` would tell clients that the tool has run
+                item.body = {**item.body, "status": _CUT_STATUS.get(item.app_item.type, "incomplete")}
+        output = [_with_final_members(item) if by_app else item.render() for item in self.items]
+        response = {**response, "output": output}
+        if isinstance(response.get("output_text"), str):
+            messages = (item for item in output if item.get("type") == "message")
+            contents = (content for message in messages for content in as_objects(message.get("content")))
+            response["output_text"] = "".join(as_text(content.get("text")) for content in contents)
+        return response
+
+    def write_keep_alive(self) -> None:
+        if self._started:
+            response = {**self._response, "status": "in_progress"}
+            self.emit("response.in_progress", response=response, **{_NUMBER: self._last_number})
+
+    def write_ending(self, ending: Ending) -> None:
+        details = ending.details
+        if ending.error:
+            # The API's form is flat, but the SDKs raise only for a nested `error`.
+            flat = {"code": details["reason"], "message": ending.error, "param": None}
+            self.emit("error", **flat, **openai_error(500, details["reason"], ending.error, details))
+        else:
+            self._write_soft_ending(details, ending.usage)
+        self._app_number = max(self._app_number, self._last_number + len(self.queue))
+
+    def _write_soft_ending(self, details: JSON, usage: Usage | None) -> None:
+        response = {
+            "id": new_id("resp_"),
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": self.request.model or "",
+            "error": None,
+            "output": [],
+            "usage": None,
+            "parallel_tool_calls": True,
+            "tool_choice": "auto",
+            "tools": [],
+            **self._response,
+        }
+        if not (self._started or self.items):
+            self.emit("response.created", response={**response, "status": "in_progress"})
+        response = _cut(self._closed(response, "incomplete", by_app=False))
+        if usage and not any(
+            as_object(response["usage"]).get(key) for key in ("input_tokens", "output_tokens")
+        ):
+            response["usage"] = _usage_member(usage)
+        self.emit("response.incomplete", response=response, **{DETAILS_KEY: details})
+
+    def document(self) -> JSON:
+        *_, last = self.queued()
+        return as_object(last.get("response"))
+
+
+def _with_final_members(item: ShownItem) -> JSON:
+    """The app's last copy of an item may add members, and change any that the guard has not checked."""
+    app_item, shown = item.app_item, item.render()
+    if app_item.call or app_item.is_text:
+        return {**(app_item.final or {}), **shown}
+    if app_item.final is None or not item.closed_by_app:
+        return shown
+    return {**shown, **app_item.final, **({"id": shown["id"]} if "id" in shown else {})}
+
+
+def _cut(response: JSON) -> JSON:
+    """The app's own word for a cut, such as `content_filter`, is kept if it gave one."""
+    details = response.get("incomplete_details") or {"reason": "max_output_tokens"}
+    return {**response, "status": "incomplete", "incomplete_details": details}
+
+
+def _usage_member(usage: Usage) -> JSON:
+    return {
+        "input_tokens": usage.prompt,
+        "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+        "output_tokens": usage.completion,
+        "output_tokens_details": {"reasoning_tokens": 0},
+        "total_tokens": usage.prompt + usage.completion,
+    }

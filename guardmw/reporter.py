@@ -1,0 +1,190 @@
+"""Tells the log, the metrics and `on_trip` what the core has reported."""
+
+import inspect
+import secrets
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from time import monotonic
+from typing import Any
+
+import anyio
+from anyio.abc import TaskGroup
+
+from guardmw import logs
+from guardmw.core.actions import Report, SentCall
+from guardmw.core.http import Headers, header
+from guardmw.dialects import DIALECTS
+from guardmw.dialects.jsonio import read_partial
+from guardmw.metrics import Metrics
+from guardmw.settings import Settings, parser_for, variable
+from guardmw.settings.spelling import spell_parser
+from guardmw.violations import (
+    NAME_CHARACTERS,
+    LogNote,
+    Trip,
+    Unguarded,
+    UnguardedCause,
+    Violation,
+    violation_from,
+)
+from guardmw.workers.threads import Threads, Work
+
+OnTrip = Callable[[Trip], object]
+
+_CALLBACK_SECONDS = 30.0
+_MAX_UNGUARDED_PATHS = 256  # for each cause; clients choose paths
+_ENCODING_HINTS = {
+    UnguardedCause.ENCODED_REQUEST: "only gzip and deflate are read",
+    UnguardedCause.ENCODED_RESPONSE: "add GuardMiddleware before any middleware that compresses",
+}
+
+
+def _clip(name: str | None) -> str | None:
+    return name and name[:NAME_CHARACTERS]
+
+
+class UnguardedLog:
+    """Writes `guardmw.unguarded` once for each path and cause, and counts every case."""
+
+    def __init__(self, metrics: Metrics) -> None:
+        self._metrics = metrics
+        self._paths: dict[UnguardedCause, set[str]] = {}
+
+    def report(self, path: str, unguarded: Unguarded) -> None:
+        cause, path = unguarded.cause, path[:NAME_CHARACTERS]
+        self._metrics.passed_unguarded(cause.value)
+        paths = self._paths.setdefault(cause, set())
+        if not paths and cause in _ENCODING_HINTS:
+            side = cause.value.removeprefix("encoded_")
+            logs.warning(
+                f"guardmw.{cause}", detail=f"A compressed {side} passed unguarded: {_ENCODING_HINTS[cause]}"
+            )
+        if path not in paths and len(paths) < _MAX_UNGUARDED_PATHS:
+            paths.add(path)
+            logs.warning("guardmw.unguarded", path=path, cause=cause.value, hint=_hint(path, unguarded))
+
+
+def _hint(path: str, unguarded: Unguarded) -> str:
+    cause, dialect, route = unguarded.cause, unguarded.dialect, f"{variable('routes')}={path}"
+    refuse = f"set {variable('on_unknown')}=refuse to end such replies"
+    if cause in _ENCODING_HINTS:
+        return _ENCODING_HINTS[cause]
+    if cause is UnguardedCause.UNKNOWN_EVENT:
+        return f"the rest of the reply was guarded; {refuse}"
+    if dialect and dialect not in DIALECTS:
+        return f"guardmw cannot read the {dialect} protocol; {route}=off silences this"
+    if cause is UnguardedCause.UNKNOWN_REQUEST:
+        return f"the reply looks like {dialect}, but the request is not as expected; check {route}={dialect}"
+    if dialect:
+        return f"the reply looks like {dialect}; set {route}={dialect} to guard it, or =off to silence this"
+    return f"{refuse}, or {route}=off if no model answers here"
+
+
+class Reporter:
+    """Reports on one request. Whatever may take time goes on in `tasks`, and never holds up the reply."""
+
+    def __init__(
+        self,
+        path: str,
+        headers: Headers,
+        dialect: str,
+        settings: Settings,
+        *,
+        metrics: Metrics,
+        unguarded: UnguardedLog,
+        on_trip: OnTrip | None,
+        threads: Threads,
+        tasks: TaskGroup,
+    ) -> None:
+        self.settings = settings  # this and `model` are brought up to date once the request is read
+        self.model: str | None = None
+        self.began = monotonic()
+        self._path = path
+        self._headers = headers
+        self._dialect = dialect
+        self._metrics = metrics
+        self._unguarded = unguarded
+        self._on_trip = on_trip
+        self._threads = threads
+        self._tasks = tasks
+        self._request_id: str | None = None
+
+    def report(self, report: Report) -> None:
+        if isinstance(report, SentCall):
+            self._metrics.call_sent(self._dialect, report.size)
+        elif isinstance(report, Unguarded):
+            self._unguarded.report(self._path, report)
+        elif isinstance(report, LogNote):
+            facts = {"tool": _clip(report.tool), "size": report.size, "detail": report.detail}
+            logs.warning(report.event, **self._context(), **facts)
+        else:
+            self._report_trip(report)
+
+    def _context(self) -> dict[str, Any]:
+        if self._request_id is None:
+            self._request_id = _clip(header(self._headers, b"x-request-id")) or secrets.token_hex(16)
+        parser = parser_for(self.settings, self.model)
+        return {
+            "request_id": self._request_id,
+            "path": _clip(self._path),
+            "model": _clip(self.model),
+            "dialect": self._dialect,
+            "format": parser and spell_parser(parser),
+        }
+
+    def _report_trip(self, violation: Violation) -> None:
+        trip = Trip(
+            reason=violation.reason,
+            limit=violation.limit,
+            seen=violation.seen,
+            enforced=violation.enforced,
+            tool=_clip(violation.tool),
+            elapsed=round(monotonic() - self.began, 3),
+            detail=violation.detail,
+            withheld=tuple(name[:NAME_CHARACTERS] for name in violation.withheld),
+            **self._context(),
+        )
+        self._metrics.tripped(self._dialect, trip.reason.value, trip.enforced)
+        log_later = self.settings.log_arguments and bool(violation.arguments)
+        if not log_later:
+            self._log(trip, violation)
+        if log_later or self._on_trip:
+            self._tasks.start_soon(self._follow_up, trip, violation, log_later)
+
+    def _log(self, trip: Trip, violation: Violation) -> None:
+        fields = {**vars(trip), "reason": trip.reason.value, "withheld": list(trip.withheld)}
+        if not self.settings.log_arguments:
+            del fields["partial_arguments"]
+        write = logs.error if violation.traceback else logs.warning
+        write("guardmw.trip", **fields, **self._error_fields(violation))
+
+    def _error_fields(self, violation: Violation) -> dict[str, Any]:
+        if not violation.traceback:
+            return {}
+        message = f": {violation.error_message}" if self.settings.log_arguments else ""
+        return {"traceback": violation.traceback + message}
+
+    async def _follow_up(self, trip: Trip, violation: Violation, log: bool) -> None:
+        try:
+            if violation.arguments:
+                values = await self._threads.run(Work.SCAN, partial(read_partial, violation.arguments))
+                trip = replace(trip, partial_arguments=values)
+        finally:
+            if log:
+                self._log(trip, violation)
+        if self._on_trip:
+            try:
+                with anyio.fail_after(_CALLBACK_SECONDS):
+                    await self._call(self._on_trip, trip)
+            except Exception as error:
+                fields = self._error_fields(violation_from(trip.reason, error))
+                logs.error("guardmw.on_trip_failed", **self._context(), **fields)
+
+    async def _call(self, callback: OnTrip, trip: Trip) -> None:
+        if inspect.iscoroutinefunction(callback):
+            result: object = callback(trip)
+        else:
+            result = await self._threads.run(Work.CALLBACK, partial(callback, trip), abandon=True)
+        if inspect.isawaitable(result):
+            await result

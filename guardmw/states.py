@@ -1,0 +1,85 @@
+"""The four state machines, and the moves that each may make. docs/architecture.md explains them.
+
+A state changes only by `state = state.to(NEW)`, so a move that is not in the table is a bug that shows.
+"""
+
+from enum import Enum, auto
+from typing import Self
+
+
+class State(Enum):
+    """A state that knows which states may follow it."""
+
+    successors: tuple["State", ...]
+
+    def to(self, new: Self) -> Self:
+        if new not in self.successors:
+            raise AssertionError(f"{self} cannot become {new}")
+        return new
+
+
+class CallState(State):
+    """One tool call, from its first sign until the client has it or never will."""
+
+    OPEN = auto()  # its name is not known yet, or may still grow
+    NAMED = auto()  # policy has passed its name
+    COMPLETE = auto()  # its arguments look finished, but the app may still add to them
+    CHECKING = auto()  # nothing more is coming, and the checks that need all of it are running
+    APPROVED = auto()  # it has passed them, and waits for its turn
+    SENT = auto()
+    WITHHELD = auto()
+    MALFORMED = auto()  # it began like a call in the text, and goes out as text
+
+
+class ReplyState(State):
+    """The response to one guarded request."""
+
+    UNDECIDED = auto()  # nothing so far has had the dialect's shape
+    ACTIVE = auto()
+    PASSTHROUGH = auto()  # the app's bytes go out unread and untimed
+    DONE = auto()  # the app ended it
+    TRUNCATED = auto()  # we gave it the soft ending
+    FAILED = auto()  # we gave it the error ending
+    ABANDONED = auto()  # the client has left, or the request is over
+
+
+class ClientState(State):
+    """The connection to the client."""
+
+    OPEN = auto()  # whether a write is in flight, `Times.write_began` says
+    COMPLETE = auto()  # the server has had the last of the body
+    BROKEN = auto()  # a write was cancelled, and may or may not have arrived
+    GONE = auto()
+
+
+class AppState(State):
+    """One run of the wrapped app."""
+
+    RUNNING = auto()
+    STOPPING = auto()  # what it sends is discarded; it has not been told yet
+    DISCONNECT_SENT = auto()
+    CANCELLED = auto()
+    EXITED = auto()
+
+
+_Call, _Reply, _Client, _App = CallState, ReplyState, ClientState, AppState
+_REPLY_ENDS = (_Reply.PASSTHROUGH, _Reply.DONE, _Reply.TRUNCATED, _Reply.FAILED, _Reply.ABANDONED)
+
+MOVES: dict[State, tuple[State, ...]] = {
+    _Call.OPEN: (_Call.NAMED, _Call.WITHHELD, _Call.MALFORMED),
+    _Call.NAMED: (_Call.COMPLETE, _Call.WITHHELD, _Call.MALFORMED),
+    _Call.COMPLETE: (_Call.NAMED, _Call.CHECKING, _Call.WITHHELD),  # back, if more arguments come
+    _Call.CHECKING: (_Call.APPROVED, _Call.WITHHELD),
+    _Call.APPROVED: (_Call.SENT, _Call.WITHHELD),
+    _Reply.UNDECIDED: (_Reply.ACTIVE, *_REPLY_ENDS),
+    _Reply.ACTIVE: _REPLY_ENDS,
+    _Client.OPEN: (_Client.COMPLETE, _Client.BROKEN, _Client.GONE),
+    _App.RUNNING: (_App.STOPPING, _App.EXITED),
+    _App.STOPPING: (_App.DISCONNECT_SENT, _App.EXITED),
+    _App.DISCONNECT_SENT: (_App.CANCELLED, _App.EXITED),
+    _App.CANCELLED: (_App.EXITED,),
+}
+
+for _machine in State.__subclasses__():
+    for _state in _machine:
+        _state.successors = MOVES.get(_state, ())

@@ -1,0 +1,155 @@
+"""Why the guard steps in, and the record it leaves."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum, auto
+from traceback import format_tb
+from typing import Any
+
+
+class Reason(StrEnum):
+    """What tripped. Each member equals its name in lower case."""
+
+    TOOL_CALL_BYTES = auto()
+    TOOL_CALLS = auto()
+    DEPTH = auto()
+    EVENT_BYTES = auto()
+    REQUEST_BYTES = auto()
+    HELD_BYTES = auto()
+    FIRST_TOKEN_TIMEOUT = auto()
+    IDLE_TIMEOUT = auto()
+    TOTAL_TIMEOUT = auto()
+    SEND_TIMEOUT = auto()
+    PARSE_TIMEOUT = auto()
+    PARSE_BUDGET = auto()
+    WHITESPACE = auto()
+    IDENTICAL_CALLS = auto()
+    REPETITION = auto()
+    TOOL_DENIED = auto()
+    SCHEMA = auto()
+    PROMPT_TOKENS = auto()
+    COMPLETION_TOKENS = auto()
+    INCOMPLETE_CALL = auto()
+    INVALID_ARGUMENTS = auto()
+    PARSER_ERROR = auto()
+    INTERNAL_ERROR = auto()
+    REQUEST_TOOLS = auto()
+    UNKNOWN_REPLY = auto()
+
+
+# Going on after one of these would take unbounded memory, release half a call or need a lost parser.
+FATAL = frozenset(
+    {
+        Reason.TOOL_CALL_BYTES,
+        Reason.EVENT_BYTES,
+        Reason.REQUEST_BYTES,
+        Reason.REQUEST_TOOLS,
+        Reason.HELD_BYTES,
+        Reason.PARSE_TIMEOUT,
+        Reason.INCOMPLETE_CALL,
+        Reason.PARSER_ERROR,
+        Reason.INTERNAL_ERROR,
+    }
+)
+
+# These always get the error ending. The two floods are here because agents run
+# every call that was released before a soft ending.
+ERRORS = frozenset(
+    {
+        Reason.TOOL_CALLS,
+        Reason.IDENTICAL_CALLS,
+        Reason.TOOL_DENIED,
+        Reason.SCHEMA,
+        Reason.UNKNOWN_REPLY,
+        Reason.INVALID_ARGUMENTS,
+        Reason.PARSER_ERROR,
+        Reason.INTERNAL_ERROR,
+    }
+)
+
+# An exception in the app gets the error ending too, but is not a trip.
+APP_ERROR = "app_error"
+APP_ERROR_MESSAGE = "The server failed while replying"
+
+# Clients and models choose names, so what we repeat of them is clipped.
+NAME_CHARACTERS = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trip:
+    """One intervention, as `on_trip` gets it. Sizes are in bytes and times in seconds."""
+
+    reason: Reason
+    limit: float | None
+    seen: float | None
+    enforced: bool
+    request_id: str
+    path: str
+    model: str | None
+    dialect: str
+    format: str | None
+    tool: str | None
+    elapsed: float
+    detail: str | None = None
+    withheld: tuple[str, ...] = ()
+    partial_arguments: dict[str, Any] | None = field(default=None, repr=False)
+
+
+@dataclass(eq=False)
+class Violation(Exception):
+    """What the core knows of a trip. Raised, it unwinds to the one place that ends a reply."""
+
+    reason: Reason
+    limit: float | None = None
+    seen: float | None = None
+    tool: str | None = None
+    detail: str | None = None  # goes to the client, so it never quotes a value
+    withheld: tuple[str, ...] = ()
+    arguments: str = ""  # a prefix of the cut call's
+    traceback: str | None = None  # for the log alone
+    error_message: str | None = None  # may quote values
+    enforced: bool = True  # false if the request went on as it would have without the guard
+
+    def wire_details(self) -> dict[str, Any]:
+        """The `guardmw` member of an ending."""
+        tool = self.tool and self.tool[:NAME_CHARACTERS]
+        return {"reason": self.reason.value, "limit": self.limit, "seen": self.seen, "tool": tool}
+
+    def __str__(self) -> str:
+        facts = [f"{key} {value}" for key, value in self.wire_details().items() if key != "reason" and value]
+        summary = f"{self.reason} ({', '.join(facts)})" if facts else self.reason
+        return f"Stopped by guardmw: {summary}" + (f": {self.detail}" if self.detail else "")
+
+
+def violation_from(reason: Reason, error: BaseException) -> Violation:
+    """Describe an exception, keeping its message apart since that may quote the model's text."""
+    stack = "".join(format_tb(error.__traceback__)) + type(error).__name__
+    return Violation(reason, traceback=stack, error_message=str(error)[:1024])
+
+
+@dataclass(frozen=True)
+class LogNote:
+    """Something about a call for the log that is not a trip."""
+
+    event: str
+    tool: str | None
+    detail: str
+    size: int | None = None
+
+
+class UnguardedCause(StrEnum):
+    """Why model traffic passed unguarded."""
+
+    UNKNOWN_ROUTE = auto()
+    UNKNOWN_REQUEST = auto()
+    UNKNOWN_REPLY = auto()
+    UNKNOWN_EVENT = auto()
+    ENCODED_REQUEST = auto()
+    ENCODED_RESPONSE = auto()
+
+
+@dataclass(frozen=True)
+class Unguarded:
+    """Model traffic that passed unguarded. `dialect` is the one that its reply looks like, if any."""
+
+    cause: UnguardedCause
+    dialect: str | None = None

@@ -1,0 +1,160 @@
+"""Large replies and requests are guarded without being decoded whole. `benchmarks.stalls` times them."""
+
+import json
+import tracemalloc
+
+import pytest
+
+from guardmw import Settings
+from tests.dialects.apis import MESSAGES, RESPONSES, Says, each_api, either_form, wire
+from tests.dialects.large import (
+    BULK,
+    MIB,
+    PLACES,
+    RM,
+    array,
+    beside_an_image,
+    images,
+    in_input,
+    listing,
+    turns_of,
+    whole,
+    with_logprobs,
+    with_vendor_member,
+)
+from tests.harness import guard, hermes, sending
+
+COPIES = 8  # of the bytes; as Python objects, these inputs take more
+
+
+def peak_of(app, exchange, **settings):
+    tracemalloc.start()
+    try:
+        # Tracing makes everything many times slower.
+        result = guard(app, exchange, parse_timeout=None, parse_budget=None, **settings)
+        return result, tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_the_defaults():
+    assert (Settings().max_event_bytes, Settings().max_request_tools) == (64 * MIB, 10_000)
+
+
+@each_api()
+def test_a_reply_of_twenty_mebibytes_passes(api):
+    body = with_logprobs(api, 20 * MIB)
+    result = guard(whole(body), api.exchange(stream=False))
+    assert (result.status, result.reasons, result.body == body) == (200, [], True)
+
+
+@either_form
+def test_five_images_pass(stream):
+    parts = images(5, 4 * MIB)
+    result = RESPONSES.ask(*parts, stream=stream)
+    body = wire(RESPONSES.stream(*parts)) if stream else json.dumps(RESPONSES.whole(*parts)).encode()
+    assert (result.status, result.reasons, result.body == body) == (200, [], True)
+
+
+@each_api()
+@pytest.mark.parametrize("kind", ["text", "call", "call in the text", "denied call"])
+def test_logprobs_are_not_decoded(api, kind):
+    parts = [RM] if kind in ("call", "denied call") else []
+    text = hermes("rm", RM.text) if kind == "call in the text" else "Hi."
+    body = with_logprobs(api, 2 * MIB, *parts, text=f"So. {text}")
+    settings = {"format": "hermes", "deny_tools": "rm" if kind == "denied call" else None}
+    result, peak = peak_of(whole(body), api.exchange(stream=False), **settings)
+    if kind == "denied call":
+        assert (result.reasons, b"secret" in result.body) == (["tool_denied"], False)
+    else:
+        assert api.read(result).calls == ([] if kind == "text" else [("rm", {"path": "/secret"})])
+        assert kind == "call in the text" or result.body.count(b'"logprob"') == body.count(b'"logprob"')
+    assert peak < COPIES * len(body)
+
+
+@each_api()
+@pytest.mark.parametrize("carrier", [b"Hello", b'"rm"'], ids=["text", "call"])
+def test_an_events_unknown_member_is_not_decoded(api, carrier):
+    bulk = array(b"[]", 2 * MIB)
+    result, peak = peak_of(sending(*with_vendor_member(api, carrier, bulk)), api.exchange())
+    assert (result.reasons, b"/secret" in result.body, bulk in result.body) == ([], True, True)
+    assert peak < COPIES * len(bulk)
+
+
+@each_api()
+@pytest.mark.parametrize("odd", [b'"\\ud83d"', b"NaN"], ids=["half an emoji", "NaN"])
+def test_an_odd_value_beside_an_image_costs_one_copy_at_most(api, odd):
+    def ask(value):
+        exchange = beside_an_image(api, value, 4 * MIB)
+        result, peak = peak_of(api.app(RM), exchange, deny_tools="rm")
+        assert result.reasons == ["tool_denied"]
+        return peak / len(exchange.request)
+
+    assert ask(odd) < ask(b'"plain"') + 1.5
+
+
+each_place = pytest.mark.parametrize(("api", "members"), PLACES.values(), ids=PLACES)
+
+
+def declarations(api, count):
+    return json.dumps([api.tool(f"tool_{n}") for n in range(count)]).encode()
+
+
+async def unreachable(scope, receive, send):
+    raise AssertionError("the request reached the app")
+
+
+def assert_refused(result):
+    assert (result.status, result.reasons) == (400, ["request_tools"])
+    assert result.json["guardmw"]["reason"] == "request_tools" and result.json["error"]["message"]
+
+
+@each_place
+def test_too_many_tools_are_refused(api, members):
+    result = guard(api.app(Says("Hi.")), listing(api, members, declarations(api, 4)), max_request_tools=5)
+    assert (result.status, result.reasons) == (200, [])
+    assert_refused(guard(unreachable, listing(api, members, declarations(api, 6)), max_request_tools=5))
+
+
+@each_api()
+def test_the_limit_on_tools_is_exact_and_can_be_switched_off(api):
+    def status(count, limit):
+        exchange = listing(api, {"tools": BULK}, declarations(api, count))
+        return guard(api.app(Says("Hi.")), exchange, max_request_tools=limit).status
+
+    assert [status(5, 5), status(6, 5), status(10_001, "off")] == [200, 400, 200]
+
+
+def test_tools_in_all_places_add_up():
+    tools = [RESPONSES.tool(name) for name in "abcdef"]
+    request = in_input({"type": "additional_tools", "role": "developer", "tools": tools[:2]})
+    request["tools"] = [*tools[2:4], {"type": "namespace", "name": "all", "tools": tools[4:]}]
+    assert_refused(guard(unreachable, RESPONSES.exchange(**request), max_request_tools=5))
+
+
+def test_added_tools_count_in_messages():
+    tools = [{"type": "tool_definition", "definition": MESSAGES.tool(name)} for name in "abcd"]
+    turn = {"role": "system", "content": [{"type": "tool_addition", "tool": tool} for tool in tools]}
+    assert_refused(guard(unreachable, MESSAGES.exchange(messages=[turn]), max_request_tools=5))
+
+
+@each_api()
+def test_a_tool_with_a_large_schema_is_one_tool(api):
+    tool = api.tool("ls", properties={f"key_{n}": {"enum": [{}, {}, "},{"]} for n in range(50)})
+    assert api.ask(Says("Hi."), request={"tools": [tool]}, max_request_tools=1).status == 200
+
+
+@each_place
+def test_a_flood_of_tools_is_refused_before_it_is_decoded(api, members):
+    exchange = listing(api, members, array(b"{}", MIB // 2))
+    result, peak = peak_of(api.app(Says("Hi.")), exchange)
+    assert_refused(result)
+    assert peak < COPIES * len(exchange.request)
+
+
+@each_api()
+def test_a_flood_of_turns_is_not_decoded(api):
+    exchange = listing(api, {turns_of(api): BULK}, array(b"{}", MIB))
+    result, peak = peak_of(api.app(RM), exchange, deny_tools="rm")
+    assert result.reasons == ["tool_denied"]
+    assert peak < COPIES * len(exchange.request)
