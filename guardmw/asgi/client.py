@@ -44,6 +44,8 @@ class Client:
                 continue
             output = outbox.popleft()
             if type(output) is bytes:
+                if outbox and type(outbox[0]) is bytes:
+                    output = self._with_following_bytes(output)
                 message: Message = {"type": "http.response.body", "body": output, "more_body": True}
             else:
                 message = as_message(output, self.start)
@@ -62,6 +64,13 @@ class Client:
                 if self._write_ended:
                     self._write_ended.set()
                     self._write_ended = None
+
+    def _with_following_bytes(self, first: bytes) -> bytes:
+        pieces = [first]
+        while self._outbox and type(piece := self._outbox[0]) is bytes:
+            pieces.append(piece)
+            self._outbox.popleft()
+        return b"".join(pieces)
 
     async def wait_for_write(self) -> None:
         while self.times.write_began:

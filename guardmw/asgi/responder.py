@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from guardmw.asgi.app_runner import EXITED, RUNNING, AppRunner
 from guardmw.asgi.client import BROKEN, COMPLETE, Client
 from guardmw.core.actions import Signal, Stop
-from guardmw.core.budget import MemoryBudget
+from guardmw.core.budget import Account, MemoryBudget
 from guardmw.core.deadlines import Times
 from guardmw.core.http import Head
 from guardmw.core.reply import DONE, AppExit, Reply
@@ -51,8 +51,7 @@ class Responder:
             dialect,
             request,
             settings,
-            budget=budget,
-            evict=self._evict,
+            account=Account(budget, self._evict),
             times=times,
             began=reporter.began,
             stopwatch=perf_counter,
@@ -90,11 +89,7 @@ class Responder:
         try:
             if reply.job:  # apps send from several tasks
                 await self._wait_for_job()
-            if (
-                message["type"] == "http.response.body"
-                and message.get("more_body")
-                and type(body := message.get("body")) is bytes
-            ):
+            if message.get("more_body") and type(body := message.get("body")) is bytes:
                 reply.receive(body, monotonic())
             elif self._app.state is RUNNING:
                 self._receive_other(message)

@@ -3,36 +3,30 @@
 bytes -> Framing -> frame -> Reader -> events -> Guard -> events -> Writer -> bytes
 """
 
-import re
+from collections import deque
 from itertools import groupby
 
 from guardmw.core.deadlines import Times
 from guardmw.core.guard import Guard
-from guardmw.core.limits import Limits
-from guardmw.core.steps import PAUSE, Steps
+from guardmw.core.http import Output
+from guardmw.core.steps import PAUSE
+from guardmw.core.unknown import UnknownFrames
 from guardmw.dialects.base import Reader, Writer
-from guardmw.dialects.framing import BOM, Document, EventStream, Frame
-from guardmw.dialects.jsonio import MAX_ITEMS, TooManyItems, as_object
-from guardmw.events import CallDelta, Event, ReasoningDelta, StreamEnd, TextDelta
+from guardmw.dialects.framing import Document, EventStream, Frame
+from guardmw.dialects.jsonio import MAX_ITEMS, TooManyItems
+from guardmw.events import CallDelta, Ending, Event, ReasoningDelta, StreamEnd, TextDelta
 from guardmw.settings import or_infinity
 from guardmw.violations import Reason, Violation
 
 # Up to here a chunk is dealt with where it arrives, since a hop to a thread would cost more.
 _INLINE_BYTES = 2048
-# So is a chunk of a few lines up to here, which is one event. A larger frame takes three steps.
+# So is a chunk of a few lines up to here, which is one event. A larger frame is decoded in a thread.
 _LARGE_FRAME_BYTES = 64 * 1024
 _FEW_LINES = 8
 
-_DATA_STARTS = (b"{", b"[", b"data:")  # of a stray line that some client might read
-_PING_NAMES = (b"ping", b"keepalive", b"keep-alive", b"heartbeat")
-_PING_DATA = re.compile(
-    rb'\s*(?:|\{\}|\[DONE\]|%b|\{"type": ?"(?:%b)"\})\s*' % ((b"|".join(_PING_NAMES),) * 2)
-)
-_WORD = re.compile(r"[\w/-]{0,128}")
-
 
 class Attempt:
-    """One answer of the app, as a stream or as one document. What the client gets gathers in `output`."""
+    """One answer of the app, as a stream or as one document. What the client may have goes to `output`."""
 
     def __init__(
         self,
@@ -40,51 +34,55 @@ class Attempt:
         reader: Reader,
         guard: Guard,
         writer: Writer,
-        limits: Limits,
         times: Times,
-        steps: Steps,
+        output: deque[Output],
     ) -> None:
         self.framing = framing
         self.streamed = isinstance(framing, EventStream)
         self.guard = guard
-        self.output: list[bytes] = []
+        self.writer = writer
+        self.unknown = UnknownFrames(guard.limits)
         self.now = 0.0  # when the shell last called
         self.recognised = False  # a frame had the dialect's shape
-        self.unknown_events = 0
-        self.has_stray_text = False
-        self.document: bytes | None = None  # the app's own, once it has all come
+        self.document = b""  # the app's own, once it has all come
+        self._last_frame: Frame | None = None  # what was left when the body ended
         self._reader = reader
-        self._writer = writer
-        self._limits = limits
         self._times = times
-        self._steps = steps
-        self._deferred = steps.deferred
+        self._output = output
+        self._rest: deque[Output] = deque()  # takes the place of `output` at the end
+        self._steps = guard.steps
+        self._deferred = guard.steps.deferred
         self._passed = guard.outputs
-        self._event_limit = or_infinity(limits.settings.max_event_bytes)
-        self._inline_bytes = 0 if limits.settings.offload == "thread" else _INLINE_BYTES
-        self._ordinary_bytes = min(_LARGE_FRAME_BYTES, self._event_limit)
+        settings = guard.limits.settings
+        self._event_limit = or_infinity(settings.max_event_bytes)
+        self._inline_bytes = 0 if settings.offload == "thread" else min(_INLINE_BYTES, self._event_limit)
         self._unwritten: Frame | None = None  # read, and not yet through the guard
-        self._last_unknown = 0  # a hash
-        self._last: Frame | None = None  # what was left when the body ended
-        self._cut_event = b""  # the same, if it is unreadable; an ending of ours replaces it
+        self._cut_event = b""  # a `_last_frame` that is unreadable; an ending of ours replaces it
 
     @property
     def held_bytes(self) -> int:
-        return (
-            self.framing.pending + self._reader.held_bytes + self.guard.held_bytes + self._writer.held_bytes
-        )
+        return self.framing.pending + self._reader.held_bytes + self.guard.held_bytes + self.writer.held_bytes
 
-    def feed(self, data: bytes, is_slice: bool = False) -> None:
-        if len(data) + self.framing.pending > self._inline_bytes and not is_slice and self._is_heavy(data):
-            self._feed_in_slices(data, 0)
-            return
-        for frame in self.framing.feed(data):
-            if self._deferred or len(frame.raw) > self._ordinary_bytes:
-                self._steps.then(self._measure_and_take, frame)
-            else:
-                self._take_frame(frame)
-        if self.framing.pending > self._event_limit:
-            self._steps.then(self._limits.check, Reason.EVENT_BYTES, self.framing.pending, self._event_limit)
+    @property
+    def is_foreign(self) -> bool:
+        """Whether something has come, and none of it in the dialect."""
+        return not self.recognised and (self.unknown.has_stray_text or self.unknown.events > 0)
+
+    def feed(self, data: bytes) -> None:
+        if len(data) + self.framing.pending > self._inline_bytes:
+            self._feed_large(data)
+        else:
+            self._take_frames(self.framing.feed(data))
+
+    def _feed_large(self, data: bytes, start: int = 0) -> None:
+        """Take what may pass the limit on events, and move to a thread for what may take long."""
+        end = len(data)
+        if start or self._is_heavy(data):
+            end = start + _INLINE_BYTES
+            self._steps.wait_for(PAUSE)
+        self._steps.then(self._take_slice, data[start:end])
+        if end < len(data):
+            self._steps.then(self._feed_large, data, end)
 
     def _is_heavy(self, data: bytes) -> bool:
         if not self.streamed:  # a document is only collected
@@ -93,145 +91,135 @@ class Attempt:
             return True
         return len(data) > _INLINE_BYTES and data.count(b"\n") + data.count(b"\r") > _FEW_LINES
 
-    def _feed_in_slices(self, data: bytes, start: int) -> None:
-        end = start + _INLINE_BYTES
-        self._steps.wait_for(PAUSE)
-        self._steps.then(self.feed, data[start:end], is_slice=True)
-        if end < len(data):
-            self._steps.then(self._feed_in_slices, data, end)
+    def _take_slice(self, data: bytes) -> None:
+        for frame in self.framing.feed(data):
+            self._take_measured(frame)
+        self._steps.then(self._check_size, self.framing.pending)
 
-    def _measure_and_take(self, frame: Frame) -> None:
-        size = len(frame.raw)
-        self._limits.check(Reason.EVENT_BYTES, size, self._event_limit)
-        if size > _LARGE_FRAME_BYTES:
+    def _take_measured(self, frame: Frame) -> None:
+        self._steps.then(self._check_size, len(frame.raw))
+        if len(frame.raw) > _LARGE_FRAME_BYTES:
             self._steps.wait_for(PAUSE)
-        self._steps.then(self._take_frame, frame)
+        self._steps.then(self._take_frames, [frame])
 
-    def _take_frame(self, frame: Frame) -> None:
-        try:
-            events = self._reader.read(frame) if frame.data is not None else None
-        except RecursionError:  # it may hold a call, and some client could read it
-            self._limits.violate(Violation(Reason.DEPTH, detail="an event is nested too deeply to read"))
-            events = None
-        except TooManyItems:
-            raise Violation(
-                Reason.HELD_BYTES, detail=f"the reply has a list of over {MAX_ITEMS} items"
-            ) from None
-        if events is None:
-            self._pass_unread(frame)
-            return
-        self.recognised = True
-        self._unwritten = frame
-        self.guard.take(events)
-        if self._deferred:
-            self._steps.then(self._write_frame, frame, events)
-        else:
-            self._write_frame(frame, events)
+    def _check_size(self, size: int) -> None:
+        if size > self._event_limit or not self.streamed:
+            self.guard.limits.check(Reason.EVENT_BYTES, size, self._event_limit)
+
+    def _take_frames(self, frames: list[Frame]) -> None:
+        for frame in frames:
+            if self._deferred:
+                self._steps.then(self._take_frames, [frame])
+                continue
+            try:
+                events = self._reader.read(frame) if frame.data is not None else None
+            except (RecursionError, TooManyItems) as error:
+                self.guard.limits.violate(_too_large_to_read(error))
+                events = None
+            if events is None:
+                self._pass_unknown(frame)
+                continue
+            self.recognised, self._unwritten = True, frame
+            self.guard.take(events)
+            if self._deferred:
+                self._steps.then(self._write_frame, frame, events)
+            else:
+                self._write_frame(frame, events)
 
     def _write_frame(self, frame: Frame, events: list[Event]) -> None:
         self._unwritten = None
         passed, times = self._passed, self._times
         if passed == events or (len(passed) > 1 and _join(passed) == events):
-            data = self._writer.forward(frame, events)
+            data = self.writer.forward(frame, events)
         else:
-            data = self._writer.write(frame, passed)
+            data = self.writer.write(frame, passed)
         passed.clear()
         if events:
             times.idle_since, times.has_token = self.now, True
             times.holding_since = 0.0 if data else times.holding_since or self.now
         if data:
-            self.output.append(data)
+            self._output.append(data)
 
-    def write_rest(self) -> None:
-        """Write what the guard has let out between frames, or had passed of a frame when it tripped."""
-        frame, self._unwritten = self._unwritten, None
-        if frame or self._passed:
-            self.output.append(self._writer.write(frame, _join(self._passed)))
-        self._passed.clear()
-
-    # What is not in the dialect
-
-    def _pass_unread(self, frame: Frame) -> None:
-        """Forward a frame that is not of the dialect. Clients ignore most of these, so guarding goes on."""
-        if frame is self._last and not isinstance(frame.value, dict):
+    def _pass_unknown(self, frame: Frame) -> None:
+        if frame is self._last_frame and self.streamed and not isinstance(frame.value, dict):
             self._cut_event = frame.raw
             return
-        refuses = self._limits.settings.on_unknown == "refuse"
-        if _is_filler(frame) or (self.document and not refuses and _is_status(frame.value)):
-            pass
-        elif frame.data is None and not frame.raw.lstrip().startswith(_DATA_STARTS):
-            self.has_stray_text = True
-            if refuses and self._limits.enforces(Reason.UNKNOWN_REPLY):
-                return
-        else:
-            if refuses:
-                self._limits.violate(Violation(Reason.UNKNOWN_REPLY))
-            self.unknown_events += 1
-            if (digest := hash(frame.data or frame.raw)) != self._last_unknown:
-                self._last_unknown = digest
-                self._times.idle_since = self.now  # something new, such as the app's place in a queue
-        self.output.append(frame.raw)
+        events = self.unknown.events
+        if self.unknown.admit(frame):
+            self._output.append(frame.raw)
+        if self.unknown.events > events and self.unknown.is_new(frame):
+            self._times.idle_since = self.now
 
-    @property
-    def is_foreign(self) -> bool:
-        """Whether something has come, and none of it in the dialect."""
-        return not self.recognised and (self.has_stray_text or self.unknown_events > 0)
+    def settle(self) -> None:
+        self.guard.settle()
+        self._steps.then(self._write_rest)
 
-    # The end
+    def _write_rest(self) -> None:
+        """Write what the guard has let out between frames, or had passed of a frame when it tripped."""
+        frame, self._unwritten = self._unwritten, None
+        if (frame or self._passed) and (data := self.writer.write(frame, _join(self._passed))):
+            self._output.append(data)
+        self._passed.clear()
+
+    # The end. From here on the output gathers, for `take_rest`.
 
     def close(self, orderly: bool) -> None:
         """The app has no more to say. `orderly`: it ended the body, rather than just returning."""
+        self._output = self._rest
         if self.held_bytes > _LARGE_FRAME_BYTES or not self._inline_bytes:
             self._steps.wait_for(PAUSE)
-        self._steps.then(self._close_stream if self.streamed else self._close_document, orderly)
+        self._steps.then(self._take_last_frame)
+        self._steps.then(self._take_end, orderly)
 
-    def _close_document(self, orderly: bool) -> None:
-        self.document = body = self.framing.close()
-        self._measure_and_take(Frame(body, body))
-        self._steps.then(self._flush_document)
+    def _take_last_frame(self) -> None:
+        rest = self.framing.close()
+        if isinstance(self.framing, Document):
+            self.document, self._last_frame = rest, Frame(rest, rest)
+        elif rest:  # clients discard an event that lacks its blank line, but not all of them
+            self._last_frame = self.framing.parse(rest + b"\n\n")
+        if self._last_frame:
+            self._steps.then(self._take_frames, [self._last_frame])
 
-    def _flush_document(self) -> None:
-        if self.recognised:
-            self.guard.close(StreamEnd())
+    def _take_end(self, orderly: bool) -> None:
+        if self.recognised or self.streamed:
+            self.guard.take(self._reader.read_end() if orderly else [])
+            self._steps.then(self.guard.close, None if self.streamed else StreamEnd())
             self._steps.then(self._flush)
 
-    def _close_stream(self, orderly: bool) -> None:
-        assert isinstance(self.framing, EventStream)
-        # Clients discard an event that lacks its blank line, but not all of them, so it is guarded too.
-        tail = self.framing.close()
-        self._last = self.framing.parse(tail + b"\n\n") if tail else None
-        if self._last:
-            self._take_frame(self._last)
-        self._steps.then(self.guard.take, self._reader.read_end() if orderly else [])
-        self._steps.then(self.guard.close, None)
-        self._steps.then(self._flush)
-
     def _flush(self) -> None:
-        self.write_rest()
-        written = b"".join(filter(None, [*self.output, self._writer.flush(), self._cut_event]))
-        is_as_it_came = self._last and written.endswith(
-            self._last.raw
-        )  # but for the blank line that we added
-        self.output[:] = [written[:-2] if is_as_it_came else written]
+        if self.is_foreign:
+            self.unknown.refuse_if_asked()
+        self._write_rest()
+        written, last = self.take_rest(self.writer.flush(), self._cut_event), self._last_frame
+        added_blank_line = self.streamed and last and written.endswith(last.raw)
+        self._output.append(written[:-2] if added_blank_line else written)
+
+    def crash(self) -> None:
+        """The app has raised. Whatever call that cuts gets the error ending."""
+        self._output = self._rest
+        self.guard.needs_error = True
+        self.guard.close(None)
+        self._steps.then(self._write_rest)
+
+    def abandon(self, violation: Violation) -> None:
+        self._output = self._rest
+        self.guard.abandon(violation)
+        self._write_rest()
+
+    def end(self, ending: Ending) -> bytes:
+        return self.take_rest(self.writer.end(ending))
+
+    def take_rest(self, *more: bytes) -> bytes:
+        pieces = [piece for piece in (*self._rest, *more) if piece and isinstance(piece, bytes)]
+        self._rest.clear()
+        return b"".join(pieces)
 
 
-def _is_filler(frame: Frame) -> bool:
-    """Whether a frame can hold no call: a comment, a home-made ping, or the app's own error."""
-    if frame.data is None:
-        line = frame.raw.removeprefix(BOM).lstrip()
-        return bool(line.startswith(b":") or frame.name or frame.other_lines or _PING_DATA.fullmatch(line))
-    if _PING_DATA.fullmatch(frame.data) or (frame.name in _PING_NAMES and len(frame.data) < _INLINE_BYTES):
-        return True
-    return bool(as_object(frame.value).get("error"))
-
-
-def _is_status(document: object) -> bool:
-    """Whether a whole reply is a flat object of single words, such as `{"ok": true}`. No model wrote that."""
-    values = document.values() if isinstance(document, dict) else [[]]
-    return all(
-        _WORD.fullmatch(value) if isinstance(value, str) else isinstance(value, int | None)
-        for value in values
-    )
+def _too_large_to_read(error: Exception) -> Violation:
+    """Such a frame may hold a call, and some client could read it."""
+    if isinstance(error, RecursionError):
+        return Violation(Reason.DEPTH, detail="an event is nested too deeply to read")
+    return Violation(Reason.HELD_BYTES, detail=f"the reply has a list of over {MAX_ITEMS} items")
 
 
 def _run_of(event: Event) -> object:

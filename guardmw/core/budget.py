@@ -5,6 +5,9 @@ from collections.abc import Callable
 from guardmw.settings import or_infinity
 from guardmw.violations import Reason, Violation
 
+_TURN_BYTES = 32 * 1024
+_SMALLEST_CREDIT = 2048
+
 # A holder of memory is known by the function that tells it to give way.
 Holder = Callable[[Violation], None]
 
@@ -39,3 +42,28 @@ class MemoryBudget:
         if change:
             self.total += change
             self._on_change(change)
+
+
+class Account:
+    """One reply's share of the budget. Counting what it holds takes a while, so that is done now and then."""
+
+    def __init__(self, budget: MemoryBudget, holder: Holder) -> None:
+        self.size = 0
+        self.credit = -1  # how many more of the app's bytes may come before the next count
+        self._budget = budget
+        self._holder = holder
+        self._granted = self._this_turn = 0
+
+    def charge(self, size: int) -> None:
+        """Record what is held now. The next count is due before that can have doubled."""
+        self.size = size
+        self._budget.charge(self._holder, size)
+        self._this_turn += self._granted - self.credit
+        room = max(size, _SMALLEST_CREDIT) if size else _TURN_BYTES
+        self.credit = self._granted = int(min(room, _TURN_BYTES, self._budget.allowance))
+
+    def has_had_its_turn(self) -> bool:
+        """True once for every so many of the app's bytes."""
+        is_over = self._this_turn > _TURN_BYTES
+        self._this_turn = 0 if is_over else self._this_turn
+        return is_over

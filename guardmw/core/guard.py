@@ -42,8 +42,9 @@ class Guard:
         self.outputs: list[Event] = []
         self.needs_error = False  # the client has seen part of a call that was then withheld
         self.app_ending: Finish | StreamEnd | AppError | None = None  # the worst that the app itself sent
-        self._limits = limits
-        self._steps = steps
+        self.limits = limits
+        self.steps = steps
+        self._deferred = steps.deferred
         self._parsers = parsers
         self._budget = budget
         self._on_wait = on_wait
@@ -73,12 +74,12 @@ class Guard:
     def take(self, events: Sequence[Event]) -> None:
         if len(events) > _MANY_EVENTS:
             for start in range(0, len(events), _MANY_EVENTS):
-                self._steps.wait_for(PAUSE)
-                self._steps.then(self.take, events[start : start + _MANY_EVENTS])
+                self.steps.wait_for(PAUSE)
+                self.steps.then(self.take, events[start : start + _MANY_EVENTS])
             return
         for event in events:
-            if self._steps.deferred:
-                self._steps.then(self.take, [event])
+            if self._deferred:
+                self.steps.then(self.take, [event])
             elif type(event) is TextDelta:
                 (self._changed.get(event.choice) or self._choice(event.choice)).take_text(event)
             elif type(event) is ArgumentsDelta:
@@ -91,7 +92,7 @@ class Guard:
                 self._take_other(event)
 
     def _take_other(self, event: Event) -> None:
-        then = self._steps.then
+        then = self.steps.then
         if isinstance(event, Activity):
             if event.begins:
                 self._choice(event.choice).structured.settle(moved_on=True)
@@ -120,7 +121,7 @@ class Guard:
 
     def _choice(self, index: int) -> Choice:
         if index not in self._choices:
-            queue = CallQueue(index, self._limits, self._steps, self._release, self.outputs)
+            queue = CallQueue(index, self.limits, self.steps, self._release, self.outputs)
             structured = StructuredCalls(queue, self._budget, self._on_wait)
             self._choices[index] = Choice(queue, structured, self._parsers, self._budget)
         self._changed[index] = choice = self._choices[index]
@@ -139,9 +140,9 @@ class Guard:
             raise violation
         # The app is ending by itself. Reading on keeps its usage, and any other choices.
         if violation and self._cut_a_call:
-            self._limits.note_withheld(violation.tool, "another choice was cut too")
+            self.limits.note_withheld(violation.tool, "another choice was cut too")
         elif violation:
-            self._limits.report(violation)
+            self.limits.report(violation)
             self._cut_a_call = True
         self._finished[index] = violation = violation or self._finished.get(
             index
@@ -154,15 +155,15 @@ class Guard:
         stop = StopKind.UNSTATED if isinstance(last, StreamEnd) else StopKind.CUT
         for index, choice in self._choices.items():
             if index not in self._finished or not choice.queue.is_empty:  # a call may follow the finish
-                self._steps.then(self._choice(index).close, stop)
-        self._steps.then(self._end, last)
+                self.steps.then(self._choice(index).close, stop)
+        self.steps.then(self._end, last)
 
     def _end(self, last: StreamEnd | AppError | None) -> None:
         violation = self._withhold_unfinished(list(self._choices.values()), isinstance(last, StreamEnd))
         if violation and (not isinstance(last, AppError) or (self.needs_error and not last.raises)):
             raise violation
         if violation:  # the app's own error ends the reply
-            self._limits.report(violation)
+            self.limits.report(violation)
         for index, choice in self._choices.items():
             if isinstance(last, StreamEnd) and choice.queue.sent and index not in self._finished:
                 self._finished[index] = None
@@ -183,17 +184,17 @@ class Guard:
 
     def _try_now(self, step: Callable[[], None]) -> None:
         """There is no time for a job, so a whole call that needs one is withheld."""
-        self._steps.clear()
+        self.steps.clear()
         try:
             step()
-            while self._steps.advance() is PAUSE:
+            while self.steps.advance() is PAUSE:
                 pass
         except Violation as violation:
             violation.with_traceback(None)  # whose frames would keep the reply's text
-        self._steps.clear()
+        self.steps.clear()
 
     def is_error(self, violation: Violation) -> bool:
-        return self.needs_error or violation.reason in ERRORS or self._limits.settings.ending == "error"
+        return self.needs_error or violation.reason in ERRORS or self.limits.settings.ending == "error"
 
     def _withhold_unfinished(self, choices: list[Choice], whole: bool) -> Violation | None:
         kept, incomplete = [], False

@@ -1,13 +1,11 @@
-"""What goes to the client, and what the headers and first bytes of a response say."""
+"""What goes to the client, and what the headers of a response say."""
 
 from collections.abc import Iterable
-from enum import Enum, auto
 from typing import Any
 
 from msgspec import Struct
 
 from guardmw.dialects.base import Dialect
-from guardmw.dialects.framing import BOM, begins_like_sse
 from guardmw.violations import APP_ERROR, APP_ERROR_MESSAGE, Reason, Violation
 
 Headers = list[tuple[bytes, bytes]]
@@ -36,14 +34,6 @@ class End(Struct, frozen=True):
 Output = Head | bytes | End | dict[str, Any]  # a dict is the shell's own message, which keeps its place
 
 
-class BodyKind(Enum):
-    """What a body is, going by its first bytes."""
-
-    STREAM = auto()
-    DOCUMENT = auto()
-    UNREADABLE = auto()
-
-
 def header(headers: Iterable[tuple[bytes, bytes]], name: bytes) -> str:
     for key, value in headers:
         if key.lower() == name:
@@ -68,19 +58,6 @@ def compression(headers: Iterable[tuple[bytes, bytes]]) -> str:
     return codings and ",".join(
         coding for coding in map(str.strip, codings.split(",")) if coding in _COMPRESSIONS
     )
-
-
-def kind_of_body(first_bytes: bytes, expects_stream: bool) -> BodyKind | None:
-    """None if only more bytes can tell."""
-    text = first_bytes.removeprefix(BOM).lstrip()
-    if b"\0" in first_bytes[:4]:  # UTF-16 or UTF-32
-        return BodyKind.UNREADABLE
-    if not text or (len(first_bytes) < 4 and first_bytes[0] in b"\xef\xfe\xff"):  # a BOM may be on its way
-        return None
-    if text.startswith(b"{"):
-        return BodyKind.DOCUMENT
-    is_stream = expects_stream or text.startswith(b":") or begins_like_sse(text)
-    return None if is_stream is None else BodyKind.STREAM if is_stream else BodyKind.UNREADABLE
 
 
 def for_another_body(head: Head, length: int | None = None) -> Head:

@@ -4,7 +4,7 @@ import json
 import math
 
 from guardmw.core.actions import Stop
-from guardmw.core.budget import MemoryBudget
+from guardmw.core.budget import Account, MemoryBudget
 from guardmw.core.deadlines import Times
 from guardmw.core.http import End, Head
 from guardmw.core.jobs import ContinueJob
@@ -26,8 +26,7 @@ class Offline:
             dialect,
             request,
             settings,
-            budget=budget,
-            evict=print,
+            account=Account(budget, print),
             times=times,
             began=1,
             stopwatch=float,

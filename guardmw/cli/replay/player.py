@@ -12,7 +12,7 @@ from guardmw.cli.replay.result import LIMITS, Malformed, Nearness, Result, Tripp
 from guardmw.cli.replay.saved import Text, Unreadable
 from guardmw.core.actions import Action, SentCall
 from guardmw.core.admission import Admission
-from guardmw.core.budget import MemoryBudget
+from guardmw.core.budget import Account, MemoryBudget
 from guardmw.core.deadlines import Times
 from guardmw.core.http import EVENT_STREAM, Head
 from guardmw.core.monitor import SLICE
@@ -34,6 +34,10 @@ _TOKEN_CHARACTERS = 4
 _PIECES_PER_TURN = 256  # of the event loop, which is when Ctrl-C is noticed
 # These are measured only where there are events or a request.
 _NOT_ALWAYS_MEASURED = (Reason.EVENT_BYTES, Reason.REQUEST_BYTES, Reason.PROMPT_TOKENS)
+
+
+def _ignore(news: object) -> None:
+    pass
 
 
 def play(
@@ -69,8 +73,9 @@ class Player:
             DIALECTS["chat"] if recording.kind is FileKind.RAW else dialect,
             request,
             settings,
-            budget=MemoryBudget(None, lambda change: None),  # `_check_held` looks after every piece instead
-            evict=lambda violation: None,
+            account=Account(
+                MemoryBudget(None, _ignore), _ignore
+            ),  # `_check_held` looks after every piece instead
             times=Times(0),
             began=0,
             stopwatch=perf_counter,

@@ -1,0 +1,51 @@
+"""What a response is, going by its head and its first bytes. Clients ignore the content type."""
+
+from enum import Enum, auto
+
+from guardmw.core.http import EVENT_STREAM, Head, media_type
+from guardmw.dialects.framing import BOM, begins_like_sse
+from guardmw.dialects.routes import SIGNATURE_BYTES
+
+
+class BodyKind(Enum):
+    """How a body is framed."""
+
+    STREAM = auto()
+    DOCUMENT = auto()
+    UNREADABLE = auto()
+
+
+class Opening:
+    """The app's head, and as much of the body as it takes to tell its kind."""
+
+    def __init__(self, head: Head, asked_for_stream: bool, may_be_document: bool) -> None:
+        self.head = head
+        self.media_type = media_type(head.headers)
+        self.says_stream = self.media_type == EVENT_STREAM
+        self.first_bytes = b""
+        self._expects_stream = asked_for_stream or self.says_stream
+        self._may_be_document = may_be_document
+
+    def kind(self, has_ended: bool) -> BodyKind | None:
+        """None if only more bytes can tell. If none will, the content type decides after all."""
+        kind = self._kind_by_bytes(self.first_bytes[:SIGNATURE_BYTES])
+        if kind is None and not has_ended and len(self.first_bytes) <= SIGNATURE_BYTES:
+            return None
+        if kind is None and self.media_type.endswith("json"):
+            kind = BodyKind.DOCUMENT
+        if kind is None or (kind is BodyKind.DOCUMENT and not self._may_be_document):
+            return BodyKind.STREAM if self.says_stream else BodyKind.UNREADABLE
+        return kind
+
+    def _kind_by_bytes(self, data: bytes) -> BodyKind | None:
+        text = data.removeprefix(BOM).lstrip()
+        if b"\0" in data[:4]:  # UTF-16 or UTF-32
+            return BodyKind.UNREADABLE
+        if not text or (len(data) < 4 and data[0] in b"\xef\xfe\xff"):  # a BOM may be on its way
+            return None
+        if text.startswith(b"{"):
+            return BodyKind.DOCUMENT
+        is_stream = self._expects_stream or text.startswith(b":") or begins_like_sse(text)
+        if is_stream is None:
+            return None
+        return BodyKind.STREAM if is_stream else BodyKind.UNREADABLE
