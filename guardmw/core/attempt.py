@@ -130,7 +130,7 @@ class Attempt:
         self._unwritten = None
         passed, times = self._passed, self._times
         if passed == events or (len(passed) > 1 and _join(passed) == events):
-            data = self.writer.forward(frame, events)
+            data = frame.raw if frame.is_routine else self.writer.forward(frame, events)
         else:
             data = self.writer.write(frame, passed)
         passed.clear()

@@ -34,7 +34,7 @@ class Reader(ABC):
 class Writer(ABC):
     """The client's side of a reply.
 
-    Each frame that the reader knew comes here once, with what the guard made of its events. After a trip
+    Each frame that the reader knew, unless it is routine, comes here once, with what the guard made of its events. After a trip
     that is only what had passed. A writer adds no call and no finish of its own accord.
     """
 

@@ -99,17 +99,23 @@ class ChunkReader(Reader):
         choices = chunk.get("choices") if type(chunk) is dict else None
         if type(choices) is not list:
             return self._read_without_choices(frame)
-        events: list[Event] = [AppError()] if chunk.get("error") else []
+        events: list[Event] = []
         frame.parts = parts = {}  # type: ignore[var-annotated]
+        if chunk.get("error"):
+            events.append(AppError())
+        elif choices and not chunk.get("usage"):
+            frame.is_routine = True
         for choice in choices:
             if type(choice) is dict:
                 index = choice.get("index")
                 if type(index) is not int or index not in self._indexes:
                     index = self._begin_choice(index if isinstance(index, int) else len(parts))
+                    frame.is_routine = False
                 parts[index] = choice
                 self.read_choice(index, choice, events, frame)
                 if choice.get("finish_reason"):
                     events += _read_finish(index, choice)
+                    frame.is_routine = False
         return events
 
     def _read_without_choices(self, frame: Frame) -> list[Event] | None:
@@ -151,33 +157,21 @@ class ChunkWriter(Writer):
         """The choices, one a chunk, that replace the app's `choice`, if any. It notes them in `opened`."""
 
     def forward(self, frame: Frame, events: Sequence[Event]) -> bytes:
-        chunk, choices = frame.value, frame.parts
-        if not choices or self._early_usage:
-            return self._forward_around_usage(frame, events)
+        chunk = frame.value
         if "id" not in self._identity:
             self._note_identity(chunk)
-        self.opened.update(choices)
+        self.opened.update(frame.parts)
         for event in events:
             if type(event) in _ENDINGS:
                 self._note_ending(event)
-        if chunk.get("usage"):
-            self._note_usage(chunk["usage"])
-        return frame.raw
-
-    def _forward_around_usage(self, frame: Frame, events: Sequence[Event]) -> bytes:
-        """The SDK keeps only the last chunk's usage, so a call or a finish of ours must not follow it."""
-        early, self._early_usage = self._early_usage, b""
-        if frame.parts:
-            return early + self.forward(frame, events)
-        self._note_identity(frame.value)
-        for event in events:
-            self._note_ending(event)
-        if usage := frame.value.get("usage"):
+        usage = chunk.get("usage")
+        if usage:
             self._note_usage(usage)
-            if self._has_held and not (self._usage_sent or self._ended):
-                self._early_usage = frame.raw
-                return early
-        return early + frame.raw
+        data = self.flush() + frame.raw if self._early_usage else frame.raw
+        # The SDK keeps only the last chunk's usage, so a call or a finish of ours must not follow it.
+        if usage and self._has_held and not (frame.parts or self._usage_sent or self._ended):
+            data, self._early_usage = data[: -len(frame.raw)], frame.raw
+        return data
 
     def write(self, frame: Frame | None, events: Sequence[Event]) -> bytes:
         self._has_held = True
@@ -228,7 +222,7 @@ class ChunkWriter(Writer):
         return frame.other_lines + data
 
     def _note_identity(self, chunk: JSON) -> None:
-        if "id" not in self._identity and not (chunk.get("error") or chunk.get("object") == "error"):
+        if not (chunk.get("error") or chunk.get("object") == "error"):
             # Azure's first chunk has empty ones.
             self._identity |= {key: chunk[key] for key in _IDENTITY if chunk.get(key)}
 

@@ -32,6 +32,7 @@ class Frame(Struct):
     other_lines: bytes = b""  # such as `id:`, to keep when the data is rewritten
     value: Any = None  # the data as the reader decoded it
     parts: Any = None  # the pieces of `value` that the reader found, for the writer
+    is_routine: bool = False  # unless the guard changes it, the writer need not hear of it
 
     def rewrite(self) -> None:
         """Bring `raw` up to date after a reader has changed `value`."""
@@ -94,6 +95,7 @@ class EventStream(Framing):
         self._place = _START
         self._searched = 0  # so that a large event in small chunks stays linear
         self._saw_id = False
+        self._is_clear = True  # the next byte begins a frame
 
     @property
     def saw_event(self) -> bool:
@@ -106,18 +108,15 @@ class EventStream(Framing):
 
     def feed(self, data: bytes) -> list[Frame]:
         # Nearly every chunk is exactly one event, which need not go through the buffer.
-        if (
-            self._place is _AFTER_AN_EVENT
-            and not self.pending
-            and (event := _match_one_event(data))
-            and _CR not in data
-        ):
+        if self._is_clear and (event := _match_one_event(data)) and _CR not in data:
+            self._place = _AFTER_AN_EVENT
             return [Frame(data, event[2], event[1])]
         buffer, frames = self._buffer, []
         buffer += data
         while buffer and (frame := self._next_frame()):
             frames.append(frame)
         self.pending = len(buffer)
+        self._is_clear = not buffer and self.is_between_lines
         return frames
 
     def _next_frame(self) -> Frame | None:

@@ -65,14 +65,14 @@ def _decode_leniently(data: Data) -> Any:
 
 
 def load_event(data: Any) -> Any:
-    """Decode whatever a client would, lone surrogates and NaN included. None if it is not JSON.
+    """Decode any object that a client would, lone surrogates and NaN included. None if it is not JSON.
 
     Raises RecursionError if it is too deep to tell, and TooManyItems if it is too long.
     """
     try:
         return _decode(data) if len(data) <= _LARGE_BYTES else _decode_in_part(decode_mending(_skip, data))
     except (ValueError, msgspec.DecodeError):
-        return _decode_leniently(data) if len(data) <= _LARGE_BYTES else None
+        return _decode_leniently(data) if len(data) <= _LARGE_BYTES and b"{" in data else None
 
 
 def loads(data: Data) -> Any:
