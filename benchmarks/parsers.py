@@ -16,6 +16,7 @@ from guardmw.parsers.engine import FormatParser
 from guardmw.parsers.events import Arguments, CallEnd, CallStats, Text
 from guardmw.parsers.registry import find_format
 from guardmw.parsers.scanner import ObjectScanner
+from tests.parsers import writing
 
 KIB = 1024
 SMALL = 16 * KIB
@@ -67,10 +68,10 @@ def checked(format, workload, size):
     """The text of a workload and its tokens, once the parser is seen to get them right."""
     if workload in ARGUMENTS:
         arguments = ARGUMENTS[workload](size)
-        text = workloads.render(format, [(workloads.TOOL, arguments)])
+        text = writing.render(format, [(workloads.TOOL, arguments)])
     else:
-        text = workloads.prose(size) if workload == "prose" else workloads.near_misses(format, size)
-    chunks, parser = workloads.tokens(text), new_parser(format)
+        text = workloads.prose(size) if workload == "prose" else writing.near_misses(format, size)
+    chunks, parser = writing.tokens(text), new_parser(format)
     events = [event for chunk in chunks for event in parser.feed(chunk)] + parser.close()
     if workload in ARGUMENTS:
         fragments = [event.json_fragment for event in events if isinstance(event, Arguments)]
@@ -128,7 +129,7 @@ def report_one_chunk(formats):
 def report_scanner():
     for workload in ("code", "rows"):
         text = json.dumps(ARGUMENTS[workload](SMALL))
-        chunks, scanner = workloads.tokens(text), ObjectScanner(CallStats())
+        chunks, scanner = writing.tokens(text), ObjectScanner(CallStats())
         if "".join(map(scanner.feed, chunks)) != text or not scanner.done:
             sys.exit(f"the scanner got the {workload} workload wrong")
         took = seconds(lambda chunks=chunks: drain(ObjectScanner(CallStats()).feed, chunks), 9)
@@ -159,7 +160,7 @@ def main():
     options.add_argument("formats", nargs="*", metavar="FORMAT", type=find_format)
     options.add_argument("--quick", action="store_true", help="grow to 128 KiB, not 1 MiB")
     given = options.parse_args()
-    formats = [format.name for format in given.formats] or list(workloads.WRITERS)
+    formats = [format.name for format in given.formats] or list(writing.WRITERS)
     is_linear = report_formats(formats, 128 * KIB if given.quick else KIB * KIB)
     report_one_chunk(formats if given.formats else ("hermes", "kimi_k2", "qwen3_coder", "pythonic", "gemma4"))
     report_scanner()

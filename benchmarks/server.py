@@ -15,6 +15,7 @@ from starlette.routing import Mount, Route
 from benchmarks import workloads
 from benchmarks.streams import KIB, Stream
 from guardmw import GuardMiddleware
+from tests.parsers import writing
 
 PACE = 0.02
 MIB = KIB * KIB
@@ -29,15 +30,15 @@ def chunk(text, finish=None):
 
 @cache
 def hostile_reply(kind):
-    call = workloads.render("hermes", [(workloads.TOOL, workloads.rows(MIB - 64 * KIB))])
+    call = writing.render("hermes", [(workloads.TOOL, workloads.rows(MIB - 64 * KIB))])
     nested = (
         f'<tool_call>{{"name": "{workloads.TOOL}", "arguments": {{"a": ['
         + ("[" * 120 + "]" * 120 + ",") * 4000
     )
     chunks = {
         "megabyte chunks": [chunk(call)],
-        "megabytes of events": [b"".join(map(chunk, workloads.tokens(call[: 24 * KIB])))],
-        "near-miss markers": [chunk(workloads.near_misses("hermes", MIB))],
+        "megabytes of events": [b"".join(map(chunk, writing.tokens(call[: 24 * KIB])))],
+        "near-miss markers": [chunk(writing.near_misses("hermes", MIB))],
         "deep nesting": [chunk(nested), chunk("[" * MIB)],
         "4 MiB requests": [chunk("Done")],
     }[kind]

@@ -8,6 +8,7 @@ import anyio
 from benchmarks import shapes, workloads
 from benchmarks.traffic.reading import read
 from guardmw.testing import Call, ScriptedModel
+from tests.parsers import writing
 
 KIB = 1024
 PATHS = {"chat": "/v1/chat/completions", "messages": "/v1/messages", "responses": "/v1/responses"}
@@ -41,7 +42,7 @@ class Stream:
             form, _, kind = workload.partition(" ")
             values = getattr(workloads, kind)(size)
             self.arguments = json.dumps(values, ensure_ascii=False)
-            raw = workloads.render("hermes", [(workloads.TOOL, values)])
+            raw = writing.render("hermes", [(workloads.TOOL, values)])
             step = raw if form == "raw" else Call(workloads.TOOL, self.arguments)
         self.events = anyio.run(self._record, step)
         for change in shapes.SHAPES[dialect][shape]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from benchmarks import workloads
+from tests.parsers import writing
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Spelling:
 
     def chunks(self, arguments):
         if self.write:
-            return workloads.tokens(self.write(arguments))
+            return writing.tokens(self.write(arguments))
         return workloads.call_tokens(self.format, arguments)
 
 

@@ -6,6 +6,7 @@ import tracemalloc
 import pytest
 
 from guardmw import Settings
+from guardmw.testing import Call
 from tests.dialects.apis import MESSAGES, RESPONSES, Says, each_api, either_form, wire
 from tests.dialects.large import (
     BULK,
@@ -23,6 +24,8 @@ from tests.dialects.large import (
     with_vendor_member,
 )
 from tests.harness import guard, hermes, sending
+from tests.reliability.offline import Offline
+from tests.reliability.streams import WITH_STRUCTURED_CALLS, perform, request_in
 
 COPIES = 8  # of the bytes; as Python objects, these inputs take more
 
@@ -158,3 +161,19 @@ def test_a_flood_of_turns_is_not_decoded(api):
     result, peak = peak_of(api.app(RM), exchange, deny_tools="rm")
     assert result.reasons == ["tool_denied"]
     assert peak < COPIES * len(exchange.request)
+
+
+@pytest.mark.parametrize(
+    ("value", "reason"),
+    [(b"[" * 10**5 + b"]" * 10**5, "depth"), (b"1" * 5000, "tool_denied")],
+    ids=["deep", "long"],
+)
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("dialect", WITH_STRUCTURED_CALLS)
+def test_json_too_big_for_python_carries_no_call_past(dialect, stream, value, reason):
+    request = request_in(dialect, stream=stream)
+    events = perform(dialect, request, [Call("rm", {})], token_size=9)
+    body = b"".join(event.replace(b'"name":"rm"', b'"a":%b,"name":"rm"' % value) for event in events)
+    reply = Offline(dialect, request, Settings(deny_tools="rm"))
+    output = reply.feed(body) + reply.close()
+    assert reply.violations[0].reason == reason and b'"id":"call_' not in output.replace(b"call_id", b"id")

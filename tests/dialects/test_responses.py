@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from guardmw import Settings
 from guardmw.dialects import DIALECTS
 from guardmw.dialects.body import RequestBody
 from guardmw.testing import Call, Replay, ScriptedModel, Stall, Think
@@ -19,6 +20,9 @@ from tests.dialects.blocks import (
     read_response,
     sse,
 )
+from tests.reliability.floods import typed
+from tests.reliability.offline import Offline
+from tests.reliability.streams import request_in
 
 ask = asker("/v1/responses", RESPONSES)
 ARGUMENTS = '{"path": "/a"}'
@@ -347,3 +351,13 @@ def test_a_whole_reply_keeps_the_order_of_its_items():
         ("rm", {}),
         "Done.",
     ]
+
+
+@pytest.mark.parametrize("members", [{}, {"item": None}, {"item": "x"}])
+@pytest.mark.parametrize("step", ["added", "done"])
+def test_an_item_event_without_an_item_passes_as_it_is(step, members):
+    reply = Offline("responses", request_in("responses"), Settings())
+    stream = typed("response.output_item.added", output_index=0, item={"type": "message", "id": "msg_1"})
+    stream += typed(f"response.output_item.{step}", output_index=0, **members)
+    assert reply.feed(stream) + reply.close() == stream
+    assert not reply.ended

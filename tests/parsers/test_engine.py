@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import workloads
 from guardmw.parsers.events import (
     Arguments,
     CallEnd,
@@ -17,6 +16,7 @@ from guardmw.parsers.events import (
     Text,
 )
 from tests.parsers.reading import chunked, parser_for, read
+from tests.parsers.writing import render, tokens
 
 BELL = '<tool_call>{"name": "ring_bell", "arguments": {}}</tool_call>'
 JSON_SUITE = Path(__file__).parents[3] / "shared" / "json-suite" / "parsing.jsonl"
@@ -179,7 +179,7 @@ def test_whitespace_in_a_call_is_measured(format, opening):
 
 @pytest.mark.parametrize("format", ["hermes", "pythonic", "gemma4", "qwen3_coder"])
 def test_extreme_values(format):
-    text = workloads.render(format, [("a", {"deep": ["DEEP"], "long": 12345, "odd": "\ud800    "})])
+    text = render(format, [("a", {"deep": ["DEEP"], "long": 12345, "odd": "\ud800    "})])
     text = re.sub(r"""(<\|"\|>|["'])DEEP\1""", "[" * 5000 + "]" * 5000, text).replace("12345", "7" * 5000)
     tools = {"a": {"properties": {"deep": {"type": "array"}, "long": {"type": "integer"}}}}
     result = read(format, text, tools)
@@ -222,7 +222,7 @@ def test_kimi_ids_keep_their_shape_and_number_unless_it_repeats():
 
 @pytest.mark.parametrize("format", ["llama3_json", "pythonic", "xlam"])
 def test_without_tools_no_unmarked_form_is_tried(format):
-    start = workloads.render(format, [("a", {})])[:2]
+    start = render(format, [("a", {})])[:2]
     assert parser_for(format, {}).feed(start) == [Text(start)]
     assert parser_for(format).feed(start) == []
 
@@ -241,12 +241,14 @@ def test_a_closed_parser_is_inert():
 
 @pytest.mark.parametrize("format", ["hermes", "pythonic", "qwen3_coder"])
 def test_a_call_is_held_once_and_freed_without_the_collector(format):
-    chunks = workloads.call_tokens(format, workloads.code(200_000))[:-20]
-    read(format, workloads.render(format, [(workloads.TOOL, workloads.code(9))]))
+    source = 'def total(orders):\n    print("open:\\t", [order < 3 for order in orders], end="\\n")\n\n'
+    schema = {"type": "object", "properties": {"content": {"type": "string"}}}
+    chunks = tokens(render(format, [("write_file", {"content": source * 2500})]))[:-20]
+    read(format, render(format, [("write_file", {"content": source})]))
     gc.disable()
     tracemalloc.start()
     try:
-        parser = parser_for(format, {workloads.TOOL: workloads.SCHEMA})
+        parser = parser_for(format, {"write_file": schema})
         for chunk in chunks:
             parser.feed(chunk)
         assert tracemalloc.get_traced_memory()[0] < parser.stats.size + 24_000
@@ -262,7 +264,7 @@ def test_a_call_is_held_once_and_freed_without_the_collector(format):
 def test_json_suite(format):
     for line in JSON_SUITE.read_text(encoding="utf-8").split("\n")[:-1]:
         case = json.loads(line)
-        text = workloads.render(format, [("tide_at", {"v": [0]})]).replace("[0]", case["text"])
+        text = render(format, [("tide_at", {"v": [0]})]).replace("[0]", case["text"])
         arguments = '{"v": ' + case["text"] + "}"
         result = read(format, text)
         if case["valid"]:

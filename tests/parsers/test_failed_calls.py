@@ -2,11 +2,11 @@
 
 import pytest
 
-from benchmarks.workloads import WRITERS, render
 from guardmw.formats import Form, Format, NameThenJson
 from guardmw.parsers.events import IncompleteCall, MalformedCall
 from guardmw.parsers.registry import find_format
 from tests.parsers.reading import read
+from tests.parsers.writing import WRITERS, render
 
 VIK = [("tide_at", {"port": "Vik"})]
 RUNG = [("ring_bell", {})]

@@ -2,7 +2,6 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.workloads import WRITERS, render
 from guardmw.formats import (
     Form,
     Format,
@@ -16,6 +15,7 @@ from guardmw.parsers import registry
 from guardmw.parsers.registry import find_format
 from guardmw.parsers.table import FORMATS, UNSUPPORTED
 from tests.parsers.reading import read
+from tests.parsers.writing import WRITERS, render
 
 PAGE = (Path(__file__).parents[2] / "docs" / "formats.md").read_text(encoding="utf-8")
 CALLS = [("tide_at", {"port": "Vik", "days": 2}), ("ring_bell", {})]

@@ -8,11 +8,11 @@ from itertools import pairwise
 
 import pytest
 
-from benchmarks.workloads import WRITERS, near_misses, render, tokens
 from guardmw.parsers.events import CallEnd, CallStats, IncompleteCall, Reasoning, Text
 from guardmw.parsers.registry import find_format
 from guardmw.parsers.table import FORMATS
 from tests.parsers.reading import CASES, parser_for, read, read_chunks, tools_of
+from tests.parsers.writing import WRITERS, near_misses, render, tokens
 
 ROUNDS = 60
 every_format = pytest.mark.parametrize("format", WRITERS)

@@ -1,6 +1,5 @@
 import pytest
 
-from benchmarks.workloads import WRITERS, render
 from guardmw.parsers.events import (
     CallEnd,
     CallStart,
@@ -12,6 +11,7 @@ from guardmw.parsers.events import (
 )
 from guardmw.parsers.registry import find_format
 from tests.parsers.reading import parser_for, read, read_chunks
+from tests.parsers.writing import WRITERS, render
 
 BELL = '<tool_call>{"name": "ring_bell", "arguments": {}}</tool_call>'
 RUNG = [("ring_bell", {})]

@@ -100,3 +100,9 @@ def test_whitespace_does_not_start_the_object():
 
 def test_depth_needs_no_recursion():
     assert scan(['{"a":' + "[" * 50_000 + "]" * 50_000 + "}"])[1:] == (True, CallStats(0, 50_001, 0))
+
+
+def test_a_run_of_whitespace_goes_on_from_a_fragment_that_was_mended():
+    scanner = ObjectScanner(measure := CallStats())
+    assert scanner.feed('{"a":"\n"  ') + scanner.feed(" }") == '{"a":"\\n"   }'
+    assert measure.whitespace == 3
