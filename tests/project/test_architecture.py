@@ -1,13 +1,18 @@
-"""The rules of docs/architecture.md."""
+"""The rules of docs/architecture.md, and that the page agrees with the code."""
 
 import ast
+import re
 
 import pytest
 
 import guardmw
+from guardmw.states import MOVES, State
+from tests.reliability.offline import Offline
+from tests.reliability.streams import request_in
 from tests.servers import ROOT
 
 PACKAGE = ROOT / "guardmw"
+PAGE = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
 WIRE_FIELDS = {
     *("choices", "delta", "finish_reason", "tool_calls", "function_call", "reasoning_content", "logprobs"),
     *("content_block", "stop_reason", "partial_json", "input_schema", "output_index", "sequence_number"),
@@ -15,43 +20,121 @@ WIRE_FIELDS = {
 }
 
 
-def nodes(*places):
-    files = [file for place in places for file in PACKAGE.glob(place)]
-    assert len(files) >= len(places)
-    return [(file, node) for file in files for node in ast.walk(ast.parse(file.read_text(encoding="utf-8")))]
+def section(heading):
+    return PAGE.split(f"# {heading}\n")[1].split("\n#")[0]
 
 
-def imports(*places):
-    modules = {node.module for _, node in nodes(*places) if isinstance(node, ast.ImportFrom)}
-    return modules | {
-        name.name for _, node in nodes(*places) if isinstance(node, ast.Import) for name in node.names
-    }
+def table(heading):
+    """The names in each cell of each row."""
+    rows = [line for line in section(heading).splitlines() if line.startswith("| `")]
+    return [[re.findall(r"`(.+?)`", cell) for cell in row.split("|")[1:-1]] for row in rows]
+
+
+LAYERS = [name.removesuffix("/") for row in table("Layers") for name in row[0]]
+
+
+def nodes(*layers):
+    """Each node of these layers, with the name of its file."""
+    for layer in layers:
+        files = [PACKAGE / layer] if layer.endswith(".py") else list((PACKAGE / layer).rglob("*.py"))
+        assert files
+        for file in files:
+            name = file.relative_to(PACKAGE).as_posix()
+            yield from ((name, node) for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))))
+
+
+def imports(*layers):
+    """Each file, with the full name of something that it imports."""
+    for file, node in nodes(*layers):
+        if isinstance(node, ast.Import):
+            yield from ((file, alias.name) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{file} has a relative import"
+            yield from ((file, f"{node.module}.{alias.name}") for alias in node.names)
+
+
+def layer_of(name):
+    """None for a name from outside the package."""
+    package, _, rest = name.partition(".")
+    module = rest.partition(".")[0]
+    if package != "guardmw":
+        return None
+    return next((layer for layer in (module, f"{module}.py") if layer in LAYERS), "__init__.py")
+
+
+def test_the_page_lists_every_layer():
+    assert sorted(LAYERS) == sorted({file.relative_to(PACKAGE).parts[0] for file in PACKAGE.rglob("*.py")})
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_point_down(layer):
+    above = LAYERS[LAYERS.index(layer) + 1 :]
+    assert [(file, name) for file, name in imports(layer) if layer_of(name) in above] == []
+
+
+def test_the_scripted_model_shares_no_code_with_the_guard():
+    assert {layer_of(name) for _, name in imports("testing")} == {None, "testing"}
+
+
+def test_the_core_and_what_it_calls_never_wait():
+    layers = ("core", "dialects", "parsers")
+    waits = ast.Await | ast.AsyncFunctionDef
+    assert [file for file, node in nodes(*layers) if isinstance(node, waits)] == []
+    modules = {name.partition(".")[0] for _, name in imports(*layers)}
+    assert not modules & {"anyio", "asyncio", "trio", "subprocess", "threading", "socket", "starlette"}
+
+
+def test_the_core_reads_no_clock_and_writes_no_record():
+    names = {name for _, name in imports("core")}
+    assert not {name.partition(".")[0] for name in names} & {"time", "datetime", "logging", "structlog"}
+    assert not set(map(layer_of, names)) & {"logs.py", "metrics.py"}
+
+
+def test_the_shell_runs_on_any_event_loop():
+    modules = {name.partition(".")[0] for _, name in imports("asgi", "workers", "reporter.py")}
+    assert not modules & {"asyncio", "trio"}
 
 
 def test_only_the_dialects_know_the_wire():
+    # The scripted model and the commands play a server or a client, so they write requests and replies.
+    layers = [layer for layer in LAYERS if layer not in ("dialects", "testing", "cli")]
     found = {
-        (file.name, node.value)
-        for file, node in nodes("guard/**/*.py", "asgi/*.py", "parsers/**/*.py", "reply/*.py", "sse.py")
+        (file, node.value)
+        for file, node in nodes(*layers)
         if isinstance(node, ast.Constant) and node.value in WIRE_FIELDS
     }
-    assert {name for name, _ in found} <= {"table.py"}  # whose words are the models' own markers
+    # The table's words are the models' own markers.
+    assert {(file, field) for file, field in found if file != "parsers/table.py"} == set()
 
 
-def test_the_core_never_waits():
-    core = ("guard/*.py", "parsers/**/*.py", "dialects/**/*.py", "reply/*.py", "sse.py")
-    assert not [file for file, node in nodes(*core) if isinstance(node, ast.Await | ast.AsyncFunctionDef)]
-    assert not [name for name in imports(*core) if name.startswith(("anyio", "guardmw.asgi", "guardmw.cli"))]
+def test_every_class_has_a_docstring():
+    classes = [(file, node) for file, node in nodes(*LAYERS) if isinstance(node, ast.ClassDef)]
+    assert [f"{file}: {node.name}" for file, node in classes if not ast.get_docstring(node)] == []
 
 
-@pytest.mark.parametrize(
-    ("place", "forbidden"),
-    [
-        ("asgi/*.py", ("asyncio", "trio", "guardmw.cli")),
-        ("testing/**/*.py", ("guardmw.dialects", "guardmw.guard", "guardmw.parsers")),
-    ],
-)
-def test_imports_point_one_way(place, forbidden):
-    assert not [name for name in imports(place) if name.startswith(forbidden)]
+@pytest.mark.parametrize("machine", State.__subclasses__(), ids=lambda machine: machine.__name__)
+def test_the_page_has_each_machines_moves(machine):
+    listed = {state: successors for [state], _, successors in table(f"`{machine.__name__}`")}
+    assert listed == {state.name: [new.name for new in MOVES.get(state, ())] for state in machine}
+
+
+def test_the_traced_call_gives_the_bytes_on_the_page():
+    def masked(text):
+        return re.sub(r"call_[0-9a-f]{24}", "call_", text)
+
+    trace = re.findall(
+        r"^\d app +(.*)\n +client +(.*)$", section("One call, from bytes to bytes"), re.MULTILINE
+    )
+    assert len(trace) == 6
+    reply = Offline("chat", request_in("chat"), guardmw.Settings(format="hermes"))
+    for sent, received in trace:
+        expected = {"(the same bytes)": f"{sent}\n\n", "(nothing)": ""}.get(received, f"{received}\n\n")
+        assert masked(reply.feed(f"{sent}\n\n".encode()).decode()) == masked(expected)
+
+
+def test_the_page_names_every_make_target():
+    [targets] = re.findall(r"^\.PHONY: (.*)", (ROOT / "Makefile").read_text(encoding="utf-8"), re.MULTILINE)
+    assert set(re.findall(r"`make ([\w-]+)`", PAGE)) == set(targets.split())
 
 
 def test_every_public_name_is_documented():

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from guardmw.violations import UnguardedCause
 from tests.servers import ROOT
 from tests.tokenizers import real_tokenizer
 
@@ -40,3 +41,17 @@ def test_the_links_lead_somewhere(page):
             assert anchor in [
                 re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
             ]
+
+
+@every_page
+def test_the_files_that_a_page_names_exist(page):
+    paths = re.findall(r"`((?:tests|benchmarks|guardmw)/[\w/.]+)`", text_of(page))
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_the_logs_page_names_every_record_and_cause():
+    source = "".join(map(text_of, (ROOT / "guardmw").rglob("*.py")))
+    records = re.findall(r'(?:warning|error|write|LogNote)\(\s*"(guardmw\.\w+)"', source)
+    assert "guardmw.trip" in records
+    page = text_of(ROOT / "docs" / "logs.md")
+    assert [name for name in (*records, *UnguardedCause) if f"`{name}`" not in page] == []
