@@ -43,6 +43,11 @@ class Request:
     def declares(self, name: str, namespace: str | None) -> bool:
         return (name in self.tools or namespace in self.toolsets) and self.allows(name, namespace)
 
+    def needs_arguments(self, name: str) -> bool:
+        """Whether the tool's schema requires any."""
+        schema = ToolSchemas(self.tools).get(name)
+        return isinstance(schema, dict) and bool(schema.get("required"))
+
     def allows(self, name: str, namespace: str | None) -> bool:
         return self.allowed_tools is None or name in self.allowed_tools or namespace in self.allowed_tools
 

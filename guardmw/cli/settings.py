@@ -19,6 +19,8 @@ from guardmw.settings.spelling import spell
 
 @dataclass
 class Row:
+    """A setting's value, and where it came from."""
+
     value: str
     source: str  # default, environment or file
     file: str | None = None

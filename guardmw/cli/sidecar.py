@@ -88,6 +88,8 @@ def serve(upstream: str, host: str, port: int, workers: int) -> int:
 
 
 class Supervisor(Multiprocess):
+    """uvicorn's supervisor of several workers."""
+
     def terminate_all(self) -> None:
         # Left open, this copy of the socket would accept connections during the drain that nobody answers.
         for listener in self.sockets:

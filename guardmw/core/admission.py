@@ -107,10 +107,7 @@ class Admission:
         settings = self.limits.settings
         if only_watches(settings) or not (request.expects_calls and parser_for(settings, request.model)):
             return None
-        if not (changes := self._dialect.bypass_vllm_parser(self.body)):
-            return None
-        request.replaced_members = {"tool_choice": self.body.option("tool_choice") or "auto"}
-        return self.body.replace(**changes)
+        return self._dialect.rewrite_for_vllm(self.body, request)
 
     def _count_prompt(self, body: RequestBody, request: Request, counts_all: bool) -> None:
         """Fill in `request.prompt_tokens`, if a budget or the usage in an ending may need it."""

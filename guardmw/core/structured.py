@@ -109,6 +109,8 @@ class StructuredCalls:
             if held.partly_sent and not held.fingerprint:  # or else that was whitespace after its end
                 self._queue.send_piece(held, text)
         if held.scanner and (held.scanner.done or repeats.saw_placeholder) and call.state is NAMED:
+            if repeats.saw_placeholder and self._queue.limits.request.needs_arguments(call.name):
+                call.needs_normal_stop = True
             held.move(COMPLETE)
             self._wait(incoming)
 

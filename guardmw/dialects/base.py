@@ -34,8 +34,8 @@ class Reader(ABC):
 class Writer(ABC):
     """The client's side of a reply.
 
-    Each frame that the reader knew, unless it is routine, comes here once, with what the guard made of its events. After a trip
-    that is only what had passed. A writer adds no call and no finish of its own accord.
+    Each frame that the reader knew comes here once, unless it is routine, with what the guard made of its
+    events. After a trip that is only what had passed. A writer adds no call and no finish of its own accord.
     """
 
     held_bytes = 0
@@ -120,8 +120,15 @@ class Dialect(ABC):
         """How many tokens of the prompt came as ids, not as text."""
         return 0
 
+    def rewrite_for_vllm(self, body: RequestBody, request: Request) -> bytes | None:
+        """The body that makes vLLM leave calls in the text, or None to send the request as it is."""
+        if not (changes := self.bypass_vllm_parser(body)):
+            return None
+        request.replaced_members = {"tool_choice": body.option("tool_choice") or "auto"}
+        return body.replace(**changes)
+
     def bypass_vllm_parser(self, body: RequestBody) -> dict[str, Any]:
-        """The members to set so that vLLM leaves calls in the text; none, to send the request as it is."""
+        """The members that `rewrite_for_vllm` sets."""
         return {}
 
     def error_body(self, status: int, code: str, message: str, details: JSON | None = None) -> bytes:

@@ -17,7 +17,7 @@ from tests.dialects.apis import (
     either_form,
     pieces,
 )
-from tests.harness import DATA, DONE, chunk, event, guard, hermes, piece, sending
+from tests.harness import DATA, DONE, chat_request, chunk, event, guard, hermes, piece, sending, tool
 
 CASES = [json.loads(line) for line in (DATA / "wire.jsonl").read_text(encoding="utf-8").splitlines()]
 ARGUMENTS = '{"path": "/tmp/old"}'
@@ -305,3 +305,11 @@ def test_an_empty_function_member_does_not_hide_a_custom_call(delivery):
     result = CHAT.ask(call, **delivery)
     assert (result.reasons, [entry["custom"] for entry in result.chat.entries]) == ([], [custom])
     assert CHAT.ask(call, deny_tools="sql", **delivery).reasons == ["tool_denied"]
+
+
+@pytest.mark.parametrize(
+    ("rest", "calls"), [([], []), ([0.4, piece('{"a": 1}'), chunk("stop")], [("rm", {"a": 1})])]
+)
+def test_an_empty_object_is_a_placeholder_if_the_tool_needs_arguments(rest, calls):
+    app = sending(piece("", "rm", id="x"), piece("{}"), *rest)
+    assert guard(app, chat_request(tools=[tool("rm", required=["a"])])).chat.calls == calls

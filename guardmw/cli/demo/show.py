@@ -23,6 +23,8 @@ NOTICEABLE_FREEZE = 0.25
 
 @dataclass
 class Scene:
+    """One script, to be played without and with the guard."""
+
     title: str
     description: str
     script: list[Step]

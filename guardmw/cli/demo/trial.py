@@ -25,6 +25,8 @@ REQUEST = {
 
 @dataclass
 class Outcome:
+    """What a client got."""
+
     text: str = ""
     tool: str = ""
     arguments: str = ""

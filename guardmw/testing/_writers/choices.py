@@ -51,6 +51,8 @@ class ChoicesWriter(Writer):
 
 
 class ChatWriter(ChoicesWriter):
+    """Writes Chat Completions."""
+
     id_prefix = "chatcmpl"
     chunk_object = "chat.completion.chunk"
 
@@ -87,6 +89,8 @@ class ChatWriter(ChoicesWriter):
 
 
 class CompletionsWriter(ChoicesWriter):
+    """Writes legacy Completions."""
+
     id_prefix = "cmpl"
     chunk_object = "text_completion"
 

@@ -7,6 +7,8 @@ from guardmw.testing._writers.base import Json, Part, Writer, typed_event
 
 
 class MessagesWriter(Writer):
+    """Writes Anthropic Messages."""
+
     SIGNATURE = "c2NyaXB0ZWQ="
 
     def start(self) -> Iterator[bytes]:

@@ -7,6 +7,8 @@ from guardmw.testing._writers.base import CREATED, Json, Part, Writer, typed_eve
 
 
 class ResponsesWriter(Writer):
+    """Writes OpenAI Responses."""
+
     def __init__(self, request: Mapping[str, Any]) -> None:
         super().__init__(request)
         self.keeps_tokens = True
