@@ -30,6 +30,7 @@ class Call:
     exclusive: bool = False  # its choice has room for no other such call, as with Chat's `function_call`
     needs_normal_stop: bool = False  # it would look just as finished if it had been cut
     has_end_event: bool = False  # its dialect closes each call with an `ArgumentsEnd`
+    copy_of: "Call | None" = None  # if its arguments prove equal to that call's, it is only a repeat
     origin: Any = None  # the reader's notes for the writer; None for a call parsed from text
     state: CallState = CallState.OPEN
 

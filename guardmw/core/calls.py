@@ -22,6 +22,8 @@ from guardmw.violations import Reason, Violation
 
 OPEN, NAMED, COMPLETE, CHECKING, APPROVED, SENT, WITHHELD, MALFORMED = CallState
 
+TWICE_UNDER_ONE_ID = "the app sent it twice under one id"
+
 _SCHEMA_SECONDS = 30.0  # even with PARSE_TIMEOUT off, a client's schema must not keep a worker for good
 _MAX_NORMALISED = 256 * 1024  # decoding more would keep the GIL from the loop for too long
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
@@ -104,18 +106,23 @@ class _Duplicates:
     def __init__(self) -> None:
         self._by_id: set[tuple[str | None, bytes]] = set()
         self._ids: set[str | None] = set()
+        self._fingerprints: dict[Call, bytes] = {}
         # Approved calls that have had no twin yet, apart by whether they were parsed from text.
         self._single: dict[bool, Counter[bytes]] = {}
 
     def may_repeat(self, call: Call) -> bool:
-        return (call.origin is not None) in self._single or (call.id is not None and call.id in self._ids)
+        has_other_form = (call.origin is not None) in self._single
+        return has_other_form or bool(call.copy_of) or (call.id is not None and call.id in self._ids)
 
     def add(self, call: Call, fingerprint: bytes) -> str | None:
         """Remember a call, and say in what way it repeats an earlier one, if it does."""
         in_text = call.origin is None
+        self._fingerprints[call] = fingerprint
+        if call.copy_of and self._fingerprints.get(call.copy_of) == fingerprint:
+            return "the app sent it both in deltas and in a message"
         if call.id and not in_text:
             if (call.id, fingerprint) in self._by_id:
-                return "the app sent it twice under one id"
+                return TWICE_UNDER_ONE_ID
             self._by_id.add((call.id, fingerprint))
             self._ids.add(call.id)
         if (twins := self._single.get(not in_text)) and twins[fingerprint]:

@@ -81,8 +81,8 @@ class Choice:
 
     def take_text(self, delta: TextDelta) -> None:
         structured, text = self.structured, delta.text
-        if structured.proven or structured.unproven:
-            structured.settle(moved_on=True)
+        if structured.proven or (structured.unproven and text.strip()):
+            structured.settle(moved_on=bool(text.strip()))
             self._steps.then(self.take_text, delta)
         elif len(text) > self._text.slice_size:
             self._text.in_slices(

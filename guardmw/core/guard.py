@@ -69,7 +69,7 @@ class Guard:
 
     @property
     def awaits_silence(self) -> bool:
-        return any(choice.structured.proven for choice in self._choices.values())
+        return any(choice.structured.awaits_silence for choice in self._choices.values())
 
     def take(self, events: Sequence[Event]) -> None:
         if len(events) > _MANY_EVENTS:
@@ -130,7 +130,7 @@ class Guard:
     def settle(self) -> None:
         """The app has been silent for a while after a whole call, so nothing more of it is coming."""
         for choice in self._choices.values():
-            if choice.structured.proven:
+            if choice.structured.awaits_silence:
                 self._choice(choice.queue.choice).structured.settle()
 
     def _finish(self, finish: Finish) -> None:

@@ -1,10 +1,15 @@
 """What a response is, going by its head and its first bytes. Clients ignore the content type."""
 
+import re
 from enum import Enum, auto
 
 from guardmw.core.http import EVENT_STREAM, Head, media_type
 from guardmw.dialects.framing import BOM, begins_like_sse
 from guardmw.dialects.routes import SIGNATURE_BYTES
+
+_WIDE_CHARACTERS = re.compile(
+    rb"(?:\0.|\xfe\xff)\0.|(?:.\0|\xff\xfe).\0|\0\0\xfe\xff", re.DOTALL
+)  # UTF-16, UTF-32
 
 
 class BodyKind(Enum):
@@ -39,9 +44,11 @@ class Opening:
 
     def _kind_by_bytes(self, data: bytes) -> BodyKind | None:
         text = data.removeprefix(BOM).lstrip()
-        if b"\0" in data[:4]:  # UTF-16 or UTF-32
+        if _WIDE_CHARACTERS.match(data):
             return BodyKind.UNREADABLE
-        if not text or (len(data) < 4 and data[0] in b"\xef\xfe\xff"):  # a BOM may be on its way
+        if not text or (
+            len(data) < 4 and (data[0] in b"\xef\xfe\xff" or b"\0" in data)
+        ):  # a BOM, or the above
             return None
         if text.startswith(b"{"):
             return BodyKind.DOCUMENT

@@ -11,14 +11,10 @@ from copy import deepcopy
 
 from guardmw.core.calls import COMPLETE, HeldCall, fingerprint
 from guardmw.core.monitor import SLICE
-from guardmw.dialects.jsonio import loads
+from guardmw.dialects.jsonio import is_placeholder, loads
 from guardmw.parsers.scanner import InvalidJSON, ObjectScanner
 
 _NO_SPACES = str.maketrans("", "", " \t\r\n")
-
-
-def is_placeholder(fragment: str) -> bool:
-    return fragment.strip() in ("{}", "null")
 
 
 class RepeatFilter:
@@ -66,6 +62,8 @@ class RepeatFilter:
             self.saw_placeholder = True
             return ""
         if text.strip():
+            if self.saw_placeholder and text.lstrip()[0] not in "{n":
+                text = "{}" + text  # so it was no placeholder, and the scanner refuses what follows it
             self.saw_placeholder = False
             if "null".startswith(text.lstrip()):
                 self._undecided, text = text, ""

@@ -409,7 +409,8 @@ class Reply:
     def _report_unguarded(self, cause: UnguardedCause) -> None:
         if self._opening and not self.passed_unguarded:
             self.passed_unguarded = True
-            self.actions.append(Unguarded(cause, identify_reply(self._opening.first_bytes[:SIGNATURE_BYTES])))
+            dialect = identify_reply(self._opening.first_bytes[:SIGNATURE_BYTES])
+            self.actions.append(Unguarded(cause, None if dialect == self._dialect.name else dialect))
 
     def pass_through(self) -> None:
         """This response is not a model's reply. Send what has been kept of it, and leave the rest alone."""

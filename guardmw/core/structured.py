@@ -14,9 +14,10 @@ from enum import Enum, auto
 from functools import partial
 from typing import NamedTuple
 
-from guardmw.core.calls import COMPLETE, NAMED, OPEN, SENT, WITHHELD, CallQueue, HeldCall
+from guardmw.core.calls import COMPLETE, NAMED, OPEN, SENT, TWICE_UNDER_ONE_ID, WITHHELD, CallQueue, HeldCall
 from guardmw.core.monitor import TextMonitor, TokenBudget
-from guardmw.core.repeats import RepeatFilter, is_placeholder
+from guardmw.core.repeats import RepeatFilter
+from guardmw.dialects.jsonio import is_placeholder
 from guardmw.events import ArgumentsDelta, ArgumentsEnd, Call
 from guardmw.violations import NAME_CHARACTERS, Reason
 
@@ -53,15 +54,25 @@ class StructuredCalls:
         self._steps = queue.steps
         self._budget = budget
         self._calls: dict[Call, _Incoming] = {}
+        self._namesakes: dict[tuple[str | None, str], list[HeldCall]] = {}  # by id and name
+        self._ended: set[Call] = set()
         # The calls that are COMPLETE: at most one whose JSON proves it, and any that need a normal stop.
         self.proven: _Incoming | None = None
         self.unproven: dict[Call, _Incoming] = {}
+
+    @property
+    def awaits_silence(self) -> bool:
+        """Where the app closes its calls, it may yet mark one as cut, so silence counts only after that."""
+        call = self.proven and self.proven.held.call
+        return call is not None and (not call.has_end_event or call in self._ended)
 
     def take(self, event: ArgumentsDelta) -> None:
         call, text = event.call, event.text
         incoming = self._calls.get(call)
         if incoming is None:
-            self.settle(moved_on=not is_placeholder(text))  # a server may announce all its calls first
+            # A server may announce all its calls first, or announce one again.
+            has_begun = call.has_end_event or bool(text and not is_placeholder(text))
+            self.settle(moved_on=has_begun and (call.id, call.name) not in self._namesakes)
             self._steps.then(self._open, event)
             return
         if self.proven and self.proven is not incoming:
@@ -84,6 +95,8 @@ class StructuredCalls:
         call.needs_normal_stop |= call.free_text or is_placeholder(event.text)
         held = self._queue.open(call, scan=not call.free_text)
         self._calls[call] = _Incoming(held, RepeatFilter(held), TextMonitor(self._queue.limits, self._budget))
+        if call.id:
+            self._namesakes.setdefault((call.id, call.name), []).append(held)
         self.take(event)
 
     def _check_name(self, held: HeldCall, has_arguments: bool) -> None:
@@ -131,6 +144,8 @@ class StructuredCalls:
         held, repeats, _ = incoming = self._calls[call]
         if call.state in (SENT, WITHHELD):
             return
+        self._ended.add(call)
+        self._on_wait()
         if event.cut:
             self._forget(call)
             self._queue.mark_cut(held)
@@ -165,8 +180,14 @@ class StructuredCalls:
             self._steps.then(self._approve, incoming)
 
     def _approve(self, incoming: _Incoming) -> None:
+        held = incoming.held
         incoming.monitor.close()
-        self._queue.approve(incoming.held)
+        namesakes = self._namesakes.get((held.call.id, held.call.name), [held])
+        was_only_announced = held.is_blank and (namesakes[-1] is not held or not namesakes[0].is_blank)
+        if was_only_announced and not held.partly_sent:
+            self._queue.leave_out(held, TWICE_UNDER_ONE_ID)
+        else:
+            self._queue.approve(held)
 
     def close(self, stop: StopKind) -> None:
         self.proven, self.unproven = None, {}

@@ -204,7 +204,7 @@ class ChunkWriter(Writer):
         known, usage = len(self._unsent), chunk.get("usage")
         self._unsent |= chunk
         if not (written or usage or chunk.get("error")):
-            if 0 < known < len(self._unsent):
+            if 0 < known < len(self._unsent):  # this chunk has added a member
                 self.held_bytes += len(frame.raw)
             return b""
         envelope, self._unsent, self.held_bytes = self.envelope() | self._unsent, {}, 0
@@ -234,7 +234,7 @@ class ChunkWriter(Writer):
 
     def _note_usage(self, usage: object) -> None:
         self._usage = as_object(usage)
-        self._usage_sent = 0 < len(self.finished) >= len(self.opened)
+        self._usage_sent = bool(self.finished) and len(self.finished) >= len(self.opened)
 
     def envelope(self) -> JSON:
         if "id" not in self._identity:

@@ -185,35 +185,33 @@ class Document(Framing):
         super().__init__()
         self._expected_member = expected_member
         self._searched = 0
-        self._look_at = self._find_first_line
+        self._first_line_closes: bool | None = None  # with `}`; None until that line has ended
+        self._is_certain = False
 
     def feed(self, data: bytes) -> list[Frame]:
         self._buffer += data
         self.pending = len(self._buffer)
-        self._look_at()
+        if self._first_line_closes is None:
+            self._read_first_line()
+        if self._first_line_closes is not None and not self._is_certain:
+            self._read_second_line()
         return []
 
-    def _find_first_line(self) -> None:
+    def _read_first_line(self) -> None:
         buffer = self._buffer
         start = buffer.find(b"{")
         end = buffer.find(b"\n", max(start, self._searched))
         self._searched = len(buffer) if end < 0 else end
-        if end < 0:
-            return
-        last = buffer[max(start, end - 64) : end].rstrip()[-1:]
-        if last == b"}" and self._expected_member and buffer.find(self._expected_member, 0, end) < 0:
-            raise NotOneDocument
-        self._look_at = _nothing if last in b"{[,:" else self._find_second_line
-        self._look_at()
-
-    def _find_second_line(self) -> None:
-        found = _NOT_SPACE.search(self._buffer, self._searched)
-        self._searched = len(self._buffer)
-        if found:
-            self._look_at = _nothing
-            if found[0] not in b",:]}":
+        if end >= 0:
+            self._first_line_closes = closes = buffer[max(start, end - 64) : end].rstrip().endswith(b"}")
+            if closes and self._expected_member and buffer.find(self._expected_member, 0, end) < 0:
                 raise NotOneDocument
 
-
-def _nothing() -> None:
-    pass
+    def _read_second_line(self) -> None:
+        found = _NOT_SPACE.search(self._buffer, self._searched)
+        self._searched = found.start() if found else len(self._buffer)
+        line = self._buffer[self._searched : self._searched + 16]
+        if found and (is_event := begins_like_sse(line)) is not None:
+            if is_event or (self._first_line_closes and line[0] not in b",]}"):
+                raise NotOneDocument
+            self._is_certain = True

@@ -111,7 +111,10 @@ def _decode_in_part(raw: Raw, is_read: bool = True) -> Any:
     if first == ord("["):
         items = split_array(raw, MAX_ITEMS)
         return [_decode_in_part(item, memoryview(item)[0] == ord("{")) for item in items]
-    return {key: _decode_in_part(value, key in _READ_MEMBERS) for key, value in split_object(raw).items()}
+    return {
+        key: _decode_in_part(value, key in _READ_MEMBERS)
+        for key, value in decode_mending(split_object, raw).items()
+    }
 
 
 def split_array(array: Raw, limit: float) -> list[Raw]:
@@ -202,3 +205,8 @@ def as_arguments(value: Any) -> str:
     if isinstance(value, str):
         return value
     return "" if value is None else dumps(value).decode(errors="replace")
+
+
+def is_placeholder(arguments: str) -> bool:
+    """Whether this may be what a server sends until the real arguments come."""
+    return arguments.strip() in ("{}", "null")

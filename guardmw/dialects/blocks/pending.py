@@ -60,11 +60,11 @@ class PendingParts:
             self._take(event)
             self._forward_while(IN_ORDER)
         if self.waiting:
-            self._review()
+            self._forward_or_keep()
 
     def flush(self) -> None:
         """Stop waiting for the guard."""
-        self._force(len(self.waiting))
+        self._forward_first(len(self.waiting))
 
     def start_rewriting(self) -> None:
         """From here on the client's blocks may differ from the app's."""
@@ -87,7 +87,7 @@ class PendingParts:
             self._make_way(event)
             self._builder.write_call(event)
         elif (position := self._first(AFTER_GUARD)) is not None and self._answers(event, position):
-            self._force(position)
+            self._forward_first(position)
             part = self.waiting.popleft()
             if event != part.event:
                 self.start_rewriting()
@@ -123,12 +123,12 @@ class PendingParts:
             return
         for position, part in enumerate(self.waiting):
             if part.block is delta.call.origin and part.timing is CALL:
-                self._force(position + 1)
+                self._forward_first(position + 1)
                 return
             if part.timing is AFTER_GUARD:
                 return
 
-    def _review(self) -> None:
+    def _forward_or_keep(self) -> None:
         """Decide what goes on waiting for the next frame."""
         waiting = self.waiting
         if (position := self._first(AFTER_GUARD)) is not None:  # the guard tripped before it got this far
@@ -154,11 +154,11 @@ class PendingParts:
         while self.waiting and self.waiting[0].timing in timings:
             self._forward(self.waiting.popleft())
 
-    def _force(self, count: int) -> None:
+    def _forward_first(self, count: int) -> None:
         """Forward the first `count` parts, except for text that the guard has not passed."""
         parts = [self.waiting.popleft() for _ in range(count)]
         if any(part.timing is TEXT for part in parts):
-            parts = self._without_text(parts)
+            parts = self._write_passed_text(parts)
         for part in parts:
             self._forward(part)
 
@@ -166,9 +166,9 @@ class PendingParts:
         """Give up on matching the text that is waiting, as far as the next block of another kind."""
         count = self._first(AFTER_GUARD, CALL)
         parts = [self.waiting.popleft() for _ in range(len(self.waiting) if count is None else count)]
-        self.waiting.extendleft(reversed(self._without_text(parts)))
+        self.waiting.extendleft(reversed(self._write_passed_text(parts)))
 
-    def _without_text(self, parts: list[Part]) -> list[Part]:
+    def _write_passed_text(self, parts: list[Part]) -> list[Part]:
         """Write what the guard has passed of the text in `parts`, and return the rest of them."""
         self.start_rewriting()
         self._deltas_dropped = True

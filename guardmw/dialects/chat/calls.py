@@ -35,9 +35,12 @@ class _Origin:
     """What the app has sent of a call, besides its name and arguments."""
 
     index: Slot
-    updated: set[Call] = field(default_factory=set)  # shared: its choice's calls with new unknown members
+    # Its choice's calls that have new unknown members. The reader adds to it; the writer empties it.
+    updated: set[Call] = field(default_factory=set)
     slot: Slot = None  # the index of its latest entry
-    chunk: int = 0  # the number of the chunk that had that entry
+    last_chunk: int = 0  # the number of the chunk that had that entry
+    source: Source = DELTA  # of its first entry
+    listed: int = 0  # a hash of its arguments, as that entry or the latest `message` had them
     has_arguments: bool = False
     came_whole: bool = False  # its first entry had all the arguments
     unsent: JSON = field(default_factory=dict)  # unknown members, such as Gemini's thought signature
@@ -85,33 +88,59 @@ class CallReader:
         self._by_id: dict[str, Call] = {}
         self._latest: Call | None = None
         self._updated: set[Call] = set()
-        self._delta_ids: dict[str, set[str | None]] = {}  # of the calls that came in deltas, by name
+        self._calls: list[Call] = []
 
     def read(self, member: JSON, source: Source, events: list[Event]) -> None:
         """Add an event for each entry of a delta or a message."""
         self._chunks += 1
         entries = member.get("tool_calls")
-        for entry in entries if type(entries) is list else ():
-            if type(entry) is dict:
-                self._read_entry(entry, source, events)
+        if type(entries) is not list:
+            entries = [entries]
         if member.get("function_call"):
-            self._read_entry({"index": _LEGACY_SLOT, "function": member["function_call"]}, source, events)
+            entries = [*entries, {"index": _LEGACY_SLOT, "function": member["function_call"]}]
+        for position, entry in enumerate(entries):
+            if type(entry) is not dict:
+                continue
+            if source is MESSAGE_IN_CHUNK:
+                event = self._read_listed(entry, position)
+            else:
+                event = (source is DELTA and self._more_arguments(entry)) or self._identify(entry, source)
+            if event:
+                events.append(event)
 
-    def _read_entry(self, entry: JSON, source: Source, events: list[Event]) -> None:
+    def _more_arguments(self, entry: JSON) -> ArgumentsDelta | None:
+        """Nearly every entry is `{"index": 0, "function": {"arguments": "..."}}`, for the latest call."""
         function, call = entry.get("function"), self._latest
-        # Nearly every entry is `{"index": 0, "function": {"arguments": "..."}}`, for the latest call.
-        if call and len(entry) == 2 and type(function) is dict and len(function) == 1 and source is DELTA:
+        if call and len(entry) == 2 and type(function) is dict and len(function) == 1:
             origin, arguments = call.origin, function.get("arguments")
             if type(arguments) is str and origin.has_arguments and entry.get("index", ()) == origin.slot:
-                events.append(ArgumentsDelta(call, arguments))
-                return
-        if source is not MESSAGE_IN_CHUNK or not self._was_in_deltas(entry):
-            events += filter(None, [self._identify(entry, source)])
+                return ArgumentsDelta(call, arguments)
+        return None
 
-    def _was_in_deltas(self, entry: JSON) -> bool:
+    def _read_listed(self, entry: JSON, position: int) -> ArgumentsDelta | None:
+        """A chunk's `message` may list all the calls so far, and may have more of one than the deltas had."""
         function = as_object(entry.get("function")) or as_object(entry.get("custom"))
-        ids, call_id = self._delta_ids.get(as_text(function.get("name"))), as_text(entry.get("id"))
-        return ids is not None and (not call_id or call_id in ids or None in ids)
+        name, call_id = as_text(function.get("name")), as_text(entry.get("id"))
+        arguments = as_arguments(function.get("arguments", function.get("input")))
+        call = self._by_id.get(call_id) or (self._calls[position] if position < len(self._calls) else None)
+        if call is None or name != call.name:
+            return self._identify(entry, MESSAGE_IN_CHUNK)
+        origin: _Origin = call.origin
+        is_other_id = bool(call_id and call.id and call_id != call.id)
+        if is_other_id and origin.source is not DELTA:
+            return self._identify(entry, MESSAGE_IN_CHUNK)
+        listed, origin.listed = origin.listed, hash(arguments)
+        if listed == origin.listed:
+            return None
+        if not origin.has_arguments or not (call.is_finished or origin.source is DELTA):
+            origin.has_arguments = bool(arguments)
+            return ArgumentsDelta(call, arguments)
+        if not call.is_finished or (call_id and not is_other_id and call.id):
+            return None
+        event = self._identify(entry, MESSAGE_IN_CHUNK)
+        if event:
+            event.call.copy_of = call
+        return event
 
     def _identify(self, entry: JSON, source: Source) -> ArgumentsDelta | None:
         """Find or make the call that an entry is about, and note what it says beside the arguments."""
@@ -129,14 +158,16 @@ class CallReader:
         is_plain = entry.keys() <= _FUNCTION_ENTRY_KEYS and function.keys() <= _FUNCTION_KEYS
         extras = None if is_plain else _unknown_members(entry, carrier, arguments_key)
 
-        call = None if source is WHOLE_MESSAGE else self._continued(slot, call_id, name, arguments)
-        is_new = call is None
+        call = self._continued(slot, call_id, name, arguments) if source is DELTA else None
         if call is None:
             if not (name or call_id or arguments or (extras and any(map(has_values, extras.values())))):
                 return None  # padding that some servers put on every chunk
             came_whole = arguments.rstrip().endswith("}") and arguments.strip() != "{}"
             call = Call(self._choice, free_text=free_text, exclusive=slot == _LEGACY_SLOT)
-            call.origin = _Origin(slot, self._updated, came_whole=came_whole)
+            call.origin = _Origin(
+                slot, self._updated, source=source, listed=hash(arguments), came_whole=came_whole
+            )
+            self._calls.append(call)
         origin: _Origin = call.origin
         if call_id and not call.id:
             call.id, self._by_id[call_id] = call_id, call
@@ -145,6 +176,8 @@ class CallReader:
         if name and name != call.name and not (call.name and origin.has_arguments):
             call.name += name
             self._count(len(name))
+        if extras and call.free_text != free_text:  # the call's own member is empty here, and not unknown
+            extras.pop(_keys(call.free_text)[0], None)
         if extras:
             if any(extras.values()) or extras.keys() - origin.unsent.keys():
                 self._count(len(dumps(extras)))
@@ -152,16 +185,17 @@ class CallReader:
             self._updated.add(call)
         if isinstance(slot, str) and slot not in self._slots:
             self._count(len(slot))
-        if is_new or (arguments and not origin.has_arguments):
-            origin.has_arguments = bool(arguments)
-            if source is DELTA:
-                self._delta_ids.setdefault(call.name, set()).add(call.id)
-        origin.slot, origin.chunk = slot, self._chunks
+        origin.has_arguments |= bool(arguments)
+        origin.slot, origin.last_chunk = slot, self._chunks
         self._slots[slot] = self._latest = call
         return ArgumentsDelta(call, arguments)
 
     def _continued(self, slot: Slot, call_id: str, name: str, arguments: str) -> Call | None:
-        """The call that an entry adds to, if any."""
+        """The call that a delta's entry adds to, if any.
+
+        That is the one with its id, or else the latest at its index, unless the entry has another id and
+        a name, another name, or the same name again after the arguments have closed.
+        """
         call = self._latest if slot is None else self._slots.get(slot)
         if call_id in self._by_id and (slot is None or call) and not (call and call_id == call.id):
             call = self._by_id[call_id]
@@ -175,9 +209,9 @@ class CallReader:
         if name != call.name:
             is_piece = call.name + name in self._declared or not self._declared.keys() & {call.name, name}
             return call if is_piece and not origin.has_arguments else None
-        is_next = (call.is_finished and arguments.strip()) or origin.chunk == self._chunks
+        starts_another = (call.is_finished and arguments.strip()) or origin.last_chunk == self._chunks
         # Under one id, only a server that sends whole calls means another. The guard drops a mere repeat.
-        return None if is_next and (origin.came_whole or not (call_id and call.id)) else call
+        return None if starts_another and (origin.came_whole or not (call_id and call.id)) else call
 
 
 class CallWriter:

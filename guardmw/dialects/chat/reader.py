@@ -34,7 +34,7 @@ class ChatStreamReader(ChunkReader):
     def read_choice(self, index: int, choice: JSON, events: list[Event], frame: Frame) -> None:
         delta = choice.get("delta")
         if type(delta) is dict:
-            reasoning = text = calls = other = None
+            reasoning = text = calls = unknown_key = None
             for key, value in delta.items():
                 if not value:
                     pass
@@ -45,14 +45,15 @@ class ChatStreamReader(ChunkReader):
                 elif key in REASONING_KEYS and type(value) is str:
                     reasoning = value if key == "reasoning_content" else reasoning or value
                 elif key != "role":
-                    other = key if other is None or key in KEYS_WITH_TEXT else other
+                    # One that can hold text is preferred.
+                    unknown_key = key if unknown_key is None or key in KEYS_WITH_TEXT else unknown_key
             if reasoning:
                 events.append(ReasoningDelta(index, reasoning))
             if text:
                 events.append(TextDelta(index, text))
             if calls:
                 self._calls_of(index).read(delta, DELTA, events)
-            if other and (other in KEYS_WITH_TEXT or not (reasoning or text or calls)):
+            if unknown_key and (unknown_key in KEYS_WITH_TEXT or not (reasoning or text or calls)):
                 events.append(Activity(index, "".join(message_texts([other_members(delta)]))))
         if "message" in choice:
             self._take_calls_from_message(index, choice, events, frame)

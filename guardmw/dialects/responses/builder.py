@@ -5,7 +5,7 @@ import time
 from guardmw.dialects.base import DETAILS_KEY, new_id, openai_error
 from guardmw.dialects.blocks.reader import Part
 from guardmw.dialects.jsonio import JSON, as_index, as_object, as_objects, as_text
-from guardmw.dialects.responses.items import SNAPSHOTS, TERMINALS
+from guardmw.dialects.responses.items import SNAPSHOTS, TERMINALS, is_snapshot
 from guardmw.dialects.responses.output import ItemBuilder
 from guardmw.dialects.responses.reader import is_responses_event
 from guardmw.dialects.responses.shown import ShownItem
@@ -89,7 +89,7 @@ class ResponsesBuilder(ItemBuilder):
             if violation:
                 changes = {"type": "response.incomplete", "response": _cut(changes["response"])}
                 changes[DETAILS_KEY] = violation.wire_details()
-        elif kind in SNAPSHOTS:
+        elif is_snapshot(kind, part.data):
             self._started = True
             if response.get("output"):
                 changes = {"response": {**response, "output": [item.render() for item in self.items]}}

@@ -7,7 +7,7 @@ from zlib import crc32
 
 from guardmw.dialects.blocks.reader import Block
 from guardmw.dialects.body import RequestBody
-from guardmw.dialects.jsonio import JSON, as_index, as_text
+from guardmw.dialects.jsonio import JSON, as_index, as_object, as_text
 from guardmw.dialects.tools import BUILT_IN_TOOLS, ToolReader
 
 ITEM_ADDED, ITEM_DONE = "response.output_item.added", "response.output_item.done"
@@ -44,6 +44,11 @@ def read_item_tools(item: RequestBody, tools: ToolReader) -> None:
             tools.read_list(update, "replace")
 
 
+def is_snapshot(kind: str, data: JSON) -> bool:
+    """Whether an event other than the last has a copy of the response, as `response.created` does."""
+    return kind in SNAPSHOTS or (kind not in TERMINALS and "output" in as_object(data.get("response")))
+
+
 def is_call(item: JSON) -> bool:
     """Whether the client is meant to run `item`, or to let the server run it."""
     kind = as_text(item.get("type"))
@@ -74,17 +79,17 @@ class AppItem(Block):
     def __post_init__(self) -> None:
         self.type = as_text(self.body.get("type"))
 
-    def count(self, text: str) -> str:
+    def record_delta(self, text: str) -> str:
         self.streamed += len(text)
         self._checksum = crc32(text.encode("utf-8", "surrogatepass"), self._checksum)
         return text
 
-    def news_in(self, whole: str) -> str:
+    def take_unseen(self, whole: str) -> str:
         """What the whole text in a closing event adds to the deltas. Nothing, if it contradicts them."""
         if len(whole) <= self.streamed:
             return ""
         told = whole[: self.streamed].encode("utf-8", "surrogatepass")
-        return self.count(whole[self.streamed :]) if crc32(told) == self._checksum else ""
+        return self.record_delta(whole[self.streamed :]) if crc32(told) == self._checksum else ""
 
 
 class Items:

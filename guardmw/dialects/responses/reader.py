@@ -7,7 +7,16 @@ Whatever a later copy adds is read as one more delta, so all of it passes the gu
 from guardmw.buffer import TextBuffer
 from guardmw.dialects.blocks.reader import CALL, CLOSING, OPENING, BlockReader, Part
 from guardmw.dialects.body import RequestBody
-from guardmw.dialects.jsonio import JSON, as_arguments, as_index, as_object, as_objects, as_text, dumps
+from guardmw.dialects.jsonio import (
+    JSON,
+    as_arguments,
+    as_index,
+    as_object,
+    as_objects,
+    as_text,
+    dumps,
+    is_placeholder,
+)
 from guardmw.dialects.responses.items import (
     CALL_TYPES,
     CONTENT_TYPES,
@@ -16,7 +25,6 @@ from guardmw.dialects.responses.items import (
     PART_ADDED,
     PART_DONE,
     REASONING_DELTAS,
-    SNAPSHOTS,
     TERMINALS,
     TEXT_DELTA,
     TEXT_DONE,
@@ -24,11 +32,13 @@ from guardmw.dialects.responses.items import (
     AppItem,
     Items,
     is_call,
+    is_snapshot,
     read_item_tools,
 )
 from guardmw.dialects.tools import ToolReader
 from guardmw.events import Activity, ArgumentsDelta, ArgumentsEnd, Call, Finish, ReasoningDelta, StreamEnd
 from guardmw.request import Request
+from guardmw.states import CallState
 
 _CALL_EVENTS = {
     f"{stem}.{step}": kind for kind, (stem, _) in CALL_TYPES.items() for step in ("delta", "done")
@@ -44,6 +54,11 @@ _ADDRESS_KEYS = frozenset({"id", "call_id", "status", "item_id", "output_index",
 
 def is_responses_event(kind: str) -> bool:
     return kind.startswith("response.") or kind == "error"
+
+
+def _is_placeholder(item: AppItem, text: str) -> bool:
+    """Such text is not counted as streamed, since the real arguments would not go on from it."""
+    return not item.streamed and item.type == "function_call" and is_placeholder(text)
 
 
 class ResponsesReader(BlockReader):
@@ -74,7 +89,7 @@ class ResponsesReader(BlockReader):
             self._close_item(item or self._spell_out(data["item"], data.get("output_index")), data)
         elif kind in (PART_ADDED, PART_DONE) and (message := self._items.find(data, "message")):
             self._read_part(kind, data, message)
-        elif kind in SNAPSHOTS:
+        elif is_snapshot(kind, data):
             # The last event repeats these items, and they are read then. A call must not slip out here first.
             if any(map(is_call, as_objects(self._read_response(data).get("output")))):
                 self.add("", {}, CALL)
@@ -119,6 +134,8 @@ class ResponsesReader(BlockReader):
                 )
                 item.final = {**(item.final or {}), **added}
                 self._measure_built_in(item, item.final)
+                if item.call and item.call.state is not CallState.SENT and not item.streamed:
+                    self._read_copy_of_call(item, body)  # the arguments may come only now
             else:
                 self._close_item(item or self._spell_out(body, None), {"item": body}, completed)
         if kind == "response.failed":
@@ -167,7 +184,8 @@ class ResponsesReader(BlockReader):
     def _open_item(self, data: JSON) -> AppItem:
         item = self._new_item(data)
         if item.call:
-            if as_arguments(item.body.get("arguments")).strip() != "{}":  # some servers' placeholder
+            # Deltas may replace a placeholder, and may repeat free text.
+            if not (item.call.free_text or is_placeholder(as_arguments(item.body.get("arguments")))):
                 self._read_copy_of_call(item, item.body)
             self._measure_built_in(item, item.body)
         elif item.is_text:
@@ -229,8 +247,9 @@ class ResponsesReader(BlockReader):
                 item.closed = True
                 self.events.append(ArgumentsEnd(item.call))
         elif item.call and (delta := as_arguments(data.get("delta"))):
-            is_placeholder = delta == "{}" and not (item.streamed or item.call.free_text)
-            self.events.append(ArgumentsDelta(item.call, delta if is_placeholder else item.count(delta)))
+            self.events.append(
+                ArgumentsDelta(item.call, delta if _is_placeholder(item, delta) else item.record_delta(delta))
+            )
 
     def _read_copy_of_call(self, item: AppItem, copy: JSON) -> None:
         """Take what `copy` adds to a call's name and arguments. What the guard has seen is never replaced."""
@@ -241,17 +260,22 @@ class ResponsesReader(BlockReader):
             call.namespace = call.namespace or as_text(copy.get("namespace")) or None
             call.id = call.id or as_text(copy.get("call_id")) or None
             is_closed = call.is_finished and item.streamed
-            news = "" if is_closed else item.news_in(as_arguments(copy.get(CALL_TYPES[item.type][1])))
+            text = as_arguments(copy.get(CALL_TYPES[item.type][1]))
+            news = "" if is_closed else text if _is_placeholder(item, text) else item.take_unseen(text)
             if news or known != (call.name, call.namespace):
                 self.events.append(ArgumentsDelta(call, news))
+        elif call and not call.namespace and (label := as_text(copy.get("server_label"))):
+            call.namespace = label
+            self.events.append(ArgumentsDelta(call, ""))
 
     def _close_call(self, item: AppItem, call: Call, body: JSON, completed: bool | None) -> None:
-        self._read_copy_of_call(item, body)
+        opening_input = {"input": item.body.get("input")} if not (item.streamed or body.get("input")) else {}
+        self._read_copy_of_call(item, body | opening_input)
         self._measure_built_in(item, {**item.body, **body})
         status = body.get("status")
         cut = status == "incomplete" or (call.free_text and status == "in_progress")
         self._call_cut |= cut
-        # Servers close a call as completed even if they cut it right after its name.
+        # Servers say `completed` of a call that they cut after its name, so only the reply's end closes one.
         is_blank = not (call.free_text or item.streamed or body.get("arguments"))
         if cut or (not is_blank if completed is None else completed):
             self.events.append(ArgumentsEnd(call, cut))
@@ -267,7 +291,7 @@ class ResponsesReader(BlockReader):
     def _read_built_in_delta(self, kind: str, data: JSON, item: AppItem) -> None:
         """A long run of deltas, such as a patch's, is kept as one."""
         assert item.call
-        text, run = item.count(data["delta"]), item.latest.get(kind)
+        text, run = item.record_delta(data["delta"]), item.latest.get(kind)
         is_next = (
             run and item.held_parts[-1].data is run and run.get("command_index") == data.get("command_index")
         )
@@ -296,7 +320,7 @@ class ResponsesReader(BlockReader):
             )
             part = self._new_part(message, index, {"part": body})
         if kind == TEXT_DELTA:
-            self.add_text(kind, data, part, part.count(as_text(data.get("delta"))))
+            self.add_text(kind, data, part, part.record_delta(as_text(data.get("delta"))))
         elif kind == TEXT_DONE:
             self._read_copy_of_text(part, data)
             self.add(kind, data, CLOSING, part)
@@ -339,5 +363,5 @@ class ResponsesReader(BlockReader):
         self.add(PART_DONE, data, CLOSING, part)
 
     def _read_copy_of_text(self, part: AppItem, copy: JSON) -> None:
-        if text := part.news_in(as_text(copy.get("text"))):
+        if text := part.take_unseen(as_text(copy.get("text"))):
             self.add_text(TEXT_DELTA, {"delta": text, "logprobs": []}, part, text)
