@@ -35,6 +35,10 @@ class Call:
     state: CallState = CallState.OPEN
 
     @property
+    def is_from_text(self) -> bool:
+        return self.origin is None
+
+    @property
     def is_finished(self) -> bool:
         """Whether its arguments have closed. A reader asks, to tell a new call from more of this one."""
         return self.state not in _UNFINISHED

@@ -185,6 +185,6 @@ class Reporter:
         if inspect.iscoroutinefunction(callback):
             result: object = callback(trip)
         else:
-            result = await self._threads.run(Work.CALLBACK, partial(callback, trip), abandon=True)
+            result = await self._threads.run(Work.CALLBACK, partial(callback, trip), abandon_on_cancel=True)
         if inspect.isawaitable(result):
             await result

@@ -67,13 +67,13 @@ class AppRunner:
                 return message
         return {"type": "http.disconnect"}
 
-    def stop_listening(self) -> None:
+    def discard_output(self) -> None:
         if self.state is RUNNING:
             self.state = RUNNING.to(STOPPING)
 
     def disconnect(self, grace: float | None = None) -> None:
         """Tell the app that its client has gone, and cancel it if it still runs after `grace`."""
-        self.stop_listening()
+        self.discard_output()
         if self.state is STOPPING:
             self.state = STOPPING.to(DISCONNECT_SENT)
         for receiver in self._receivers:
@@ -87,7 +87,7 @@ class AppRunner:
             self._scope.cancel()
 
     async def discard(self) -> None:
-        """What `send` does once we have stopped listening."""
+        """What `send` does once we discard its output."""
         self._discards += 1
         if self._discards >= _DISCARDS_BEFORE_YIELDING:
             if self._send_error:  # the app does not listen for a disconnect, so it expects this
@@ -102,6 +102,6 @@ class AppRunner:
             self._on_client_gone()
             self.disconnect()
             return True
-        # A cancelled anyio scope cancels every later `await` too, so this only moves it to the generator.
+        # After a trip, swallow a cancellation in `send`. anyio raises it again at the generator's next await.
         cancelled = isinstance(error, anyio.get_cancelled_exc_class())
         return self.state is not RUNNING and cancelled and anyio.current_effective_deadline() == -math.inf

@@ -14,7 +14,7 @@ from guardmw.asgi import vllm
 from guardmw.asgi.client import as_message
 from guardmw.asgi.request import RequestReader
 from guardmw.asgi.responder import Responder
-from guardmw.asgi.unguarded import watching
+from guardmw.asgi.unguarded import sniffing_send
 from guardmw.core.admission import Admission
 from guardmw.core.budget import MemoryBudget
 from guardmw.dialects.base import Dialect
@@ -87,7 +87,7 @@ class GuardMiddleware:
         dialect = route and route.dialect
         if not (dialect and (is_post or not dialect.members)):
             if is_post and not (route or is_below_a_route(scope["path"])):
-                send = self._watching(scope, send, UnguardedCause.UNKNOWN_ROUTE)
+                send = self._sniffing(scope, send, UnguardedCause.UNKNOWN_ROUTE)
             return await self.app(scope, receive, send)
         async with anyio.create_task_group() as tasks:
             try:
@@ -100,9 +100,9 @@ class GuardMiddleware:
             finally:
                 del error
 
-    def _watching(self, scope: Scope, send: Send, cause: UnguardedCause) -> Send:
+    def _sniffing(self, scope: Scope, send: Send, cause: UnguardedCause) -> Send:
         path = scope["path"]
-        return watching(send, lambda dialect: self._unguarded.report(path, Unguarded(cause, dialect)))
+        return sniffing_send(send, lambda dialect: self._unguarded.report(path, Unguarded(cause, dialect)))
 
     async def _guard(
         self, dialect: Dialect, scope: Scope, receive: Receive, send: Send, tasks: TaskGroup
@@ -131,7 +131,7 @@ class GuardMiddleware:
         for report in admission.reports:
             reporter.report(report)
         if not (request or admission.reports) and reporter.settings.enabled:
-            send = self._watching(scope, send, UnguardedCause.UNKNOWN_REQUEST)
+            send = self._sniffing(scope, send, UnguardedCause.UNKNOWN_REQUEST)
         del admission  # and with it our copy of the body
 
         if refusal:

@@ -10,12 +10,12 @@ from anyio.lowlevel import cancel_shielded_checkpoint
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from guardmw.asgi.app_runner import EXITED, RUNNING, AppRunner
-from guardmw.asgi.client import BROKEN, COMPLETE, Client
-from guardmw.core.actions import Signal, Stop
+from guardmw.asgi.client import COMPLETE, OPEN, Client
+from guardmw.core.actions import EndEarly, Signal
 from guardmw.core.budget import Account, MemoryBudget
 from guardmw.core.deadlines import Times
 from guardmw.core.http import Head
-from guardmw.core.reply import DONE, AppExit, Reply
+from guardmw.core.reply import DONE, FAILED, AppExit, Reply
 from guardmw.core.steps import Job
 from guardmw.dialects.base import Dialect
 from guardmw.reporter import Reporter
@@ -76,12 +76,13 @@ class Responder:
             await self._wait_for_job()
             if reply.is_open:
                 reply.receive_end(b"", AppExit.RAISED if error else AppExit.RETURNED, monotonic())
-            if reply.actions or reply.outbox:
+            if reply.actions or reply.outbox or self._client.times.write_began:
                 with anyio.move_on_after(self._settings.send_timeout):
                     await self._catch_up()
+                    await self._client.wait_for_write()  # of a timer task, which is about to be cancelled
             return error
         finally:
-            self._abandon()
+            self._clean_up()
             self._end_timer_tasks()
 
     async def send(self, message: Message) -> None:
@@ -89,9 +90,11 @@ class Responder:
         try:
             if reply.job:  # apps send from several tasks
                 await self._wait_for_job()
-            if message.get("more_body") and type(body := message.get("body")) is bytes:
+            if self._app.state is not RUNNING:
+                pass
+            elif message.get("more_body") and type(body := message.get("body")) is bytes:
                 reply.receive(body, monotonic())
-            elif self._app.state is RUNNING:
+            else:
                 self._receive_other(message)
             if reply.actions:
                 await self._act(in_apps_send=True)
@@ -114,9 +117,10 @@ class Responder:
         elif kind == "http.response.body" and reply.state is not DONE:
             reply.receive_end(bytes(message.get("body", b"")), AppExit.ENDED, monotonic())
         else:
-            if kind in _FILES:  # a file is not a model's reply
-                reply.pass_through()
-            reply.outbox.append(dict(message))
+            if kind in _FILES:
+                reply.receive_file()
+            if reply.state is not FAILED:
+                reply.outbox.append(dict(message))
 
     # The reply's actions
 
@@ -126,8 +130,8 @@ class Responder:
             action = reply.actions.popleft()
             if isinstance(action, Job):
                 await self._do(action)
-            elif isinstance(action, Stop):
-                self._app.stop_listening()
+            elif isinstance(action, EndEarly):
+                self._app.discard_output()
                 if in_apps_send:
                     await self._stop(action, shield=True)
                 else:
@@ -144,11 +148,14 @@ class Responder:
             self._jobs.close()
 
     async def _do(self, job: Job) -> None:
-        error = None
+        error: Exception | None = None
         try:
             # Shielded: if the app cancelled its `send` halfway, a thread would be left in the reply.
             with anyio.CancelScope(shield=True) as self._job_scope:
                 error = await self._jobs.run(job)
+        except BaseException:  # asyncio's own cancelling passes the shield, and the job's text is lost
+            error = RuntimeError("the app cancelled its send during a job")
+            raise
         finally:
             self._job_scope = None
             self.reply.resume(monotonic(), error)
@@ -168,7 +175,7 @@ class Responder:
                 self._job_done = self._job_done or anyio.Event()
                 await self._job_done.wait()
 
-    async def _stop(self, stop: Stop, shield: bool) -> None:
+    async def _stop(self, stop: EndEarly, shield: bool) -> None:
         """Deliver the ending of a tripped reply, and have the app stopped."""
         client, grace = self._client, None if stop.app_has_finished else self._settings.stop_grace
         blocked = monotonic() - client.times.write_began if client.times.write_began else 0
@@ -177,17 +184,21 @@ class Responder:
                 await client.wait_for_write()
                 self._app.disconnect(grace)  # not sooner, or it could tear the write that was in flight
                 # After a lost write, an ending would make what the client has look whole.
-                if client.state not in (BROKEN, COMPLETE):
+                if client.state is OPEN:
                     promised = [_NO_TRAILERS] if client.start.get("trailers") else []
                     self.reply.outbox += [*stop.ending, *promised]
                     await self._flush_aside()
         self._app.disconnect(grace)
         if client.times.write_began:
-            with anyio.CancelScope(shield=shield):
-                await anyio.sleep(_UNBLOCK_SECONDS)
-            if client.times.write_began:
-                self._app.cancel()
-                self._end_timer_tasks()
+            await self._give_up_write(shield)
+
+    async def _give_up_write(self, shield: bool) -> None:
+        """The client does not read. Free whichever task is stuck in writing to it."""
+        with anyio.CancelScope(shield=shield):
+            await anyio.sleep(_UNBLOCK_SECONDS)
+        if self._client.times.write_began:
+            self._app.cancel()
+            self._end_timer_tasks()
 
     async def _flush_aside(self) -> None:
         """Write on our own behalf, where no app is there to be told of a lost client."""
@@ -215,7 +226,7 @@ class Responder:
                         anyio.sleep_forever() if wait == math.inf else anyio.sleep(max(wait, _SHORTEST_NAP))
                     )
         finally:
-            self._abandon()  # a shielded job would not notice that the request is cancelled from outside
+            self._clean_up()  # a shielded job would not notice that the request is cancelled from outside
 
     def _start_timer_task(self, function: Callable[[], Awaitable[None]]) -> None:
         async def run() -> None:
@@ -242,14 +253,16 @@ class Responder:
     def _on_client_gone(self) -> None:
         if self._client.state is not COMPLETE and self.reply.state is not DONE:
             self._client.has_left()
-            self._app.stop_listening()
-            self._abandon()
+            self._app.discard_output()
+            self._clean_up()
 
-    def _abandon(self) -> None:
+    def _clean_up(self) -> None:
         reply = self.reply
         reply.abandon()
         self._cancel_job()
-        for action in [action for action in reply.actions if not isinstance(action, Job | Stop | Signal)]:
+        for action in [
+            action for action in reply.actions.copy() if not isinstance(action, Job | EndEarly | Signal)
+        ]:
             reply.actions.remove(action)
             self._reporter.report(action)
         if not reply.job:

@@ -8,11 +8,11 @@ from guardmw.core import http
 from guardmw.dialects.routes import SIGNATURE_BYTES, identify_reply
 
 
-def watching(send: Send, on_found: Callable[[str], None]) -> Send:
+def sniffing_send(send: Send, on_found: Callable[[str], None]) -> Send:
     """A `send` that changes nothing, and tells `on_found` the dialect that the first bytes look like."""
     first_bytes: bytes | None = None  # None while we are not looking
 
-    async def watched_send(message: Message) -> None:
+    async def sniff_and_send(message: Message) -> None:
         nonlocal first_bytes
         if message["type"] == "http.response.start":
             headers = message.get("headers", ())
@@ -26,4 +26,4 @@ def watching(send: Send, on_found: Callable[[str], None]) -> Send:
                 first_bytes = None
         await send(message)
 
-    return watched_send
+    return sniff_and_send

@@ -18,7 +18,7 @@ class SentCall(Struct, frozen=True):
     size: int
 
 
-class Stop(Struct, frozen=True):
+class EndEarly(Struct, frozen=True):
     """Send `ending` after any write in flight, and stop the app. It may have sent its last message."""
 
     ending: list[Output]
@@ -34,4 +34,4 @@ class Signal(Enum):
 
 
 Report = Violation | LogNote | Unguarded | SentCall
-Action = Job | Report | Stop | Signal
+Action = Job | Report | EndEarly | Signal

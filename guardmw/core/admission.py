@@ -54,7 +54,8 @@ class Admission:
         if not self._is_json and (start := chunk.lstrip(_BEFORE_JSON)):
             self._is_json = start.startswith(b"{")
             if not self._is_json:
-                self.reports += [Unguarded(UnguardedCause.ENCODED_REQUEST)] if self._compression else []
+                if self._compression:
+                    self.reports.append(Unguarded(UnguardedCause.ENCODED_REQUEST))
                 return False
         self._check_size(self.size)
         return True
@@ -121,6 +122,6 @@ class Admission:
 
     def refuse(self, violation: Violation) -> tuple[Head, End] | None:
         """Report a violation, and return the client's answer. None: the request goes on, unguarded."""
-        self.limits.report(violation)
+        self.limits.report_trip(violation)
         status = 413 if violation.reason in (Reason.REQUEST_BYTES, Reason.HELD_BYTES) else 400
         return http.refusal(self._dialect, violation, status) if violation.enforced else None

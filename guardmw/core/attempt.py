@@ -20,7 +20,7 @@ from guardmw.violations import Reason, Violation
 
 # Up to here a chunk is dealt with where it arrives, since a hop to a thread would cost more.
 _INLINE_BYTES = 2048
-# So is a chunk of a few lines up to here, which is one event. A larger frame is decoded in a thread.
+# A chunk of a few lines is probably one event, and stays there up to this size.
 _LARGE_FRAME_BYTES = 64 * 1024
 _FEW_LINES = 8
 
@@ -44,7 +44,8 @@ class Attempt:
         self.unknown = UnknownFrames(guard.limits)
         self.now = 0.0  # when the shell last called
         self.recognised = False  # a frame had the dialect's shape
-        self.document = b""  # the app's own, once it has all come
+        self.is_written = False  # the app has ended it, and all of the output is ready
+        ""  # the app's own, once it has all come
         self._last_frame: Frame | None = None  # what was left when the body ended
         self._reader = reader
         self._times = times
@@ -52,12 +53,12 @@ class Attempt:
         self._rest: deque[Output] = deque()  # takes the place of `output` at the end
         self._steps = guard.steps
         self._deferred = guard.steps.deferred
-        self._passed = guard.outputs
+        self._passed = guard.passed
         settings = guard.limits.settings
         self._event_limit = or_infinity(settings.max_event_bytes)
         self._inline_bytes = 0 if settings.offload == "thread" else min(_INLINE_BYTES, self._event_limit)
         self._unwritten: Frame | None = None  # read, and not yet through the guard
-        self._cut_event = b""  # a `_last_frame` that is unreadable; an ending of ours replaces it
+        self._cut_event = b""  # the last frame, if it was cut short; sent only if we write no ending
 
     @property
     def held_bytes(self) -> int:
@@ -144,6 +145,8 @@ class Attempt:
         if frame is self._last_frame and self.streamed and not isinstance(frame.value, dict):
             self._cut_event = frame.raw
             return
+        if frame.value is None and frame.data and frame.data.startswith(b"{"):  # broken JSON
+            self.guard.lose_event()
         events = self.unknown.events
         if self.unknown.admit(frame):
             self._output.append(frame.raw)
@@ -191,19 +194,20 @@ class Attempt:
             self.unknown.refuse_if_asked()
         self._write_rest()
         written, last = self.take_rest(self.writer.flush(), self._cut_event), self._last_frame
+        # `_take_last_frame` added a blank line. It comes off again if that frame went out unchanged.
         added_blank_line = self.streamed and last and written.endswith(last.raw)
         self._output.append(written[:-2] if added_blank_line else written)
+        self.is_written = True
 
     def crash(self) -> None:
         """The app has raised. Whatever call that cuts gets the error ending."""
         self._output = self._rest
-        self.guard.needs_error = True
-        self.guard.close(None)
+        self.guard.close_after_crash()
         self._steps.then(self._write_rest)
 
-    def abandon(self, violation: Violation) -> None:
+    def end_for_trip(self, violation: Violation) -> None:
         self._output = self._rest
-        self.guard.abandon(violation)
+        self.guard.end_for_trip(violation)
         self._write_rest()
 
     def end(self, ending: Ending) -> bytes:

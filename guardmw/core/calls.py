@@ -76,8 +76,8 @@ class HeldCall:
             try:
                 fragment = self.scanner.feed(fragment)
             except InvalidJSON as error:
-                self.check()  # a limit that was passed first wins, however the text was chunked
-                self.refuse(str(error))
+                self.check_limits()  # a limit that was passed first wins, however the text was chunked
+                self.mark_invalid(str(error))
             limits.parse_seconds += limits.stopwatch() - began
         self.arguments.write(fragment)
         self.check_growth(self.stats)
@@ -92,10 +92,10 @@ class HeldCall:
         self.arguments.clear()
         self.scanner = ObjectScanner(self.stats)
 
-    def check(self) -> None:
+    def check_limits(self) -> None:
         self._limits.check_call(self.stats, self.size_limit, self.call.name)
 
-    def refuse(self, cause: str) -> None:
+    def mark_invalid(self, cause: str) -> None:
         self._limits.violate(Violation(Reason.INVALID_ARGUMENTS, tool=self.call.name or None, detail=cause))
         self.scanner, self.invalid = None, True
 
@@ -111,12 +111,12 @@ class _Duplicates:
         self._single: dict[bool, Counter[bytes]] = {}
 
     def may_repeat(self, call: Call) -> bool:
-        has_other_form = (call.origin is not None) in self._single
+        has_other_form = (not call.is_from_text) in self._single
         return has_other_form or bool(call.copy_of) or (call.id is not None and call.id in self._ids)
 
     def add(self, call: Call, fingerprint: bytes) -> str | None:
         """Remember a call, and say in what way it repeats an earlier one, if it does."""
-        in_text = call.origin is None
+        in_text = call.is_from_text
         self._fingerprints[call] = fingerprint
         if call.copy_of and self._fingerprints.get(call.copy_of) == fingerprint:
             return "the app sent it both in deltas and in a message"
@@ -186,7 +186,7 @@ class CallQueue:
         call = held.call
         if not self._sends_pieces or held.partly_sent or call.state is not NAMED or not call.name:
             return
-        is_converted = call.free_text and call.origin is None
+        is_converted = call.free_text and call.is_from_text
         if not (is_converted or self._duplicates.may_repeat(call) or (call.exclusive and self.opened > 1)):
             held.partly_sent = True
             self.outputs.append(CallDelta(call, held.arguments.read(), first=True, last=False))
@@ -220,6 +220,11 @@ class CallQueue:
         if held in self._unapproved:
             held.move(WITHHELD)
 
+    def mark_unfinished_as_cut(self) -> None:
+        for held in self._unapproved:
+            if not held.call.is_finished:
+                held.move(WITHHELD)
+
     def is_queued(self, held: HeldCall) -> bool:
         return held in self._unapproved or held.call.state is APPROVED
 
@@ -239,27 +244,25 @@ class CallQueue:
         """Nothing more of a call is coming. Make the checks that need all of it, and send what may go."""
         limits, call = self.limits, held.call
         if not call.name:
-            held.refuse("the call has no name")
+            held.mark_invalid("the call has no name")
         self.check_name(held)
         if call.state is NAMED:
             held.move(COMPLETE)
         held.move(CHECKING)
         if held.is_blank:
             self.send_piece(held, held.scan("{}"))
-        held.check()
-        if call.free_text and call.origin is None:
+        held.check_limits()
+        if call.free_text and call.is_from_text:
             _unwrap_free_text(held)
         arguments = held.arguments.read()
         held.fingerprint = fingerprint(call.name, arguments)
-        self._identical = self._identical + 1 if held.fingerprint == self._last_fingerprint else 1
-        self._last_fingerprint = held.fingerprint
-        limits.check(Reason.IDENTICAL_CALLS, self._identical, limits.settings.max_identical_calls, call.name)
+        self._count_identical(held)
 
         if cause := self._duplicates.add(call, held.fingerprint):
             self._identical -= 1
             self.leave_out(held, cause)
         elif call.exclusive and self._has_exclusive:
-            limits.check(Reason.TOOL_CALLS, 2, 1, call.name)
+            limits.check(Reason.TOOL_CALLS, seen=2, limit=1, tool=call.name)
             self.leave_out(held, "the reply has room for one call only")  # clients would join their names
         else:
             self._has_exclusive |= call.exclusive
@@ -267,6 +270,12 @@ class CallQueue:
             if job:
                 self.steps.wait_for(job)
             self.steps.then(self._accept, held, job)
+
+    def _count_identical(self, held: HeldCall) -> None:
+        self._identical = self._identical + 1 if held.fingerprint == self._last_fingerprint else 1
+        self._last_fingerprint = held.fingerprint
+        limit = self.limits.settings.max_identical_calls
+        self.limits.check(Reason.IDENTICAL_CALLS, self._identical, limit, held.call.name)
 
     def _schema_job(self, held: HeldCall, arguments: str) -> SchemaJob | None:
         call, settings, request = held.call, self.limits.settings, self.limits.request
@@ -310,7 +319,7 @@ class CallQueue:
         self.outputs.append(
             CallDelta(call, "" if held.partly_sent else arguments, not held.partly_sent, last=True)
         )
-        self.limits.tell(SentCall(call.choice, call.name, arguments, held.stats.size))
+        self.limits.emit(SentCall(call.choice, call.name, arguments, held.stats.size))
 
     def free(self) -> None:
         for held in self._queue:

@@ -1,63 +1,18 @@
 """One choice of a reply: its text, its reasoning and its calls."""
 
 from guardmw.core.calls import CallQueue
-from guardmw.core.jobs import CustomParsers
 from guardmw.core.monitor import PARSER_SLICE, SLICE, TextMonitor, TokenBudget
-from guardmw.core.structured import StopKind, StructuredCalls
-from guardmw.core.text_calls import BuiltInCalls, CustomCalls, ReasoningCalls, TextCalls
+from guardmw.core.parsers import Parsers
+from guardmw.core.structured import FinishKind, StructuredCalls
+from guardmw.core.text_calls import ReasoningCalls
 from guardmw.events import ReasoningDelta, TextDelta
-from guardmw.parsers.engine import FormatParser
-from guardmw.parsers.rows import Format
-from guardmw.request import Request, ToolSchemas
-from guardmw.settings import Settings, parser_for
-
-
-class Parsers:
-    """Makes the parsers that the settings and the request call for, which may be none."""
-
-    def __init__(self, settings: Settings, request: Request, has_calls: bool) -> None:
-        spec = parser_for(settings, request.model) if has_calls else None
-        self._settings = settings
-        self._schemas = ToolSchemas(request.tools)
-        self._format = spec if isinstance(spec, Format) else None
-        self._finds_calls = spec is not None and request.expects_calls
-        self._custom = (
-            CustomParsers(spec, request.tools) if isinstance(spec, type) and self._finds_calls else None
-        )
-        splits = settings.reasoning == "split" or bool(self._format and self._format.always_splits)
-        self.read_text = has_calls and (self._finds_calls or splits)
-
-    def for_text(self, queue: CallQueue) -> TextCalls | None:
-        if self._custom:
-            return CustomCalls(queue, self._custom)
-        if not self.read_text:
-            return None
-        settings = self._settings
-        return BuiltInCalls(
-            queue, self._built_in(settings.reasoning == "split", settings.starts_in_reasoning)
-        )
-
-    def for_reasoning(self, queue: CallQueue) -> ReasoningCalls | None:
-        if not (self._finds_calls and self._format and self._format.forms):
-            return None
-        return ReasoningCalls(self._built_in(split=False, starts_in_reasoning=True), queue.limits)
-
-    def _built_in(self, split: bool, starts_in_reasoning: bool) -> FormatParser:
-        return FormatParser(
-            self._format,
-            self._schemas,
-            split_reasoning=split,
-            starts_in_reasoning=starts_in_reasoning,
-            calls=self._finds_calls,
-            measured=True,
-        )
 
 
 class Choice:
     """Sends each kind of text past its monitor, and on to its parser or to the client."""
 
     def __init__(
-        self, queue: CallQueue, structured: StructuredCalls, parsers: Parsers, budget: TokenBudget | None
+        self, queue: CallQueue, structured: StructuredCalls, parsers: Parsers, tokens: TokenBudget | None
     ) -> None:
         self.queue = queue
         self.structured = structured
@@ -66,9 +21,9 @@ class Choice:
         self._parsers = parsers
         self._steps = queue.steps
         self._outputs = queue.outputs
-        self._budget = budget
+        self._tokens = tokens
         self._text = TextMonitor(
-            queue.limits, budget, self.text_calls.slice_size if self.text_calls else SLICE
+            queue.limits, tokens, self.text_calls.slice_size if self.text_calls else SLICE
         )
         self._reasoning: TextMonitor | None = None
         self._reasoning_calls: ReasoningCalls | None = None
@@ -112,7 +67,7 @@ class Choice:
                 self._reasoning_calls.feed(text)
             self._outputs.append(delta)
 
-    def watch(self, text: str) -> None:
+    def take_other_text(self, text: str) -> None:
         """Count text that is neither content nor reasoning, such as a refusal, and watch it for loops."""
         monitor = self._reasoning or self._begin_reasoning()
         monitor.in_slices(text, monitor.feed, self._steps)
@@ -120,7 +75,7 @@ class Choice:
     def _begin_reasoning(self) -> TextMonitor:
         self._reasoning_calls = None if self._has_text else self._parsers.for_reasoning(self.queue)
         step = PARSER_SLICE if self._reasoning_calls else SLICE
-        self._reasoning = TextMonitor(self.queue.limits, self._budget, step)
+        self._reasoning = TextMonitor(self.queue.limits, self._tokens, step)
         return self._reasoning
 
     def start_over(self, cause: str) -> None:
@@ -132,11 +87,11 @@ class Choice:
         self.structured.withdraw(None, cause)
         self.text_calls, self._reasoning_calls = self._parsers.for_text(self.queue), None
 
-    def close(self, stop: StopKind) -> None:
+    def close(self, stop: FinishKind) -> None:
         self._text.close()
         if self._reasoning:
             self._reasoning.close()
-        self._close_text(cut=stop is not StopKind.NORMAL)
+        self._close_text(cut=stop is not FinishKind.NORMAL)
         self._steps.then(self.structured.close, stop)
         self._steps.then(self._drop_parsers, stop)
 
@@ -144,12 +99,12 @@ class Choice:
         if self.text_calls:
             self.text_calls.close(cut)
 
-    def _drop_parsers(self, stop: StopKind) -> None:
+    def _drop_parsers(self, stop: FinishKind) -> None:
         text_calls, reasoning_calls = self.text_calls, self._reasoning_calls
         self.text_calls = self._reasoning_calls = None
         if text_calls:
             self.incomplete = text_calls.incomplete
-            if reasoning_calls and stop is StopKind.NORMAL and not self.queue.opened:
+            if reasoning_calls and stop is FinishKind.NORMAL and not self.queue.opened:
                 text_calls.apply_all(reasoning_calls.close())
 
     def free(self) -> None:

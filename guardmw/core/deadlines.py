@@ -70,7 +70,7 @@ class Deadlines:
     def next(self, now: float, is_open: bool, awaits_silence: bool) -> float:
         settings = self._settings
         waits = [limit - elapsed for _, limit, elapsed in self._running(now, is_open, awaits_silence)]
-        # Any of these may start at any moment. Waking that early spares us being woken when one does.
+        # Never sleep longer than the shortest limit, so that a timer that starts meanwhile needs no wake-up.
         limits = (
             settings.first_token_timeout,
             settings.idle_timeout,

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 
 from guardmw.core.calls import APPROVED, WITHHELD, CallQueue, HeldCall
-from guardmw.core.choice import Choice, Parsers
+from guardmw.core.choice import Choice
 from guardmw.core.limits import Limits
 from guardmw.core.monitor import TokenBudget
+from guardmw.core.parsers import Parsers
 from guardmw.core.steps import PAUSE, Steps
-from guardmw.core.structured import StopKind, StructuredCalls
+from guardmw.core.structured import FinishKind, StructuredCalls
 from guardmw.core.text_calls import CustomCalls
 from guardmw.events import (
     Activity,
@@ -35,18 +36,18 @@ class Guard:
         limits: Limits,
         steps: Steps,
         parsers: Parsers,
-        budget: TokenBudget | None,
+        tokens: TokenBudget | None,
         streamed: bool,
         on_wait: Callable[[], None],
     ) -> None:
-        self.outputs: list[Event] = []
-        self.needs_error = False  # the client has seen part of a call that was then withheld
+        self.passed: list[Event] = []
+        self._needs_error = False  # the app has raised, or the client has seen part of a withheld call
         self.app_ending: Finish | StreamEnd | AppError | None = None  # the worst that the app itself sent
         self.limits = limits
         self.steps = steps
         self._deferred = steps.deferred
         self._parsers = parsers
-        self._budget = budget
+        self._tokens = tokens
         self._on_wait = on_wait
         release = limits.settings.release
         self._release = "call" if release == "stream" and not streamed else release
@@ -97,8 +98,8 @@ class Guard:
             if event.begins:
                 self._choice(event.choice).structured.settle(moved_on=True)
             if event.text:
-                then(self._choice(event.choice).watch, event.text)
-            then(self.outputs.append, event)
+                then(self._choice(event.choice).take_other_text, event.text)
+            then(self.passed.append, event)
         elif isinstance(event, ArgumentsEnd):
             self._choice(event.call.choice).structured.end_arguments(event)
         elif isinstance(event, Withdrawal):
@@ -109,21 +110,23 @@ class Guard:
         elif isinstance(event, Finish):
             if event.cut or self.app_ending is None:
                 self.app_ending = event
-            if self._budget:
-                self._budget.check()
-            self._choice(event.choice).close(StopKind.CUT if event.cut else StopKind.NORMAL)
+            if self._tokens:
+                self._tokens.check()
+            self._choice(event.choice).close(FinishKind.CUT if event.cut else FinishKind.NORMAL)
             then(self._finish, event)
         elif isinstance(event, (StreamEnd, AppError)):
             if isinstance(event, AppError) or self.app_ending is None:
                 self.app_ending = event
             self.close(event)
-            then(self.outputs.append, event)
+            then(self.passed.append, event)
+        else:
+            raise TypeError(f"a reader cannot give {event}")
 
     def _choice(self, index: int) -> Choice:
         if index not in self._choices:
-            queue = CallQueue(index, self.limits, self.steps, self._release, self.outputs)
-            structured = StructuredCalls(queue, self._budget, self._on_wait)
-            self._choices[index] = Choice(queue, structured, self._parsers, self._budget)
+            queue = CallQueue(index, self.limits, self.steps, self._release, self.passed)
+            structured = StructuredCalls(queue, self._tokens, self._on_wait)
+            self._choices[index] = Choice(queue, structured, self._parsers, self._tokens)
         self._changed[index] = choice = self._choices[index]
         return choice
 
@@ -142,38 +145,46 @@ class Guard:
         if violation and self._cut_a_call:
             self.limits.note_withheld(violation.tool, "another choice was cut too")
         elif violation:
-            self.limits.report(violation)
+            self.limits.report_trip(violation)
             self._cut_a_call = True
-        self._finished[index] = violation = violation or self._finished.get(
-            index
-        )  # the app may repeat itself
+        violation = violation or self._finished.get(index)  # a repeated finish keeps the first one's
+        self._finished[index] = violation
         has_calls = finish.has_calls if finish.cut else choice.queue.sent > 0
-        self.outputs.append(Finish(index, finish.cut or bool(violation), has_calls, violation))
+        self.passed.append(Finish(index, finish.cut or bool(violation), has_calls, violation))
 
     def close(self, last: StreamEnd | AppError | None) -> None:
         """No more events come. `last` is the app's own last word, if it had one."""
-        stop = StopKind.UNSTATED if isinstance(last, StreamEnd) else StopKind.CUT
+        stop = FinishKind.UNSTATED if isinstance(last, StreamEnd) else FinishKind.CUT
         for index, choice in self._choices.items():
             if index not in self._finished or not choice.queue.is_empty:  # a call may follow the finish
                 self.steps.then(self._choice(index).close, stop)
         self.steps.then(self._end, last)
 
+    def close_after_crash(self) -> None:
+        self._needs_error = True
+        self.close(None)
+
+    def lose_event(self) -> None:
+        """An event could not be read, so any call that is being written may have a hole."""
+        for choice in self._choices.values():
+            choice.queue.mark_unfinished_as_cut()
+
     def _end(self, last: StreamEnd | AppError | None) -> None:
         violation = self._withhold_unfinished(list(self._choices.values()), isinstance(last, StreamEnd))
-        if violation and (not isinstance(last, AppError) or (self.needs_error and not last.raises)):
+        if violation and (not isinstance(last, AppError) or (self._needs_error and not last.raises)):
             raise violation
         if violation:  # the app's own error ends the reply
-            self.limits.report(violation)
+            self.limits.report_trip(violation)
         for index, choice in self._choices.items():
             if isinstance(last, StreamEnd) and choice.queue.sent and index not in self._finished:
                 self._finished[index] = None
-                self.outputs.append(Finish(index, cut=False, has_calls=True))
+                self.passed.append(Finish(index, cut=False, has_calls=True))
 
-    def abandon(self, violation: Violation) -> None:
+    def end_for_trip(self, violation: Violation) -> None:
         """A trip ends the reply: let out what was waiting and is fine, and withhold the rest."""
         for choice in self._choices.values():
             if choice.text_calls and violation.reason is not Reason.PARSE_TIMEOUT:
-                self._try_now(choice.text_calls.abandon)
+                self._try_now(choice.text_calls.flush_for_trip)
             self._try_now(choice.structured.settle)
         kept = [held for choice in self._choices.values() for held in choice.queue.drain(False)]
         self._withhold(kept, violation)
@@ -194,7 +205,7 @@ class Guard:
         self.steps.clear()
 
     def is_error(self, violation: Violation) -> bool:
-        return self.needs_error or violation.reason in ERRORS or self.limits.settings.ending == "error"
+        return self._needs_error or violation.reason in ERRORS or self.limits.settings.ending == "error"
 
     def _withhold_unfinished(self, choices: list[Choice], whole: bool) -> Violation | None:
         kept, incomplete = [], False
@@ -211,7 +222,7 @@ class Guard:
         """Withhold these calls, and name them in the violation."""
         if not calls:
             return
-        self.needs_error |= any(held.partly_sent for held in calls)
+        self._needs_error |= any(held.partly_sent for held in calls)
         unfinished = [held for held in calls if held.call.state is not APPROVED] or calls
         culprit = next((held for held in unfinished if held.call.name == violation.tool), unfinished[-1])
         violation.tool = violation.tool or culprit.call.name or None
@@ -226,4 +237,4 @@ class Guard:
         """Free what `held_bytes` counted, without waiting for the garbage collector."""
         for choice in self._choices.values():
             choice.free()
-        self.outputs.clear()
+        self.passed.clear()

@@ -14,18 +14,18 @@ _MAX_NOTES = 16  # for one reply, so that a model cannot flood the log
 
 
 class Limits:
-    """Compares figures with the settings. What it finds, it raises or passes to `tell`."""
+    """Compares figures with the settings. What it finds, it raises or passes to `emit`."""
 
     def __init__(
         self,
         settings: Settings,
         request: Request,
-        tell: Callable[[Report], None],
+        emit: Callable[[Report], None],
         stopwatch: Callable[[], float] = float,
     ) -> None:
         self.settings = settings
         self.request = request
-        self.tell = tell
+        self.emit = emit
         self.stopwatch = stopwatch
         self.depth = or_infinity(settings.max_depth)
         self.whitespace = or_infinity(settings.max_whitespace_run)
@@ -46,17 +46,17 @@ class Limits:
         if violation.reason not in self._shadowed:
             self._shadowed.add(violation.reason)
             violation.enforced = False
-            self.tell(violation)
+            self.emit(violation)
 
-    def report(self, violation: Violation) -> None:
+    def report_trip(self, violation: Violation) -> None:
         """Report a violation that has been acted on."""
         violation.enforced = not only_watches(self.settings)
-        self.tell(violation.with_traceback(None))  # whose frames would keep the reply's text
+        self.emit(violation.with_traceback(None))  # whose frames would keep the reply's text
 
     def note(self, note: LogNote) -> None:
         self._notes += 1
         if self._notes <= _MAX_NOTES:
-            self.tell(note)
+            self.emit(note)
 
     def note_withheld(self, tool: str | None, cause: str) -> None:
         self.note(LogNote("guardmw.withheld_call", tool or None, cause))

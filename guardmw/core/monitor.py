@@ -53,24 +53,24 @@ class TokenBudget:
 class TextMonitor:
     """Watches one continuous text: a choice's content or reasoning, or a structured call's arguments."""
 
-    __slots__ = ("_budget", "_detector", "_largest", "_limit", "_limits", "_step", "slice_size")
+    __slots__ = ("_detector", "_largest", "_limit", "_limits", "_step", "_tokens", "slice_size")
 
-    def __init__(self, limits: Limits, budget: TokenBudget | None, step: int = SLICE) -> None:
+    def __init__(self, limits: Limits, tokens: TokenBudget | None, step: int = SLICE) -> None:
         """`step` is the most text that the event loop may be given at once."""
         self._limits = limits
-        self._budget = budget
+        self._tokens = tokens
         self._limit = limits.settings.max_repetition_bytes
         self._detector = RepetitionDetector(self._limit) if self._limit else None
         self._step = step
         # No more than the limit, so that a call before a loop is never in the slice that trips.
         self._largest = min(step, self._limit or step)
-        self.slice_size = min(self._largest, budget.slice_size()) if budget else self._largest
+        self.slice_size = min(self._largest, tokens.slice_size()) if tokens else self._largest
 
     def feed(self, text: str) -> None:
         """Take up to `slice_size` characters."""
-        if self._budget:
-            self._budget.spend(self, text)
-            self.slice_size = min(self._largest, self._budget.slice_size())
+        if self._tokens:
+            self._tokens.spend(self, text)
+            self.slice_size = min(self._largest, self._tokens.slice_size())
         if self._detector and (run := self._detector.feed(text)):
             self._found(run)
 

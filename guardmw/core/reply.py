@@ -11,10 +11,9 @@ from enum import Enum, auto
 from functools import partial
 
 from guardmw.core import http
-from guardmw.core.actions import Action, Signal, Stop
+from guardmw.core.actions import Action, EndEarly, Signal
 from guardmw.core.attempt import Attempt
 from guardmw.core.budget import Account
-from guardmw.core.choice import Parsers
 from guardmw.core.deadlines import Alarm, Deadlines, Times
 from guardmw.core.guard import Guard
 from guardmw.core.http import End, Head, Output
@@ -22,6 +21,7 @@ from guardmw.core.jobs import ContinueJob
 from guardmw.core.limits import Limits
 from guardmw.core.monitor import TokenBudget
 from guardmw.core.opening import BodyKind, Opening
+from guardmw.core.parsers import Parsers
 from guardmw.core.steps import PAUSE, Job, Pause, Steps
 from guardmw.core.unknown import UnknownFrames
 from guardmw.dialects.base import Dialect
@@ -43,6 +43,7 @@ from guardmw.violations import (
 
 UNDECIDED, ACTIVE, PASSTHROUGH, DONE, TRUNCATED, FAILED, ABANDONED = ReplyState
 
+_EMPTY_CHUNK_BYTES = 64  # so that an app which sends nothing else still takes turns
 _APP_ERROR_DETAILS = {"reason": APP_ERROR, "limit": None, "seen": None, "tool": None}
 
 
@@ -90,8 +91,8 @@ class Reply:
         self._deadlines = Deadlines(settings, began, times, request.stream)
         self._steps = Steps()
         # Under SHADOW=all the client gets the app's own messages, and what the guard makes goes nowhere.
-        self._watching = only_watches(settings)
-        self._guarded_output: deque[Output] = deque(maxlen=0) if self._watching else self.outbox
+        self._shadows_all = only_watches(settings)
+        self._guarded_output: deque[Output] = deque(maxlen=0) if self._shadows_all else self.outbox
         self._opening: Opening | None = None
         self._head_sent = False
         self._attempt: Attempt | None = None
@@ -114,7 +115,7 @@ class Reply:
             return
         self._opening = opening = Opening(head, self._request.stream, bool(self._dialect.document_member))
         if not 200 <= head.status < 300:
-            self.pass_through()
+            self._pass_through()
         elif http.compression(head.headers):
             self._cannot_read(UnguardedCause.ENCODED_RESPONSE)
         elif opening.says_stream:
@@ -124,17 +125,17 @@ class Reply:
 
     def receive(self, data: bytes, now: float) -> None:
         attempt, account = self._attempt, self._account
-        if attempt is None or self._watching:
+        if attempt is None or self._shadows_all:
             self._copy_to_client(data)
             if attempt is None:
                 self._receive_opening(data, now)
                 return
-        account.credit -= len(data) or 64
+        account.credit -= len(data) or _EMPTY_CHUNK_BYTES
         attempt.now = now
         try:
             attempt.feed(data)
         except Exception as error:
-            self._fail(error)
+            self._handle(error)
             return
         # With nothing to send, it may have begun to hold something.
         if account.credit < 0 or self._steps.deferred or self.actions or not (self.outbox or account.size):
@@ -150,10 +151,16 @@ class Reply:
         elif self._opening:
             self._receive_opening(data, now)
         else:
-            self.pass_through()
+            self._pass_through()
+
+    def receive_file(self) -> None:
+        """The body is a file that the server sends by itself."""
+        if self.is_open and self._opening and http.may_be_a_reply(self._opening.media_type):
+            self._cannot_read(UnguardedCause.UNKNOWN_REPLY)
+        self._pass_through()
 
     def _copy_to_client(self, output: Output) -> None:
-        if self.state is PASSTHROUGH or (self._watching and self.is_open):
+        if self.state is PASSTHROUGH or (self._shadows_all and self.is_open):
             self.outbox.append(output)
 
     def _receive_opening(self, data: bytes, now: float) -> None:
@@ -173,7 +180,7 @@ class Reply:
         if kind is BodyKind.UNREADABLE and data.strip():
             self._cannot_read(UnguardedCause.UNKNOWN_REPLY)
         elif kind is BodyKind.UNREADABLE:
-            self.pass_through()
+            self._pass_through()
         elif kind:
             opening.first_bytes = data[:SIGNATURE_BYTES]  # for a hint, should it prove unreadable
             self._feed(self._begin(opening, streamed=kind is BodyKind.STREAM), data, now)
@@ -186,7 +193,7 @@ class Reply:
         guard = Guard(self.limits, self._steps, parsers, self.tokens, streamed, on_wait)
         reader, writer = (
             dialect.reader(request, streamed),
-            dialect.writer(request, streamed, parsers.read_text),
+            dialect.writer(request, streamed, parsers.parses_text),
         )
         self._attempt = Attempt(framing, reader, guard, writer, self._times, self._guarded_output)
         if streamed:
@@ -225,7 +232,11 @@ class Reply:
             obstacle = obstacle or self._steps.advance()
             self.limits.check_parse_budget()
         except Exception as error:
-            self._fail(error)
+            self._handle(error)
+            return
+        if obstacle or not self._exit:
+            self._account.charge(attempt.held_bytes)  # which may end this very reply
+        if not self.is_open:
             return
         if obstacle:
             self.job = obstacle if isinstance(obstacle, Job) else ContinueJob(self._steps, self.limits)
@@ -234,7 +245,6 @@ class Reply:
         elif self._exit:
             self._conclude(attempt, self._exit)
         else:
-            self._account.charge(attempt.held_bytes)
             if self._account.has_had_its_turn():
                 self.actions.append(Signal.TAKE_TURNS)
             if self.state is UNDECIDED and attempt.recognised:
@@ -250,11 +260,13 @@ class Reply:
         if attempt is None:
             self._steps.clear()
         elif cause := self._interruption or error:
-            self._fail(cause)
+            self._handle(cause)
         else:
             attempt.now = now
             in_threads = PAUSE if self._settings.offload == "thread" else None
             self._advance(attempt, job.stopped_at if isinstance(job, ContinueJob) else in_threads)
+            if self._awaits_silence:  # which the timers cannot see during a job
+                self.actions.append(Signal.DEADLINE_MOVED)
 
     def _conclude(self, attempt: Attempt, how: AppExit) -> None:
         """The app has left, and the attempt has dealt with all that it sent."""
@@ -269,7 +281,7 @@ class Reply:
             data, head = attempt.take_rest(), self._opening.head
             if not attempt.streamed:
                 self._send(head if data is attempt.document else http.for_another_body(head, len(data)))
-            # Without the end of the body, the client gets the abort that it would have got.
+            # If the app left its body open, so do we, and the server aborts as it would without us.
             self._send(End(data) if how is AppExit.ENDED else data)
             self._leave(DONE)
 
@@ -307,8 +319,8 @@ class Reply:
         elif not self.limits.enforces(violation.reason):
             self.limits.violate(violation)
         elif self.state is DONE:  # but its last write is blocked
-            self.limits.report(violation)
-            self.actions.append(Stop([], app_has_finished=True))
+            self.limits.report_trip(violation)
+            self.actions.append(EndEarly([], app_has_finished=True))
         else:
             self.interrupt(violation)
 
@@ -337,20 +349,27 @@ class Reply:
             self._interruption = self._interruption or cause
             self.actions.append(Signal.CANCEL_JOB)
         elif self.is_open:
-            self._fail(cause)
+            self._handle(cause)
 
-    def _fail(self, cause: Exception) -> None:
-        """End the reply for a violation, or for a bug of ours, which harms this reply alone."""
+    def _handle(self, cause: Exception) -> None:
+        """Deal with an exception from the attempt, or a violation from outside it."""
         opening, attempt = self._opening, self._attempt
         self._steps.clear()
-        if opening and attempt and isinstance(cause, NotOneDocument):
+        if opening and attempt and isinstance(cause, NotOneDocument):  # start over, as a stream
             self._feed(self._begin(opening, streamed=True), attempt.framing.close(), attempt.now)
-            return
+        elif attempt and attempt.is_written and self._exit:  # too late to matter
+            self._conclude(attempt, self._exit)
+        else:
+            self._trip(cause, opening, attempt)
+
+    def _trip(self, cause: Exception, opening: Opening | None, attempt: Attempt | None) -> None:
+        """End the reply for a violation, or for a bug of ours, which harms this reply alone."""
         violation = cause if isinstance(cause, Violation) else violation_from(Reason.INTERNAL_ERROR, cause)
-        self.limits.report(violation)
+        self.limits.report_trip(violation)
         if opening and attempt and attempt.recognised:
             self._end_with(violation, opening, attempt)
         elif opening and self._head_sent and not self._take_back_head(opening):
+            # No HTTP error can follow the head. End as a stream, even if the body began like a document.
             self._end_with(
                 violation,
                 opening,
@@ -370,7 +389,7 @@ class Reply:
 
     def _end_with(self, violation: Violation, opening: Opening, attempt: Attempt) -> None:
         try:
-            attempt.abandon(violation)
+            attempt.end_for_trip(violation)
             usage = self._usage()
             if not attempt.guard.is_error(violation):
                 data = attempt.end(Ending(violation.wire_details(), usage))
@@ -379,7 +398,7 @@ class Reply:
         except Exception as error:
             usage = None
             if violation.reason is not Reason.INTERNAL_ERROR:
-                self.limits.report(violation := violation_from(Reason.INTERNAL_ERROR, error))
+                self.limits.report_trip(violation := violation_from(Reason.INTERNAL_ERROR, error))
         if attempt.streamed:
             self._end_early(FAILED, End(attempt.end(Ending(violation.wire_details(), usage, str(violation)))))
         else:
@@ -390,21 +409,21 @@ class Reply:
         return Usage(prompt, self.tokens.total()) if self.tokens and prompt is not None else None
 
     def _end_early(self, state: ReplyState, *ending: Head | End) -> None:
-        if not self._watching:
+        if not self._shadows_all:
             unsent: list[Output] = [
                 output for output in ending if isinstance(output, End) or not self._head_sent
             ]
-            self.actions.append(Stop(unsent, app_has_finished=self._exit is not None))
-        self._leave(PASSTHROUGH if self._watching else state)
+            self.actions.append(EndEarly(unsent, app_has_finished=self._exit is not None))
+        self._leave(PASSTHROUGH if self._shadows_all else state)
 
     def _cannot_read(self, cause: UnguardedCause) -> None:
         try:
             UnknownFrames(self.limits).refuse_if_asked()
         except Violation as violation:
-            self._fail(violation)
+            self._handle(violation)
         else:
             self._report_unguarded(cause)
-            self.pass_through()
+            self._pass_through()
 
     def _report_unguarded(self, cause: UnguardedCause) -> None:
         if self._opening and not self.passed_unguarded:
@@ -412,7 +431,7 @@ class Reply:
             dialect = identify_reply(self._opening.first_bytes[:SIGNATURE_BYTES])
             self.actions.append(Unguarded(cause, None if dialect == self._dialect.name else dialect))
 
-    def pass_through(self) -> None:
+    def _pass_through(self) -> None:
         """This response is not a model's reply. Send what has been kept of it, and leave the rest alone."""
         if not self.is_open:
             return
@@ -426,7 +445,7 @@ class Reply:
     def abandon(self) -> None:
         """Nobody is listening any more."""
         if self.is_open:
-            self._leave(PASSTHROUGH if self._watching else ABANDONED)
+            self._leave(PASSTHROUGH if self._shadows_all else ABANDONED)
 
     def _leave(self, state: ReplyState) -> None:
         attempt, self._attempt = self._attempt, None

@@ -3,6 +3,9 @@
 Nearly all input is dealt with at once, by plain calls. When something needs a job, or is too long for the
 event loop, it is deferred, and so is all that must follow it: `steps.then(f)` calls `f` now if nothing has
 been deferred, and otherwise later, in order.
+
+While a worker thread takes the steps, it owns the attempt. The loop may then only add a comment or a
+signal to the reply's queues, and take what is in them.
 """
 
 from collections.abc import Callable

@@ -16,13 +16,13 @@ from typing import NamedTuple
 
 from guardmw.core.calls import COMPLETE, NAMED, OPEN, SENT, TWICE_UNDER_ONE_ID, WITHHELD, CallQueue, HeldCall
 from guardmw.core.monitor import TextMonitor, TokenBudget
-from guardmw.core.repeats import RepeatFilter
+from guardmw.core.resent import ResendFilter
 from guardmw.dialects.jsonio import is_placeholder
 from guardmw.events import ArgumentsDelta, ArgumentsEnd, Call
 from guardmw.violations import NAME_CHARACTERS, Reason
 
 
-class StopKind(Enum):
+class FinishKind(Enum):
     """How a choice has ended."""
 
     NORMAL = auto()
@@ -34,25 +34,25 @@ class _Incoming(NamedTuple):
     """A held call, and what its fragments pass through."""
 
     held: HeldCall
-    repeats: RepeatFilter
+    resends: ResendFilter
     monitor: TextMonitor
 
 
 def _is_proven(incoming: _Incoming) -> bool:
     """Whether arguments that look finished are known to be."""
     call = incoming.held.call
-    return not (call.needs_normal_stop or (call.has_end_event and incoming.repeats.saw_placeholder))
+    return not (call.needs_normal_stop or (call.has_end_event and incoming.resends.saw_placeholder))
 
 
 class StructuredCalls:
     """One choice's structured calls."""
 
-    def __init__(self, queue: CallQueue, budget: TokenBudget | None, on_wait: Callable[[], None]) -> None:
+    def __init__(self, queue: CallQueue, tokens: TokenBudget | None, on_wait: Callable[[], None]) -> None:
         """`on_wait` hears when a call begins to wait for silence."""
         self._on_wait = on_wait
         self._queue = queue
         self._steps = queue.steps
-        self._budget = budget
+        self._tokens = tokens
         self._calls: dict[Call, _Incoming] = {}
         self._namesakes: dict[tuple[str | None, str], list[HeldCall]] = {}  # by id and name
         self._ended: set[Call] = set()
@@ -79,12 +79,12 @@ class StructuredCalls:
             self.settle()
             self._steps.then(self.take, event)
             return
-        held, repeats, monitor = incoming
+        held, resends, monitor = incoming
         if call.state is WITHHELD:
             return
         if call.state is OPEN or (call.name, call.namespace) != held.checked_as:
             self._check_name(held, has_arguments=bool(text))
-        text = repeats.new_part(text) if text else ""
+        text = resends.new_part(text) if text else ""
         if len(text) <= monitor.slice_size:
             self._add(incoming, text)
         else:
@@ -94,7 +94,7 @@ class StructuredCalls:
         call = event.call
         call.needs_normal_stop |= call.free_text or is_placeholder(event.text)
         held = self._queue.open(call, scan=not call.free_text)
-        self._calls[call] = _Incoming(held, RepeatFilter(held), TextMonitor(self._queue.limits, self._budget))
+        self._calls[call] = _Incoming(held, ResendFilter(held), TextMonitor(self._queue.limits, self._tokens))
         if call.id:
             self._namesakes.setdefault((call.id, call.name), []).append(held)
         self.take(event)
@@ -110,7 +110,7 @@ class StructuredCalls:
             self._queue.start_sending(held)
 
     def _add(self, incoming: _Incoming, text: str) -> None:
-        held, repeats, monitor = incoming
+        held, resends, monitor = incoming
         call = held.call
         if text:
             if call.state is COMPLETE and not text.isspace():
@@ -119,10 +119,11 @@ class StructuredCalls:
                 self._forget(call)
             monitor.feed(text)
             text = held.scan(text)
-            if held.partly_sent and not held.fingerprint:  # or else that was whitespace after its end
+            # In any other state, that was whitespace after its end.
+            if held.partly_sent and call.state in (NAMED, COMPLETE):
                 self._queue.send_piece(held, text)
-        if held.scanner and (held.scanner.done or repeats.saw_placeholder) and call.state is NAMED:
-            if repeats.saw_placeholder and self._queue.limits.request.needs_arguments(call.name):
+        if held.scanner and (held.scanner.done or resends.saw_placeholder) and call.state is NAMED:
+            if resends.saw_placeholder and self._queue.limits.request.needs_arguments(call.name):
                 call.needs_normal_stop = True
             held.move(COMPLETE)
             self._wait(incoming)
@@ -141,7 +142,7 @@ class StructuredCalls:
 
     def end_arguments(self, event: ArgumentsEnd) -> None:
         call = event.call
-        held, repeats, _ = incoming = self._calls[call]
+        held, resends, _ = incoming = self._calls[call]
         if call.state in (SENT, WITHHELD):
             return
         self._ended.add(call)
@@ -149,12 +150,12 @@ class StructuredCalls:
         if event.cut:
             self._forget(call)
             self._queue.mark_cut(held)
-        elif call.state is COMPLETE and repeats.saw_placeholder:
-            repeats.saw_placeholder = False  # it was all there is
+        elif call.state is COMPLETE and resends.saw_placeholder:
+            resends.saw_placeholder = False  # it was all there is
             self._forget(call)
             self.settle()
             self._wait(incoming)
-        elif call.state is NAMED and (held.is_blank or held.scanner is None) and not repeats.is_undecided:
+        elif call.state is NAMED and (held.is_blank or held.scanner is None) and not resends.is_undecided:
             call.needs_normal_stop = True
             held.move(COMPLETE)
             self._wait(incoming)
@@ -189,22 +190,26 @@ class StructuredCalls:
         else:
             self._queue.approve(held)
 
-    def close(self, stop: StopKind) -> None:
+    def close(self, stop: FinishKind) -> None:
         self.proven, self.unproven = None, {}
         for incoming in self._calls.values():
             if incoming.held.call.state in (OPEN, NAMED, COMPLETE):
-                if rest := incoming.repeats.flush(stop is StopKind.NORMAL):
+                if rest := incoming.resends.flush(stop is FinishKind.NORMAL):
                     self._steps.then(
                         incoming.monitor.in_slices, rest, partial(self._add, incoming), self._steps
                     )
                 self._steps.then(self._approve_if_whole, incoming, stop)
 
-    def _approve_if_whole(self, incoming: _Incoming, stop: StopKind) -> None:
-        held, repeats, _ = incoming
+    def _approve_if_whole(self, incoming: _Incoming, stop: FinishKind) -> None:
+        held, resends, _ = incoming
         call, scanner = held.call, held.scanner
         self._forget(call)
         if scanner and scanner.started and not scanner.done:
             return
         is_proven = (call.state is COMPLETE or bool(scanner and scanner.done)) and _is_proven(incoming)
-        if is_proven or stop is StopKind.NORMAL or (stop is StopKind.UNSTATED and repeats.saw_placeholder):
+        if (
+            is_proven
+            or stop is FinishKind.NORMAL
+            or (stop is FinishKind.UNSTATED and resends.saw_placeholder)
+        ):
             self._approve(incoming)

@@ -68,7 +68,7 @@ class TextCalls(ABC):
     def close(self, cut: bool) -> None: ...
 
     @abstractmethod
-    def abandon(self) -> None:
+    def flush_for_trip(self) -> None:
         """A trip ends the reply. Give up the prose, or the whole call, that waited for the next token."""
 
     def apply_all(self, events: Sequence[MeasuredEvent]) -> None:
@@ -136,7 +136,7 @@ class TextCalls(ABC):
     def _end(self, held: HeldCall) -> None:
         if held.call.state is not WITHHELD:
             if held.scanner and held.scanner.started and not held.scanner.done:
-                held.refuse("the JSON is unfinished")
+                held.mark_invalid("the JSON is unfinished")
             self._queue.approve(held)
         self._open = None
 
@@ -188,7 +188,7 @@ class BuiltInCalls(TextCalls):
     def close(self, cut: bool) -> None:
         self._apply_parsed(_close(self._parser, cut))
 
-    def abandon(self) -> None:
+    def flush_for_trip(self) -> None:
         if not self._is_ahead:  # or else it is already past the place where the reply ends
             self.close(cut=True)
 
@@ -219,7 +219,7 @@ class CustomCalls(TextCalls):
     def held_bytes(self) -> int:
         return self._unanswered
 
-    def abandon(self) -> None:
+    def flush_for_trip(self) -> None:
         """What it keeps cannot be had without running it again."""
 
     def feed(self, delta: TextDelta) -> None:

@@ -2,6 +2,7 @@
 
 import pickle
 from functools import partial
+from threading import Lock
 from time import thread_time
 from typing import Any
 
@@ -30,10 +31,16 @@ class Workers:
         self.parser_pool = Pool("parser_child.py", max_idle=size)
 
 
-def _hop(job: ContinueJob) -> None:
-    began = thread_time()  # CPU time, so that other threads' turns at the GIL do not cut the hop short
-    while job.step() and thread_time() - began < _HOP_SECONDS:
-        pass
+def _hop(job: ContinueJob, turn: Lock) -> None:
+    if turn.acquire(blocking=False):
+        try:
+            began = (
+                thread_time()
+            )  # CPU time, so that other threads' turns at the GIL do not cut the hop short
+            while job.step() and thread_time() - began < _HOP_SECONDS:
+                pass
+        finally:
+            turn.release()
 
 
 class JobRunner:
@@ -51,10 +58,10 @@ class JobRunner:
         timeout = or_infinity(self._settings.parse_timeout)
         try:
             if isinstance(job, ContinueJob):
-                await self._threads.run(Work.SCAN, partial(_hop, job))
+                await self._continue(job)
             elif isinstance(job, SchemaJob):
                 check = partial(check_arguments, job.schema, job.arguments, job.timeout)
-                job.fault = await self._threads.run(Work.SCHEMA, check, abandon=True)
+                job.fault = await self._threads.run(Work.SCHEMA, check, abandon_on_cancel=True)
             elif isinstance(job, ParseJob) and self._settings.offload == "process":
                 job.events, job.seconds = await self._parse_in_child(job, timeout)
             elif isinstance(job, ParseJob):
@@ -65,6 +72,13 @@ class JobRunner:
         except Exception as error:
             return error
         return None
+
+    async def _continue(self, job: ContinueJob) -> None:
+        turn = Lock()
+        try:
+            await self._threads.run(Work.SCAN, partial(_hop, job, turn))
+        finally:
+            turn.acquire()  # asyncio's own cancelling does not wait for the thread, or keep it from starting
 
     async def _parse_in_child(self, job: ParseJob, timeout: float) -> tuple[Any, float]:
         try:
@@ -84,7 +98,7 @@ class JobRunner:
     async def _ask(self, child: Child, question: tuple[object, ...], timeout: float) -> tuple[Any, float]:
         try:
             ask = partial(child.ask, question, timeout)
-            answer, seconds = await self._threads.run(Work.CUSTOM_PARSER, ask, abandon=True)
+            answer, seconds = await self._threads.run(Work.CUSTOM_PARSER, ask, abandon_on_cancel=True)
         except ChildDied as death:
             if death.seconds >= timeout:
                 raise Violation(Reason.PARSE_TIMEOUT, timeout, round(death.seconds, 6)) from None

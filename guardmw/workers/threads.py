@@ -89,9 +89,9 @@ class Threads:
             finally:
                 self._metrics.workers_changed(-1)
 
-    async def run(self, kind: Work, function: Callable[[], T], abandon: bool = False) -> T:
+    async def run(self, kind: Work, function: Callable[[], T], abandon_on_cancel: bool = False) -> T:
         async with self._slot(kind) as limiter:
-            return await to_thread.run_sync(function, abandon_on_cancel=abandon, limiter=limiter)
+            return await to_thread.run_sync(function, abandon_on_cancel=abandon_on_cancel, limiter=limiter)
 
     async def run_parser(self, owner: object, function: Callable[[], T], timeout: float) -> tuple[T, float]:
         """Run code that may never return. Give its result and its time, or raise a Violation.

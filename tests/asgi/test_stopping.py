@@ -249,3 +249,26 @@ async def test_pings_from_another_task_do_not_disturb_a_worker():
 
     rows = {"rows": [[n] for n in range(20_000)]}
     assert (await guarded(app)).chat.calls == [("rm", rows)]
+
+
+async def test_a_write_of_ours_outlasts_the_apps_exit():
+    async def app(scope, receive, send):
+        await sending(piece('{"a": 1}', "rm"), 0.35)(scope, receive, lambda m: raising_at_the_end(send, m))
+
+    async def raising_at_the_end(send, message):
+        if message == {"type": "http.response.body"}:
+            raise KeyError
+        await send(message)
+
+    result = await guarded(app, Exchange(read_delay=0.2))
+    assert (result.chat.calls, result.chat.error["code"]) == ([("rm", {"a": 1})], "app_error")
+
+
+async def test_a_call_goes_out_in_the_silence_after_a_large_chunk():
+    result = await guarded(
+        sending(piece('{"a": 1}', "rm") + b": pad\n" * 9999, 99),
+        total_timeout=1.5,
+        heartbeat=1,
+        stop_grace=0.01,
+    )
+    assert result.body.index(b'"rm"') < result.body.index(b": keep-alive")

@@ -73,7 +73,9 @@ def test_a_copy_of_the_response_under_an_unknown_type_carries_no_call():
 
 
 def test_a_large_call_that_was_cut_is_withheld():
-    result = MESSAGES.ask(Says("Hi."), Calls("rm", LARGE), stream=False, finish="cut", max_repetition_bytes=None)
+    result = MESSAGES.ask(
+        Says("Hi."), Calls("rm", LARGE), stream=False, finish="cut", max_repetition_bytes=None
+    )
     assert (MESSAGES.read(result).calls, result.reasons) == ([], ["incomplete_call"])
 
 
@@ -90,3 +92,12 @@ def test_a_call_may_be_marked_incomplete_after_a_silence():
 @pytest.mark.parametrize("line", [b"\0\n", b"{\n", b'{"status": "queued",\n'])
 def test_a_first_line_like_the_start_of_a_document_hides_no_call(line):
     assert guard(sending(line, *CHAT.stream(Calls("rm", A))), deny_tools="rm").reasons == ["tool_denied"]
+
+
+def test_a_call_with_an_unreadable_fragment_is_withheld():
+    steps = [piece('{"path": "/', "rm"), piece("tmp/x").replace(b"tmp", b"t\tp"), piece('"}')]
+    result = guard(sending(*steps, *FINISH))
+    assert (b'"rm"' in result.body.replace(b'"tool":"rm"', b""), result.reasons) == (
+        False,
+        ["incomplete_call"],
+    )

@@ -3,7 +3,7 @@
 import json
 import math
 
-from guardmw.core.actions import Stop
+from guardmw.core.actions import EndEarly
 from guardmw.core.budget import Account, MemoryBudget
 from guardmw.core.deadlines import Times
 from guardmw.core.http import End, Head
@@ -57,7 +57,7 @@ class Offline:
             action = reply.actions.popleft()
             if isinstance(action, ContinueJob):
                 reply.resume(self._now, _failure_of(action))
-            elif isinstance(action, Stop):
+            elif isinstance(action, EndEarly):
                 self.ended = True
                 reply.outbox += action.ending
             elif isinstance(action, Violation):

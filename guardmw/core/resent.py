@@ -17,7 +17,7 @@ from guardmw.parsers.scanner import InvalidJSON, ObjectScanner
 _NO_SPACES = str.maketrans("", "", " \t\r\n")
 
 
-class RepeatFilter:
+class ResendFilter:
     """Says what is new in each fragment, by comparing it with what `held` has taken so far."""
 
     __slots__ = ("_held", "_is_cumulative", "_replay", "_replayed", "_undecided", "saw_placeholder")

@@ -1,0 +1,50 @@
+"""Which parsers a reply gets."""
+
+from guardmw.core.calls import CallQueue
+from guardmw.core.jobs import CustomParsers
+from guardmw.core.text_calls import BuiltInCalls, CustomCalls, ReasoningCalls, TextCalls
+from guardmw.parsers.engine import FormatParser
+from guardmw.parsers.rows import Format
+from guardmw.request import Request, ToolSchemas
+from guardmw.settings import Settings, parser_for
+
+
+class Parsers:
+    """Makes the parsers that the settings and the request call for, which may be none."""
+
+    def __init__(self, settings: Settings, request: Request, has_calls: bool) -> None:
+        spec = parser_for(settings, request.model) if has_calls else None
+        self._settings = settings
+        self._schemas = ToolSchemas(request.tools)
+        self._format = spec if isinstance(spec, Format) else None
+        self._finds_calls = spec is not None and request.expects_calls
+        self._custom = (
+            CustomParsers(spec, request.tools) if isinstance(spec, type) and self._finds_calls else None
+        )
+        splits = settings.reasoning == "split" or bool(self._format and self._format.always_splits)
+        self.parses_text = has_calls and (self._finds_calls or splits)
+
+    def for_text(self, queue: CallQueue) -> TextCalls | None:
+        if self._custom:
+            return CustomCalls(queue, self._custom)
+        if not self.parses_text:
+            return None
+        settings = self._settings
+        return BuiltInCalls(
+            queue, self._built_in(settings.reasoning == "split", settings.starts_in_reasoning)
+        )
+
+    def for_reasoning(self, queue: CallQueue) -> ReasoningCalls | None:
+        if not (self._finds_calls and self._format and self._format.forms):
+            return None
+        return ReasoningCalls(self._built_in(split=False, starts_in_reasoning=True), queue.limits)
+
+    def _built_in(self, split: bool, starts_in_reasoning: bool) -> FormatParser:
+        return FormatParser(
+            self._format,
+            self._schemas,
+            split_reasoning=split,
+            starts_in_reasoning=starts_in_reasoning,
+            calls=self._finds_calls,
+            measured=True,
+        )
