@@ -30,7 +30,7 @@ REASONS = {
     "validate_arguments": "schema",
 }
 WHY = {
-    "max_event_bytes": "10,000 tokens with `top_logprobs=20` take 17 MB.",
+    "max_event_bytes": "10,000 tokens with `top_logprobs=20` can pass 16 MiB.",
     "max_tool_call_bytes": "Real calls reach 86,000 characters.",
     "max_tool_calls": "Batches of 15 are healthy; a runaway had 3,451.",
     "max_whitespace_run": "Indented code is healthy.",
