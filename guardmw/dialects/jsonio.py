@@ -8,6 +8,7 @@ import codecs
 import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -21,6 +22,7 @@ Data = bytes | bytearray | Raw
 MAX_ITEMS = 32768  # of a large array that has to be looked into
 
 _LARGE_BYTES = 256 * 1024  # decoding less takes a few milliseconds at worst
+_FEW_ITEMS = 512
 _MAX_DIGITS = 4300  # Python refuses longer integers
 _READ_MEMBERS = frozenset(
     {"choices", "delta", "message", "tool_calls", "function", "function_call", "custom"}
@@ -120,10 +122,7 @@ def _decode_in_part(raw: Raw, is_read: bool = True) -> Any:
 def split_array(array: Raw, limit: float) -> list[Raw]:
     """The items of a JSON array, undecoded. Raises TooManyItems, without making millions of objects."""
     if len(array) > _LARGE_BYTES and limit <= MAX_ITEMS and bytes(array).count(b",") >= MAX_ITEMS:
-        try:
-            items = [item for item in msgspec.structs.astuple(_bounded_decoder()(array)) if item]
-        except msgspec.ValidationError:
-            raise TooManyItems from None
+        items = _split_bounded(array)
     else:
         items = _decode_items(array)
     if len(items) > limit:
@@ -131,10 +130,18 @@ def split_array(array: Raw, limit: float) -> list[Raw]:
     return items
 
 
+def _split_bounded(array: Raw) -> list[Raw]:
+    # The larger decoder takes over 0.1 s to build, and most arrays have a few large items.
+    for length in (_FEW_ITEMS, MAX_ITEMS):
+        with suppress(msgspec.ValidationError):
+            return [item for item in msgspec.structs.astuple(_bounded_decoder(length)(array)) if item]
+    raise TooManyItems
+
+
 @cache
-def _bounded_decoder() -> Callable[[Raw], Any]:
+def _bounded_decoder(length: int) -> Callable[[Raw], Any]:
     """msgspec checks a list's length after decoding it. An array-like struct stops at its last field."""
-    fields = [(f"item{number}", Raw, None) for number in range(MAX_ITEMS)]
+    fields = [(f"item{number}", Raw, None) for number in range(length)]
     items = msgspec.defstruct("Items", fields, array_like=True, forbid_unknown_fields=True)
     return msgspec.json.Decoder(items).decode
 
