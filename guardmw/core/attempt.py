@@ -45,7 +45,7 @@ class Attempt:
         self.now = 0.0  # when the shell last called
         self.recognised = False  # a frame had the dialect's shape
         self.is_written = False  # the app has ended it, and all of the output is ready
-        ""  # the app's own, once it has all come
+        self.document = b""  # the app's own, once it has all come
         self._last_frame: Frame | None = None  # what was left when the body ended
         self._reader = reader
         self._times = times
