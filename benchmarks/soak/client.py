@@ -4,6 +4,7 @@ import asyncio
 import json
 import socket
 from contextlib import suppress
+from traceback import extract_tb
 
 import h11
 
@@ -55,7 +56,7 @@ async def run_stream(port, plan, server_idle):
     try:
         _check(plan, *await _exchange(port, "POST", PATHS[plan.dialect], headers, request, pause))
     except Exception as error:
-        return f"{plan.name}: {error!r}"
+        return f"{plan.name}: {error!r} at `{extract_tb(error.__traceback__)[-1].line}`"
 
 
 def _check(plan, body, complete):

@@ -156,8 +156,8 @@ class _Messages(_JsonReader):
             assert not self.open and "output_tokens" in data["usage"]
             assert reason in ("max_tokens", "tool_use" if seen.calls else "end_turn")
             seen.stop = "cut" if reason == "max_tokens" else "normal"
-        else:
-            assert name == "message_stop"
+        elif name != "ping":
+            assert name == "message_stop", name
             self.view.ending = "terminator"
 
     def take_delta(self, seen, kind, calls, delta):
@@ -219,10 +219,13 @@ class _Responses(_JsonReader):
     def take_response(self, seen, kind, response):
         self.id = self.id or response["id"]
         assert response["id"] == self.id
+        if kind == "in_progress":  # which is also the keep-alive
+            assert response["output"] == []
+            return
         for item, telling in zip(self.items, response["output"], strict=True):
             item.check(telling)
             assert not item.open or (kind, telling["status"]) == ("incomplete", "incomplete")
-        if kind not in ("created", "in_progress"):
+        if kind != "created":
             assert response["status"] == kind and bool(response["incomplete_details"]) == (
                 kind != "completed"
             )
