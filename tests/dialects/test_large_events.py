@@ -96,6 +96,14 @@ def test_an_odd_value_beside_an_image_costs_one_copy_at_most(api, odd):
     assert ask(odd) < ask(b'"plain"') + 1.5
 
 
+@pytest.mark.parametrize(("count", "reasons"), [(3, []), (2000, []), (32_769, ["held_bytes"])])
+def test_a_large_array_is_read_whatever_its_length_up_to_the_limit(count, reasons):
+    block = {"type": "text", "text": "," * (MIB // count)}
+    body = json.dumps({**MESSAGES.whole(Says("Hi.")), "content": [block] * count}).encode()
+    result = guard(whole(body), MESSAGES.exchange(stream=False), max_repetition_bytes="off")
+    assert (result.reasons, result.body == body) == (reasons, not reasons)
+
+
 each_place = pytest.mark.parametrize(("api", "members"), PLACES.values(), ids=PLACES)
 
 
