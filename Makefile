@@ -42,9 +42,11 @@ soak: .venv/ready
 	grep -oE '"[a-z-]+>=[0-9][^"]*"' pyproject.toml | tr -d '"' | sed 's/>=/==/' > $(@D)/pins.txt
 	$(call install,--constraint $(@D)/pins.txt --editable '.[all]' --group test)
 
-# The agent frameworks need newer releases than these, and so does an openai that can read llama.cpp's Responses.
+# The agent frameworks need newer releases than these, and so does an openai that can read llama.cpp's Responses
+# or whose types let a web search be `incomplete`.
 test-oldest: .venv-oldest/ready
-	.venv-oldest/bin/pytest --numprocesses 2 --ignore tests/clients -k "not test_an_agent and not llama_cpp_gets"
+	.venv-oldest/bin/pytest --numprocesses 2 --ignore tests/clients \
+		-k "not test_an_agent and not llama_cpp_gets and not (cut_server_tool and web_search_call)"
 
 test-install: .venv/ready
 	$(BIN)/pytest tests/installing.py
