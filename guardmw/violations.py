@@ -34,6 +34,7 @@ class Reason(StrEnum):
     INTERNAL_ERROR = auto()
     REQUEST_TOOLS = auto()
     UNKNOWN_REPLY = auto()
+    REPEATED_TURNS = auto()
 
 
 # Going on after one of these would take unbounded memory, release half a call or need a lost parser.
@@ -57,6 +58,7 @@ ERRORS = frozenset(
     {
         Reason.TOOL_CALLS,
         Reason.IDENTICAL_CALLS,
+        Reason.REPEATED_TURNS,
         Reason.TOOL_DENIED,
         Reason.SCHEMA,
         Reason.UNKNOWN_REPLY,

@@ -2,13 +2,14 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from fnmatch import fnmatchcase
 from importlib import import_module
 from typing import Any, Self, TypeVar, cast
 
 from guardmw import logs
+from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.settings import values
 from guardmw.settings.values import ParserSpec, Reader, count, duration, flag, one_of, size
 from guardmw.tokens import Tokenizer, TokenizerSpec, load_tokenizer
@@ -134,6 +135,22 @@ class Settings:
     deny_tools: tuple[str, ...] | None = _setting(values.globs, None, "Never these tools, even if allowed.")
     validate_arguments: bool = _setting(
         flag, "false", "Check each call against its tool's JSON Schema. Needs the `schema` extra."
+    )
+    max_repeated_turns: int | None = _setting(
+        count, "off", "Stop a call that each of the request's last N turns made, with the same result."
+    )
+    on_call: Callable[..., Any] | None = _setting(
+        values.function, None, "A hook that may allow, deny or change each call: `package.module:function`."
+    )
+    on_call_timeout: float | None = _setting(duration, "30s", "One run of the hook. Running out denies.")
+
+    repair: frozenset[RepairKind] = _setting(
+        values.repair_kinds,
+        "off",
+        "Mend a finished call that has one reading: `on`, or any of `syntax`, `types`, `names`, `unmarked`.",
+    )
+    retries: int | None = _setting(
+        values.retries, "off", "How often to ask the model again, within one reply, when a call fails."
     )
 
     tokenizer: TokenizerSpec | None = _setting(

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from decimal import Decimal
 from typing import Any
 
+from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.settings.values import ParserSpec
 from guardmw.violations import Reason
 
@@ -21,6 +22,10 @@ def spell(name: str, value: Any) -> str:
         return _rules(value, str)
     if name == "shadow":
         return "all" if len(value) == len(Reason) else ",".join(sorted(value)) or "none"
+    if name == "repair":
+        return "on" if len(value) == len(RepairKind) else ",".join(sorted(value)) or "off"
+    if name == "on_call" and value:
+        return _import_name(value)
     if name.endswith("_bytes"):
         return _size(value)
     if isinstance(value, float):
@@ -34,8 +39,12 @@ def spell(name: str, value: Any) -> str:
 
 def spell_parser(parser: ParserSpec) -> str:
     if isinstance(parser, type):
-        return f"{parser.__module__}:{parser.__qualname__}"
+        return _import_name(parser)
     return parser.name if parser else "none"
+
+
+def _import_name(value: Any) -> str:
+    return f"{value.__module__}:{value.__qualname__}" if hasattr(value, "__qualname__") else repr(value)
 
 
 def _rules(rules: Iterable[tuple[str, Any]], spell_value: Callable[[Any], str]) -> str:

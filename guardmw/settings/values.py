@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 from guardmw.dialects import DIALECTS
 from guardmw.dialects.routes import compile_route
 from guardmw.parsers.registry import find_format
+from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.parsers.rows import Format
 from guardmw.tokens import Tokenizer
 from guardmw.violations import FATAL, Reason
@@ -42,7 +43,7 @@ _SECONDS: dict[str, int | Fraction] = {
     "h": 3600,
 }
 # A list of every reason means `all`, also if it was written before these existed.
-_OPTIONAL_IN_ALL = {Reason.REQUEST_TOOLS, Reason.UNKNOWN_REPLY}
+_OPTIONAL_IN_ALL = {Reason.REQUEST_TOOLS, Reason.UNKNOWN_REPLY, Reason.REPEATED_TURNS}
 _FLAGS = dict.fromkeys(["true", "1", "yes", "on"], True) | dict.fromkeys(["false", "0", "no", "off"], False)
 
 
@@ -82,6 +83,11 @@ def size(value: Any) -> int | None:
 
 def count(value: Any) -> int | None:
     return None if _is_off(value) else int(_quantity(value, {"": 1}, "a whole number above zero", whole=True))
+
+
+def retries(value: Any) -> int | None:
+    """Unlike a limit of zero, no retries is a thing that people mean."""
+    return None if clean(str(value)) == "0" else count(value)
 
 
 def workers(value: Any) -> int:
@@ -171,6 +177,22 @@ def sizes_by_tool(default: int) -> Reader[tuple[tuple[str, int | None], ...]]:
     return read
 
 
+def _imported(name: str) -> Any:
+    try:
+        return resolve_name(name)
+    except Exception as error:
+        raise ValueError(f"cannot import {name}: {type(error).__name__}: {error}") from error
+
+
+def function(value: Any) -> Callable[..., Any] | None:
+    if _is_off(value):
+        return None
+    found = _imported(clean(value)) if isinstance(value, str) and ":" in value else value
+    if not callable(found):
+        raise ValueError("expected a function, or its name as package.module:function")
+    return found  # type: ignore[no-any-return]
+
+
 def _parser(value: Any) -> ParserSpec:
     if _is_off(value) or isinstance(value, Format):
         return value if isinstance(value, Format) else None
@@ -178,10 +200,7 @@ def _parser(value: Any) -> ParserSpec:
         name = clean(value)
         if ":" not in name:
             return None if name.lower() == "none" else find_format(name)
-        try:
-            value = resolve_name(name)
-        except Exception as error:
-            raise ValueError(f"cannot import {name}: {type(error).__name__}: {error}") from error
+        value = _imported(name)
     if not (isinstance(value, type) and hasattr(value, "feed") and hasattr(value, "close")):
         raise ValueError("expected a format's name, or a parser class that has feed() and close()")
     return value
@@ -208,6 +227,16 @@ def globs(value: Any) -> tuple[str, ...] | None:
     if only_commas or not all(isinstance(pattern, str) and _GLOB.fullmatch(pattern) for pattern in patterns):
         raise ValueError("expected tool names or globs with commas between them, such as declared,search_*")
     return tuple(patterns)
+
+
+def repair_kinds(value: Any) -> frozenset[RepairKind]:
+    words = {clean(str(item)).lower() for item in _items(value)}
+    if words <= {"none"} or (len(words) == 1 and words <= _FLAGS.keys()):
+        return frozenset(RepairKind if any(map(_FLAGS.get, words)) else ())
+    allowed = [kind.value for kind in RepairKind]
+    for word in sorted(words - set(allowed)):
+        raise ValueError(f"expected on, off, or any of {', '.join(allowed)}{did_you_mean(word, allowed)}")
+    return frozenset(map(RepairKind, words))
 
 
 def reasons(value: Any) -> frozenset[Reason]:

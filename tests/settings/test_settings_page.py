@@ -17,6 +17,7 @@ HEADINGS = {
     "max_tool_call_bytes": "Sizes and counts",
     "first_token_timeout": "Times",
     "allow_tools": "Tools",
+    "repair": "Recovery",
     "tokenizer": "Tokens",
     "offload": "Workers, logs and metrics",
 }
@@ -28,6 +29,8 @@ REASONS = {
     "allow_tools": "tool_denied",
     "deny_tools": "tool_denied",
     "validate_arguments": "schema",
+    "on_call": "tool_denied",
+    "on_call_timeout": "tool_denied",
 }
 WHY = {
     "max_event_bytes": "10,000 tokens with `top_logprobs=20` can pass 16 MiB.",
