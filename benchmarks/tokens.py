@@ -149,7 +149,7 @@ def measure_repetition() -> list[bool]:
     }
     return [
         measure_stream(
-            label, text, lambda: RepetitionDetector(16384), lambda detector, _: not detector.flush()
+            label, text, lambda: RepetitionDetector(16384), lambda detector, _: not detector.feed("")
         )
         for label, text in texts.items()
     ]

@@ -24,12 +24,13 @@ class TextBuffer:
             data = text.encode()
         except UnicodeEncodeError:
             data = text.encode("utf-8", "surrogatepass")
-        self.size += len(data)
-        self._tail += data
-        if len(self._tail) > _BLOCK_BYTES:
-            self._blocks.append(bytes(self._tail))
-            self._tail.clear()
-        return len(data)
+        tail = self._tail
+        tail += data
+        if len(tail) > _BLOCK_BYTES:
+            self._blocks.append(bytes(tail))
+            tail.clear()
+        self.size += (size := len(data))
+        return size
 
     def read(self) -> str:
         return b"".join([*self._blocks, self._tail]).decode("utf-8", "surrogatepass")

@@ -44,14 +44,13 @@ class Client:
                 continue
             output = outbox.popleft()
             if type(output) is bytes:
-                if outbox and type(outbox[0]) is bytes:
-                    output = self._with_following_bytes(output)
-                message: Message = {"type": "http.response.body", "body": output, "more_body": True}
+                body = self._with_following_bytes(output) if outbox else output
+                message: Message = {"type": "http.response.body", "body": body, "more_body": True}
             else:
                 message = as_message(output, self.start)
                 if type(output) is End:
                     self._move(COMPLETE)
-            times.write_began = began = monotonic()
+            times.write_began = began = times.now
             try:
                 await self._send(message)
             except BaseException:
@@ -59,7 +58,7 @@ class Client:
                 raise
             finally:
                 times.write_began = 0.0
-                times.write_ended = ended = monotonic()
+                times.write_ended = times.now = ended = monotonic()
                 times.idle_since += ended - began
                 if self._write_ended:
                     self._write_ended.set()

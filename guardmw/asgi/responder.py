@@ -95,7 +95,7 @@ class Responder:
             elif message.get("more_body") and type(body := message.get("body")) is bytes:
                 reply.receive(body, monotonic())
             else:
-                self._receive_other(message)
+                self._receive_other(message, monotonic())
             if reply.actions:
                 await self._act(in_apps_send=True)
             if self._app.state is RUNNING:
@@ -107,16 +107,17 @@ class Responder:
                 raise
         await self._app.discard()
 
-    def _receive_other(self, message: Message) -> None:
+    def _receive_other(self, message: Message, now: float) -> None:
         reply, kind = self.reply, message["type"]
         if kind == "http.response.start" and not self._client.start:
             self._client.start = message
-            reply.receive_head(Head(message["status"], list(message.get("headers", ()))))
+            reply.receive_head(Head(message["status"], list(message.get("headers", ()))), now)
         elif kind == "http.response.body" and message.get("more_body"):
-            reply.receive(bytes(message.get("body", b"")), monotonic())
+            reply.receive(bytes(message.get("body", b"")), now)
         elif kind == "http.response.body" and reply.state is not DONE:
-            reply.receive_end(bytes(message.get("body", b"")), AppExit.ENDED, monotonic())
+            reply.receive_end(bytes(message.get("body", b"")), AppExit.ENDED, now)
         else:
+            self._client.times.now = now
             if kind in _FILES:
                 reply.receive_file()
             if reply.state is not FAILED:
@@ -202,6 +203,7 @@ class Responder:
 
     async def _flush_aside(self) -> None:
         """Write on our own behalf, where no app is there to be told of a lost client."""
+        self._client.times.now = monotonic()
         try:
             await self._client.flush()
         except OSError as error:

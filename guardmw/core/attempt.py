@@ -42,7 +42,6 @@ class Attempt:
         self.guard = guard
         self.writer = writer
         self.unknown = UnknownFrames(guard.limits)
-        self.now = 0.0  # when the shell last called
         self.recognised = False  # a frame had the dialect's shape
         self.is_written = False  # the app has ended it, and all of the output is ready
         self.document = b""  # the app's own, once it has all come
@@ -68,6 +67,19 @@ class Attempt:
     def is_foreign(self) -> bool:
         """Whether something has come, and none of it in the dialect."""
         return not self.recognised and (self.unknown.has_stray_text or self.unknown.events > 0)
+
+    def is_another_protocol(self, says_stream: bool) -> bool:
+        """Whether an ending of ours would only garble what has come."""
+        framing = self.framing
+        if not isinstance(framing, EventStream) or framing.saw_event:
+            return False
+        return self.is_foreign and not (says_stream and framing.is_between_lines)
+
+    def keep_alive(self, as_event: bool) -> bytes:
+        framing = self.framing
+        if not isinstance(framing, EventStream) or (self.is_foreign and not framing.saw_event):
+            return b""
+        return (as_event and self.writer.keep_alive()) or framing.comment()
 
     def feed(self, data: bytes) -> None:
         if len(data) + self.framing.pending > self._inline_bytes:
@@ -120,7 +132,8 @@ class Attempt:
             if events is None:
                 self._pass_unknown(frame)
                 continue
-            self.recognised, self._unwritten = True, frame
+            self.recognised = True
+            self._unwritten = frame
             self.guard.take(events)
             if self._deferred:
                 self._steps.then(self._write_frame, frame, events)
@@ -129,15 +142,17 @@ class Attempt:
 
     def _write_frame(self, frame: Frame, events: list[Event]) -> None:
         self._unwritten = None
-        passed, times = self._passed, self._times
+        passed = self._passed
         if passed == events or (len(passed) > 1 and _join(passed) == events):
             data = frame.raw if frame.is_routine else self.writer.forward(frame, events)
         else:
             data = self.writer.write(frame, passed)
         passed.clear()
         if events:
-            times.idle_since, times.has_token = self.now, True
-            times.holding_since = 0.0 if data else times.holding_since or self.now
+            times = self._times
+            times.idle_since = times.now
+            times.has_token = True
+            times.holding_since = 0.0 if data else times.holding_since or times.now
         if data:
             self._output.append(data)
 
@@ -151,7 +166,7 @@ class Attempt:
         if self.unknown.admit(frame):
             self._output.append(frame.raw)
         if self.unknown.events > events and self.unknown.is_new(frame):
-            self._times.idle_since = self.now
+            self._times.idle_since = self._times.now
 
     def settle(self) -> None:
         self.guard.settle()

@@ -6,7 +6,7 @@ from guardmw.settings import or_infinity
 from guardmw.violations import Reason, Violation
 
 _TURN_BYTES = 32 * 1024
-_SMALLEST_CREDIT = 2048
+_SMALLEST_CREDIT = 8192  # of bytes on the wire, where a token takes a few hundred
 
 # A holder of memory is known by the function that tells it to give way.
 Holder = Callable[[Violation], None]

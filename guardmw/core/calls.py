@@ -135,11 +135,11 @@ class _Duplicates:
 class CallQueue:
     """Checks one choice's calls, and sends them in the order in which they began."""
 
-    def __init__(self, choice: int, limits: Limits, steps: Steps, release: str, outputs: list[Event]) -> None:
+    def __init__(self, choice: int, limits: Limits, steps: Steps, release: str, passed: list[Event]) -> None:
         self.choice = choice
         self.limits = limits
         self.steps = steps
-        self.outputs = outputs
+        self.passed = passed  # the guard's list
         self.opened = 0
         self.left_out = 0
         self.sent = 0
@@ -189,11 +189,11 @@ class CallQueue:
         is_converted = call.free_text and call.is_from_text
         if not (is_converted or self._duplicates.may_repeat(call) or (call.exclusive and self.opened > 1)):
             held.partly_sent = True
-            self.outputs.append(CallDelta(call, held.arguments.read(), first=True, last=False))
+            self.passed.append(CallDelta(call, held.arguments.read(), first=True, last=False))
 
     def send_piece(self, held: HeldCall, fragment: str) -> None:
         if held.partly_sent and fragment:
-            self.outputs.append(CallDelta(held.call, fragment, first=False, last=False))
+            self.passed.append(CallDelta(held.call, fragment, first=False, last=False))
 
     def cancel(self, held: HeldCall) -> None:
         """Forget a call that turned out to be text."""
@@ -316,7 +316,7 @@ class CallQueue:
         self.sent += 1
         self._approved_bytes -= held.arguments.size
         held.arguments.clear()
-        self.outputs.append(
+        self.passed.append(
             CallDelta(call, "" if held.partly_sent else arguments, not held.partly_sent, last=True)
         )
         self.limits.emit(SentCall(call.choice, call.name, arguments, held.stats.size))

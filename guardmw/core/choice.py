@@ -1,5 +1,7 @@
 """One choice of a reply: its text, its reasoning and its calls."""
 
+from collections.abc import Callable
+
 from guardmw.core.calls import CallQueue
 from guardmw.core.monitor import PARSER_SLICE, SLICE, TextMonitor, TokenBudget
 from guardmw.core.parsers import Parsers
@@ -20,7 +22,7 @@ class Choice:
         self.incomplete = False  # its text ended inside something that counts as a call
         self._parsers = parsers
         self._steps = queue.steps
-        self._outputs = queue.outputs
+        self._passed = queue.passed
         self._tokens = tokens
         self._text = TextMonitor(
             queue.limits, tokens, self.text_calls.slice_size if self.text_calls else SLICE
@@ -50,7 +52,7 @@ class Choice:
             if self.text_calls:
                 self.text_calls.feed(delta)
             else:
-                self._outputs.append(delta)
+                self._passed.append(delta)
 
     def take_reasoning(self, delta: ReasoningDelta) -> None:
         structured, text, monitor = self.structured, delta.text, self._reasoning or self._begin_reasoning()
@@ -65,7 +67,7 @@ class Choice:
             monitor.feed(text)
             if self._reasoning_calls:
                 self._reasoning_calls.feed(text)
-            self._outputs.append(delta)
+            self._passed.append(delta)
 
     def take_other_text(self, text: str) -> None:
         """Count text that is neither content nor reasoning, such as a refusal, and watch it for loops."""
@@ -110,3 +112,29 @@ class Choice:
     def free(self) -> None:
         self.text_calls = self._reasoning_calls = None
         self.queue.free()
+
+
+class Choices(dict[int, Choice]):
+    """Makes a choice when it is first looked up. `all` has every one.
+
+    The dict itself has those that were looked up since memory was last counted. Only they can have
+    changed, so counting takes no longer among many choices.
+    """
+
+    def __init__(self, make: Callable[[int], Choice]) -> None:
+        self.all: dict[int, Choice] = {}
+        self._make = make
+        self._sizes: dict[int, int] = {}
+        self._held_bytes = 0
+
+    def __missing__(self, index: int) -> Choice:
+        self[index] = self.all[index] = choice = self.all.get(index) or self._make(index)
+        return choice
+
+    def count_held_bytes(self) -> int:
+        while self:
+            index, choice = self.popitem()
+            size = choice.held_bytes
+            self._held_bytes += size - self._sizes.get(index, 0)
+            self._sizes[index] = size
+        return self._held_bytes

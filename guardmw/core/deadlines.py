@@ -21,9 +21,10 @@ class Times:
     moves `idle_since` forward by its length.
     """
 
-    __slots__ = ("has_token", "holding_since", "idle_since", "job_began", "write_began", "write_ended")
+    __slots__ = ("has_token", "holding_since", "idle_since", "job_began", "now", "write_began", "write_ended")
 
     def __init__(self, now: float) -> None:
+        self.now = now  # the latest reading of the clock
         self.idle_since = now
         self.has_token = False
         self.holding_since = 0.0  # the first token for which the client got nothing; zero once it gets more

@@ -1,13 +1,13 @@
 """The guard of one reply: the app's events go in, and those that the client may have come out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from guardmw.core.calls import APPROVED, WITHHELD, CallQueue, HeldCall
-from guardmw.core.choice import Choice
+from guardmw.core.choice import Choice, Choices
 from guardmw.core.limits import Limits
 from guardmw.core.monitor import TokenBudget
 from guardmw.core.parsers import Parsers
-from guardmw.core.steps import PAUSE, Steps
+from guardmw.core.steps import MANY_EVENTS, PAUSE, Steps
 from guardmw.core.structured import FinishKind, StructuredCalls
 from guardmw.core.text_calls import CustomCalls
 from guardmw.events import (
@@ -20,12 +20,12 @@ from guardmw.events import (
     ReasoningDelta,
     StreamEnd,
     TextDelta,
+    Usage,
     Withdrawal,
 )
 from guardmw.violations import ERRORS, Reason, Violation
 
 _PARTIAL_BYTES = 16384  # of a cut call, for Trip.partial_arguments
-_MANY_EVENTS = 64  # in one frame, as in a whole reply with many choices or calls
 
 
 class Guard:
@@ -40,55 +40,52 @@ class Guard:
         streamed: bool,
         on_wait: Callable[[], None],
     ) -> None:
-        self.passed: list[Event] = []
+        passed: list[Event] = []
+        self.passed = passed
         self._needs_error = False  # the app has raised, or the client has seen part of a withheld call
         self.app_ending: Finish | StreamEnd | AppError | None = None  # the worst that the app itself sent
         self.limits = limits
         self.steps = steps
         self._deferred = steps.deferred
-        self._parsers = parsers
         self._tokens = tokens
-        self._on_wait = on_wait
         release = limits.settings.release
-        self._release = "call" if release == "stream" and not streamed else release
-        self._choices: dict[int, Choice] = {}
-        # So that counting memory takes no longer among many choices, only those in use are counted again.
-        self._changed: dict[int, Choice] = {}
-        self._sizes: dict[int, int] = {}
-        self._held_bytes = 0
+        release = "call" if release == "stream" and not streamed else release
+
+        def make_choice(index: int) -> Choice:
+            queue = CallQueue(index, limits, steps, release, passed)
+            return Choice(queue, StructuredCalls(queue, tokens, on_wait), parsers, tokens)
+
+        self._choices = Choices(make_choice)
         self._finished: dict[int, Violation | None] = {}  # by the app, and why a call was withheld then
         self._cut_a_call = False
 
     @property
     def held_bytes(self) -> int:
-        while self._changed:
-            index, choice = self._changed.popitem()
-            self._held_bytes -= self._sizes.get(index, 0)
-            self._sizes[index] = choice.held_bytes
-            self._held_bytes += self._sizes[index]
-        return self._held_bytes
+        return self._choices.count_held_bytes()
 
     @property
     def awaits_silence(self) -> bool:
-        return any(choice.structured.awaits_silence for choice in self._choices.values())
+        return any(choice.structured.awaits_silence for choice in self._choices.all.values())
+
+    def counted_usage(self) -> Usage | None:
+        prompt = self.limits.request.prompt_tokens
+        return Usage(prompt, self._tokens.total()) if self._tokens and prompt is not None else None
 
     def take(self, events: Sequence[Event]) -> None:
-        if len(events) > _MANY_EVENTS:
-            for start in range(0, len(events), _MANY_EVENTS):
+        if len(events) > MANY_EVENTS:
+            for start in range(0, len(events), MANY_EVENTS):
                 self.steps.wait_for(PAUSE)
-                self.steps.then(self.take, events[start : start + _MANY_EVENTS])
+                self.steps.then(self.take, events[start : start + MANY_EVENTS])
             return
         for event in events:
             if self._deferred:
                 self.steps.then(self.take, [event])
             elif type(event) is TextDelta:
-                (self._changed.get(event.choice) or self._choice(event.choice)).take_text(event)
-            elif type(event) is ArgumentsDelta:
-                (self._changed.get(event.call.choice) or self._choice(event.call.choice)).structured.take(
-                    event
-                )
+                self._choices[event.choice].take_text(event)
             elif type(event) is ReasoningDelta:
-                (self._changed.get(event.choice) or self._choice(event.choice)).take_reasoning(event)
+                self._choices[event.choice].take_reasoning(event)
+            elif type(event) is ArgumentsDelta:
+                self._choices[event.call.choice].structured.take(event)
             else:
                 self._take_other(event)
 
@@ -96,23 +93,23 @@ class Guard:
         then = self.steps.then
         if isinstance(event, Activity):
             if event.begins:
-                self._choice(event.choice).structured.settle(moved_on=True)
+                self._choices[event.choice].structured.settle(moved_on=True)
             if event.text:
-                then(self._choice(event.choice).take_other_text, event.text)
+                then(self._choices[event.choice].take_other_text, event.text)
             then(self.passed.append, event)
         elif isinstance(event, ArgumentsEnd):
-            self._choice(event.call.choice).structured.end_arguments(event)
+            self._choices[event.call.choice].structured.end_arguments(event)
         elif isinstance(event, Withdrawal):
             if event.call:
-                self._choice(event.choice).structured.withdraw(event.call, "the app marked it as void")
+                self._choices[event.choice].structured.withdraw(event.call, "the app marked it as void")
             else:
-                self._choice(event.choice).start_over("a fallback model took over")
+                self._choices[event.choice].start_over("a fallback model took over")
         elif isinstance(event, Finish):
             if event.cut or self.app_ending is None:
                 self.app_ending = event
             if self._tokens:
                 self._tokens.check()
-            self._choice(event.choice).close(FinishKind.CUT if event.cut else FinishKind.NORMAL)
+            self._choices[event.choice].close(FinishKind.CUT if event.cut else FinishKind.NORMAL)
             then(self._finish, event)
         elif isinstance(event, (StreamEnd, AppError)):
             if isinstance(event, AppError) or self.app_ending is None:
@@ -122,22 +119,14 @@ class Guard:
         else:
             raise TypeError(f"a reader cannot give {event}")
 
-    def _choice(self, index: int) -> Choice:
-        if index not in self._choices:
-            queue = CallQueue(index, self.limits, self.steps, self._release, self.passed)
-            structured = StructuredCalls(queue, self._tokens, self._on_wait)
-            self._choices[index] = Choice(queue, structured, self._parsers, self._tokens)
-        self._changed[index] = choice = self._choices[index]
-        return choice
-
     def settle(self) -> None:
         """The app has been silent for a while after a whole call, so nothing more of it is coming."""
-        for choice in self._choices.values():
+        for choice in self._choices.all.values():
             if choice.structured.awaits_silence:
-                self._choice(choice.queue.choice).structured.settle()
+                self._choices[choice.queue.choice].structured.settle()
 
     def _finish(self, finish: Finish) -> None:
-        index, choice = finish.choice, self._choice(finish.choice)
+        index, choice = finish.choice, self._choices[finish.choice]
         violation = self._withhold_unfinished([choice], whole=not finish.cut)
         if violation and self.is_error(violation):
             raise violation
@@ -155,9 +144,9 @@ class Guard:
     def close(self, last: StreamEnd | AppError | None) -> None:
         """No more events come. `last` is the app's own last word, if it had one."""
         stop = FinishKind.UNSTATED if isinstance(last, StreamEnd) else FinishKind.CUT
-        for index, choice in self._choices.items():
+        for index, choice in self._choices.all.items():
             if index not in self._finished or not choice.queue.is_empty:  # a call may follow the finish
-                self.steps.then(self._choice(index).close, stop)
+                self.steps.then(self._choices[index].close, stop)
         self.steps.then(self._end, last)
 
     def close_after_crash(self) -> None:
@@ -166,29 +155,29 @@ class Guard:
 
     def lose_event(self) -> None:
         """An event could not be read, so any call that is being written may have a hole."""
-        for choice in self._choices.values():
+        for choice in self._choices.all.values():
             choice.queue.mark_unfinished_as_cut()
 
     def _end(self, last: StreamEnd | AppError | None) -> None:
-        violation = self._withhold_unfinished(list(self._choices.values()), isinstance(last, StreamEnd))
+        violation = self._withhold_unfinished(self._choices.all.values(), isinstance(last, StreamEnd))
         if violation and (not isinstance(last, AppError) or (self._needs_error and not last.raises)):
             raise violation
         if violation:  # the app's own error ends the reply
             self.limits.report_trip(violation)
-        for index, choice in self._choices.items():
+        for index, choice in self._choices.all.items():
             if isinstance(last, StreamEnd) and choice.queue.sent and index not in self._finished:
                 self._finished[index] = None
                 self.passed.append(Finish(index, cut=False, has_calls=True))
 
     def end_for_trip(self, violation: Violation) -> None:
         """A trip ends the reply: let out what was waiting and is fine, and withhold the rest."""
-        for choice in self._choices.values():
+        for choice in self._choices.all.values():
             if choice.text_calls and violation.reason is not Reason.PARSE_TIMEOUT:
                 self._try_now(choice.text_calls.flush_for_trip)
             self._try_now(choice.structured.settle)
-        kept = [held for choice in self._choices.values() for held in choice.queue.drain(False)]
+        kept = [held for choice in self._choices.all.values() for held in choice.queue.drain(False)]
         self._withhold(kept, violation)
-        parsers = [choice.text_calls for choice in self._choices.values()]
+        parsers = [choice.text_calls for choice in self._choices.all.values()]
         unanswered = sum(parser.held_bytes for parser in parsers if isinstance(parser, CustomCalls))
         if unanswered and not (violation.detail or violation.traceback):
             violation.detail = f"the parser was holding {unanswered} bytes of text"
@@ -207,10 +196,11 @@ class Guard:
     def is_error(self, violation: Violation) -> bool:
         return self._needs_error or violation.reason in ERRORS or self.limits.settings.ending == "error"
 
-    def _withhold_unfinished(self, choices: list[Choice], whole: bool) -> Violation | None:
+    def _withhold_unfinished(self, choices: Iterable[Choice], whole: bool) -> Violation | None:
         kept, incomplete = [], False
         for choice in choices:
-            kept += choice.queue.drain(whole and not choice.incomplete)
+            if not choice.queue.is_empty:
+                kept += choice.queue.drain(whole and not choice.incomplete)
             incomplete, choice.incomplete = incomplete or choice.incomplete, False
         if not (kept or incomplete):
             return None
@@ -235,6 +225,6 @@ class Guard:
 
     def free(self) -> None:
         """Free what `held_bytes` counted, without waiting for the garbage collector."""
-        for choice in self._choices.values():
+        for choice in self._choices.all.values():
             choice.free()
         self.passed.clear()

@@ -12,6 +12,8 @@ from guardmw.violations import FATAL, NAME_CHARACTERS, LogNote, Reason, Violatio
 
 _MAX_NOTES = 16  # for one reply, so that a model cannot flood the log
 
+Peaks = dict[Reason, tuple[float, float | None]]  # how near each limit came: (seen, limit)
+
 
 class Limits:
     """Compares figures with the settings. What it finds, it raises or passes to `emit`."""
@@ -30,7 +32,7 @@ class Limits:
         self.depth = or_infinity(settings.max_depth)
         self.whitespace = or_infinity(settings.max_whitespace_run)
         self.parse_seconds = 0.0  # whoever runs a parser adds to this
-        self.peaks: dict[Reason, tuple[float, float | None]] = {}  # the nearest (seen, limit) of each
+        self.peaks: Peaks | None = None  # whoever wants them gives a dict
         self._parse_budget = or_infinity(settings.parse_budget)
         self._notes = 0
         self._shadowed: set[Reason] = set()  # those that have been reported
@@ -62,10 +64,8 @@ class Limits:
         self.note(LogNote("guardmw.withheld_call", tool or None, cause))
 
     def check(self, reason: Reason, seen: float, limit: float | None, tool: str | None = None) -> None:
-        limit = None if limit == math.inf else limit
-        peak, peak_limit = self.peaks.get(reason, (0, limit))
-        if seen * (peak_limit or 1) >= peak * (limit or 1):
-            self.peaks[reason] = seen, limit
+        if self.peaks is not None:
+            _note_peak(self.peaks, reason, seen, None if limit == math.inf else limit)
         if limit is not None and seen > limit:
             self.violate(Violation(reason, limit, seen, tool or None))
 
@@ -81,13 +81,17 @@ class Limits:
     def call_bytes(self, call: Call | None = None) -> float:
         """The cap on a call. Until it shows its name, it may be one of the tool with the most room."""
         rules = self.settings.max_tool_call_bytes
-        if call is None or len(rules) == 1:
+        if len(rules) == 1:
+            return rules[0][1] or math.inf
+        if call is None:
             return max([or_infinity(limit) for _, limit in rules])
         names = [name[:NAME_CHARACTERS] for name in _spellings(call.name, call.namespace)]
         return or_infinity(next(limit for pattern, limit in rules if _matches_any(names, pattern)))
 
     def check_policy(self, call: Call) -> None:
         allowed, denied, request = self.settings.allow_tools, self.settings.deny_tools, self.request
+        if allowed is None and not denied:
+            return
         # A namespace that the request never declared can get a call denied, but not allowed.
         is_known = call.namespace in request.namespaces or call.namespace in request.toolsets
         is_allowed = allowed is None or self._is_listed(call, call.namespace if is_known else None, allowed)
@@ -100,6 +104,12 @@ class Limits:
             is_declared if pattern.lower() == "declared" else _matches_any(names, pattern)
             for pattern in patterns
         )
+
+
+def _note_peak(peaks: Peaks, reason: Reason, seen: float, limit: float | None) -> None:
+    peak, peak_limit = peaks.get(reason, (0, limit))
+    if seen * (peak_limit or 1) >= peak * (limit or 1):
+        peaks[reason] = seen, limit
 
 
 def _spellings(name: str, namespace: str | None) -> list[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from guardmw.core.limits import Limits
-from guardmw.core.repetition import RepetitionDetector
+from guardmw.core.repetition import RepetitionDetector, first_batch
 from guardmw.core.steps import PAUSE, Steps
 from guardmw.tokens import TokenCounter, Tokenizer
 from guardmw.violations import Reason
@@ -53,17 +53,29 @@ class TokenBudget:
 class TextMonitor:
     """Watches one continuous text: a choice's content or reasoning, or a structured call's arguments."""
 
-    __slots__ = ("_detector", "_largest", "_limit", "_limits", "_step", "_tokens", "slice_size")
+    __slots__ = (
+        "_batch",
+        "_detector",
+        "_largest",
+        "_limit",
+        "_limits",
+        "_step",
+        "_tokens",
+        "_unsearched",
+        "slice_size",
+    )
 
     def __init__(self, limits: Limits, tokens: TokenBudget | None, step: int = SLICE) -> None:
         """`step` is the most text that the event loop may be given at once."""
         self._limits = limits
         self._tokens = tokens
-        self._limit = limits.settings.max_repetition_bytes
-        self._detector = RepetitionDetector(self._limit) if self._limit else None
+        self._limit = limit = limits.settings.max_repetition_bytes  # None once there is no need to search
+        self._detector: RepetitionDetector | None = None
+        self._unsearched = ""
+        self._batch = first_batch(limit) if limit else SLICE
         self._step = step
         # No more than the limit, so that a call before a loop is never in the slice that trips.
-        self._largest = min(step, self._limit or step)
+        self._largest = limit if limit and limit < step else step
         self.slice_size = min(self._largest, tokens.slice_size()) if tokens else self._largest
 
     def feed(self, text: str) -> None:
@@ -71,8 +83,18 @@ class TextMonitor:
         if self._tokens:
             self._tokens.spend(self, text)
             self.slice_size = min(self._largest, self._tokens.slice_size())
-        if self._detector and (run := self._detector.feed(text)):
-            self._found(run)
+        self._unsearched = text = self._unsearched + text
+        if len(text) >= self._batch:
+            self._search()
+
+    def _search(self) -> None:
+        text, self._unsearched, limit = self._unsearched, "", self._limit
+        if limit:
+            self._detector = detector = self._detector or RepetitionDetector(limit)
+            run, self._batch = detector.feed(text), detector.batch
+            if run:
+                self._limit = self._detector = None  # if the reason is shadowed, once is enough
+                self._limits.check(Reason.REPETITION, run, limit)
 
     def in_slices(self, text: str, take: Callable[[str], None], steps: Steps, start: int = 0) -> None:
         """Give `take` a longer text a slice at a time. It is for `take` to feed each slice."""
@@ -86,13 +108,8 @@ class TextMonitor:
             steps.then(self.in_slices, text, take, steps, start)
 
     def close(self) -> None:
-        if detector := self._detector:
-            if run := detector.flush():
-                self._found(run)
-            else:
-                self._limits.check(Reason.REPETITION, min(detector.longest, self._limit or 0), self._limit)
-        self._detector = None
-
-    def _found(self, run: int) -> None:
-        self._detector = None  # if the reason is shadowed, once is enough
-        self._limits.check(Reason.REPETITION, run, self._limit)
+        if detector := self._detector:  # a text shorter than its first batch cannot pass the limit
+            self._search()
+            if self._limit:
+                self._limits.check(Reason.REPETITION, detector.longest, self._limit)
+        self._limit = self._detector = None

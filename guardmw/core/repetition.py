@@ -14,32 +14,30 @@ _MAX_CHAR_BYTES = 4
 _SLICE = 16384  # characters encoded at a time, so that a huge chunk is never copied whole
 
 
+def first_batch(limit: int) -> int:
+    """How many characters may come before a detector is needed at all."""
+    return _search_step(limit) // _MAX_CHAR_BYTES
+
+
+def _search_step(limit: int) -> int:
+    return max(1, min(limit // MIN_PERIODS, MAX_PERIOD))
+
+
 class RepetitionDetector:
     """Watches one text for a run of over `limit` UTF-8 bytes and at least four periods of up to 1 KiB.
 
     `longest` is the longest such run so far. Runs shorter than about half the limit, or than 3 KiB under
-    a large limit, may go unnoticed.
+    a large limit, may go unnoticed. A caller may gather `batch` characters for the next feed, and still
+    hears of a run as soon as it passes the limit.
     """
 
-    __slots__ = (
-        "_batch",
-        "_found",
-        "_limit",
-        "_pending",
-        "_runs",
-        "_step",
-        "_until_search",
-        "_window",
-        "longest",
-    )
+    __slots__ = ("_limit", "_runs", "_step", "_until_search", "_window", "batch", "longest")
 
     def __init__(self, limit: int) -> None:
         self.longest = 0
+        self.batch = first_batch(limit)
         self._limit = limit
-        self._found = 0
-        self._step = self._until_search = max(1, min(limit // MIN_PERIODS, MAX_PERIOD))
-        self._batch = self._step // _MAX_CHAR_BYTES
-        self._pending = ""
+        self._step = self._until_search = _search_step(limit)
         self._window = b""
         # A short run can pass a small limit before a long search string fits in it, so sizes double.
         self._runs = [_Run(self._step)]
@@ -48,25 +46,16 @@ class RepetitionDetector:
 
     def feed(self, text: str) -> int:
         """Return 0, or from the moment that a run has passed the limit, the longest run's length."""
-        self._pending = pending = self._pending + text
-        if len(pending) < self._batch:
-            return self._found
-        return self.flush()
-
-    def flush(self) -> int:
-        """Like `feed`, for the text that is still waiting for a full batch. Feeding may go on afterwards."""
-        text, self._pending = self._pending, ""
         for start in range(0, len(text), _SLICE):
             self._scan(text[start : start + _SLICE].encode("utf-8", "surrogatepass"))
-        room = self._step
         if self.longest > self._limit:
-            self._found = self.longest
-        else:
-            for run in self._runs:
-                if run.period:
-                    room = min(room, max(self._limit, MIN_PERIODS * run.period) - run.length)
-        self._batch = room // _MAX_CHAR_BYTES
-        return self._found
+            return self.longest
+        room = self._step
+        for run in self._runs:
+            if run.period:
+                room = min(room, max(self._limit, MIN_PERIODS * run.period) - run.length)
+        self.batch = room // _MAX_CHAR_BYTES
+        return 0
 
     def _scan(self, data: bytes) -> None:
         while data:

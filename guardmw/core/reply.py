@@ -10,30 +10,30 @@ from collections.abc import Callable
 from enum import Enum, auto
 from functools import partial
 
-from guardmw.core import http
+from guardmw.core import endings, http
 from guardmw.core.actions import Action, EndEarly, Signal
 from guardmw.core.attempt import Attempt
 from guardmw.core.budget import Account
 from guardmw.core.deadlines import Alarm, Deadlines, Times
+from guardmw.core.endings import EarlyEnding
 from guardmw.core.guard import Guard
 from guardmw.core.http import End, Head, Output
 from guardmw.core.jobs import ContinueJob
 from guardmw.core.limits import Limits
 from guardmw.core.monitor import TokenBudget
 from guardmw.core.opening import BodyKind, Opening
+from guardmw.core.outbox import Outbox
 from guardmw.core.parsers import Parsers
 from guardmw.core.steps import PAUSE, Job, Pause, Steps
 from guardmw.core.unknown import UnknownFrames
 from guardmw.dialects.base import Dialect
 from guardmw.dialects.framing import Document, EventStream, NotOneDocument
 from guardmw.dialects.routes import SIGNATURE_BYTES, identify_reply
-from guardmw.events import AppError, Ending, Finish, StreamEnd, Usage
+from guardmw.events import AppError, Finish, StreamEnd
 from guardmw.request import Request
 from guardmw.settings import Settings, only_watches, tokenizer_for
 from guardmw.states import ReplyState
 from guardmw.violations import (
-    APP_ERROR,
-    APP_ERROR_MESSAGE,
     Reason,
     Unguarded,
     UnguardedCause,
@@ -44,7 +44,6 @@ from guardmw.violations import (
 UNDECIDED, ACTIVE, PASSTHROUGH, DONE, TRUNCATED, FAILED, ABANDONED = ReplyState
 
 _EMPTY_CHUNK_BYTES = 64  # so that an app which sends nothing else still takes turns
-_APP_ERROR_DETAILS = {"reason": APP_ERROR, "limit": None, "seen": None, "tool": None}
 
 
 class AppExit(Enum):
@@ -73,7 +72,9 @@ class Reply:
         self.state = UNDECIDED
         self.job: Job | None = None
         self.actions: deque[Action] = deque()
-        self.outbox: deque[Output] = deque()
+        self._shadows_all = only_watches(settings)
+        self._outbox = Outbox(self._shadows_all)
+        self.outbox = self._outbox.queue
         self.limits = Limits(settings, request, self.actions.append, stopwatch)
         tokenizer = tokenizer_for(settings)
         counts = settings.max_completion_tokens or request.wants_usage
@@ -90,11 +91,7 @@ class Reply:
         self._times = times
         self._deadlines = Deadlines(settings, began, times, request.stream)
         self._steps = Steps()
-        # Under SHADOW=all the client gets the app's own messages, and what the guard makes goes nowhere.
-        self._shadows_all = only_watches(settings)
-        self._guarded_output: deque[Output] = deque(maxlen=0) if self._shadows_all else self.outbox
         self._opening: Opening | None = None
-        self._head_sent = False
         self._attempt: Attempt | None = None
         self._exit: AppExit | None = None
         self._interruption: Exception | None = None
@@ -109,7 +106,8 @@ class Reply:
 
     # What the app sends
 
-    def receive_head(self, head: Head) -> None:
+    def receive_head(self, head: Head, now: float) -> None:
+        self._times.now = now
         self._copy_to_client(head)
         if not self.is_open:
             return
@@ -124,14 +122,15 @@ class Reply:
                 self._open_stream(opening)
 
     def receive(self, data: bytes, now: float) -> None:
-        attempt, account = self._attempt, self._account
+        self._times.now = now
+        attempt = self._attempt
         if attempt is None or self._shadows_all:
             self._copy_to_client(data)
             if attempt is None:
-                self._receive_opening(data, now)
+                self._receive_opening(data)
                 return
+        account = self._account
         account.credit -= len(data) or _EMPTY_CHUNK_BYTES
-        attempt.now = now
         try:
             attempt.feed(data)
         except Exception as error:
@@ -145,11 +144,11 @@ class Reply:
         """The last of the body, or word that none will come."""
         if how is AppExit.ENDED:
             self._copy_to_client(End(data))
-        self._exit = how
+        self._times.now, self._exit = now, how
         if self._attempt:
-            self._feed(self._attempt, data, now)
+            self._feed(self._attempt, data)
         elif self._opening:
-            self._receive_opening(data, now)
+            self._receive_opening(data)
         else:
             self._pass_through()
 
@@ -163,17 +162,17 @@ class Reply:
         if self.state is PASSTHROUGH or (self._shadows_all and self.is_open):
             self.outbox.append(output)
 
-    def _receive_opening(self, data: bytes, now: float) -> None:
+    def _receive_opening(self, data: bytes) -> None:
         opening = self._opening
         if not (opening and self.is_open):
             return
         if (
-            self._head_sent
+            self._outbox.has_head
             and data.isspace()
             and data.endswith(b"\n")
             and not (opening.first_bytes or self._exit)
         ):
-            self._guarded_output.append(data)  # the app's own keep-alive
+            self._outbox.add(data)  # the app's own keep-alive
             return
         opening.first_bytes = data = opening.first_bytes + data
         kind = opening.kind(has_ended=self._exit is not None)
@@ -183,7 +182,7 @@ class Reply:
             self._pass_through()
         elif kind:
             opening.first_bytes = data[:SIGNATURE_BYTES]  # for a hint, should it prove unreadable
-            self._feed(self._begin(opening, streamed=kind is BodyKind.STREAM), data, now)
+            self._feed(self._begin(opening, streamed=kind is BodyKind.STREAM), data)
 
     def _begin(self, opening: Opening, streamed: bool) -> Attempt:
         dialect, request = self._dialect, self._request
@@ -195,26 +194,20 @@ class Reply:
             dialect.reader(request, streamed),
             dialect.writer(request, streamed, parsers.parses_text),
         )
-        self._attempt = Attempt(framing, reader, guard, writer, self._times, self._guarded_output)
+        self._attempt = Attempt(framing, reader, guard, writer, self._times, self._outbox.guarded)
         if streamed:
             self._open_stream(opening)
-        self._deadlines.expects_tokens = self._head_sent
+        self._deadlines.expects_tokens = self._outbox.has_head
         return self._attempt
 
     def _open_stream(self, opening: Opening) -> None:
         self._deadlines.streaming = True
-        self._send(http.for_another_body(opening.head))
-
-    def _send(self, output: Output) -> None:
-        if not (isinstance(output, Head) and self._head_sent):
-            self._guarded_output.append(output)
-        self._head_sent = True
+        self._outbox.add(http.for_another_body(opening.head))
 
     # Running the attempt
 
-    def _feed(self, attempt: Attempt, data: bytes, now: float) -> None:
+    def _feed(self, attempt: Attempt, data: bytes) -> None:
         self._account.credit -= len(data)
-        attempt.now = now
         self._steps.deferred.append(partial(attempt.feed, data))
         if self._exit:
             self._steps.then(self._close, attempt, self._exit)
@@ -240,7 +233,7 @@ class Reply:
             return
         if obstacle:
             self.job = obstacle if isinstance(obstacle, Job) else ContinueJob(self._steps, self.limits)
-            self._times.job_began = attempt.now
+            self._times.job_began = self._times.now
             self.actions.append(self.job)
         elif self._exit:
             self._conclude(attempt, self._exit)
@@ -256,13 +249,12 @@ class Reply:
         """The job is done, has failed with `error`, or has been cancelled."""
         job, self.job, attempt = self.job, None, self._attempt
         self._times.idle_since += now - self._times.job_began
-        self._times.job_began = 0.0
+        self._times.job_began, self._times.now = 0.0, now
         if attempt is None:
             self._steps.clear()
         elif cause := self._interruption or error:
             self._handle(cause)
         else:
-            attempt.now = now
             in_threads = PAUSE if self._settings.offload == "thread" else None
             self._advance(attempt, job.stopped_at if isinstance(job, ContinueJob) else in_threads)
             if self._awaits_silence:  # which the timers cannot see during a job
@@ -271,18 +263,17 @@ class Reply:
     def _conclude(self, attempt: Attempt, how: AppExit) -> None:
         """The app has left, and the attempt has dealt with all that it sent."""
         assert self._opening
-        if how is not AppExit.ENDED and not attempt.streamed:
-            self._end_early(FAILED, *http.broken_off(self._dialect))
-        elif how is AppExit.RAISED and not attempt.is_foreign:
-            self._end_early(
-                FAILED, End(attempt.end(Ending(_APP_ERROR_DETAILS, self._usage(), APP_ERROR_MESSAGE)))
-            )
+        has_failed = (
+            how is AppExit.RAISED and not attempt.is_foreign if attempt.streamed else how is not AppExit.ENDED
+        )
+        if has_failed:
+            self._end_early(endings.after_app_failure(self._dialect, attempt))
         else:
             data, head = attempt.take_rest(), self._opening.head
             if not attempt.streamed:
-                self._send(head if data is attempt.document else http.for_another_body(head, len(data)))
+                self._outbox.add(head if data is attempt.document else http.for_another_body(head, len(data)))
             # If the app left its body open, so do we, and the server aborts as it would without us.
-            self._send(End(data) if how is AppExit.ENDED else data)
+            self._outbox.add(End(data) if how is AppExit.ENDED else data)
             self._leave(DONE)
 
     # Time
@@ -298,6 +289,7 @@ class Reply:
 
     def expire(self, now: float) -> None:
         """Act on the timers that have run out."""
+        self._times.now = now
         while (self.is_open or self.state is DONE) and not self._interruption:
             due = self._deadlines.take_due(now, self.is_open, self._awaits_silence)
             if due is None:
@@ -307,7 +299,6 @@ class Reply:
             elif due is not Alarm.SETTLE:
                 self._keep_alive(as_event=due is Alarm.KEEP_ALIVE_EVENT)
             elif attempt := self._attempt:
-                attempt.now = now
                 self._steps.deferred.append(attempt.settle)
                 self._advance(attempt)
         if self.state is ACTIVE and not self.job:
@@ -330,16 +321,12 @@ class Reply:
             return False
         if attempt is None:
             return not http.may_be_a_reply(opening.media_type)
-        if not isinstance(attempt.framing, EventStream) or attempt.framing.saw_event:
-            return False
-        return attempt.is_foreign and not (opening.says_stream and attempt.framing.is_between_lines)
+        return attempt.is_another_protocol(opening.says_stream)
 
     def _keep_alive(self, as_event: bool) -> None:
         attempt = self._attempt
-        framing = attempt.framing if attempt else EventStream()
-        if isinstance(framing, EventStream) and (framing.saw_event or not (attempt and attempt.is_foreign)):
-            event = attempt.writer.keep_alive() if attempt and as_event and not self.job else b""
-            self._guarded_output.append(event or framing.comment())
+        if data := attempt.keep_alive(as_event and not self.job) if attempt else EventStream().comment():
+            self._outbox.add(data)
 
     # Ending early
 
@@ -356,7 +343,7 @@ class Reply:
         opening, attempt = self._opening, self._attempt
         self._steps.clear()
         if opening and attempt and isinstance(cause, NotOneDocument):  # start over, as a stream
-            self._feed(self._begin(opening, streamed=True), attempt.framing.close(), attempt.now)
+            self._feed(self._begin(opening, streamed=True), attempt.framing.close())
         elif attempt and attempt.is_written and self._exit:  # too late to matter
             self._conclude(attempt, self._exit)
         else:
@@ -366,55 +353,24 @@ class Reply:
         """End the reply for a violation, or for a bug of ours, which harms this reply alone."""
         violation = cause if isinstance(cause, Violation) else violation_from(Reason.INTERNAL_ERROR, cause)
         self.limits.report_trip(violation)
-        if opening and attempt and attempt.recognised:
-            self._end_with(violation, opening, attempt)
-        elif opening and self._head_sent and not self._take_back_head(opening):
-            # No HTTP error can follow the head. End as a stream, even if the body began like a document.
-            self._end_with(
-                violation,
-                opening,
-                attempt if attempt and attempt.streamed else self._begin(opening, streamed=True),
-            )
+        if not (attempt and attempt.recognised):
+            attempt = self._stream_to_end(opening, attempt) if opening and self._outbox.has_head else None
+        if opening and attempt:
+            self._end_early(endings.after_trip(self._dialect, violation, attempt, opening.head))
         else:
-            self._end_early(FAILED, *http.refusal(self._dialect, violation))
+            self._end_early(endings.refusal(self._dialect, violation))
 
-    def _take_back_head(self, opening: Opening) -> bool:
-        """Unless the app promised a stream, an HTTP error serves better, if there is still time for one."""
-        output = self._guarded_output
-        if opening.says_stream or not (output and isinstance(output[0], Head)):
-            return False
-        output.clear()
-        self._head_sent = False
-        return True
+    def _stream_to_end(self, opening: Opening, attempt: Attempt | None) -> Attempt | None:
+        """No HTTP error can follow a head, so end as a stream, even if the body began like a document."""
+        if not opening.says_stream and self._outbox.take_back_head():
+            return None  # there is still time for an HTTP error, which serves better
+        return attempt if attempt and attempt.streamed else self._begin(opening, streamed=True)
 
-    def _end_with(self, violation: Violation, opening: Opening, attempt: Attempt) -> None:
-        try:
-            attempt.end_for_trip(violation)
-            usage = self._usage()
-            if not attempt.guard.is_error(violation):
-                data = attempt.end(Ending(violation.wire_details(), usage))
-                self._end_early(TRUNCATED, http.for_another_body(opening.head, len(data)), End(data))
-                return
-        except Exception as error:
-            usage = None
-            if violation.reason is not Reason.INTERNAL_ERROR:
-                self.limits.report_trip(violation := violation_from(Reason.INTERNAL_ERROR, error))
-        if attempt.streamed:
-            self._end_early(FAILED, End(attempt.end(Ending(violation.wire_details(), usage, str(violation)))))
-        else:
-            self._end_early(FAILED, *http.refusal(self._dialect, violation))
-
-    def _usage(self) -> Usage | None:
-        prompt = self._request.prompt_tokens
-        return Usage(prompt, self.tokens.total()) if self.tokens and prompt is not None else None
-
-    def _end_early(self, state: ReplyState, *ending: Head | End) -> None:
+    def _end_early(self, ending: EarlyEnding) -> None:
         if not self._shadows_all:
-            unsent: list[Output] = [
-                output for output in ending if isinstance(output, End) or not self._head_sent
-            ]
-            self.actions.append(EndEarly(unsent, app_has_finished=self._exit is not None))
-        self._leave(PASSTHROUGH if self._shadows_all else state)
+            head: list[Output] = [ending.head] if ending.head and not self._outbox.has_head else []
+            self.actions.append(EndEarly([*head, ending.end], app_has_finished=self._exit is not None))
+        self._leave(PASSTHROUGH if self._shadows_all else ending.state)
 
     def _cannot_read(self, cause: UnguardedCause) -> None:
         try:
@@ -436,10 +392,10 @@ class Reply:
         if not self.is_open:
             return
         if opening := self._opening:
-            self._send(opening.head)
+            self._outbox.add(opening.head)
             kept = self._attempt.framing.close() if self._attempt else opening.first_bytes
             if kept or self._exit is AppExit.ENDED:
-                self._send(End(kept) if self._exit is AppExit.ENDED else kept)
+                self._outbox.add(End(kept) if self._exit is AppExit.ENDED else kept)
         self._leave(PASSTHROUGH)
 
     def abandon(self) -> None:

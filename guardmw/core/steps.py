@@ -25,6 +25,8 @@ class Pause:
 
 PAUSE = Pause()
 
+MANY_EVENTS = 64  # more than this at once are heavy work, as in a whole reply with many choices or calls
+
 
 class Steps:
     """The work that one reply has put off."""

@@ -9,7 +9,7 @@ from guardmw.core.calls import WITHHELD, CallQueue, HeldCall
 from guardmw.core.jobs import CustomParsers, ParseJob
 from guardmw.core.limits import Limits
 from guardmw.core.monitor import PARSER_SLICE, SLICE
-from guardmw.core.steps import PAUSE
+from guardmw.core.steps import MANY_EVENTS, PAUSE
 from guardmw.events import Call, ReasoningDelta, TextDelta
 from guardmw.parsers.engine import FormatParser
 from guardmw.parsers.events import (
@@ -25,8 +25,6 @@ from guardmw.parsers.events import (
 )
 from guardmw.request import Request
 from guardmw.violations import LogNote, Reason, Violation, violation_from
-
-_MANY_EVENTS = 64
 
 
 def _declared_call(start: CallStart, choice: int, request: Request) -> Call:
@@ -53,7 +51,7 @@ class TextCalls(ABC):
         self._queue = queue
         self._limits = queue.limits
         self._steps = queue.steps
-        self._outputs = queue.outputs
+        self._passed = queue.passed
         self._open: HeldCall | None = None
         self.incomplete = False  # the text ended inside a call, which may not have shown its name
 
@@ -73,7 +71,7 @@ class TextCalls(ABC):
 
     def apply_all(self, events: Sequence[MeasuredEvent]) -> None:
         for event in events:
-            if len(events) > _MANY_EVENTS:
+            if len(events) > MANY_EVENTS:
                 self._steps.wait_for(PAUSE)
             self._steps.then(self._apply, event)
 
@@ -84,7 +82,7 @@ class TextCalls(ABC):
                 self._cancel(event)
             if event.text:
                 kind = TextDelta if isinstance(event, Text) else ReasoningDelta
-                self._outputs.append(kind(self._queue.choice, event.text))
+                self._passed.append(kind(self._queue.choice, event.text))
         elif isinstance(event, CallStats):
             self._check(event)
             if held:
@@ -177,7 +175,7 @@ class BuiltInCalls(TextCalls):
         limits.parse_seconds += limits.stopwatch() - began
         event = events[0] if len(events) == 1 else None
         if type(event) is Text and event.text == delta.text and not self._parser.stats.size:
-            self._outputs.append(delta)
+            self._passed.append(delta)
         elif (type(event) is Arguments or not events) and (held := self._open):
             if type(event) is Arguments:
                 self._add(held, event.json_fragment)

@@ -24,8 +24,23 @@ def longest_run(text, max_period=1024):
     return longest
 
 
+class Batching:
+    """Feeds a detector as seldom as it allows."""
+
+    def __init__(self, limit):
+        self.detector, self.waiting = RepetitionDetector(limit), ""
+
+    def feed(self, text):
+        self.waiting += text
+        return self.flush() if len(self.waiting) >= self.detector.batch else 0
+
+    def flush(self):
+        text, self.waiting = self.waiting, ""
+        return self.detector.feed(text)
+
+
 def detect(text, limit, size):
-    detector = RepetitionDetector(limit)
+    detector = Batching(limit)
     for start in range(0, len(text), size):
         detector.feed(text[start : start + size])
     return detector.flush()
@@ -66,7 +81,7 @@ def test_trips_at_the_exact_byte_and_soon(limit, period):
         assert detect(before + repeated(unit, shortest - 1) + "!" + before, limit, 7) == 0
         assert detect(before + repeated(unit, shortest) + "!" + before, limit, 7) == shortest
 
-        detector = RepetitionDetector(limit)
+        detector = Batching(limit)
         detector.feed(before)
         endless = repeated(unit, shortest + 256)
         assert any(detector.feed(endless[start : start + 4]) for start in range(0, len(endless), 4))
@@ -78,7 +93,7 @@ def test_a_period_over_one_kib_is_not_a_loop():
 
 @pytest.mark.parametrize(("char", "width"), [("é", 2), ("中", 3), ("\ud800", 3), ("😀", 4)])
 def test_counts_bytes_and_is_as_prompt_with_wide_characters(char, width):
-    detector = RepetitionDetector(16384)
+    detector = Batching(16384)
     fed = next(count for count in range(1, 20000) if detector.feed(char))
     assert 16384 < fed * width <= 16384 + width
 
@@ -87,12 +102,12 @@ def test_a_run_inside_one_huge_chunk_is_found_and_stays_found():
     filler = noise(random.Random(0), 300_000)
     detector = RepetitionDetector(16384)
     assert detector.feed(filler + "<>" * 9000 + filler) == 18000
-    assert detector.feed("more") == detector.flush() == 18000
+    assert detector.feed("more") == detector.feed("") == 18000
 
 
 def test_longest_tells_how_near_the_limit_came():
     detector = RepetitionDetector(16384)
-    assert detector.feed("Title " + "-=" * 5000 + " end") == detector.flush() == 0
+    assert detector.feed("Title " + "-=" * 5000 + " end") == detector.feed("") == 0
     assert detector.longest == 10000
 
 

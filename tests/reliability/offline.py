@@ -32,7 +32,7 @@ class Offline:
             stopwatch=float,
         )
         media_type = b"text/event-stream" if self.streamed else b"application/json"
-        self.reply.receive_head(Head(200, [(b"content-type", media_type)]))
+        self.reply.receive_head(Head(200, [(b"content-type", media_type)]), 1)
 
     def feed(self, data):
         self.reply.receive(data, self._now)

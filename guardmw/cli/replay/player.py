@@ -15,6 +15,7 @@ from guardmw.core.admission import Admission
 from guardmw.core.budget import Account, MemoryBudget
 from guardmw.core.deadlines import Times
 from guardmw.core.http import EVENT_STREAM, Head
+from guardmw.core.limits import Peaks
 from guardmw.core.monitor import SLICE
 from guardmw.core.reply import DONE, FAILED, AppExit, Reply
 from guardmw.core.steps import Job
@@ -73,20 +74,21 @@ class Player:
             DIALECTS["chat"] if recording.kind is FileKind.RAW else dialect,
             request,
             settings,
-            account=Account(
-                MemoryBudget(None, _ignore), _ignore
-            ),  # `_check_held` looks after every piece instead
+            # `_check_held` looks after every piece instead.
+            account=Account(MemoryBudget(None, _ignore), _ignore),
             times=Times(0),
             began=0,
             stopwatch=perf_counter,
         )
+        self._peaks: Peaks = {}
+        self._reply.limits.peaks = self._peaks
 
     async def run(self, jobs: JobRunner) -> None:
         reply = self._reply
         if self._saved and self._request_dialect:
             self._admit(self._saved, self._request_dialect)
         media_type = EVENT_STREAM if self._request.stream else "application/json"
-        reply.receive_head(Head(200, [(b"content-type", media_type.encode())]))
+        reply.receive_head(Head(200, [(b"content-type", media_type.encode())]), 0)
         try:
             for piece in () if self._stopped else self._pieces():
                 self._pieces_fed += 1
@@ -106,12 +108,12 @@ class Player:
 
     def _admit(self, saved: SavedRequest, dialect: Dialect) -> None:
         admission = Admission(dialect, [], self._settings)
+        admission.limits.peaks = self._peaks
         try:
             if admission.feed(saved.data) and (request := admission.read()):
                 admission.admit(request, self._settings, counts_all=True)
         except Violation as violation:
             self._refused, self._stopped = admission.refuse(violation) is not None, True
-        self._reply.limits.peaks |= admission.limits.peaks
         for report in admission.reports:
             self._note(report)
 
@@ -170,7 +172,7 @@ class Player:
         result.notes += self._notes()
 
     def _nearness(self) -> Iterator[tuple[Reason, Nearness]]:
-        settings, peaks, tokens = self._settings, self._reply.limits.peaks, self._reply.tokens
+        settings, peaks, tokens = self._settings, self._peaks, self._reply.tokens
         if self._recording.kind is FileKind.STREAM and self._largest_piece:  # each piece is one event
             peaks[Reason.EVENT_BYTES] = self._largest_piece, settings.max_event_bytes
         for reason, name in LIMITS.items():

@@ -12,6 +12,8 @@ from guardmw.request import Request
 REASONING_KEYS = ("reasoning_content", "reasoning")
 _TEXT_KEYS = frozenset({"content", *REASONING_KEYS})
 _DELTA_KEYS = _TEXT_KEYS | {"role", *CALL_KEYS}
+_CALL_DELTA_KEYS = _DELTA_KEYS - {*REASONING_KEYS}
+_OTHER_KEYS_WITH_TEXT = KEYS_WITH_TEXT - _TEXT_KEYS
 
 
 def other_members(delta: JSON) -> JSON:
@@ -34,29 +36,28 @@ class ChatStreamReader(ChunkReader):
     def read_choice(self, index: int, choice: JSON, events: list[Event], frame: Frame) -> None:
         delta = choice.get("delta")
         if type(delta) is dict:
-            reasoning = text = calls = unknown_key = None
-            for key, value in delta.items():
-                if not value:
-                    pass
-                elif key == "content" and type(value) is str:
-                    text = value
-                elif key in CALL_KEYS:
-                    calls = value
-                elif key in REASONING_KEYS and type(value) is str:
-                    reasoning = value if key == "reasoning_content" else reasoning or value
-                elif key != "role":
-                    # One that can hold text is preferred.
-                    unknown_key = key if unknown_key is None or key in KEYS_WITH_TEXT else unknown_key
-            if reasoning:
+            is_token = False
+            reasoning = delta.get("reasoning_content")
+            if not reasoning or type(reasoning) is not str:
+                reasoning = delta.get("reasoning")
+            if reasoning and (is_token := type(reasoning) is str):
                 events.append(ReasoningDelta(index, reasoning))
-            if text:
+            if (text := delta.get("content")) and (is_token := type(text) is str):
                 events.append(TextDelta(index, text))
-            if calls:
-                self._calls_of(index).read(delta, DELTA, events)
-            if unknown_key and (unknown_key in KEYS_WITH_TEXT or not (reasoning or text or calls)):
-                events.append(Activity(index, "".join(message_texts([other_members(delta)]))))
+            if not (is_token and _OTHER_KEYS_WITH_TEXT.isdisjoint(delta)):
+                self._read_other_members(index, delta, events, is_token)
         if "message" in choice:
             self._take_calls_from_message(index, choice, events, frame)
+
+    def _read_other_members(self, index: int, delta: JSON, events: list[Event], is_token: bool) -> None:
+        """Read a delta's calls. Any member without a rule is activity, if it has text or stands alone."""
+        has_calls = delta.get("tool_calls") or delta.get("function_call")
+        if has_calls:
+            self._calls_of(index).read(delta, DELTA, events)
+        if delta.get("content") or not _CALL_DELTA_KEYS.issuperset(delta):
+            others = {key: value for key, value in other_members(delta).items() if value}
+            if others and not ((is_token or has_calls) and KEYS_WITH_TEXT.isdisjoint(others)):
+                events.append(Activity(index, "".join(message_texts([others]))))
 
     def _calls_of(self, index: int) -> CallReader:
         return self._calls.get(index) or self._calls.setdefault(

@@ -44,10 +44,10 @@ class ResponsesBuilder(ItemBuilder):
             self._app_number = max(self._app_number, as_index(part.data.get(_NUMBER)) or 0)
 
     def continues(self, part: Part) -> bool:
-        if self.rewriting or not self.keep_delta(part):
-            return False
         number = part.data.get(_NUMBER)
-        self._last_number = number if isinstance(number, int) else self._last_number + 1
+        if (self.rewriting and number != self._last_number + 1) or not self.keep_delta(part):
+            return False
+        self._last_number = number if type(number) is int else self._last_number + 1
         return True
 
     def number_queue(self) -> None:

@@ -27,6 +27,10 @@ def _own_content(item: JSON, content: JSON) -> AppItem:
     return AppItem({}, is_text=True, body=content, parent=parent)
 
 
+def _has(data: JSON, members: JSON) -> bool:
+    return members.items() <= data.items()
+
+
 class ItemBuilder(Builder):
     """Numbers the client's items without gaps, and keeps their text for the events that repeat it."""
 
@@ -44,15 +48,17 @@ class ItemBuilder(Builder):
         )
 
     def keep_delta(self, part: Part) -> bool:
-        """Keep the text of a delta to open content or reasoning. False if `part` is anything else."""
+        """Keep the text of a delta to open content or reasoning. False if `part` cannot go out as it is."""
         app_item, event = part.block, part.event
         if part.kind == TEXT_DELTA and event:
             item = self._shown.get(app_item.parent)
             content = item and item.contents.get(app_item)
-            if content and content.open:
-                self._keep(content, part.data["delta"])
+            if content and content.open and (not self.rewriting or _has(part.data, content.address)):
+                self.held_bytes += content.text.write(part.data["delta"])
                 return True
         elif isinstance(event, ReasoningDelta) and (item := self._shown.get(app_item)):
+            if self.rewriting and not _has(part.data, item.address):
+                return False
             self._keep_reasoning(item, part, event.text)
             return True
         return False
