@@ -3,4 +3,4 @@
 Each target is a module with `check(data)`, which raises on a finding, and `seeds()`.
 """
 
-TARGETS = ("framer", "scanner", "pythonic", "parsers", "scripts", "events")
+TARGETS = ("framer", "scanner", "pythonic", "repair", "parsers", "scripts", "events")

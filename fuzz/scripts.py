@@ -6,7 +6,7 @@ from functools import cache
 
 from fuzz.dice import Dice
 from guardmw import Settings
-from guardmw.core.reply import AppExit
+from guardmw.core.opening import AppExit
 from guardmw.testing import Call, OutOfTokens, Think
 from guardmw.violations import Reason, Violation
 from tests.harness import hermes

@@ -4,6 +4,7 @@ These names, and those of `guardmw.formats` and `guardmw.testing`, are the whole
 """
 
 from guardmw.asgi.middleware import GuardMiddleware
+from guardmw.hook import Deny, ToolCall
 from guardmw.metrics import metrics_app
 from guardmw.parsers.events import (
     Arguments,
@@ -22,6 +23,7 @@ __all__ = [
     "Arguments",
     "CallEnd",
     "CallStart",
+    "Deny",
     "GuardMiddleware",
     "IncompleteCall",
     "MalformedCall",
@@ -30,6 +32,7 @@ __all__ = [
     "Settings",
     "SettingsError",
     "Text",
+    "ToolCall",
     "Trip",
     "count_tokens",
     "create_parser",

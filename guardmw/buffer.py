@@ -2,6 +2,7 @@
 
 # A list of tokens takes 15 times their size, and one growing bytearray over-allocates by an eighth.
 _BLOCK_BYTES = 8192
+_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
 
 def utf8_size(text: str) -> int:
@@ -9,7 +10,7 @@ def utf8_size(text: str) -> int:
 
 
 class TextBuffer:
-    """Append-only text. `size` is in UTF-8 bytes."""
+    """Text that changes only at its end. `size` is in UTF-8 bytes."""
 
     __slots__ = ("_blocks", "_tail", "size")
 
@@ -39,6 +40,20 @@ class TextBuffer:
         """About the first `size` bytes, less a character that they would split."""
         pieces = [*self._blocks[: size // _BLOCK_BYTES + 1], bytes(self._tail)]
         return b"".join(pieces)[:size].decode(errors="ignore")
+
+    def tail(self, size: int) -> str:
+        """About the last `size` bytes, less a character that they would split."""
+        pieces = [*self._blocks[-(size // _BLOCK_BYTES + 1) :], bytes(self._tail)]
+        data = b"".join(pieces)[-size:] if size > 0 else b""
+        return data.lstrip(_CONTINUATION_BYTES).decode("utf-8", "surrogatepass")
+
+    def take_back(self, size: int) -> None:
+        """Remove the last `size` bytes."""
+        self.size -= size
+        while size > len(self._tail):
+            size -= len(self._tail)
+            self._tail = bytearray(self._blocks.pop())
+        del self._tail[len(self._tail) - size :]
 
     def clear(self) -> None:
         self._blocks, self._tail, self.size = [], bytearray(), 0

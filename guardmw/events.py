@@ -32,7 +32,14 @@ class Call:
     has_end_event: bool = False  # its dialect closes each call with an `ArgumentsEnd`
     copy_of: "Call | None" = None  # if its arguments prove equal to that call's, it is only a repeat
     origin: Any = None  # the reader's notes for the writer; None for a call parsed from text
+    item: dict[str, Any] | None = None  # all of a built-in tool's call, which goes out as it is or not at all
+    renamed_to: str | None = None  # by a repair or the hook. `name` stays as the app wrote it
     state: CallState = CallState.OPEN
+
+    @property
+    def tool(self) -> str:
+        """The name that is checked, and that the client gets."""
+        return self.renamed_to or self.name
 
     @property
     def is_from_text(self) -> bool:
@@ -94,6 +101,7 @@ class Activity(Struct, frozen=True, gc=False):
     choice: int = 0
     text: str = ""  # any that the model generated for it, to count and to watch for loops
     begins: bool = False  # it is a new piece of work, so the model has finished what came before
+    is_answer: bool = False  # it stands in place of a call, as a server's own tool or a refusal does
 
 
 class StreamEnd(Struct, frozen=True, gc=False):

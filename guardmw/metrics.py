@@ -16,6 +16,12 @@ class Metrics:
 
     def call_sent(self, dialect: str, size: int) -> None: ...
 
+    def call_malformed(self, dialect: str) -> None: ...
+
+    def repaired(self, dialect: str, kind: str) -> None: ...
+
+    def retried(self, dialect: str, reason: str) -> None: ...
+
     def passed_unguarded(self, cause: str) -> None: ...
 
     def tripped(self, dialect: str, reason: str, enforced: bool) -> None: ...
@@ -35,6 +41,13 @@ class _Prometheus(Metrics):
         self._streams = Counter("guardmw_streams", "Guarded replies, streamed or not.", by_dialect)
         self._unguarded = Counter("guardmw_unguarded", "Replies not guarded, or not in full.", ["cause"])
         self._trips = Counter("guardmw_trips", "Trips.", ["dialect", "reason", "enforced"])
+        self._malformed = Counter(
+            "guardmw_malformed_calls", "Calls in text that failed as calls.", by_dialect
+        )
+        self._repairs = Counter("guardmw_repairs", "Repairs made to calls.", ["dialect", "kind"])
+        self._retries = Counter(
+            "guardmw_retries", "Times that a model was asked again.", ["dialect", "reason"]
+        )
         self._call_bytes = Histogram(
             "guardmw_tool_call_bytes",
             "Sizes of whole calls.",
@@ -62,6 +75,15 @@ class _Prometheus(Metrics):
 
     def call_sent(self, dialect: str, size: int) -> None:
         self._call_bytes.labels(dialect).observe(size)
+
+    def call_malformed(self, dialect: str) -> None:
+        self._malformed.labels(dialect).inc()
+
+    def repaired(self, dialect: str, kind: str) -> None:
+        self._repairs.labels(dialect, kind).inc()
+
+    def retried(self, dialect: str, reason: str) -> None:
+        self._retries.labels(dialect, reason).inc()
 
     def passed_unguarded(self, cause: str) -> None:
         self._unguarded.labels(cause).inc()

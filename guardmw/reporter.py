@@ -1,10 +1,9 @@
 """Tells the log, the metrics and `on_trip` what the core has reported."""
 
-import inspect
 import secrets
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from time import monotonic
 from typing import Any
 
@@ -12,10 +11,11 @@ import anyio
 from anyio.abc import TaskGroup
 
 from guardmw import logs
-from guardmw.core.actions import Report, SentCall
+from guardmw.core.actions import RepairedCall, Report, Retried, SentCall
 from guardmw.core.http import Headers, header
 from guardmw.dialects import DIALECTS
 from guardmw.dialects.jsonio import read_partial
+from guardmw.hook import ToolCall
 from guardmw.metrics import Metrics
 from guardmw.settings import Settings, parser_for, variable
 from guardmw.settings.spelling import spell_parser
@@ -28,6 +28,7 @@ from guardmw.violations import (
     Violation,
     violation_from,
 )
+from guardmw.workers.callbacks import call_back
 from guardmw.workers.threads import Threads, Work
 
 OnTrip = Callable[[Trip], object]
@@ -108,22 +109,36 @@ class Reporter:
         self._on_trip = on_trip
         self._threads = threads
         self._tasks = tasks
-        self._request_id: str | None = None
 
     def report(self, report: Report) -> None:
         if isinstance(report, SentCall):
             self._metrics.call_sent(self._dialect, report.size)
         elif isinstance(report, Unguarded):
             self._unguarded.report(self._path, report)
+        elif isinstance(report, RepairedCall):
+            self._metrics.repaired(self._dialect, report.kind.value)
+            logs.warning(
+                "guardmw.repaired", **self._context(), tool=_clip(report.tool), kind=report.kind.value
+            )
+        elif isinstance(report, Retried):
+            self._report_retry(report)
         elif isinstance(report, LogNote):
+            if report.event == "guardmw.malformed_call":
+                self._metrics.call_malformed(self._dialect)
             facts = {"tool": _clip(report.tool), "size": report.size, "detail": report.detail}
             logs.warning(report.event, **self._context(), **facts)
         else:
             self._report_trip(report)
 
+    @cached_property
+    def _request_id(self) -> str:
+        return _clip(header(self._headers, b"x-request-id")) or secrets.token_hex(16)
+
+    def tool_call(self, name: str, arguments: dict[str, Any] | str, id: str | None) -> ToolCall:
+        """A call as the hook gets it."""
+        return ToolCall(name, arguments, id, self.model, self._path, self._request_id)
+
     def _context(self) -> dict[str, Any]:
-        if self._request_id is None:
-            self._request_id = _clip(header(self._headers, b"x-request-id")) or secrets.token_hex(16)
         parser = parser_for(self.settings, self.model)
         return {
             "request_id": self._request_id,
@@ -133,6 +148,19 @@ class Reporter:
             "format": parser and spell_parser(parser),
         }
 
+    def _report_retry(self, retried: Retried) -> None:
+        fault = retried.fault
+        self._metrics.retried(self._dialect, fault.reason)
+        logs.warning(
+            "guardmw.retry",
+            **self._context(),
+            reason=fault.reason,
+            attempt=retried.attempt,
+            tool=_clip(fault.tool),
+            detail=fault.violation.detail_with_hint if fault.violation else fault.detail,
+            withheld=[name[:NAME_CHARACTERS] for name in retried.withheld],
+        )
+
     def _report_trip(self, violation: Violation) -> None:
         trip = Trip(
             reason=violation.reason,
@@ -141,7 +169,7 @@ class Reporter:
             enforced=violation.enforced,
             tool=_clip(violation.tool),
             elapsed=round(monotonic() - self.began, 3),
-            detail=violation.detail,
+            detail=violation.detail_with_hint,
             withheld=tuple(name[:NAME_CHARACTERS] for name in violation.withheld),
             **self._context(),
         )
@@ -176,15 +204,7 @@ class Reporter:
         if self._on_trip:
             try:
                 with anyio.fail_after(_CALLBACK_SECONDS):
-                    await self._call(self._on_trip, trip)
+                    await call_back(self._threads, Work.CALLBACK, self._on_trip, trip)
             except Exception as error:
                 fields = self._error_fields(violation_from(trip.reason, error))
                 logs.error("guardmw.on_trip_failed", **self._context(), **fields)
-
-    async def _call(self, callback: OnTrip, trip: Trip) -> None:
-        if inspect.iscoroutinefunction(callback):
-            result: object = callback(trip)
-        else:
-            result = await self._threads.run(Work.CALLBACK, partial(callback, trip), abandon_on_cancel=True)
-        if inspect.isawaitable(result):
-            await result

@@ -6,6 +6,9 @@ from typing import Any
 
 import msgspec
 
+from guardmw.events import Call
+from guardmw.parsers.repair.names import DeclaredNames
+
 
 @dataclass(slots=True)
 class Tool:
@@ -33,19 +36,52 @@ class Request:
     toolsets: set[str] = field(default_factory=set)  # these do not, so any member counts as declared
     allowed_tools: set[str] | None = None  # the names to which `tool_choice` narrows the tools
     expects_calls: bool = False  # calls may be parsed from the reply's text
+    requires_call: bool = False  # `tool_choice` leaves the model no other answer
     parallel_calls: bool = True
     legacy_functions: bool = False  # the reply has room for one call only
+
+    call_id_prefix: str = "call_"
+    repeated_calls: frozenset[bytes] = frozenset()  # the fingerprints that MAX_REPEATED_TURNS stops
+    may_be_retried: bool = False  # sending it again would not disturb what the server keeps of it
 
     may_fall_back: bool = False  # another model may take over in mid-reply, which voids the calls so far
     resumable: bool = False  # the client may come back for the events after a given number
     replaced_members: dict[str, Any] = field(default_factory=dict)  # as the client sent them, for BACKEND
+
+    _misspellings: DeclaredNames | None = None
+
+    @property
+    def misspellings(self) -> DeclaredNames:
+        self._misspellings = self._misspellings or DeclaredNames(self.tools)
+        return self._misspellings
+
+    @property
+    def schemas(self) -> "ToolSchemas":
+        return ToolSchemas(self.tools)
+
+    def schema_of(self, name: str, namespace: str | None) -> bytes:
+        """As JSON. Empty if the request gives none."""
+        tool = self.tools.get(name)
+        return tool.schemas.get(namespace, tool.schema) if tool and namespace not in self.toolsets else b""
+
+    def resolve(self, call: Call) -> None:
+        """Make of a call in the text what a server would. Its name may be `crm.lookup` or `crm__lookup`."""
+        tool = self.tools.get(call.tool)
+        if tool and None not in tool.schemas:
+            call.namespace = next(iter(tool.schemas), None)
+        for separator in () if tool else (".", "__"):
+            namespace, _, name = call.name.partition(separator)
+            if name in self.tools and namespace in self.tools[name].schemas:
+                call.name, call.namespace, tool = name, namespace, self.tools[name]
+                break
+        call.free_text = bool(tool and tool.free_text)
 
     def declares(self, name: str, namespace: str | None) -> bool:
         return (name in self.tools or namespace in self.toolsets) and self.allows(name, namespace)
 
     def needs_arguments(self, name: str) -> bool:
         """Whether the tool's schema requires any."""
-        schema = ToolSchemas(self.tools).get(name)
+        schema = self.schemas.get(name)
         return isinstance(schema, dict) and bool(schema.get("required"))
 
     def allows(self, name: str, namespace: str | None) -> bool:

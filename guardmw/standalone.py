@@ -12,6 +12,7 @@ from guardmw.dialects.tools import read_tools
 from guardmw.parsers.engine import FormatParser
 from guardmw.parsers.events import ParserEvent
 from guardmw.parsers.registry import find_format
+from guardmw.parsers.repair.parser import RepairingParser
 from guardmw.request import ToolSchemas
 from guardmw.settings import Settings
 
@@ -30,19 +31,25 @@ def create_parser(
     *,
     reasoning: str = "keep",
     starts_in_reasoning: bool = False,
+    repair: Any = "off",
 ) -> BuiltInParser:
     """A built-in parser for one reply, with `feed(text)` and `close(cut=False)`, which return events.
 
     `tools` is a request's list of tools, in any dialect. The rest are as the settings of those names.
     """
-    settings = Settings(reasoning=reasoning, starts_in_reasoning=starts_in_reasoning)
+    settings = Settings(reasoning=reasoning, starts_in_reasoning=starts_in_reasoning, repair=repair)
+    schemas = ToolSchemas(read_tools(RequestBody(dumps({"tools": list(tools)}), ("tools",))))
     parser = FormatParser(
         find_format(format),
-        ToolSchemas(read_tools(RequestBody(dumps({"tools": list(tools)}), ("tools",)))),
+        schemas,
         split_reasoning=settings.reasoning == "split",
         starts_in_reasoning=settings.starts_in_reasoning,
+        measured=bool(settings.repair),
+        repair=settings.repair,
     )
-    return cast(BuiltInParser, parser)  # without `measured`, it returns no `CallStats`
+    if settings.repair:
+        return RepairingParser(parser, schemas, settings.repair)
+    return cast(BuiltInParser, parser)  # without `measured`, it returns only those
 
 
 def count_tokens(

@@ -36,6 +36,8 @@ class ReplyState(State):
 
     UNDECIDED = auto()  # nothing so far has had the dialect's shape
     ACTIVE = auto()
+    DRAINING = auto()  # its attempt has failed; what more that sends is read only for its usage and its end
+    RETRYING = auto()  # the app has been called again, and nothing in the dialect has come yet
     PASSTHROUGH = auto()  # the app's bytes go out unread and untimed
     DONE = auto()  # the app ended it
     TRUNCATED = auto()  # we gave it the soft ending
@@ -63,7 +65,8 @@ class AppState(State):
 
 
 _Call, _Reply, _Client, _App = CallState, ReplyState, ClientState, AppState
-_REPLY_ENDS = (_Reply.PASSTHROUGH, _Reply.DONE, _Reply.TRUNCATED, _Reply.FAILED, _Reply.ABANDONED)
+_EARLY_ENDS = (_Reply.TRUNCATED, _Reply.FAILED, _Reply.ABANDONED)
+_REPLY_ENDS = (_Reply.PASSTHROUGH, _Reply.DONE, *_EARLY_ENDS)
 
 MOVES: dict[State, tuple[State, ...]] = {
     _Call.OPEN: (_Call.NAMED, _Call.WITHHELD, _Call.MALFORMED),
@@ -72,7 +75,9 @@ MOVES: dict[State, tuple[State, ...]] = {
     _Call.CHECKING: (_Call.APPROVED, _Call.WITHHELD),
     _Call.APPROVED: (_Call.SENT, _Call.WITHHELD),
     _Reply.UNDECIDED: (_Reply.ACTIVE, *_REPLY_ENDS),
-    _Reply.ACTIVE: _REPLY_ENDS,
+    _Reply.ACTIVE: (_Reply.DRAINING, *_REPLY_ENDS),
+    _Reply.DRAINING: (_Reply.RETRYING, _Reply.ACTIVE, *_EARLY_ENDS),
+    _Reply.RETRYING: (_Reply.ACTIVE, *_EARLY_ENDS),
     _Client.OPEN: (_Client.COMPLETE, _Client.BROKEN, _Client.GONE),
     _App.RUNNING: (_App.STOPPING, _App.EXITED),
     _App.STOPPING: (_App.DISCONNECT_SENT, _App.EXITED),

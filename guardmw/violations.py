@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from traceback import format_tb
-from typing import Any
+from typing import Any, Self
 
 
 class Reason(StrEnum):
@@ -72,6 +72,10 @@ ERRORS = frozenset(
 APP_ERROR = "app_error"
 APP_ERROR_MESSAGE = "The server failed while replying"
 
+# What a model may be asked to put right, though neither is a trip.
+MALFORMED_CALL = "malformed_call"
+MISSING_CALL = "missing_call"
+
 # Clients and models choose names, so what we repeat of them is clipped.
 NAME_CHARACTERS = 256
 
@@ -105,11 +109,19 @@ class Violation(Exception):
     seen: float | None = None
     tool: str | None = None
     detail: str | None = None  # goes to the client, so it never quotes a value
+    hint: str | None = None  # for the operator alone
     withheld: tuple[str, ...] = ()
     arguments: str = ""  # a prefix of the cut call's
     traceback: str | None = None  # for the log alone
     error_message: str | None = None  # may quote values
     enforced: bool = True  # false if the request went on as it would have without the guard
+    is_retryable: bool = (
+        True  # false where the reason is one that a model could put right, but this case is not
+    )
+
+    @property
+    def detail_with_hint(self) -> str | None:
+        return "; ".join(filter(None, (self.detail, self.hint))) or None
 
     def wire_details(self) -> dict[str, Any]:
         """The `guardmw` member of an ending."""
@@ -120,6 +132,21 @@ class Violation(Exception):
         facts = [f"{key} {value}" for key, value in self.wire_details().items() if key != "reason" and value]
         summary = f"{self.reason} ({', '.join(facts)})" if facts else self.reason
         return f"Stopped by guardmw: {summary}" + (f": {self.detail}" if self.detail else "")
+
+
+@dataclass(frozen=True)
+class Fault:
+    """What the model got wrong in an attempt. Without a `violation`, the attempt could go on from there."""
+
+    reason: str
+    tool: str | None = None
+    detail: str | None = None
+    limit: float | None = None
+    violation: Violation | None = None
+
+    @classmethod
+    def of(cls, violation: Violation) -> Self:
+        return cls(violation.reason.value, violation.tool, violation.detail, violation.limit, violation)
 
 
 def violation_from(reason: Reason, error: BaseException) -> Violation:

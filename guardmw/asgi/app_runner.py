@@ -32,7 +32,9 @@ class AppRunner:
 
     def __init__(self, receive: Receive, on_client_gone: Callable[[], None]) -> None:
         self.state = RUNNING
+        self.has_responded = False  # with its head
         self._scope = anyio.CancelScope()
+        self._exit: anyio.Event | None = None  # only while a task is waiting
         self._receive = receive
         self._on_client_gone = on_client_gone
         self._receivers: set[anyio.CancelScope] = set()
@@ -52,7 +54,13 @@ class AppRunner:
             return None if _comes_of_a_disconnect(error) else error
         finally:
             self.state = self.state.to(EXITED)
+            if self._exit:
+                self._exit.set()
         return None
+
+    async def wait_for_exit(self) -> None:
+        self._exit = anyio.Event()
+        await (checkpoint() if self.state is EXITED else self._exit.wait())
 
     async def receive(self) -> Message:
         if self.state not in (DISCONNECT_SENT, CANCELLED):

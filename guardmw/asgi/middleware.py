@@ -21,7 +21,7 @@ from guardmw.dialects.base import Dialect
 from guardmw.dialects.routes import Routes, is_below_a_route
 from guardmw.reporter import OnTrip, Reporter, UnguardedLog
 from guardmw.request import Request
-from guardmw.settings import Settings, SettingsError, tokenizer_for, variable
+from guardmw.settings import Settings, SettingsError, tokenizer_for, variable, with_hook
 from guardmw.violations import Unguarded, UnguardedCause, Violation
 from guardmw.workers.runner import Workers
 
@@ -33,7 +33,7 @@ class GuardMiddleware:
 
     Keywords are the settings' names in lower case, and win over the `GUARDMW_` variables.
     `on_trip(trip)` hears of each trip. `settings_for(scope, model)` may return other `Settings` for a
-    request, or None. Either may be sync or async.
+    request, or None. `on_call(call)` may allow, deny or change each call. Each may be sync or async.
     """
 
     def __init__(
@@ -143,7 +143,7 @@ class GuardMiddleware:
             responder = Responder(
                 dialect,
                 request,
-                reader.receive,
+                reader,
                 send,
                 reporter=reporter,
                 budget=self._budget,
@@ -188,6 +188,8 @@ class GuardMiddleware:
             chosen = await chosen
         if not isinstance(chosen, Settings | None):
             raise TypeError(f"settings_for must return Settings or None, not {type(chosen).__name__}")
+        if chosen and self._settings.on_call and not chosen.on_call:  # or it would be silently off
+            return with_hook(chosen, self._settings.on_call)
         return chosen or self._settings
 
 

@@ -9,7 +9,8 @@ import anyio
 from starlette.types import Message, Receive, Scope
 
 from guardmw.asgi import vllm
-from guardmw.core.admission import Admission
+from guardmw.core import http
+from guardmw.core.admission import INLINE_BYTES, Admission
 from guardmw.core.budget import MemoryBudget
 from guardmw.request import Request
 from guardmw.settings import Settings
@@ -30,6 +31,7 @@ class RequestReader:
         self._unread: deque[Message] = deque()  # by the app
         self._reading = anyio.CancelScope()
         self._eviction: Violation | None = None
+        self.body_for_retries: bytes | None = None
 
     async def receive(self) -> Message:
         """The app's `receive`: first what was read ahead, then the server's own."""
@@ -73,17 +75,26 @@ class RequestReader:
                 else admission.rewrite_for_backend(request)
             )
 
+        work = Work.REQUEST if admission.is_heavy else None
+        admit = partial(admission.admit, request, settings)
         await self._run(
-            partial(admission.admit, request, settings), Work.COUNT if settings.tokenizer else None
+            admit, Work.COUNT if settings.tokenizer else work if settings.max_repeated_turns else None
         )
-        if settings.backend and (
-            body := await self._run(rewrite, Work.REQUEST if admission.is_heavy else None)
-        ):
-            self._unread[0] = {"type": "http.request", "body": body, "more_body": False}
-            replaced = (b"content-length", b"transfer-encoding", b"content-encoding")
-            kept = [header for header in self.scope["headers"] if header[0].lower() not in replaced]
-            self.scope = {**self.scope, "headers": [*kept, (b"content-length", b"%d" % len(body))]}
+        self.body_for_retries = admission.body_for_retries(request)
+        if settings.backend and (body := await self._run(rewrite, work)):
+            self.body_for_retries = self.body_for_retries and body
+            self.replace_body(body)
+            self.scope = {**self.scope, "headers": http.for_another_request(self.scope["headers"], len(body))}
         self._check_eviction()
+
+    async def build(self, build_body: Callable[[], bytes], size: int) -> bytes:
+        return await self._run(build_body, Work.REQUEST if size > INLINE_BYTES else None)
+
+    def replace_body(self, body: bytes | None) -> None:
+        """What the app is to read next. With None, that is whatever the server has to say."""
+        self._unread.clear()
+        if body is not None:
+            self._unread.append({"type": "http.request", "body": body, "more_body": False})
 
     async def _run(self, function: Callable[[], T], work: Work | None) -> T:
         return await self._threads.run(work, function) if work else function()

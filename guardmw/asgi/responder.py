@@ -2,20 +2,24 @@
 
 import math
 from collections.abc import Awaitable, Callable
+from functools import partial
 from time import monotonic, perf_counter
 
 import anyio
 from anyio.abc import TaskGroup
 from anyio.lowlevel import cancel_shielded_checkpoint
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Scope, Send
 
-from guardmw.asgi.app_runner import EXITED, RUNNING, AppRunner
+from guardmw.asgi.app_runner import RUNNING, AppRunner
 from guardmw.asgi.client import COMPLETE, OPEN, Client
-from guardmw.core.actions import EndEarly, Signal
+from guardmw.asgi.request import RequestReader
+from guardmw.asgi.rerun import Reruns
+from guardmw.core.actions import AskAgain, EndEarly, Report, Signal, StopApp
 from guardmw.core.budget import Account, MemoryBudget
 from guardmw.core.deadlines import Times
 from guardmw.core.http import Head
-from guardmw.core.reply import DONE, FAILED, AppExit, Reply
+from guardmw.core.opening import AppExit
+from guardmw.core.reply import DONE, DRAINING, FAILED, RETRYING, Reply
 from guardmw.core.steps import Job
 from guardmw.dialects.base import Dialect
 from guardmw.reporter import Reporter
@@ -38,7 +42,7 @@ class Responder:
         self,
         dialect: Dialect,
         request: Request,
-        receive: Receive,
+        reader: RequestReader,
         send: Send,
         *,
         reporter: Reporter,
@@ -55,62 +59,80 @@ class Responder:
             times=times,
             began=reporter.began,
             stopwatch=perf_counter,
+            body=reader.body_for_retries,
         )
+        self._may_rerun, reader.body_for_retries = bool(reader.body_for_retries), None
+        self._reruns: Reruns | None = None
+        self._reader = reader
         self._settings = settings
         self._reporter = reporter
         self._tasks = tasks
         self._client = Client(send, self.reply.outbox, times)
-        self._app = AppRunner(receive, self._on_client_gone)
-        self._jobs = JobRunner(workers, settings)
+        self._app = AppRunner(reader.receive, self._on_client_gone)  # the latest run
+        self._error: Exception | None = None
+        self._is_over = False
+        self._jobs = JobRunner(workers, settings, reporter.tool_call)
         self._job_scope: anyio.CancelScope | None = None
         self._job_done: anyio.Event | None = None  # only while a task is waiting
         self._nap: anyio.CancelScope | None = None
         self._timer_tasks: set[anyio.CancelScope] = set()  # these end with the app; reports outlive it
 
     async def run(self, app: ASGIApp, scope: Scope) -> Exception | None:
-        """Run the app, and return its exception."""
-        reply = self.reply
+        """Run the app, as often as the reply asks, and return its first exception."""
+        self._asgi_app = app
+        self._reruns = reruns = Reruns(scope, self._reader, self._tasks) if self._may_rerun else None
         self._start_timer_task(self._keep_time)
         try:
-            error = await self._app.run(app, scope, self.send)
-            await self._wait_for_job()
-            if reply.is_open:
-                reply.receive_end(b"", AppExit.RAISED if error else AppExit.RETURNED, monotonic())
-            if reply.actions or reply.outbox or self._client.times.write_began:
-                with anyio.move_on_after(self._settings.send_timeout):
-                    await self._catch_up()
-                    await self._client.wait_for_write()  # of a timer task, which is about to be cancelled
-            return error
+            await self._run_app(self._app, scope)
+            if reruns:
+                await reruns.wait()
+            return self._error
         finally:
+            self._is_over, self._error = True, None
             self._clean_up()
             self._end_timer_tasks()
 
-    async def send(self, message: Message) -> None:
+    async def _run_app(self, app: AppRunner, scope: Scope) -> None:
+        error = await app.run(self._asgi_app, scope, partial(self.send, app))
+        self._error = self._error or error
+        if app is self._app:
+            await self._wait_for_job()
+        if app is self._app:
+            if self.reply.is_open:
+                self.reply.receive_end(b"", AppExit.RAISED if error else AppExit.RETURNED, monotonic())
+            await self._finish_writing()
+
+    async def _finish_writing(self) -> None:
+        if self.reply.actions or self.reply.outbox or self._client.times.write_began:
+            with anyio.move_on_after(self._settings.send_timeout):
+                await self._catch_up()
+                await self._client.wait_for_write()  # of a timer task, which is about to be cancelled
+
+    async def send(self, app: AppRunner, message: Message) -> None:
         reply = self.reply
         try:
-            if reply.job:  # apps send from several tasks
+            if reply.job and app.state is RUNNING:  # apps send from several tasks
                 await self._wait_for_job()
-            if self._app.state is not RUNNING:
-                pass
-            elif message.get("more_body") and type(body := message.get("body")) is bytes:
-                reply.receive(body, monotonic())
-            else:
-                self._receive_other(message, monotonic())
-            if reply.actions:
-                await self._act(in_apps_send=True)
-            if self._app.state is RUNNING:
-                if reply.outbox:
-                    await self._client.flush()
-                return
+            if app.state is RUNNING:
+                if message.get("more_body") and type(body := message.get("body")) is bytes:
+                    reply.receive(body, monotonic())
+                else:
+                    self._receive_other(app, message, monotonic())
+                if reply.actions:
+                    await self._act(in_apps_send=True)
+                if app.state is RUNNING:
+                    if reply.outbox:
+                        await self._client.flush()
+                    return
         except BaseException as error:
-            if not self._app.absorbs(error):
+            if not app.absorbs(error):
                 raise
-        await self._app.discard()
+        await app.discard()
 
-    def _receive_other(self, message: Message, now: float) -> None:
+    def _receive_other(self, app: AppRunner, message: Message, now: float) -> None:
         reply, kind = self.reply, message["type"]
-        if kind == "http.response.start" and not self._client.start:
-            self._client.start = message
+        if kind == "http.response.start" and not app.has_responded:
+            app.has_responded, self._client.start = True, message
             reply.receive_head(Head(message["status"], list(message.get("headers", ()))), now)
         elif kind == "http.response.body" and message.get("more_body"):
             reply.receive(bytes(message.get("body", b"")), now)
@@ -120,13 +142,13 @@ class Responder:
             self._client.times.now = now
             if kind in _FILES:
                 reply.receive_file()
-            if reply.state is not FAILED:
+            if reply.state not in (FAILED, DRAINING, RETRYING):
                 reply.outbox.append(dict(message))
 
     # The reply's actions
 
     async def _act(self, in_apps_send: bool) -> None:
-        reply = self.reply
+        reply, writes_aside = self.reply, False
         while reply.actions:
             action = reply.actions.popleft()
             if isinstance(action, Job):
@@ -137,6 +159,9 @@ class Responder:
                     await self._stop(action, shield=True)
                 else:
                     self._tasks.start_soon(self._stop, action, False)
+            elif isinstance(action, AskAgain | StopApp):
+                self._let_go_of_the_app(action)
+                writes_aside = True
             elif action is Signal.TAKE_TURNS:
                 await cancel_shielded_checkpoint()
             elif action is Signal.DEADLINE_MOVED:
@@ -145,8 +170,32 @@ class Responder:
                 self._cancel_job()
             else:
                 self._reporter.report(action)
+        if writes_aside:
+            self._start_timer_task(self._flush_aside)
         if not (reply.is_open or reply.job):
             self._jobs.close()
+
+    def _let_go_of_the_app(self, action: AskAgain | StopApp) -> None:
+        grace = None if action.app_has_finished else self._settings.stop_grace
+        if self._reruns and isinstance(action, AskAgain):
+            self._app.discard_output()
+            self._reruns.start(partial(self._ask_again, self._reruns, action, grace))
+        else:
+            self._app.disconnect(grace)
+
+    async def _ask_again(self, reruns: Reruns, ask: AskAgain, grace: float | None) -> None:
+        await self._client.wait_for_write()  # which may be the app's, and which a disconnect could tear
+        self._app.disconnect(grace)
+        self._jobs.close()  # a custom parser's process has the failed attempt's state
+        try:
+            scope = await reruns.prepare(ask, self._app, self._on_client_gone)
+        except Exception as error:
+            self.reply.interrupt(error)
+        if self.reply.begin_retry(monotonic()):
+            self._app = AppRunner(self._reader.receive, self._on_client_gone)
+            await self._run_app(self._app, scope)
+        else:
+            await self._finish_writing()
 
     async def _do(self, job: Job) -> None:
         error: Exception | None = None
@@ -232,7 +281,7 @@ class Responder:
 
     def _start_timer_task(self, function: Callable[[], Awaitable[None]]) -> None:
         async def run() -> None:
-            if self._app.state is not EXITED:
+            if not self._is_over:
                 with anyio.CancelScope() as scope:
                     self._timer_tasks.add(scope)
                     await function()
@@ -262,9 +311,7 @@ class Responder:
         reply = self.reply
         reply.abandon()
         self._cancel_job()
-        for action in [
-            action for action in reply.actions.copy() if not isinstance(action, Job | EndEarly | Signal)
-        ]:
+        for action in [action for action in reply.actions.copy() if isinstance(action, Report)]:
             reply.actions.remove(action)
             self._reporter.report(action)
         if not reply.job:

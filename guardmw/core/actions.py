@@ -1,12 +1,14 @@
 """What a `Reply` asks of its shell."""
 
+from collections.abc import Callable
 from enum import Enum, auto
 
 from msgspec import Struct
 
 from guardmw.core.http import Output
 from guardmw.core.steps import Job
-from guardmw.violations import LogNote, Unguarded, Violation
+from guardmw.parsers.repair.kinds import RepairKind
+from guardmw.violations import Fault, LogNote, Unguarded, Violation
 
 
 class SentCall(Struct, frozen=True):
@@ -16,6 +18,36 @@ class SentCall(Struct, frozen=True):
     name: str
     arguments: str
     size: int
+
+
+class RepairedCall(Struct, frozen=True):
+    """One kind of repair, made to one call."""
+
+    tool: str
+    kind: RepairKind
+
+
+class Retried(Struct, frozen=True):
+    """The model is asked again, in attempt number `attempt`. The failed one's calls are `withheld`."""
+
+    fault: Fault
+    attempt: int
+    withheld: tuple[str, ...]
+
+
+class AskAgain(Struct, frozen=True):
+    """Stop the app. Then call `Reply.begin_retry`, and the app with a new body of about `size` bytes."""
+
+    attempt: int
+    build_body: Callable[[], bytes]
+    size: int
+    app_has_finished: bool
+
+
+class StopApp(Struct, frozen=True):
+    """Stop the app. The reply goes on without it."""
+
+    app_has_finished: bool
 
 
 class EndEarly(Struct, frozen=True):
@@ -33,5 +65,5 @@ class Signal(Enum):
     TAKE_TURNS = auto()  # let other streams run, even if this app never awaits
 
 
-Report = Violation | LogNote | Unguarded | SentCall
-Action = Job | Report | EndEarly | Signal
+Report = Violation | LogNote | Unguarded | SentCall | RepairedCall | Retried
+Action = Job | Report | AskAgain | StopApp | EndEarly | Signal

@@ -1,6 +1,7 @@
 """Whether a request is ours, and whether it may reach the app."""
 
 import zlib
+from itertools import islice
 
 from guardmw.core import http
 from guardmw.core.actions import Report
@@ -8,16 +9,26 @@ from guardmw.core.http import End, Head, Headers
 from guardmw.core.limits import Limits
 from guardmw.dialects.base import Dialect
 from guardmw.dialects.body import RequestBody
-from guardmw.dialects.jsonio import Data, TooManyItems
+from guardmw.dialects.history import Turn
+from guardmw.dialects.jsonio import Data, TooManyItems, dumps
+from guardmw.parsers.fingerprint import fingerprint
 from guardmw.request import Request
 from guardmw.settings import Settings, only_watches, or_infinity, parser_for, tokenizer_for
 from guardmw.tokens import count_until
 from guardmw.violations import Reason, Unguarded, UnguardedCause, Violation
 
-_INLINE_BYTES = 32 * 1024  # skipping over this much JSON takes less than a hop to a thread
+INLINE_BYTES = 32 * 1024  # skipping over this much JSON takes less than a hop to a thread
 _INFLATABLE = ("gzip", "x-gzip", "deflate")
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 _BEFORE_JSON = b" \t\r\n\0\xef\xbb\xbf\xfe\xff"  # whitespace, any BOM, and the zeros of UTF-16
+
+
+def _repeated_calls(turns: list[Turn], needed: int) -> frozenset[bytes]:
+    """The calls that each of these turns made with one result."""
+    made = [
+        {(fingerprint(call.name, call.arguments), dumps(result)) for call, result in turn} for turn in turns
+    ]
+    return frozenset(call for call, _ in set.intersection(*made)) if len(turns) == needed else frozenset()
 
 
 class Admission:
@@ -40,7 +51,7 @@ class Admission:
     @property
     def is_heavy(self) -> bool:
         """Whether `read` and `admit` belong in a thread."""
-        return self.size > _INLINE_BYTES or bool(self._compression)
+        return self.size > INLINE_BYTES or bool(self._compression)
 
     def check_headers(self) -> None:
         length = http.header(self._headers, b"content-length")
@@ -101,6 +112,17 @@ class Admission:
             self._check_size(self.size)
             self.limits.check(Reason.REQUEST_TOOLS, request.tool_count, settings.max_request_tools)
         self._count_prompt(self.body, request, counts_all)
+        if turns := settings.max_repeated_turns:
+            request.repeated_calls = _repeated_calls(
+                [*islice(self._dialect.last_turns(self.body), turns)], turns
+            )
+
+    def body_for_retries(self, request: Request) -> bytes | None:
+        """The request to send again, if the reply may come to that."""
+        assert self.body
+        settings = self.limits.settings
+        is_wanted = settings.retries and request.may_be_retried and not only_watches(settings)
+        return self.body.data if is_wanted else None
 
     def rewrite_for_backend(self, request: Request) -> bytes | None:
         """Another body for the app, if that makes its server leave the calls to us."""

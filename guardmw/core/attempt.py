@@ -4,14 +4,21 @@ bytes -> Framing -> frame -> Reader -> events -> Guard -> events -> Writer -> by
 """
 
 from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import groupby
+from typing import NamedTuple, Protocol
 
 from guardmw.core.deadlines import Times
 from guardmw.core.guard import Guard
-from guardmw.core.http import Output
-from guardmw.core.steps import PAUSE
+from guardmw.core.http import End, Head, Output, for_another_body
+from guardmw.core.limits import Limits
+from guardmw.core.monitor import TokenBudget
+from guardmw.core.opening import AppExit
+from guardmw.core.parsers import Parsers
+from guardmw.core.steps import PAUSE, Steps
 from guardmw.core.unknown import UnknownFrames
-from guardmw.dialects.base import Reader, Writer
+from guardmw.dialects.base import Dialect, Writer
 from guardmw.dialects.framing import Document, EventStream, Frame
 from guardmw.dialects.jsonio import MAX_ITEMS, TooManyItems
 from guardmw.events import CallDelta, Ending, Event, ReasoningDelta, StreamEnd, TextDelta
@@ -25,39 +32,66 @@ _LARGE_FRAME_BYTES = 64 * 1024
 _FEW_LINES = 8
 
 
-class Attempt:
-    """One answer of the app, as a stream or as one document. What the client may have goes to `output`."""
+class Joiner(Protocol):
+    """Joins the attempts of a reply that may be retried."""
 
-    def __init__(
-        self,
-        framing: EventStream | Document,
-        reader: Reader,
-        guard: Guard,
-        writer: Writer,
-        times: Times,
-        output: deque[Output],
-    ) -> None:
-        self.framing = framing
-        self.streamed = isinstance(framing, EventStream)
-        self.guard = guard
-        self.writer = writer
-        self.unknown = UnknownFrames(guard.limits)
+    def begin(self, earlier: "Attempt", events: Sequence[Event]) -> bytes:
+        """The first frame in the dialect has come after `earlier` failed. Return what must precede it."""
+
+    def edit(self, frame: Frame | None, events: list[Event], streamed: bool) -> None:
+        """Change, in place, what is about to be written."""
+
+
+class Shared(NamedTuple):
+    """What all the attempts of a reply work with. What the client may have goes to `output`."""
+
+    dialect: Dialect
+    limits: Limits
+    tokens: TokenBudget | None
+    times: Times
+    output: deque[Output]
+    on_wait: Callable[[], None]  # hears when a call begins to wait for silence
+    joiner: Joiner | None
+
+
+class Attempt:
+    """One answer of the app, as a stream or as one document. It goes on from an `earlier` one that failed."""
+
+    def __init__(self, shared: Shared, head: Head, streamed: bool, earlier: "Attempt | None") -> None:
+        dialect, limits, tokens, self._times, self._output, on_wait, self._joiner = shared
+        settings, request = limits.settings, limits.request
+        parsers = Parsers(settings, request, dialect.has_calls)
+        self.head = head
+        self.streamed = streamed
+        self.steps = Steps()
+        self.deferred = self.steps.deferred
+        self.framing: EventStream | Document = (
+            EventStream() if streamed else Document(dialect.document_member if request.stream else None)
+        )
+        self._reader = dialect.reader(request, streamed)
+        self.guard = Guard(limits, self.steps, parsers, tokens, streamed, on_wait)
+        self.writer: Writer = (
+            earlier.writer
+            if earlier and earlier.streamed == streamed
+            else dialect.writer(request, streamed, parsers.parses_text)
+        )
+        self.unknown = UnknownFrames(limits)
         self.recognised = False  # a frame had the dialect's shape
+        self.exit: AppExit | None = None
         self.is_written = False  # the app has ended it, and all of the output is ready
-        self.document = b""  # the app's own, once it has all come
-        self._last_frame: Frame | None = None  # what was left when the body ended
-        self._reader = reader
-        self._times = times
-        self._output = output
+        # How far it has come, should it fail:
+        self.chunk = b""  # the app's latest, until all its steps have been taken
+        self.unwritten: Frame | None = None  # read, and not yet through the guard
+        self.waiting_events: Sequence[Event] = ()  # that frame's, if they had to wait for a later step
+
+        self._earlier = earlier
+        self._passed = self.guard.passed
         self._rest: deque[Output] = deque()  # takes the place of `output` at the end
-        self._steps = guard.steps
-        self._deferred = guard.steps.deferred
-        self._passed = guard.passed
-        settings = guard.limits.settings
+        self._document = b""  # the app's own, once it has all come
+        self._last_frame: Frame | None = None  # what was left when the body ended
+        self._cut_event = b""  # the last frame, if it was cut short; sent only if we write no ending
         self._event_limit = or_infinity(settings.max_event_bytes)
         self._inline_bytes = 0 if settings.offload == "thread" else min(_INLINE_BYTES, self._event_limit)
-        self._unwritten: Frame | None = None  # read, and not yet through the guard
-        self._cut_event = b""  # the last frame, if it was cut short; sent only if we write no ending
 
     @property
     def held_bytes(self) -> int:
@@ -87,15 +121,22 @@ class Attempt:
         else:
             self._take_frames(self.framing.feed(data))
 
+    def feed_later(self, data: bytes, how: AppExit | None) -> None:
+        """Add steps for this chunk, and for the end if the app has left."""
+        self.chunk, self.exit = data, how
+        self.steps.at_last(partial(self.feed, data))
+        if how:
+            self.steps.at_last(partial(self._close, how))
+
     def _feed_large(self, data: bytes, start: int = 0) -> None:
         """Take what may pass the limit on events, and move to a thread for what may take long."""
         end = len(data)
         if start or self._is_heavy(data):
             end = start + _INLINE_BYTES
-            self._steps.wait_for(PAUSE)
-        self._steps.then(self._take_slice, data[start:end])
+            self.steps.wait_for(PAUSE)
+        self.steps.then(self._take_slice, data[start:end])
         if end < len(data):
-            self._steps.then(self._feed_large, data, end)
+            self.steps.then(self._feed_large, data, end)
 
     def _is_heavy(self, data: bytes) -> bool:
         if not self.streamed:  # a document is only collected
@@ -107,13 +148,13 @@ class Attempt:
     def _take_slice(self, data: bytes) -> None:
         for frame in self.framing.feed(data):
             self._take_measured(frame)
-        self._steps.then(self._check_size, self.framing.pending)
+        self.steps.then(self._check_size, self.framing.pending)
 
     def _take_measured(self, frame: Frame) -> None:
-        self._steps.then(self._check_size, len(frame.raw))
+        self.steps.then(self._check_size, len(frame.raw))
         if len(frame.raw) > _LARGE_FRAME_BYTES:
-            self._steps.wait_for(PAUSE)
-        self._steps.then(self._take_frames, [frame])
+            self.steps.wait_for(PAUSE)
+        self.steps.then(self._take_frames, [frame])
 
     def _check_size(self, size: int) -> None:
         if size > self._event_limit or not self.streamed:
@@ -121,8 +162,8 @@ class Attempt:
 
     def _take_frames(self, frames: list[Frame]) -> None:
         for frame in frames:
-            if self._deferred:
-                self._steps.then(self._take_frames, [frame])
+            if self.deferred:
+                self.steps.then(self._take_frames, [frame])
                 continue
             try:
                 events = self._reader.read(frame) if frame.data is not None else None
@@ -132,17 +173,30 @@ class Attempt:
             if events is None:
                 self._pass_unknown(frame)
                 continue
-            self.recognised = True
-            self._unwritten = frame
+            if not self.recognised:
+                self._begin(events)
+            self.unwritten = frame
             self.guard.take(events)
-            if self._deferred:
-                self._steps.then(self._write_frame, frame, events)
+            if self.deferred:
+                self.waiting_events = events
+                self.steps.then(self._write_late, frame, events)
             else:
                 self._write_frame(frame, events)
 
+    def _begin(self, events: list[Event]) -> None:
+        if self._joiner and self._earlier and (data := self._joiner.begin(self._earlier, events)):
+            self._output.append(data)
+        self.recognised, self._earlier = True, None
+
+    def _write_late(self, frame: Frame, events: list[Event]) -> None:
+        self.waiting_events = ()
+        self._write_frame(frame, events)
+
     def _write_frame(self, frame: Frame, events: list[Event]) -> None:
-        self._unwritten = None
+        self.unwritten = None
         passed = self._passed
+        if self._joiner:
+            self._joiner.edit(frame, passed, self.streamed)
         if passed == events or (len(passed) > 1 and _join(passed) == events):
             data = frame.raw if frame.is_routine else self.writer.forward(frame, events)
         else:
@@ -157,6 +211,8 @@ class Attempt:
             self._output.append(data)
 
     def _pass_unknown(self, frame: Frame) -> None:
+        if self._earlier:
+            return  # the reply may yet end without this attempt
         if frame is self._last_frame and self.streamed and not isinstance(frame.value, dict):
             self._cut_event = frame.raw
             return
@@ -170,39 +226,59 @@ class Attempt:
 
     def settle(self) -> None:
         self.guard.settle()
-        self._steps.then(self._write_rest)
+        self.steps.then(self._write_rest)
 
     def _write_rest(self) -> None:
         """Write what the guard has let out between frames, or had passed of a frame when it tripped."""
-        frame, self._unwritten = self._unwritten, None
+        frame, self.unwritten = self.unwritten, None
+        if self._joiner:
+            self._joiner.edit(frame, self._passed, self.streamed)
         if (frame or self._passed) and (data := self.writer.write(frame, _join(self._passed))):
             self._output.append(data)
         self._passed.clear()
 
+    def take_text_before_fault(self) -> bytes:
+        """What the guard had passed when the attempt failed. The frame at fault stays unwritten."""
+        if self.streamed and all(type(event) is TextDelta for event in self._passed):
+            frame, self.unwritten = self.unwritten, None
+            self._write_rest()
+            self.unwritten = frame
+        return self.take_rest()
+
     # The end. From here on the output gathers, for `take_rest`.
 
-    def close(self, orderly: bool) -> None:
-        """The app has no more to say. `orderly`: it ended the body, rather than just returning."""
+    @property
+    def was_broken_off(self) -> bool:
+        """Whether the app has left in a way that calls for the error ending."""
+        if self.streamed:
+            return self.exit is AppExit.RAISED and not self.is_foreign
+        return self.exit is not AppExit.ENDED
+
+    def _close(self, how: AppExit) -> None:
         self._output = self._rest
-        if self.held_bytes > _LARGE_FRAME_BYTES or not self._inline_bytes:
-            self._steps.wait_for(PAUSE)
-        self._steps.then(self._take_last_frame)
-        self._steps.then(self._take_end, orderly)
+        if not self.was_broken_off:
+            if self.held_bytes > _LARGE_FRAME_BYTES or not self._inline_bytes:
+                self.steps.wait_for(PAUSE)
+            self.steps.then(self._take_last_frame)
+            self.steps.then(self._take_end, how is AppExit.ENDED)
+        elif self.streamed:
+            self.guard.close_after_crash()
+            self.steps.then(self._write_rest)
 
     def _take_last_frame(self) -> None:
         rest = self.framing.close()
         if isinstance(self.framing, Document):
-            self.document, self._last_frame = rest, Frame(rest, rest)
+            self._document, self._last_frame = rest, Frame(rest, rest)
         elif rest:  # clients discard an event that lacks its blank line, but not all of them
             self._last_frame = self.framing.parse(rest + b"\n\n")
         if self._last_frame:
-            self._steps.then(self._take_frames, [self._last_frame])
+            self.steps.then(self._take_frames, [self._last_frame])
 
     def _take_end(self, orderly: bool) -> None:
         if self.recognised or self.streamed:
             self.guard.take(self._reader.read_end() if orderly else [])
-            self._steps.then(self.guard.close, None if self.streamed else StreamEnd())
-            self._steps.then(self._flush)
+            self.steps.then(self.guard.close, None if self.streamed else StreamEnd())
+            self.steps.then(self._flush)
 
     def _flush(self) -> None:
         if self.is_foreign:
@@ -214,11 +290,14 @@ class Attempt:
         self._output.append(written[:-2] if added_blank_line else written)
         self.is_written = True
 
-    def crash(self) -> None:
-        """The app has raised. Whatever call that cuts gets the error ending."""
-        self._output = self._rest
-        self.guard.close_after_crash()
-        self._steps.then(self._write_rest)
+    def last_output(self) -> list[Output]:
+        """For an attempt that `is_written`."""
+        data = self.take_rest()
+        # If the app left its body open, so do we, and the server aborts as it would without us.
+        end = End(data) if self.exit is AppExit.ENDED else data
+        if self.streamed:
+            return [end]
+        return [self.head if data is self._document else for_another_body(self.head, len(data)), end]
 
     def end_for_trip(self, violation: Violation) -> None:
         self._output = self._rest
@@ -232,6 +311,10 @@ class Attempt:
         pieces = [piece for piece in (*self._rest, *more) if piece and isinstance(piece, bytes)]
         self._rest.clear()
         return b"".join(pieces)
+
+    def free(self) -> None:
+        self.steps.clear()
+        self.guard.free()
 
 
 def _too_large_to_read(error: Exception) -> Violation:

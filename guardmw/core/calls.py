@@ -3,133 +3,30 @@
 Only an approved call is sent, except that RELEASE=stream sends pieces of a named call as they pass.
 """
 
-from collections import Counter, deque
-from hashlib import blake2b
+from collections import deque
 
-import msgspec
-
-from guardmw.buffer import TextBuffer, utf8_size
+from guardmw.core import checks, repairs
 from guardmw.core.actions import SentCall
-from guardmw.core.jobs import SchemaJob
+from guardmw.core.duplicates import Duplicates
+from guardmw.core.held_call import (
+    APPROVED,
+    CHECKING,
+    COMPLETE,
+    MALFORMED,
+    NAMED,
+    OPEN,
+    SENT,
+    WITHHELD,
+    HeldCall,
+)
 from guardmw.core.limits import Limits
 from guardmw.core.steps import Steps
 from guardmw.dialects.jsonio import loads
 from guardmw.events import RECORD_BYTES, Call, CallDelta, Event
-from guardmw.parsers.events import CallStats
-from guardmw.parsers.scanner import InvalidJSON, ObjectScanner
+from guardmw.parsers.fingerprint import fingerprint
+from guardmw.parsers.repair.echoes import Echoes
 from guardmw.states import CallState
 from guardmw.violations import Reason, Violation
-
-OPEN, NAMED, COMPLETE, CHECKING, APPROVED, SENT, WITHHELD, MALFORMED = CallState
-
-TWICE_UNDER_ONE_ID = "the app sent it twice under one id"
-
-_SCHEMA_SECONDS = 30.0  # even with PARSE_TIMEOUT off, a client's schema must not keep a worker for good
-_MAX_NORMALISED = 256 * 1024  # decoding more would keep the GIL from the loop for too long
-_encode_sorted = msgspec.json.Encoder(order="sorted").encode
-
-
-def fingerprint(name: str, arguments: str) -> bytes:
-    """Equal for two calls that differ at most in spacing, escapes or the order of keys."""
-    data = arguments.encode(errors="surrogatepass")
-    if len(data) <= _MAX_NORMALISED:
-        try:  # noqa: SIM105
-            data = _encode_sorted(msgspec.json.decode(data))
-        except (ValueError, msgspec.DecodeError, RecursionError):
-            pass
-    return blake2b(name.encode(errors="surrogatepass") + b"\0" + data, digest_size=16).digest()
-
-
-class HeldCall:
-    """What the guard keeps of one call."""
-
-    __slots__ = (
-        *("_limits", "arguments", "call", "checked_as", "fingerprint", "invalid"),
-        *("partly_sent", "scanner", "size_limit", "stats"),
-    )
-
-    def __init__(self, call: Call, limits: Limits, scan: bool) -> None:
-        self.call = call
-        self.arguments = TextBuffer()
-        self.stats = CallStats()
-        self.size_limit = limits.call_bytes()
-        self.scanner = ObjectScanner(self.stats) if scan else None
-        self.checked_as: tuple[str, str | None] = ("", None)  # the name and namespace that policy has passed
-        self.partly_sent = False
-        self.invalid = False  # only while invalid_arguments is shadowed
-        self.fingerprint = b""  # from CHECKING on
-        self._limits = limits
-
-    def move(self, state: CallState) -> None:
-        self.call.state = self.call.state.to(state)
-
-    @property
-    def is_blank(self) -> bool:
-        return self.scanner is not None and not self.scanner.started
-
-    def scan(self, fragment: str) -> str:
-        """Check and keep a fragment that no built-in parser vouches for. Return it fit to send."""
-        self.stats.size += len(fragment) if fragment.isascii() else utf8_size(fragment)
-        if self.scanner:
-            limits = self._limits
-            began = limits.stopwatch()
-            try:
-                fragment = self.scanner.feed(fragment)
-            except InvalidJSON as error:
-                self.check_limits()  # a limit that was passed first wins, however the text was chunked
-                self.mark_invalid(str(error))
-            limits.parse_seconds += limits.stopwatch() - began
-        self.arguments.write(fragment)
-        self.check_growth(self.stats)
-        return fragment
-
-    def check_growth(self, stats: CallStats) -> None:
-        limits = self._limits
-        if stats.size > self.size_limit or stats.depth > limits.depth or stats.whitespace > limits.whitespace:
-            limits.check_call(stats, self.size_limit, self.call.name)
-
-    def start_over(self) -> None:
-        self.arguments.clear()
-        self.scanner = ObjectScanner(self.stats)
-
-    def check_limits(self) -> None:
-        self._limits.check_call(self.stats, self.size_limit, self.call.name)
-
-    def mark_invalid(self, cause: str) -> None:
-        self._limits.violate(Violation(Reason.INVALID_ARGUMENTS, tool=self.call.name or None, detail=cause))
-        self.scanner, self.invalid = None, True
-
-
-class _Duplicates:
-    """Tells a call that a server has sent twice from two calls that are merely equal."""
-
-    def __init__(self) -> None:
-        self._by_id: set[tuple[str | None, bytes]] = set()
-        self._ids: set[str | None] = set()
-        self._fingerprints: dict[Call, bytes] = {}
-        # Approved calls that have had no twin yet, apart by whether they were parsed from text.
-        self._single: dict[bool, Counter[bytes]] = {}
-
-    def may_repeat(self, call: Call) -> bool:
-        has_other_form = (not call.is_from_text) in self._single
-        return has_other_form or bool(call.copy_of) or (call.id is not None and call.id in self._ids)
-
-    def add(self, call: Call, fingerprint: bytes) -> str | None:
-        """Remember a call, and say in what way it repeats an earlier one, if it does."""
-        in_text = call.is_from_text
-        self._fingerprints[call] = fingerprint
-        if call.copy_of and self._fingerprints.get(call.copy_of) == fingerprint:
-            return "the app sent it both in deltas and in a message"
-        if call.id and not in_text:
-            if (call.id, fingerprint) in self._by_id:
-                return TWICE_UNDER_ONE_ID
-            self._by_id.add((call.id, fingerprint))
-            self._ids.add(call.id)
-        if (twins := self._single.get(not in_text)) and twins[fingerprint]:
-            twins[fingerprint] -= 1
-            return "the app sent it both as text and structured"
-        self._single.setdefault(in_text, Counter())[fingerprint] += 1
-        return None
 
 
 class CallQueue:
@@ -144,12 +41,14 @@ class CallQueue:
         self.left_out = 0
         self.sent = 0
         self._all_or_none = release == "reply"
-        self._waits_for_finish = self._all_or_none or limits.request.may_fall_back
-        self._sends_pieces = release == "stream" and not self._waits_for_finish
+        self._waits_for_finish = self._all_or_none or limits.holds_calls
+        may_change = limits.settings.repair or limits.settings.on_call
+        self._sends_pieces = release == "stream" and not (self._waits_for_finish or may_change)
         self._queue: deque[HeldCall] = deque()
         self._approved_bytes = 0  # of the calls in the queue
         self._unapproved: dict[HeldCall, None] = {}
-        self._duplicates = _Duplicates()
+        self._duplicates = Duplicates()
+        self._echoes = Echoes()
         self._has_exclusive = False
         self._last_fingerprint = b""
         self._identical = 0
@@ -163,6 +62,14 @@ class CallQueue:
     def is_empty(self) -> bool:
         return not self._queue
 
+    @property
+    def names(self) -> list[str]:
+        return [held.call.tool for held in self._queue]
+
+    @property
+    def first_unapproved(self) -> Call | None:
+        return next((held.call for held in self._unapproved), None)
+
     def open(self, call: Call, scan: bool) -> HeldCall:
         held = HeldCall(call, self.limits, scan)
         self._queue.append(held)
@@ -175,6 +82,8 @@ class CallQueue:
         """Apply the rules that depend on the tool's name, if that is new."""
         call = held.call
         if (call.name, call.namespace) != held.checked_as:
+            if self.limits.settings.repair:
+                repairs.repair_name(held)
             self.limits.check_policy(call)
             held.checked_as = call.name, call.namespace
             held.size_limit = self.limits.call_bytes(call)
@@ -196,9 +105,9 @@ class CallQueue:
             self.passed.append(CallDelta(held.call, fragment, first=False, last=False))
 
     def cancel(self, held: HeldCall) -> None:
-        """Forget a call that turned out to be text."""
+        """Forget a call that turned out to be text, or another call."""
         if held.partly_sent:
-            raise Violation(Reason.INVALID_ARGUMENTS, tool=held.call.name, detail="the call is malformed")
+            raise Violation(Reason.INVALID_ARGUMENTS, tool=held.call.tool, detail="the call is malformed")
         if held.call.state is not WITHHELD:
             self._remove(held, MALFORMED)
             self.opened -= 1
@@ -206,8 +115,8 @@ class CallQueue:
     def leave_out(self, held: HeldCall, cause: str) -> None:
         """Withhold one call and go on with the reply."""
         if held.partly_sent:
-            raise Violation(Reason.INCOMPLETE_CALL, tool=held.call.name, detail=cause)
-        self.limits.note_withheld(held.call.name, cause)
+            raise Violation(Reason.INCOMPLETE_CALL, tool=held.call.tool, detail=cause)
+        self.limits.note_withheld(held.call.tool, cause)
         self.left_out += 1
         self._remove(held, WITHHELD)
 
@@ -242,7 +151,7 @@ class CallQueue:
 
     def approve(self, held: HeldCall) -> None:
         """Nothing more of a call is coming. Make the checks that need all of it, and send what may go."""
-        limits, call = self.limits, held.call
+        call = held.call
         if not call.name:
             held.mark_invalid("the call has no name")
         self.check_name(held)
@@ -252,42 +161,38 @@ class CallQueue:
         if held.is_blank:
             self.send_piece(held, held.scan("{}"))
         held.check_limits()
+        if held.slip:
+            repairs.repair_syntax(held, self.steps)
+        self.steps.then(self._check, held)
+
+    def _check(self, held: HeldCall) -> None:
+        call = held.call
         if call.free_text and call.is_from_text:
             _unwrap_free_text(held)
-        arguments = held.arguments.read()
-        held.fingerprint = fingerprint(call.name, arguments)
+        held.fingerprint = fingerprint(call.name, held.arguments.read())
         self._count_identical(held)
-
-        if cause := self._duplicates.add(call, held.fingerprint):
+        if cause := self._duplicates.add(call, held.fingerprint) or self._echoes.add(
+            held.fingerprint, held.repairs
+        ):
             self._identical -= 1
             self.leave_out(held, cause)
         elif call.exclusive and self._has_exclusive:
-            limits.check(Reason.TOOL_CALLS, seen=2, limit=1, tool=call.name)
+            self.limits.check(Reason.TOOL_CALLS, seen=2, limit=1, tool=call.tool)
             self.leave_out(held, "the reply has room for one call only")  # clients would join their names
         else:
             self._has_exclusive |= call.exclusive
-            job = self._schema_job(held, arguments)
-            if job:
-                self.steps.wait_for(job)
-            self.steps.then(self._accept, held, job)
+            if self.limits.settings.repair:
+                repairs.repair_values(held, self.steps)
+            self.steps.then(checks.check_whole_call, held, self.steps)
+            self.steps.then(self._accept, held)
 
     def _count_identical(self, held: HeldCall) -> None:
         self._identical = self._identical + 1 if held.fingerprint == self._last_fingerprint else 1
         self._last_fingerprint = held.fingerprint
         limit = self.limits.settings.max_identical_calls
-        self.limits.check(Reason.IDENTICAL_CALLS, self._identical, limit, held.call.name)
+        self.limits.check(Reason.IDENTICAL_CALLS, self._identical, limit, held.call.tool)
 
-    def _schema_job(self, held: HeldCall, arguments: str) -> SchemaJob | None:
-        call, settings, request = held.call, self.limits.settings, self.limits.request
-        tool = request.tools.get(call.name)
-        if not (settings.validate_arguments and tool) or call.free_text or held.invalid:
-            return None
-        schema = b"" if call.namespace in request.toolsets else tool.schemas.get(call.namespace, tool.schema)
-        return SchemaJob(schema, arguments, settings.parse_timeout or _SCHEMA_SECONDS) if schema else None
-
-    def _accept(self, held: HeldCall, job: SchemaJob | None) -> None:
-        if job and job.fault:
-            self.limits.violate(Violation(Reason.SCHEMA, tool=held.call.name, detail=job.fault))
+    def _accept(self, held: HeldCall) -> None:
         held.move(APPROVED)
         del self._unapproved[held]
         self._approved_bytes += held.arguments.size
@@ -319,7 +224,7 @@ class CallQueue:
         self.passed.append(
             CallDelta(call, "" if held.partly_sent else arguments, not held.partly_sent, last=True)
         )
-        self.limits.emit(SentCall(call.choice, call.name, arguments, held.stats.size))
+        self.limits.emit(SentCall(call.choice, call.tool, arguments, held.stats.size))
 
     def free(self) -> None:
         for held in self._queue:
@@ -331,5 +236,4 @@ def _unwrap_free_text(held: HeldCall) -> None:
     arguments = loads(held.arguments.read().encode(errors="backslashreplace"))
     values = list(arguments.values()) if isinstance(arguments, dict) else []
     if len(values) == 1 and isinstance(values[0], str):
-        held.arguments.clear()
-        held.arguments.write(values[0])
+        held.replace_arguments(values[0])

@@ -8,6 +8,7 @@ from guardmw.core.parsers import Parsers
 from guardmw.core.structured import FinishKind, StructuredCalls
 from guardmw.core.text_calls import ReasoningCalls
 from guardmw.events import ReasoningDelta, TextDelta
+from guardmw.violations import Violation
 
 
 class Choice:
@@ -19,7 +20,7 @@ class Choice:
         self.queue = queue
         self.structured = structured
         self.text_calls = parsers.for_text(queue)
-        self.incomplete = False  # its text ended inside something that counts as a call
+        self.incomplete: Violation | None = None  # if its text ended inside something that counts as a call
         self._parsers = parsers
         self._steps = queue.steps
         self._passed = queue.passed

@@ -37,6 +37,7 @@ class Alarm(Enum):
     """A timer that is not a limit."""
 
     SETTLE = auto()  # send a call that has been waiting for silence
+    STOP_DRAINING = auto()  # a failed attempt has had its time to end
     KEEP_ALIVE_EVENT = auto()  # the app is making progress, and the guard is holding all of it
     KEEP_ALIVE_COMMENT = auto()
 
@@ -47,6 +48,7 @@ class Deadlines:
     def __init__(self, settings: Settings, began: float, times: Times, expects_tokens: bool) -> None:
         self.expects_tokens = expects_tokens
         self.streaming = False  # the client has the head of a stream
+        self.drains_until: float | None = None
         self._settings = settings
         self._began = began
         self._times = times
@@ -61,7 +63,9 @@ class Deadlines:
             if isinstance(timer, Reason):
                 self._rung.add(timer)
                 return Violation(timer, limit, round(elapsed, 3))
-            if timer is not Alarm.SETTLE:
+            if timer is Alarm.STOP_DRAINING:
+                self.drains_until = None
+            elif timer is not Alarm.SETTLE:
                 self._keep_alive_at = now
             if timer is Alarm.KEEP_ALIVE_EVENT:
                 self._times.holding_since = now
@@ -101,6 +105,8 @@ class Deadlines:
         for applies, reason, limit, elapsed in limits:
             if applies and limit is not None and reason not in self._rung:
                 yield reason, limit, elapsed
+        if is_open and self.drains_until is not None:
+            yield Alarm.STOP_DRAINING, self.drains_until, now
         if awaits_silence:
             yield Alarm.SETTLE, _SETTLE_SECONDS, idle
         if is_open and self.streaming and settings.heartbeat and not times.write_began:

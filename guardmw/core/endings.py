@@ -25,14 +25,16 @@ def refusal(dialect: Dialect, violation: Violation) -> EarlyEnding:
     return EarlyEnding(ReplyState.FAILED, *http.refusal(dialect, violation))
 
 
-def after_trip(dialect: Dialect, violation: Violation, attempt: Attempt, head: Head) -> EarlyEnding:
+def after_trip(dialect: Dialect, violation: Violation, attempt: Attempt) -> EarlyEnding:
     """The soft ending, or the error ending if the reason or the attempt calls for it."""
     try:
         attempt.end_for_trip(violation)
         usage = attempt.guard.counted_usage()
         if not attempt.guard.is_error(violation):
             data = attempt.end(Ending(violation.wire_details(), usage))
-            return EarlyEnding(ReplyState.TRUNCATED, http.for_another_body(head, len(data)), End(data))
+            return EarlyEnding(
+                ReplyState.TRUNCATED, http.for_another_body(attempt.head, len(data)), End(data)
+            )
     except Exception as error:
         usage = None
         if violation.reason is not Reason.INTERNAL_ERROR:

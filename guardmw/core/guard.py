@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from guardmw.core.calls import APPROVED, WITHHELD, CallQueue, HeldCall
+from guardmw.core.calls import CallQueue
 from guardmw.core.choice import Choice, Choices
+from guardmw.core.held_call import APPROVED, WITHHELD, HeldCall
 from guardmw.core.limits import Limits
 from guardmw.core.monitor import TokenBudget
 from guardmw.core.parsers import Parsers
@@ -23,7 +24,7 @@ from guardmw.events import (
     Usage,
     Withdrawal,
 )
-from guardmw.violations import ERRORS, Reason, Violation
+from guardmw.violations import ERRORS, MISSING_CALL, Fault, Reason, Violation
 
 _PARTIAL_BYTES = 16384  # of a cut call, for Trip.partial_arguments
 
@@ -52,12 +53,14 @@ class Guard:
         release = "call" if release == "stream" and not streamed else release
 
         def make_choice(index: int) -> Choice:
+            limits.may_retry &= index == 0
             queue = CallQueue(index, limits, steps, release, passed)
             return Choice(queue, StructuredCalls(queue, tokens, on_wait), parsers, tokens)
 
         self._choices = Choices(make_choice)
         self._finished: dict[int, Violation | None] = {}  # by the app, and why a call was withheld then
         self._cut_a_call = False
+        self._has_other_answer = False
 
     @property
     def held_bytes(self) -> int:
@@ -68,8 +71,14 @@ class Guard:
         return any(choice.structured.awaits_silence for choice in self._choices.all.values())
 
     def counted_usage(self) -> Usage | None:
+        """Of all attempts so far."""
         prompt = self.limits.request.prompt_tokens
-        return Usage(prompt, self._tokens.total()) if self._tokens and prompt is not None else None
+        if self._tokens is None or prompt is None:
+            return None
+        return Usage(prompt * self.limits.attempt, self._tokens.total())
+
+    def held_names(self) -> tuple[str, ...]:
+        return tuple(name for choice in self._choices.all.values() for name in choice.queue.names)
 
     def take(self, events: Sequence[Event]) -> None:
         if len(events) > MANY_EVENTS:
@@ -92,6 +101,7 @@ class Guard:
     def _take_other(self, event: Event) -> None:
         then = self.steps.then
         if isinstance(event, Activity):
+            self._has_other_answer |= event.is_answer
             if event.begins:
                 self._choices[event.choice].structured.settle(moved_on=True)
             if event.text:
@@ -110,6 +120,8 @@ class Guard:
             if self._tokens:
                 self._tokens.check()
             self._choices[event.choice].close(FinishKind.CUT if event.cut else FinishKind.NORMAL)
+            if self.limits.may_retry and not event.cut:
+                then(self._look_for_fault, self._choices[event.choice])
             then(self._finish, event)
         elif isinstance(event, (StreamEnd, AppError)):
             if isinstance(event, AppError) or self.app_ending is None:
@@ -125,7 +137,16 @@ class Guard:
             if choice.structured.awaits_silence:
                 self._choices[choice.queue.choice].structured.settle()
 
+    def _look_for_fault(self, choice: Choice) -> None:
+        """The model has ended its turn by itself."""
+        unfinished = choice.queue.first_unapproved
+        if unfinished or choice.incomplete:
+            self.steps.wait_for(Fault(Reason.INCOMPLETE_CALL.value, unfinished.tool if unfinished else None))
+        elif self.limits.request.requires_call and choice.queue.is_empty and not self._has_other_answer:
+            self.steps.wait_for(Fault(MISSING_CALL))
+
     def _finish(self, finish: Finish) -> None:
+        self.limits.may_retry = False
         index, choice = finish.choice, self._choices[finish.choice]
         violation = self._withhold_unfinished([choice], whole=not finish.cut)
         if violation and self.is_error(violation):
@@ -150,6 +171,7 @@ class Guard:
         self.steps.then(self._end, last)
 
     def close_after_crash(self) -> None:
+        """The app has raised. Whatever call that cuts gets the error ending."""
         self._needs_error = True
         self.close(None)
 
@@ -159,6 +181,7 @@ class Guard:
             choice.queue.mark_unfinished_as_cut()
 
     def _end(self, last: StreamEnd | AppError | None) -> None:
+        self.limits.may_retry = False
         violation = self._withhold_unfinished(self._choices.all.values(), isinstance(last, StreamEnd))
         if violation and (not isinstance(last, AppError) or (self._needs_error and not last.raises)):
             raise violation
@@ -171,6 +194,7 @@ class Guard:
 
     def end_for_trip(self, violation: Violation) -> None:
         """A trip ends the reply: let out what was waiting and is fine, and withhold the rest."""
+        self.limits.may_retry = False
         for choice in self._choices.all.values():
             if choice.text_calls and violation.reason is not Reason.PARSE_TIMEOUT:
                 self._try_now(choice.text_calls.flush_for_trip)
@@ -197,14 +221,14 @@ class Guard:
         return self._needs_error or violation.reason in ERRORS or self.limits.settings.ending == "error"
 
     def _withhold_unfinished(self, choices: Iterable[Choice], whole: bool) -> Violation | None:
-        kept, incomplete = [], False
+        kept, incomplete = [], None
         for choice in choices:
             if not choice.queue.is_empty:
                 kept += choice.queue.drain(whole and not choice.incomplete)
-            incomplete, choice.incomplete = incomplete or choice.incomplete, False
+            incomplete, choice.incomplete = incomplete or choice.incomplete, None
         if not (kept or incomplete):
             return None
-        violation = Violation(Reason.INCOMPLETE_CALL)
+        violation = incomplete or Violation(Reason.INCOMPLETE_CALL)
         self._withhold(kept, violation)
         return violation
 
@@ -214,9 +238,9 @@ class Guard:
             return
         self._needs_error |= any(held.partly_sent for held in calls)
         unfinished = [held for held in calls if held.call.state is not APPROVED] or calls
-        culprit = next((held for held in unfinished if held.call.name == violation.tool), unfinished[-1])
-        violation.tool = violation.tool or culprit.call.name or None
-        violation.withheld += tuple(held.call.name for held in calls)
+        culprit = next((held for held in unfinished if held.call.tool == violation.tool), unfinished[-1])
+        violation.tool = violation.tool or culprit.call.tool or None
+        violation.withheld += tuple(held.call.tool for held in calls)
         violation.arguments = culprit.arguments.head(_PARTIAL_BYTES)
         for held in calls:
             held.arguments.clear()

@@ -14,6 +14,10 @@ EVENT_STREAM = "text/event-stream"
 
 _TIMEOUTS = (Reason.FIRST_TOKEN_TIMEOUT, Reason.IDLE_TIMEOUT, Reason.TOTAL_TIMEOUT)
 _ABOUT_THE_BODY = frozenset({b"content-length", b"content-md5", b"content-digest", b"repr-digest", b"etag"})
+_ABOUT_THE_REQUEST_BODY = _ABOUT_THE_BODY | {b"transfer-encoding", b"content-encoding"}
+_ATTEMPT = b"x-guardmw-attempt"
+# Under the same key, an upstream would give the same reply again, or refuse the changed body.
+_ABOUT_THE_ATTEMPT = frozenset({_ATTEMPT, b"idempotency-key"})
 # Clients ignore any other value, such as `none` or `utf-8`, and read the body as it is.
 _COMPRESSIONS = frozenset({"gzip", "x-gzip", "deflate", "br", "zstd", "compress", "x-compress", "dcb", "dcz"})
 
@@ -67,6 +71,13 @@ def for_another_body(head: Head, length: int | None = None) -> Head:
         headers = [pair for pair in headers if pair[0].lower() != b"transfer-encoding"]
         headers.append((b"content-length", b"%d" % length))
     return Head(head.status, headers)
+
+
+def for_another_request(headers: Headers, length: int, attempt: int | None = None) -> Headers:
+    """The client's headers, for a body of ours. With `attempt`, for a request that asks again."""
+    dropped = _ABOUT_THE_REQUEST_BODY | _ABOUT_THE_ATTEMPT if attempt else _ABOUT_THE_REQUEST_BODY
+    added = [(b"content-length", b"%d" % length), *([(_ATTEMPT, b"%d" % attempt)] if attempt else [])]
+    return [*(pair for pair in headers if pair[0].lower() not in dropped), *added]
 
 
 def refusal(dialect: Dialect, violation: Violation, status: int | None = None) -> tuple[Head, End]:

@@ -1,10 +1,10 @@
-"""The three kinds of job. Each says what is to be done; `guardmw.workers` decides where."""
+"""The kinds of job. Each says what is to be done; `guardmw.workers` decides where."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from guardmw.core.limits import Limits
-from guardmw.core.steps import PAUSE, Job, Pause, Steps
+from guardmw.core.steps import PAUSE, Job, Obstacle, Steps
 from guardmw.dialects.tools import as_chat_tools
 from guardmw.parsers.events import (
     Arguments,
@@ -17,7 +17,7 @@ from guardmw.parsers.events import (
     Text,
 )
 from guardmw.request import Tool
-from guardmw.violations import Reason
+from guardmw.violations import Reason, Violation
 
 _EVENTS = (Text, Reasoning, CallStart, Arguments, CallEnd, IncompleteCall)
 
@@ -67,13 +67,25 @@ class SchemaJob(Job):
     fault: str | None = "the check did not run"
 
 
+@dataclass
+class HookJob(Job):
+    """Show a call to `on_call`. Set or clear `denial`; `change` is for another name or other arguments."""
+
+    name: str
+    arguments: str
+    is_free_text: bool
+    id: str | None
+    denial: Violation | None = field(default_factory=lambda: Violation(Reason.TOOL_DENIED))
+    change: tuple[str, str] | None = None
+
+
 class ContinueJob(Job):
     """Go on with a reply's own steps in a thread: call `step` until it is false, or time is up."""
 
     def __init__(self, steps: Steps, limits: Limits) -> None:
         self._steps = steps
         self._limits = limits
-        self.stopped_at: Job | Pause | None = PAUSE
+        self.stopped_at: Obstacle | None = PAUSE
 
     def step(self) -> bool:
         limits, before = self._limits, self._limits.parse_seconds

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from guardmw.core.actions import Report
 from guardmw.events import Call
 from guardmw.parsers.events import CallStats
+from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.request import Request
 from guardmw.settings import Settings, matches, only_watches, or_infinity
 from guardmw.violations import FATAL, NAME_CHARACTERS, LogNote, Reason, Violation
@@ -32,6 +33,9 @@ class Limits:
         self.depth = or_infinity(settings.max_depth)
         self.whitespace = or_infinity(settings.max_whitespace_run)
         self.parse_seconds = 0.0  # whoever runs a parser adds to this
+        self.attempt = 1
+        self.may_retry = False  # a fault now could still lead to another attempt
+        self.holds_calls = request.may_fall_back  # until their choice ends, as they may yet be void
         self.peaks: Peaks | None = None  # whoever wants them gives a dict
         self._parse_budget = or_infinity(settings.parse_budget)
         self._notes = 0
@@ -85,7 +89,7 @@ class Limits:
             return rules[0][1] or math.inf
         if call is None:
             return max([or_infinity(limit) for _, limit in rules])
-        names = [name[:NAME_CHARACTERS] for name in _spellings(call.name, call.namespace)]
+        names = [name[:NAME_CHARACTERS] for name in _spellings(call.tool, call.namespace)]
         return or_infinity(next(limit for pattern, limit in rules if _matches_any(names, pattern)))
 
     def check_policy(self, call: Call) -> None:
@@ -94,16 +98,25 @@ class Limits:
             return
         # A namespace that the request never declared can get a call denied, but not allowed.
         is_known = call.namespace in request.namespaces or call.namespace in request.toolsets
-        is_allowed = allowed is None or self._is_listed(call, call.namespace if is_known else None, allowed)
-        if not is_allowed or (denied and self._is_listed(call, call.namespace, denied)):
-            self.violate(Violation(Reason.TOOL_DENIED, tool=call.name))
+        is_allowed = allowed is None or self._is_listed(
+            call.tool, call.namespace if is_known else None, allowed
+        )
+        if denied and any(self._is_listed(name, call.namespace, denied) for name in (call.name, call.tool)):
+            self.violate(Violation(Reason.TOOL_DENIED, tool=call.tool))
+        elif not is_allowed:
+            hint = hint_for(RepairKind.NAMES) if request.misspellings.meant_by(call.tool) else None
+            self.violate(Violation(Reason.TOOL_DENIED, tool=call.tool, hint=hint))
 
-    def _is_listed(self, call: Call, namespace: str | None, patterns: tuple[str, ...]) -> bool:
-        names, is_declared = _spellings(call.name, namespace), self.request.declares(call.name, namespace)
+    def _is_listed(self, name: str, namespace: str | None, patterns: tuple[str, ...]) -> bool:
+        names, is_declared = _spellings(name, namespace), self.request.declares(name, namespace)
         return any(
             is_declared if pattern.lower() == "declared" else _matches_any(names, pattern)
             for pattern in patterns
         )
+
+
+def hint_for(*kinds: RepairKind) -> str:
+    return f"REPAIR={','.join(sorted(kinds))} mends such slips"
 
 
 def _note_peak(peaks: Peaks, reason: Reason, seen: float, limit: float | None) -> None:

@@ -12,6 +12,14 @@ _WIDE_CHARACTERS = re.compile(
 )  # UTF-16, UTF-32
 
 
+class AppExit(Enum):
+    """How the app left its response."""
+
+    ENDED = auto()  # with the last of the body
+    RETURNED = auto()  # without
+    RAISED = auto()
+
+
 class BodyKind(Enum):
     """How a body is framed."""
 
@@ -28,13 +36,20 @@ class Opening:
         self.media_type = media_type(head.headers)
         self.says_stream = self.media_type == EVENT_STREAM
         self.first_bytes = b""
+        self.exit: AppExit | None = None  # if the body ended before its kind was known
         self._expects_stream = asked_for_stream or self.says_stream
         self._may_be_document = may_be_document
 
-    def kind(self, has_ended: bool) -> BodyKind | None:
+    def is_keep_alive(self, data: bytes) -> bool:
+        """Whether this is a blank line of the app's own, before anything else."""
+        return not self.first_bytes and data.isspace() and data.endswith(b"\n")
+
+    def feed(self, data: bytes, how: AppExit | None) -> BodyKind | None:
         """None if only more bytes can tell. If none will, the content type decides after all."""
+        self.first_bytes += data
+        self.exit = how
         kind = self._kind_by_bytes(self.first_bytes[:SIGNATURE_BYTES])
-        if kind is None and not has_ended and len(self.first_bytes) <= SIGNATURE_BYTES:
+        if kind is None and not how and len(self.first_bytes) <= SIGNATURE_BYTES:
             return None
         if kind is None and self.media_type.endswith("json"):
             kind = BodyKind.DOCUMENT

@@ -5,7 +5,7 @@ from guardmw.core.jobs import CustomParsers
 from guardmw.core.text_calls import BuiltInCalls, CustomCalls, ReasoningCalls, TextCalls
 from guardmw.parsers.engine import FormatParser
 from guardmw.parsers.rows import Format
-from guardmw.request import Request, ToolSchemas
+from guardmw.request import Request
 from guardmw.settings import Settings, parser_for
 
 
@@ -15,7 +15,7 @@ class Parsers:
     def __init__(self, settings: Settings, request: Request, has_calls: bool) -> None:
         spec = parser_for(settings, request.model) if has_calls else None
         self._settings = settings
-        self._schemas = ToolSchemas(request.tools)
+        self._schemas = request.schemas
         self._format = spec if isinstance(spec, Format) else None
         self._finds_calls = spec is not None and request.expects_calls
         self._custom = (
@@ -47,4 +47,5 @@ class Parsers:
             starts_in_reasoning=starts_in_reasoning,
             calls=self._finds_calls,
             measured=True,
+            repair=self._settings.repair,
         )

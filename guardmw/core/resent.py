@@ -9,9 +9,10 @@ Fragments that are valid JSON when joined always keep that meaning.
 
 from copy import deepcopy
 
-from guardmw.core.calls import COMPLETE, HeldCall, fingerprint
+from guardmw.core.held_call import COMPLETE, HeldCall
 from guardmw.core.monitor import SLICE
 from guardmw.dialects.jsonio import is_placeholder, loads
+from guardmw.parsers.fingerprint import fingerprint
 from guardmw.parsers.scanner import InvalidJSON, ObjectScanner
 
 _NO_SPACES = str.maketrans("", "", " \t\r\n")

@@ -12,6 +12,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import ParamSpec
 
+from guardmw.violations import Fault
+
 P = ParamSpec("P")
 
 
@@ -25,6 +27,9 @@ class Pause:
 
 PAUSE = Pause()
 
+# What the steps stop at. A fault is a chance to ask the model again; if that is not taken, they go on.
+Obstacle = Job | Pause | Fault
+
 MANY_EVENTS = 64  # more than this at once are heavy work, as in a whole reply with many choices or calls
 
 
@@ -34,8 +39,8 @@ class Steps:
     __slots__ = ("_stack", "deferred")
 
     def __init__(self) -> None:
-        self.deferred: list[Callable[[], None] | Job | Pause] = []  # by the step that is running
-        self._stack: list[Callable[[], None] | Job | Pause] = []  # by earlier steps; the next is on top
+        self.deferred: list[Callable[[], None] | Obstacle] = []  # by the step that is running
+        self._stack: list[Callable[[], None] | Obstacle] = []  # by earlier steps; the next is on top
 
     def then(self, function: Callable[P, None], *args: P.args, **kwargs: P.kwargs) -> None:
         if self.deferred:
@@ -43,18 +48,22 @@ class Steps:
         else:
             function(*args, **kwargs)
 
-    def wait_for(self, obstacle: Job | Pause) -> None:
+    def at_last(self, step: Callable[[], None]) -> None:
+        """Take `step` after all that has been put off, from outside the steps."""
+        self._stack.insert(0, step)
+
+    def wait_for(self, obstacle: Obstacle) -> None:
         self.deferred.append(obstacle)
 
-    def advance(self) -> Job | Pause | None:
-        """Run the steps up to the next job or pause, and return that. None if no work is left."""
+    def advance(self) -> Obstacle | None:
+        """Run the steps up to the next obstacle, and return that. None if no work is left."""
         while True:
             self._stack += reversed(self.deferred)
             self.deferred.clear()
             if not self._stack:
                 return None
             step = self._stack.pop()
-            if isinstance(step, (Job, Pause)):
+            if not callable(step):
                 return step
             step()
 

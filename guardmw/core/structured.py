@@ -14,7 +14,10 @@ from enum import Enum, auto
 from functools import partial
 from typing import NamedTuple
 
-from guardmw.core.calls import COMPLETE, NAMED, OPEN, SENT, TWICE_UNDER_ONE_ID, WITHHELD, CallQueue, HeldCall
+from guardmw.core import repairs
+from guardmw.core.calls import CallQueue
+from guardmw.core.duplicates import TWICE_UNDER_ONE_ID
+from guardmw.core.held_call import COMPLETE, NAMED, OPEN, SENT, WITHHELD, HeldCall
 from guardmw.core.monitor import TextMonitor, TokenBudget
 from guardmw.core.resent import ResendFilter
 from guardmw.dialects.jsonio import is_placeholder
@@ -112,11 +115,9 @@ class StructuredCalls:
     def _add(self, incoming: _Incoming, text: str) -> None:
         held, resends, monitor = incoming
         call = held.call
+        if text and call.state is not NAMED:
+            text = self._take_late_text(held, text)
         if text:
-            if call.state is COMPLETE and not text.isspace():
-                call.needs_normal_stop &= not held.is_blank  # what it had was only a placeholder
-                held.move(NAMED)
-                self._forget(call)
             monitor.feed(text)
             text = held.scan(text)
             # In any other state, that was whitespace after its end.
@@ -127,6 +128,15 @@ class StructuredCalls:
                 call.needs_normal_stop = True
             held.move(COMPLETE)
             self._wait(incoming)
+
+    def _take_late_text(self, held: HeldCall, text: str) -> str:
+        """Text has come for a call that may have looked finished. Return what is to be added to it."""
+        call = held.call
+        if call.state is COMPLETE and not text.isspace():
+            call.needs_normal_stop &= not held.is_blank  # what it had was only a placeholder
+            held.move(NAMED)
+            self._forget(call)
+        return "" if call.is_finished and repairs.drops_surplus_brace(held, text) else text
 
     def _wait(self, incoming: _Incoming) -> None:
         if _is_proven(incoming):

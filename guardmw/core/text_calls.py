@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from functools import partial
 
 from guardmw.buffer import utf8_size
-from guardmw.core.calls import WITHHELD, CallQueue, HeldCall
+from guardmw.core.actions import RepairedCall
+from guardmw.core.calls import CallQueue
+from guardmw.core.held_call import WITHHELD, HeldCall
 from guardmw.core.jobs import CustomParsers, ParseJob
-from guardmw.core.limits import Limits
+from guardmw.core.limits import Limits, hint_for
 from guardmw.core.monitor import PARSER_SLICE, SLICE
 from guardmw.core.steps import MANY_EVENTS, PAUSE
 from guardmw.events import Call, ReasoningDelta, TextDelta
@@ -21,24 +23,12 @@ from guardmw.parsers.events import (
     MalformedCall,
     MeasuredEvent,
     Reasoning,
+    Slip,
+    TakeBack,
     Text,
 )
-from guardmw.request import Request
-from guardmw.violations import LogNote, Reason, Violation, violation_from
-
-
-def _declared_call(start: CallStart, choice: int, request: Request) -> Call:
-    """The call that a server would have made of this name, which may be `crm.lookup` or `crm__lookup`."""
-    call = Call(choice, start.name, start.id, exclusive=request.legacy_functions)
-    tool = request.tools.get(call.name)
-    if tool and None not in tool.schemas:
-        call.namespace = next(iter(tool.schemas), None)
-    for separator in () if tool else (".", "__"):
-        namespace, _, name = start.name.partition(separator)
-        if name in request.tools and namespace in request.tools[name].schemas:
-            call.name, call.namespace, tool = name, namespace, request.tools[name]
-    call.free_text = bool(tool and tool.free_text)
-    return call
+from guardmw.parsers.repair.kinds import RepairKind
+from guardmw.violations import MALFORMED_CALL, Fault, LogNote, Reason, Violation, violation_from
 
 
 class TextCalls(ABC):
@@ -53,7 +43,9 @@ class TextCalls(ABC):
         self._steps = queue.steps
         self._passed = queue.passed
         self._open: HeldCall | None = None
-        self.incomplete = False  # the text ended inside a call, which may not have shown its name
+        self._last_tool = ""
+        self._hint: str | None = None  # the repair that the failing call may have needed
+        self.incomplete: Violation | None = None  # if the text ended in a call, perhaps before its name
 
     @property
     @abstractmethod
@@ -77,9 +69,9 @@ class TextCalls(ABC):
 
     def _apply(self, event: MeasuredEvent) -> None:
         held = self._open
-        if isinstance(event, (Text, Reasoning)):
-            if isinstance(event, MalformedCall):
-                self._cancel(event)
+        if isinstance(event, MalformedCall):
+            self._take_malformed(event)
+        elif isinstance(event, (Text, Reasoning)):
             if event.text:
                 kind = TextDelta if isinstance(event, Text) else ReasoningDelta
                 self._passed.append(kind(self._queue.choice, event.text))
@@ -88,15 +80,21 @@ class TextCalls(ABC):
             if held:
                 held.stats = event
         elif isinstance(event, IncompleteCall):
-            self.incomplete = not (held and held.call.state is WITHHELD)
+            if not (held and held.call.state is WITHHELD):
+                self.incomplete = Violation(Reason.INCOMPLETE_CALL, hint=self._hint)
         elif isinstance(event, CallStart):
             self._start(event)
+        elif isinstance(event, Slip):
+            self._take_slip(event.kind)
         elif held is None:
             raise Violation(
                 Reason.PARSER_ERROR, detail=f"the parser sent {type(event).__name__} outside a call"
             )
         elif isinstance(event, Arguments):
             self._add(held, event.json_fragment)
+        elif isinstance(event, TakeBack):
+            if held.call.state is not WITHHELD:
+                held.arguments.take_back(event.size)
         else:
             self._end(held)
 
@@ -104,14 +102,15 @@ class TextCalls(ABC):
         if self._open:
             raise Violation(Reason.PARSER_ERROR, detail="the parser started a call inside a call")
         queue, request = self._queue, self._limits.request
-        call = _declared_call(start, queue.choice, request)
+        call = Call(queue.choice, start.name, start.id, exclusive=request.legacy_functions)
+        request.resolve(call)
         self._open = held = queue.open(call, scan=not self._is_trusted)
         # We stand in for the server's parser, so we keep the promises that it would have kept.
         if not request.parallel_calls and queue.opened - queue.left_out > 1:
             queue.leave_out(held, "the request allows one call at a time")
             return
         queue.check_name(held)
-        if call.name in request.tools and not request.allows(call.name, call.namespace):
+        if call.tool in request.tools and not request.allows(call.tool, call.namespace):
             queue.leave_out(held, "the request's tool_choice does not allow this tool")
         else:
             queue.start_sending(held)
@@ -136,19 +135,31 @@ class TextCalls(ABC):
             if held.scanner and held.scanner.started and not held.scanner.done:
                 held.mark_invalid("the JSON is unfinished")
             self._queue.approve(held)
-        self._open = None
+        self._open, self._last_tool = None, held.call.tool
 
-    def _cancel(self, malformed: MalformedCall) -> None:
-        held = self._open
-        if held:
-            self._queue.cancel(held)
-        self._open = None
-        tool = held.call.name if held else None
-        self._limits.note(LogNote("guardmw.malformed_call", tool, malformed.cause, utf8_size(malformed.text)))
+    def _take_slip(self, kind: RepairKind) -> None:
+        if kind not in self._limits.settings.repair:
+            self._hint = hint_for(kind)
+        elif self._open:
+            self._open.repairs |= {kind}
+        else:
+            self._limits.emit(RepairedCall(self._last_tool, kind))
+
+    def _take_malformed(self, malformed: MalformedCall) -> None:
+        """Its text goes to the client, unless the model is asked again."""
+        tool = self._open.call.tool if self._open else None
+        if self._open:
+            self._queue.cancel(self._open)
+        detail = f"{malformed.cause}; {self._hint}" if self._hint else malformed.cause
+        self._open = self._hint = None
+        self._limits.note(LogNote("guardmw.malformed_call", tool, detail, utf8_size(malformed.text)))
+        if self._limits.may_retry:
+            self._steps.wait_for(Fault(MALFORMED_CALL, tool, malformed.cause))
+        self._steps.then(self._apply, Text(malformed.text))
 
     def _check(self, stats: CallStats) -> None:
         if held := self._open:
-            self._limits.check_call(stats, held.size_limit, held.call.name)
+            self._limits.check_call(stats, held.size_limit, held.call.tool)
         else:
             self._limits.check_call(stats, self._limits.call_bytes(), None)
 

@@ -8,9 +8,10 @@ from typing import Any, ClassVar
 
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.framing import Frame
+from guardmw.dialects.history import Turn
 from guardmw.dialects.jsonio import JSON, dumps
 from guardmw.dialects.prompts import message_texts, tool_texts
-from guardmw.events import Ending, Event
+from guardmw.events import Ending, Event, Usage
 from guardmw.request import Request
 
 DETAILS_KEY = "guardmw"  # the member of an ending that says why
@@ -60,6 +61,13 @@ class Writer(ABC):
         """An event that adds nothing to the reply, but that clients count as a chunk. Empty if none."""
         return b""
 
+    def start_over(self, usage: JSON) -> bytes:
+        """Close what a failed attempt left open. The frames of another follow, and continue this reply.
+
+        The client has had no call and no finish. `usage` is that of the attempts so far.
+        """
+        return b""
+
 
 class DocumentWriter(Writer):
     """A reply that is not streamed: one frame in, and one document out at the end."""
@@ -75,6 +83,10 @@ class DocumentWriter(Writer):
     def write(self, frame: Frame | None, events: Sequence[Event]) -> bytes:
         self._frame = frame or self._frame
         self._events += events
+        return b""
+
+    def start_over(self, usage: JSON) -> bytes:
+        self._events.clear()
         return b""
 
     def flush(self) -> bytes:
@@ -119,6 +131,23 @@ class Dialect(ABC):
     def prompt_ids(self, body: RequestBody) -> int:
         """How many tokens of the prompt came as ids, not as text."""
         return 0
+
+    def last_turns(self, body: RequestBody) -> Iterator[Turn]:
+        """The model's turns that made calls, from the latest back."""
+        return iter(())
+
+    def with_note(self, body: RequestBody, note: str) -> bytes:
+        """The request that asks again. Only one that `may_be_retried` gets here."""
+        raise NotImplementedError
+
+    def reply_in(self, event: JSON) -> JSON:
+        """The object in an event or a document that has the reply's id and usage, if it has them."""
+        return event
+
+    def usage_of(self, counted: Usage) -> JSON:
+        """Our own count, as this API reports usage."""
+        prompt, completion = counted.prompt, counted.completion
+        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
 
     def rewrite_for_vllm(self, body: RequestBody, request: Request) -> bytes | None:
         """The body that makes vLLM leave calls in the text, or None to send the request as it is."""

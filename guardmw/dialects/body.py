@@ -34,6 +34,10 @@ class RequestBody:
         except msgspec.DecodeError as error:
             raise ValueError(str(error)) from None
 
+    @property
+    def data(self) -> bytes:
+        return bytes(self._data)
+
     def _member(self, name: str, opening: bytes) -> Raw | None:
         raw: Raw = getattr(self._members, name)
         return raw if raw is not _NULL and memoryview(raw)[:1] == opening else None
@@ -64,16 +68,20 @@ class RequestBody:
     def child(self, name: str, members: tuple[str, ...]) -> "RequestBody | None":
         return RequestBody(raw, members) if (raw := self._member(name, b"{")) else None
 
+    def items(self, name: str, limit: float) -> list[Raw]:
+        """An array's items, undecoded. Raises TooManyItems if there are over `limit`."""
+        return split_array(raw, limit) if (raw := self._member(name, b"[")) else []
+
     def children(self, name: str, members: tuple[str, ...], limit: float) -> Iterator["RequestBody"]:
         """The objects in an array. Raises TooManyItems if it has over `limit` items."""
-        for item in split_array(raw, limit) if (raw := self._member(name, b"[")) else ():
+        for item in self.items(name, limit):
             if memoryview(item)[0] == ord("{"):
                 yield RequestBody(item, members)
 
     def values(self, name: str) -> Iterator[Any]:
         """An array's items, decoded one at a time; or any other member, as the only item."""
-        if raw := self._member(name, b"["):
-            yield from map(loads, split_array(raw, math.inf))
+        if self.is_array(name):
+            yield from map(loads, self.items(name, math.inf))
         elif self.has(name):
             yield loads(getattr(self._members, name))
 

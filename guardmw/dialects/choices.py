@@ -150,6 +150,7 @@ class ChunkWriter(Writer):
         self._usage_sent = False  # after the last finish, so it is final
         self._early_usage = b""  # a chunk of usage that came before the finish, and waits to follow it
         self._has_held = False
+        self._awaits_opening = False  # of a later attempt
         self._ended = False
 
     @abstractmethod
@@ -158,6 +159,8 @@ class ChunkWriter(Writer):
 
     def forward(self, frame: Frame, events: Sequence[Event]) -> bytes:
         chunk = frame.value
+        if self._awaits_opening and frame.parts:  # which has a role that the client has already had
+            return self.write(frame, events)
         if "id" not in self._identity:
             self._note_identity(chunk)
         self.opened.update(frame.parts)
@@ -180,6 +183,7 @@ class ChunkWriter(Writer):
         if "id" not in self._identity:
             self._note_identity(frame.value)
         if frame.parts:
+            self._awaits_opening = False
             return self._encode(frame, events)
         # `[DONE]` or an error, after whatever the guard had held. If the guard tripped, it is left out.
         has_passed = bool(events) and isinstance(events[-1], StreamEnd | AppError)
@@ -188,6 +192,11 @@ class ChunkWriter(Writer):
     def flush(self) -> bytes:
         early, self._early_usage = self._early_usage, b""
         return early
+
+    def start_over(self, usage: JSON) -> bytes:
+        self._usage, self._unsent, self._early_usage = usage, {}, b""
+        self._awaits_opening = True
+        return b""
 
     def _encode(self, frame: Frame, events: Sequence[Event]) -> bytes:
         chunk, choices = frame.value, frame.parts

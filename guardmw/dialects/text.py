@@ -85,7 +85,7 @@ class _TokenWriter(Writer):
             return b""
         text = self._arguments.pop(call).read()
         arguments = loads(text.encode(errors="backslashreplace"))
-        event = {"id": call.id or new_id("call_"), "name": call.name}
+        event = {"id": call.id or new_id("call_"), "name": call.tool}
         return encode_event(
             dumps({**event, "arguments": text if arguments is None else arguments}), b"tool_call"
         )

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from guardmw.dialects.body import RequestBody
-from guardmw.dialects.jsonio import MAX_ITEMS, TooManyItems, loads
+from guardmw.dialects.jsonio import MAX_ITEMS, TooManyItems, as_object, loads
 from guardmw.request import Request, Tool
 
 _MEMBERS = (
@@ -80,6 +80,15 @@ def read_allowed_tools(body: RequestBody) -> set[str] | None:
     allowed = Request()
     ToolReader(allowed, MAX_ITEMS).read_list(choice.child("allowed_tools", ("tools",)) or choice, "tools")
     return {*allowed.tools, *allowed.toolsets}
+
+
+def requires_call(choice: object) -> bool:
+    """Whether OpenAI's `tool_choice`, or the older `function_call`, demands a call."""
+    if not isinstance(choice, dict):
+        return choice == "required"
+    if choice.get("type") == "allowed_tools":
+        return (as_object(choice.get("allowed_tools")) or choice).get("mode") == "required"
+    return "name" in choice or choice.get("type") in ("function", "custom")
 
 
 def read_tools(body: RequestBody) -> dict[str, Tool]:

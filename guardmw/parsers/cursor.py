@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Generator
 from typing import TypeAlias, TypeVar
 
-from guardmw.buffer import TextBuffer
+from guardmw.buffer import TextBuffer, utf8_size
 from guardmw.parsers.events import CallStats, MeasuredEvent
 from guardmw.parsers.scanner import SPACE_RUN, WHITESPACE, Run
 
@@ -126,6 +126,18 @@ class Cursor:
         if self._recording and self.at > self._recorded:
             self.raw.write(self.text[self._recorded : self.at])
             self._recorded = self.at
+
+    @property
+    def recorded(self) -> TextBuffer:
+        """All that has been read since `start_lookahead`."""
+        self.record()
+        return self.raw.text
+
+    def rewind(self, text: str) -> None:
+        """Go back over `text`, which is the last that was read."""
+        self.recorded.take_back(utf8_size(text))
+        self.text = text + self.unread
+        self.at = self._recorded = 0
 
     def stop_recording(self) -> TextBuffer:
         self.record()

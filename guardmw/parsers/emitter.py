@@ -1,10 +1,10 @@
 """Turns what the readers find into events, and decides what a call is: a call, a draft or text."""
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from guardmw.buffer import TextBuffer
+from guardmw.buffer import TextBuffer, utf8_size
 from guardmw.parsers.cursor import Cursor, Ended, Markers, Mismatch, Reading
 from guardmw.parsers.events import (
     Arguments,
@@ -15,11 +15,15 @@ from guardmw.parsers.events import (
     MalformedCall,
     MeasuredEvent,
     Reasoning,
+    Slip,
+    TakeBack,
     Text,
 )
 from guardmw.parsers.names import NAME_RUN, IdRule, Ids, is_plausible, split_kimi_header
-from guardmw.parsers.parameters import ParameterIndex, Parameters
+from guardmw.parsers.parameters import Parameters
+from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.parsers.scanner import SPACE_RUN
+from guardmw.parsers.tools import Tools
 
 # A model that goes on thinking for this long after a call did not mean it.
 _PROSE_AFTER_DRAFT = 1024
@@ -28,7 +32,7 @@ _MAX_DRAFTS = 256
 
 
 class CallCandidate:
-    """Text after an opener, which may be a call. In a think block it is a draft.
+    """Text after an opener, which may be a call. It is a draft if what follows may yet make it text.
 
     It is committed once it is surely meant as a call, as at `<tool_call>{"name": "tide_at"`. If it fails
     after that it is a `MalformedCall`. Before that, as in `use <tool_call> tags`, it is plain text.
@@ -41,17 +45,35 @@ class CallCandidate:
         self.needs_declared = False
         self.id_rule: IdRule = None
         self.is_committed = False
-        self.is_draft = emitter.thinking
+        self.is_draft = emitter.thinking or emitter.in_unmarked_answer
+        self.tools = emitter.tools
+        self.mends_syntax = RepairKind.SYNTAX in emitter.repair
+        self.slips: tuple[RepairKind, ...] = ()
         self.opening: CallStart | None = None
         self.held_arguments = TextBuffer()  # arguments that came before the name, or a draft's
 
     @property
     def parameters(self) -> Parameters:
         assert self.opening is not None
-        return self._emitter.parameters.of(self.opening.name)
+        return self.tools.parameters(self.opening.name)
 
     def is_declared(self, name: str) -> bool:
-        return name in self._emitter.tools
+        return self.tools.declared_name(name) is not None
+
+    @property
+    def may_be_an_example(self) -> bool:
+        """Whether no marker says that this is a call, and only a repair reads it as one."""
+        return self.needs_declared and bool(self.slips)
+
+    def note_slip(self, kind: RepairKind) -> None:
+        if kind not in self.slips:
+            self.slips += (kind,)
+
+    def mend(self, cause: str) -> None:
+        """The reader is about to go on past a slip. Without REPAIR=syntax, this raises `Mismatch`."""
+        self.note_slip(RepairKind.SYNTAX)
+        if not self.mends_syntax:
+            raise Mismatch(cause)
 
     def commit_if_marked(self) -> None:
         """Commit, unless the opener is absent or common in prose: then only a declared name commits."""
@@ -98,6 +120,13 @@ class CallCandidate:
         else:
             self._emitter.write(Arguments, json_fragment)
 
+    def take_back(self, json_fragment: str) -> None:
+        """Undo the end of what was written."""
+        if self.opening is None or self.is_draft:
+            self.held_arguments.take_back(utf8_size(json_fragment))
+        elif json_fragment:
+            self._emitter.add(TakeBack(utf8_size(json_fragment)))
+
     def end(self) -> None:
         self._emitter.end_call()
 
@@ -108,7 +137,7 @@ class CallCandidate:
 
 
 class _Drafts:
-    """Calls in an open think block, kept as text in case it closes, and as calls in case it never does."""
+    """Calls in an open think block or an unmarked answer, kept as text and as calls until that ends."""
 
     def __init__(self) -> None:
         self.as_text = TextBuffer()
@@ -121,10 +150,17 @@ class _Drafts:
 class Emitter:
     """Collects the events of one feed, and holds back drafts and the gap after a call."""
 
-    def __init__(self, cursor: Cursor, tools: Mapping[str, Any], split: bool, measured: bool) -> None:
+    def __init__(
+        self,
+        cursor: Cursor,
+        tools: Mapping[str, Any],
+        split: bool,
+        measured: bool,
+        repair: frozenset[RepairKind],
+    ) -> None:
         self._cursor = cursor
-        self.tools = tools
-        self.parameters = ParameterIndex(tools)
+        self.tools = Tools(tools, mends_names=RepairKind.NAMES in repair)
+        self.repair = repair
         self.ids = Ids()
         self.split = split
         self._measured = measured
@@ -134,6 +170,7 @@ class Emitter:
         self._pieces: list[str] = []
         self.prose_kind: type[Text | Reasoning] = Text
         self.thinking = False
+        self.in_unmarked_answer = False  # its calls are an example, unless nothing else follows
         self.gap = ""  # whitespace or a separator after a call: dropped unless prose follows
         self._call: CallCandidate | None = None
         self._drafts: _Drafts | None = None
@@ -153,6 +190,11 @@ class Emitter:
     def report(self, stats: CallStats) -> None:
         if self._measured:
             self.add(CallStats(stats.size, stats.depth, stats.whitespace))
+
+    def report_slips(self, kinds: Iterable[RepairKind]) -> None:
+        if self._measured:
+            for kind in kinds:
+                self.add(Slip(kind))
 
     def take_events(self) -> list[MeasuredEvent]:
         self._join()
@@ -241,6 +283,14 @@ class Emitter:
         self.thinking, self._too_many_drafts = thinking, False
         self.prose_kind = Reasoning if thinking and self.split else Text
 
+    def end_unmarked_answer(self) -> None:
+        """There is more to the answer than calls, so all of it is text."""
+        if self._call is not None:
+            self.fail_call("")
+        self.drop_gap()
+        self._release_drafts()
+        self.in_unmarked_answer = self._too_many_drafts = False
+
     def _release_drafts(self) -> None:
         if self._drafts is not None:
             self.report(_with_drafts(self._drafts, self._no_stats))
@@ -263,6 +313,7 @@ class Emitter:
         call, text, stats = self._stop_call()
         assert call is not None and call.opening is not None
         if not call.is_draft:
+            self.report_slips(call.slips)
             self.report(stats)
             self.add(CallEnd())
             return
@@ -275,13 +326,15 @@ class Emitter:
         drafts = self._drafts = self._drafts or _Drafts()
         drafts.stats = _with_drafts(drafts, stats)
         drafts.as_text.write(text.read())
-        drafts.as_calls += [call.opening, Arguments(call.held_arguments.read()), stats, CallEnd()]
+        slips = map(Slip, call.slips if self._measured else ())
+        drafts.as_calls += [call.opening, Arguments(call.held_arguments.read()), *slips, stats, CallEnd()]
         drafts.count += 1
         drafts.prose_since = 0
 
     def fail_call(self, cause: str) -> None:
         call, text, stats = self._stop_call()
         if call is not None and call.is_committed:
+            self.report_slips(() if call.is_draft else set(call.slips) - self.repair)
             self.report(_with_drafts(self._drafts, stats))
             if not call.is_draft:
                 self.add(MalformedCall(text.read(), cause))
@@ -290,6 +343,11 @@ class Emitter:
 
     def drop_call(self) -> None:
         """Discard what was read since `begin_call`, such as the header of a harmony message."""
+        self._stop_call()
+
+    def rewind_call(self) -> None:
+        """Go back to `begin_call`, for another form to read the text."""
+        self._cursor.rewind(self._cursor.recorded.read())
         self._stop_call()
 
     def finish(self) -> None:
@@ -314,6 +372,7 @@ class Emitter:
             _, text, stats = self._stop_call()
             if call.is_draft and call.opening is not None:
                 self.add(call.opening)
+            self.report_slips(set(call.slips) - self.repair)
             self.report(stats)
             self.add(IncompleteCall(text.read()))
 

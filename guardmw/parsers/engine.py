@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from guardmw.buffer import utf8_size
+from guardmw.parsers.compiled import compile_format
 from guardmw.parsers.cursor import LOOKAHEAD_CHARACTERS, Cursor, Ended, Mismatch, Shortcut
 from guardmw.parsers.emitter import Emitter
 from guardmw.parsers.events import CallStats, MeasuredEvent, Text
-from guardmw.parsers.grammar import ReplyGrammar, compile_format
+from guardmw.parsers.grammar import ReplyGrammar
+from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.parsers.rows import Format
 
 # Long text is read in slices, so short that a lookahead cannot both begin and run out within one.
@@ -43,12 +45,13 @@ class FormatParser:
         starts_in_reasoning: bool = False,
         calls: bool = True,
         measured: bool = False,
+        repair: frozenset[RepairKind] = frozenset(),
     ) -> None:
         if format is None:
             format = _ONLY_REASONING if split_reasoning else _ONLY_PROSE
-        compiled = compile_format(format, calls, split_reasoning, bool(tools))
+        compiled = compile_format(format, calls, split_reasoning, bool(tools), repair)
         self._cursor = cursor = Cursor(compiled.markers)
-        self._emitter = emitter = Emitter(cursor, tools, split_reasoning, measured)
+        self._emitter = emitter = Emitter(cursor, tools, split_reasoning, measured, repair)
         self._reader = ReplyGrammar(format, compiled, cursor, emitter).read(starts_in_reasoning)
         self._shortcut: Shortcut = next(self._reader) or _no_shortcut
         self._unrecorded: list[str] | None = None  # the batch for `cursor.raw`; None outside a call
@@ -84,7 +87,7 @@ class FormatParser:
             shortcut = next(self._reader)
             while cursor.is_at_stop:
                 shortcut = self._reader.throw(Mismatch("the think block closed"))
-            if cursor.lookahead_left == 0:
+            while cursor.lookahead_left == 0:
                 shortcut = self._reader.throw(Mismatch("no name came"))
             cursor.record()
             start = end

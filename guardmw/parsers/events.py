@@ -4,6 +4,8 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from guardmw.parsers.repair.kinds import RepairKind
+
 
 class Text(Struct, frozen=True, gc=False):
     """Prose for the user."""
@@ -65,5 +67,17 @@ class CallStats(Struct, gc=False):
     whitespace: int = 0  # the longest run outside strings and raw values
 
 
-# What a `FormatParser` returns. `CallStats` come only if it was made with `measured=True`.
-MeasuredEvent = ParserEvent | CallStats
+class Slip(Struct, frozen=True, gc=False):
+    """The call that is ending, or has just ended, had a slip. It was mended if this kind of repair is on."""
+
+    kind: RepairKind
+
+
+class TakeBack(Struct, frozen=True, gc=False):
+    """A repair withdraws the end of the arguments so far."""
+
+    size: int  # in UTF-8 bytes
+
+
+# What a `FormatParser` returns. `CallStats` and `Slip` need `measured`, and `TakeBack` needs `repair`.
+MeasuredEvent = ParserEvent | CallStats | Slip | TakeBack

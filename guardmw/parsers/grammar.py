@@ -1,53 +1,18 @@
 """The outer loop that every format shares: prose, think blocks, and sections of calls."""
 
-from functools import cache
 from typing import NoReturn
-from weakref import WeakKeyDictionary
 
 from guardmw.parsers import harmony
-from guardmw.parsers.cursor import Cursor, Ended, Markers, Mismatch, Reading
+from guardmw.parsers.compiled import CompiledFormat
+from guardmw.parsers.cursor import Cursor, Ended, Mismatch, Reading
 from guardmw.parsers.emitter import Emitter
-from guardmw.parsers.overrun import Overrun
+from guardmw.parsers.lookahead import Lookahead
+from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.parsers.rows import ChannelFormat, Form, Format, spellings
 
-
-class CompiledFormat:
-    """The patterns of one format under one set of options. It must not refer to the format, its weak key."""
-
-    def __init__(self, format: Format, calls: bool, split: bool, has_tools: bool) -> None:
-        self.calls = calls
-        self.markers = markers = cache(Markers)
-        self.overrun = cache(Overrun)
-        forms = [form for form in format.forms if calls and (has_tools or not form.needs_declared)]
-        self.forms_by_trigger = _index([(text, form) for form in forms for text in form.triggers])
-        self.unmarked = _index([(text, form) for form in forms if has_tools for text in form.unmarked])
-        self.think_openers = [opener for opener, _ in format.reasoning]
-        self.think_closers = [closer for _, closer in format.reasoning]
-        # A `</think>` with no `<think>` is prose, but an unmarked call may follow it.
-        stray_closers = self.think_closers if self.unmarked else []
-        answer_tags = format.answer_tags if split else ()
-        self.in_answer = markers(*self.forms_by_trigger, *self.think_openers, *stray_closers, *answer_tags)
-        self.in_thinking = markers(*self.forms_by_trigger, *self.think_closers)
-        self.ends_draft = markers(*self.think_closers)
-
-
-def _index(pairs: list[tuple[str, Form]]) -> dict[str, list[Form]]:
-    index: dict[str, list[Form]] = {}
-    for text, form in pairs:
-        index.setdefault(text, []).append(form)
-    return index
-
-
-# An app may make a format for each request, so nothing built from a row's strings may outlive the row.
-_compiled: WeakKeyDictionary[Format, dict[tuple[bool, ...], CompiledFormat]] = WeakKeyDictionary()
-
-
-def compile_format(format: Format, calls: bool, split: bool, has_tools: bool) -> CompiledFormat:
-    options = (calls, split, has_tools)
-    try:
-        return _compiled[format][options]
-    except KeyError:
-        return _compiled.setdefault(format, {}).setdefault(options, CompiledFormat(format, *options))
+# A model that writes more surplus closers than this has run away, which should show.
+_MAX_SURPLUS_CLOSERS = 8
+_CLOSING_TAG = Lookahead(("<", "/", r"[^<>\s]{1,100}+", ">"))
 
 
 class ReplyGrammar:
@@ -95,48 +60,82 @@ class ReplyGrammar:
 
     def _read_unmarked(self) -> Reading[None]:
         """At the start of the answer, read calls that have no opener, such as `[tide_at(days=2)]`."""
-        if self._compiled.unmarked:
-            forms = self._compiled.unmarked.get((yield from self._emitter.read_space()))
-            if forms and not (yield from self._cursor.peek(self._compiled.in_answer)):
-                yield from self._read_calls(forms, "")
+        cursor, compiled = self._cursor, self._compiled
+        if not (compiled.unmarked or compiled.bare):
+            return
+        forms = compiled.unmarked.get((yield from self._emitter.read_space()))
+        if marker := (yield from cursor.peek(compiled.in_answer)):
+            if not (compiled.fenced and marker in compiled.fenced[0].triggers):
+                return
+            forms = compiled.forms_by_trigger.get(marker)
+        if forms:
+            yield from self._read_calls(forms, marker, may_be_unmarked=bool(compiled.bare))
+        elif compiled.bare:
+            yield from self._read_unmarked_answer()
 
-    def _read_calls(self, forms: list[Form], trigger: str) -> Reading[None]:
+    def _read_unmarked_answer(self) -> Reading[None]:
+        """For REPAIR=unmarked. The calls are drafts, which a normal stop right after them makes real."""
+        cursor, emitter, compiled = self._cursor, self._emitter, self._compiled
+        fence = yield from cursor.peek(cursor.markers(*compiled.fenced[0].triggers))
+        emitter.in_unmarked_answer = True
+        try:
+            yield from self._read_section(compiled.fenced if fence else compiled.bare, fence)
+        except Ended:
+            if cursor.unread or (emitter.in_call and cursor.recorded.size):
+                emitter.end_unmarked_answer()
+            raise
+        emitter.end_unmarked_answer()
+
+    def _read_calls(self, forms: list[Form], trigger: str, may_be_unmarked: bool = False) -> Reading[None]:
         """Read the calls that begin at `trigger`. If none does, the text that was read is prose."""
         cursor = self._cursor
         while True:
             if self._emitter.thinking:
                 # Drafts are often unfinished, so `</think>` ends one even in a string: `{"port": "V</think>`.
                 cursor.stop_at(self._compiled.ends_draft, cursor.at + len(trigger))
-            failed = yield from self._read_section(forms, trigger)
+            failed = yield from self._read_section(forms, trigger, may_be_unmarked)
             cursor.clear_stop()
             if failed is None or not (trigger := (yield from self._read_failed_call(failed))):
                 return
-            forms = [failed]
+            forms, may_be_unmarked = [failed], False
 
-    def _read_section(self, forms: list[Form], trigger: str) -> Reading[Form | None]:
-        """Read calls until they end or one fails. If that one was committed, return its form."""
+    def _read_section(
+        self, forms: list[Form], trigger: str, may_be_unmarked: bool = False
+    ) -> Reading[Form | None]:
+        """Read calls until they end or one fails. If that one was committed, return its form.
+
+        With `may_be_unmarked`, text that shows no call of these forms is read again for REPAIR=unmarked.
+        """
         cursor, emitter = self._cursor, self._emitter
         call = emitter.begin_call()
         try:
-            form, in_list = yield from self._choose_form(forms, trigger)
+            form, brackets = yield from self._choose_form(forms, trigger)
             needs_declared = form.needs_declared or not trigger
             is_open = trigger in form.call_openers
             while True:
                 call.needs_declared, call.id_rule = needs_declared, form.ids
+                if form in self._compiled.slips:
+                    call.note_slip(self._compiled.slips[form])
                 if form.call_openers:
                     if not is_open:
                         yield from cursor.take(cursor.markers(*form.call_openers))
                     yield from cursor.skip_space()
                 yield from form.body.read(cursor, call, form.closers)
-                overrun = self._compiled.overrun(form.body.punctuation, in_list, bool(form.sure_closers))
-                yield from overrun.refuse(cursor, form.closers)
+                overrun = self._compiled.overrun(
+                    form.body.punctuation, bool(brackets), bool(form.sure_closers)
+                )
+                yield from overrun.refuse(cursor, call, form.closers)
                 call.end()
-                if not (yield from self._read_gap(form, in_list)):
+                if not (yield from self._read_gap(form, brackets)):
                     return None
-                call, is_open = emitter.begin_call(), False
+                call, is_open, may_be_unmarked = emitter.begin_call(), False, False
         except Mismatch as mismatch:
-            emitter.fail_call(str(mismatch))
-            return form if call.is_committed else None
+            if call.is_committed or not may_be_unmarked:
+                emitter.fail_call(str(mismatch))
+                return form if call.is_committed else None
+        emitter.rewind_call()
+        yield from self._read_unmarked_answer()
+        return None
 
     def _read_failed_call(self, form: Form) -> Reading[str]:
         """Emit the rest of a failed call as prose, since an opener in one of its values is only data.
@@ -163,48 +162,61 @@ class ReplyGrammar:
         yield from emitter.read_space()
         return (yield from cursor.peek(cursor.markers(*form.call_openers)))
 
-    def _choose_form(self, forms: list[Form], trigger: str) -> Reading[tuple[Form, bool]]:
-        """Consume the opener and any `[`. If forms share the opener, the text after it picks one."""
+    def _choose_form(self, forms: list[Form], trigger: str) -> Reading[tuple[Form, str]]:
+        """Consume the opener and any brackets around the calls. Return the form, and the closing brackets.
+
+        If forms share the opener, the text after it picks one.
+        """
         cursor = self._cursor
         cursor.at += len(trigger)
         if trigger in forms[0].call_openers:
-            return forms[0], False
-        in_list = (
-            (yield from cursor.skip_space()) == "["
+            return forms[0], ""
+        first, brackets = (yield from cursor.skip_space()), ""
+        if forms[0].wrapper and (wrapper := (yield from forms[0].wrapper.peek(cursor))):
+            cursor.at, brackets = wrapper.end(), "]}"
+        elif (
+            first == "["
             and any(form.lists for form in forms)
             and not (yield from cursor.peek(self._compiled.in_answer))
-        )
-        if in_list:
-            cursor.at += 1
-            yield from cursor.skip_space()
-        forms = [form for form in forms if (form.lists if in_list else not form.needs_list)]
+        ):
+            cursor.at, brackets = cursor.at + 1, "]"
+        yield from cursor.skip_space()
+        forms = [form for form in forms if (form.lists if brackets else not form.needs_list)]
         by_lead = {
             lead: form for form in forms[::-1] for lead in form.call_openers or form.body.leads or ("",)
         }
         chosen = by_lead.get((yield from cursor.peek(cursor.markers(*by_lead))))
         if chosen is None:
             raise Mismatch("no call follows the opener")
-        return chosen, in_list
+        return chosen, brackets
 
-    def _read_gap(self, form: Form, in_list: bool) -> Reading[bool]:
+    def _read_gap(self, form: Form, brackets: str) -> Reading[bool]:
         """Consume the closers and separator after a call. Return whether the section may have another."""
         cursor, emitter = self._cursor, self._emitter
-        section_ends = spellings(form.closer, self._format.end_of_turn, "]" if in_list else "")
-        separator = "" if not form.lists else "," if in_list else ";"
+        section_ends = spellings(form.closer, self._format.end_of_turn, *brackets)
+        # Where a closer is due, a comma is more likely to begin arguments that go on.
+        separators = "" if not form.lists else "," if brackets else ";" if form.sure_closers else ";,"
         # Each is dropped only once, so that an endless `</tool_call></tool_call>...` shows as prose.
-        allowed = {*spellings(form.call_closer, separator), *section_ends}
+        allowed = {*spellings(form.call_closer), *separators, *section_ends}
         among = cursor.markers(*sorted(allowed), *form.call_openers)
-        section_open = True
+        section_open, surplus = True, 0
         cursor.start_lookahead()
         try:
             while True:
                 yield from cursor.skip_space()
                 marker = yield from cursor.peek(among)
-                if marker not in allowed or (marker == separator and not section_open):
+                is_separator = marker in tuple(separators)
+                if marker in allowed and (section_open or not is_separator):
+                    allowed -= {*separators} if is_separator else {marker}
+                elif surplus < _MAX_SURPLUS_CLOSERS and (
+                    tag := (yield from self._surplus_closer(form, allowed))
+                ):
+                    emitter.report_slips(() if surplus else [RepairKind.SYNTAX])
+                    marker, is_separator, surplus = tag, False, surplus + 1
+                else:
                     return section_open and (form.lists or marker in form.call_openers)
-                allowed.remove(marker)
                 cursor.at += len(marker)
-                if marker != separator:
+                if not is_separator:
                     emitter.framing(cursor.stop_recording().read())
                     cursor.start_lookahead()
                     section_open = section_open and marker not in section_ends
@@ -217,3 +229,14 @@ class ReplyGrammar:
             return False
         finally:
             emitter.gap += cursor.stop_recording().read()
+
+    def _surplus_closer(self, form: Form, allowed: set[str]) -> Reading[str]:
+        """For REPAIR=syntax: one of the form's closers again, or any closing tag while a closer is due."""
+        emitter = self._emitter
+        if RepairKind.SYNTAX not in emitter.repair or emitter.thinking or emitter.in_unmarked_answer:
+            return ""
+        tag = yield from _CLOSING_TAG.peek(self._cursor)
+        is_due = not allowed.isdisjoint(spellings(form.closer))
+        if tag is None or tag[0] in (*self._compiled.think_closers, *self._format.answer_tags):
+            return ""
+        return tag[0] if is_due or tag[0] in form.sure_closers else ""

@@ -3,7 +3,7 @@
 from functools import cache, partial
 from typing import NoReturn
 
-from guardmw.parsers.bodies.json import read_json_arguments
+from guardmw.parsers.bodies.json_values import read_json_arguments
 from guardmw.parsers.cursor import Cursor, Markers, Mismatch, Reading
 from guardmw.parsers.emitter import CallCandidate, Emitter
 from guardmw.parsers.events import Reasoning, Text
@@ -41,7 +41,7 @@ def read_messages(cursor: Cursor, emitter: Emitter, *, calls: bool) -> Reading[N
             channel, recipient = yield from _read_header(cursor, call if calls else None)
             if call.opening is not None:
                 yield from read_json_arguments(cursor, call, _TERMINATORS)
-                yield from _overrun().refuse(cursor, _TERMINATORS)
+                yield from _overrun().refuse(cursor, call, _TERMINATORS)
                 call.end()
                 continue
             emitter.prose_kind = Reasoning if channel == "analysis" else Text
@@ -72,7 +72,9 @@ def _read_header(cursor: Cursor, call: CallCandidate | None) -> Reading[tuple[st
             return channel, recipient
         if part == _RECIPIENT:
             if recipient:
-                raise Mismatch("the header has two recipients")
+                yield from _skip_same_recipient(cursor, call, recipient)
+                previous = part
+                continue
             prefix = yield from cursor.take(cursor.markers(_FUNCTIONS))
             recipient = yield from (call.read_name() if call else cursor.take_run(NAME_RUN))
             if call and (prefix or call.is_declared(recipient)):
@@ -86,3 +88,11 @@ def _read_header(cursor: Cursor, call: CallCandidate | None) -> Reading[tuple[st
                 channel = part
         previous = part
     raise Mismatch(f"expected {_MESSAGE}")
+
+
+def _skip_same_recipient(cursor: Cursor, call: CallCandidate | None, recipient: str) -> Reading[None]:
+    cause = "the header has two recipients"
+    again = yield from cursor.take_run(NAME_RUN)
+    if not (call and call.opening) or again.removeprefix(_FUNCTIONS) != recipient.removeprefix(_FUNCTIONS):
+        raise Mismatch(cause)
+    call.mend(cause)

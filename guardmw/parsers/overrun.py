@@ -5,18 +5,17 @@ Prose may follow a call too, so only a whole key, or a bracket with nothing to c
 """
 
 import re
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from guardmw.parsers.cursor import MAX_NAME_CHARACTERS, Cursor, Ended, Markers, Mismatch, Reading
-from guardmw.parsers.scanner import SPACE_RUN, WHITESPACE
+from guardmw.parsers.emitter import CallCandidate
+from guardmw.parsers.lookahead import SPACE, WORD, Lookahead, Steps, literally
+from guardmw.parsers.scanner import SPACE_RUN, WHITESPACE, run_of
 
-# A pattern in pieces, each a character or a run, so that text which stops between two can match so far.
-Steps: TypeAlias = tuple[str, ...]
-
-# Bounded, because the text stays unread until it is judged.
-_SPACE = r"[ \t\r\n]{0,256}+"
-_WORD = rf"[\w$@.-]{{1,{MAX_NAME_CHARACTERS}}}+"
-_QUOTED_KEYS = [(quote, rf"[^{quote}\n]{{0,{MAX_NAME_CHARACTERS}}}+", quote, _SPACE, ":") for quote in "\"'"]
+_CAUSE = "the arguments go on after their end"
+_END_OF_LIST = Markers("]")
+_SURPLUS_BRACE = run_of(rf"(?:{SPACE}\}}{SPACE})?+")
+_QUOTED_KEYS = [(quote, rf"[^{quote}\n]{{0,{MAX_NAME_CHARACTERS}}}+", quote, SPACE, ":") for quote in "\"'"]
 _VALUE_STARTS = [(r'[-0-9"\[{]',), *map(tuple, ("true", "false", "null"))]
 
 
@@ -37,36 +36,44 @@ class Overrun:
         surplus = (f"[{re.escape(brackets)}]",)
         after_comma: list[Steps] = [surplus, *_QUOTED_KEYS]
         if punctuation.assignment:
-            after_comma.append((_WORD, _SPACE, punctuation.assignment))
+            after_comma.append((WORD, SPACE, punctuation.assignment))
         if punctuation.delimiter:
-            after_comma.append(tuple(map(re.escape, punctuation.delimiter)))
+            after_comma.append(literally(punctuation.delimiter))
         if closer_is_due and not in_list:
             after_comma.append((r"\{",))
-        signs: list[Steps] = [surplus, *((",", _SPACE, *steps) for steps in after_comma)]
+        signs: list[Steps] = [surplus, *((",", SPACE, *steps) for steps in after_comma)]
         # A string that ended too early leaves its real closing quote behind: `{"x": "a"}"}`.
         signs += [('"', *steps) for steps in signs]
-        signs += [(*key, _SPACE, *value) for key in _QUOTED_KEYS for value in _VALUE_STARTS]
-        self._shows = _any_of(signs, "").match
-        self._may_show = _any_of(signs, r"|\Z").match
+        signs += [(*key, SPACE, *value) for key in _QUOTED_KEYS for value in _VALUE_STARTS]
+        self._signs = Lookahead(*signs, after=SPACE)
 
-    def refuse(self, cursor: Cursor, closers: Markers) -> Reading[None]:
-        """Look past the end of a call, without moving, and raise `Mismatch` if its arguments go on."""
+    def refuse(self, cursor: Cursor, call: CallCandidate, closers: Markers) -> Reading[None]:
+        """Look past the end of a call, and raise `Mismatch` if its arguments go on."""
         try:
-            while self._may_show(cursor.text, cursor.at):
-                if self._shows(cursor.text, cursor.at):
-                    # In a user's format, the surplus bracket may be the form's closer.
-                    closer = cursor.marker_at(SPACE_RUN(cursor.text, cursor.at).end(), closers)
-                    if closer:
-                        return
-                    if closer is not None:
-                        raise Mismatch("the arguments go on after their end")
+            if not (yield from self._signs.peek(cursor)):
+                return
+            # In a user's format, the surplus bracket may be the form's closer.
+            while (closer := cursor.marker_at(SPACE_RUN(cursor.text, cursor.at).end(), closers)) is None:
                 yield None
         except Ended:
             rest = cursor.unread.lstrip(WHITESPACE)
             if cursor.cut and rest.startswith(",") and (not self._in_list or '"' in rest):
                 raise
+            return
+        if not closer:
+            yield from self._drop_surplus_brace(cursor, call, closers)
 
-
-def _any_of(signs: list[Steps], otherwise: str) -> re.Pattern[str]:
-    choices = ("".join(f"(?:{step}{otherwise})" for step in steps) for steps in signs)
-    return re.compile(f"{_SPACE}(?:{'|'.join(choices)})")
+    def _drop_surplus_brace(self, cursor: Cursor, call: CallCandidate, closers: Markers) -> Reading[None]:
+        """One brace too many hides nothing if the closer, or a normal stop, comes right after it."""
+        if not _SURPLUS_BRACE(cursor.text, cursor.at)[0]:
+            raise Mismatch(_CAUSE)
+        ends = _END_OF_LIST if self._in_list else closers
+        try:
+            while (end := cursor.marker_at(_SURPLUS_BRACE(cursor.text, cursor.at).end(), ends)) is None:
+                yield None
+        except Ended:
+            end = "" if cursor.cut or cursor.unread.strip() != "}" else "stop"
+        if not end:
+            raise Mismatch(_CAUSE)
+        call.mend(_CAUSE)
+        cursor.at = cursor.text.index("}", cursor.at) + 1

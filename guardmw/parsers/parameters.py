@@ -5,10 +5,14 @@ the work for one reply is bounded. What lies beyond the bound has no known type.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections import ChainMap
+from collections.abc import Collection, Iterator
+from functools import cached_property
 from itertools import chain, islice
 from typing import Any, NamedTuple
 from urllib.parse import unquote
+
+from guardmw.parsers.repair.names import DeclaredNames
 
 # A few tens of milliseconds at worst. A real parameter takes under ten steps, once.
 _STEPS_PER_REPLY = 20_000
@@ -17,10 +21,12 @@ _MAX_REFERENCE_CHARACTERS = 512
 # Schemas that may hold a tool's properties, through references and combinations.
 _MAX_PARTS = 32
 _ENUM_VALUES_PER_STEP = 8
+_KEYS_PER_STEP = 2
 # Only `enum` strings that look like another type, such as "1" or "true", are kept. Real schemas list few.
 _MAX_LISTED_STRINGS = 64
 _LOOKS_TYPED = re.compile(r"\s*+(?:[-+.0-9\[{]|(?i:true|false|null|none))")
 
+_ABOUT_CONTENTS = frozenset({"properties", "additionalProperties", "items", "prefixItems", "$ref"})
 _KINDS = {
     "null": ("null", "none"),
     "boolean": ("boolean", "bool"),
@@ -48,6 +54,8 @@ class Types(NamedTuple):
     kinds: frozenset[str]
     # Strings that the schema lists, and that stay strings even if they look like another permitted type.
     strings: frozenset[str] = frozenset()
+    # Whether a branch of the schema names no type, so that other types may be valid too.
+    is_partial: bool = False
 
 
 STRING = Types(frozenset({"string"}))
@@ -62,7 +70,8 @@ def _either(branches: list[Types | None]) -> Types | None:
     if not any(branches):
         return None
     known = [branch or STRING for branch in branches]
-    return Types(frozenset().union(*(types.kinds for types in known)), _strings_in(known))
+    is_partial = any(branch is None or branch.is_partial for branch in branches)
+    return Types(frozenset().union(*(types.kinds for types in known)), _strings_in(known), is_partial)
 
 
 def _strings_in(known: list[Types]) -> frozenset[str]:
@@ -75,10 +84,11 @@ def _all(constraints: list[Types | None]) -> Types | None:
         return known[0] if known else None
     kinds = frozenset.intersection(*(t.kinds for t in known))
     # Nothing can satisfy a contradiction, so take it for the list of choices that was probably meant.
-    return Types(kinds, _strings_in(known)) if kinds else _either([*known])
+    is_partial = any(types.is_partial for types in known)
+    return Types(kinds, _strings_in(known), is_partial) if kinds else _either([*known])
 
 
-class _Budget:
+class Budget:
     """The steps of schema work that one reply has left."""
 
     steps = _STEPS_PER_REPLY
@@ -94,13 +104,16 @@ class _Budget:
 
 
 class Parameters:
-    """The parameters of one tool."""
+    """The parameters of one tool, or what the schema says of a value inside them."""
 
-    def __init__(self, root: Any, budget: _Budget) -> None:
+    def __init__(self, root: Any, budget: Budget | None = None, schemas: list[Any] | None = None) -> None:
         self._root = root
-        self._budget = budget
+        self._budget = budget or Budget()
+        self._schemas = [root] if schemas is None else schemas
         self._known: dict[int, Types | None] = {}
-        self._parts = list(self._parts_of(root, set()))
+        self._inner: dict[str | int | None, Parameters | None] = {}  # by key or place; None for the others
+        seen: set[int] = set()
+        self._parts = [part for schema in self._schemas for part in self._parts_of(schema, seen)]
 
     def declares(self, key: str) -> bool:
         return bool(self._schemas_of(key))
@@ -114,6 +127,77 @@ class Parameters:
         schemas = self._schemas_of(key) or [part.get("additionalProperties") for part in self._parts]
         found: list[Types | None] = [types for schema in schemas if (types := self._types(schema, 0))]
         return found[0] if len(found) == 1 else _either(found)
+
+    @cached_property
+    def own_types(self) -> Types | None:
+        return _either([self._types(schema, 0) for schema in self._schemas])
+
+    @cached_property
+    def keys(self) -> Collection[str]:
+        tables = [table for part in self._parts if isinstance(table := part.get("properties"), dict)]
+        return tables[0] if len(tables) == 1 else ChainMap(*tables)
+
+    @cached_property
+    def misspellings(self) -> DeclaredNames:
+        return DeclaredNames(self.keys if self._budget.spend(len(self.keys) // _KEYS_PER_STEP) else ())
+
+    @cached_property
+    def invites_other_keys(self) -> bool:
+        return self._may_hold_anything or any(
+            part.get("additionalProperties", False) is not False or "patternProperties" in part
+            for part in self._parts
+        )
+
+    @cached_property
+    def _may_hold_anything(self) -> bool:
+        """Whether one of the alternatives is any object or any array."""
+        branches = (
+            branch
+            for key in ("anyOf", "oneOf")
+            for branches in self._values_of(key)
+            for branch in self._budget.items(branches)
+        )
+        return any(
+            isinstance(branch, dict)
+            and branch.get("type") in ("object", "array")
+            and _ABOUT_CONTENTS.isdisjoint(branch)
+            for branch in branches
+        )
+
+    def member(self, key: str) -> "Parameters | None":
+        """None if the schema does not say."""
+        if key in self._inner:
+            return self._inner[key]
+        if key in self.keys:
+            return self._remember(key, self._schemas_of(key))
+        if None in self._inner:
+            return self._inner[None]
+        has_patterns = any("patternProperties" in part for part in self._parts)
+        return self._remember(None, [] if has_patterns else self._values_of("additionalProperties"))
+
+    def item(self, place: int) -> "Parameters | None":
+        place = min(place, len(self._first_items))
+        if place in self._inner:
+            return self._inner[place]
+        return self._remember(place, self._first_items[place : place + 1] or self._values_of("items"))
+
+    @cached_property
+    def _first_items(self) -> list[Any]:
+        """The schemas of a tuple's items. Where tuples are alternatives, nothing is said of any."""
+        tuples = [
+            items for key in ("prefixItems", "items") for items in self._values_of(key) if type(items) is list
+        ]
+        if len(tuples) == 1 and sum("items" in part or "prefixItems" in part for part in self._parts) == 1:
+            return self._budget.items(tuples[0]) or [True] * len(tuples[0])
+        return [True] * max(map(len, tuples), default=0)
+
+    def _values_of(self, keyword: str) -> list[Any]:
+        return [part[keyword] for part in self._parts if part.get(keyword, False) is not False]
+
+    def _remember(self, step: str | int | None, schemas: list[Any]) -> "Parameters | None":
+        is_known = schemas and not self._may_hold_anything and self._budget.spend()
+        self._inner[step] = Parameters(self._root, self._budget, schemas) if is_known else None
+        return self._inner[step]
 
     def _schemas_of(self, key: str) -> list[Any]:
         tables = (part.get("properties") for part in self._parts)
@@ -175,7 +259,7 @@ class Parameters:
             }
         )
         if types and schema.get("nullable") is True:
-            return Types(types.kinds | {"null"}, types.strings)
+            return types._replace(kinds=types.kinds | {"null"})
         return types
 
     def _named(self, names: Any) -> Types | None:
@@ -189,21 +273,3 @@ class Parameters:
         kinds = {_KIND_BY_CLASS[type(value)] for value in values if type(value) in _KIND_BY_CLASS}
         strings = (value for value in values if isinstance(value, str) and _LOOKS_TYPED.match(value, 0, 16))
         return _types_of(kinds, frozenset(islice(strings, _MAX_LISTED_STRINGS)))
-
-
-class ParameterIndex:
-    """The parameters of each declared tool. A schema is read only once a call needs it."""
-
-    __slots__ = ("_budget", "_by_name", "_tools")
-
-    def __init__(self, tools: Mapping[str, Any]) -> None:
-        self._tools = tools
-        self._budget = _Budget()
-        self._by_name: dict[str, Parameters] = {}
-
-    def of(self, name: str) -> Parameters:
-        if name not in self._tools:
-            return Parameters(None, self._budget)
-        if name not in self._by_name:
-            self._by_name[name] = Parameters(self._tools[name], self._budget)
-        return self._by_name[name]

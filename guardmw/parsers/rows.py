@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from guardmw.parsers.cursor import Cursor, Markers, Reading
 from guardmw.parsers.emitter import CallCandidate
+from guardmw.parsers.lookahead import SPACE, Lookahead, literally
 from guardmw.parsers.names import IdRule
 from guardmw.parsers.overrun import Punctuation
 
@@ -68,12 +69,18 @@ class Form:
     # Characters that, first in a reply, may begin a call to a declared tool without any opener.
     unmarked: str = ""
     ids: IdRule = None
+    # The list of calls may be the only member of an object, under this key.
+    list_key: str = ""
 
     def __post_init__(self) -> None:
         if not isinstance(self.body, CallSyntax):
             raise ValueError("body must be a JsonEnvelope, NameThenJson, TaggedValues or LiteralCall")
         check_markers(
-            opener=self.opener, closer=self.closer, call_opener=self.call_opener, call_closer=self.call_closer
+            opener=self.opener,
+            closer=self.closer,
+            call_opener=self.call_opener,
+            call_closer=self.call_closer,
+            list_key=self.list_key,
         )
         if not (self.triggers or self.unmarked):
             raise ValueError("a form needs an opener, a call_opener or unmarked")
@@ -100,6 +107,12 @@ class Form:
         """The closers that end a failed call. A code fence, which values often hold, is a last resort."""
         closers = spellings(self.call_closer, self.closer)
         return tuple(closer for closer in closers if closer.strip("`")) or closers
+
+    @cached_property
+    def wrapper(self) -> Lookahead | None:
+        """What comes before the list of calls if that is in an object."""
+        key = literally(f'"{self.list_key}"')
+        return Lookahead((r"\{", SPACE, *key, SPACE, ":", SPACE, r"\[")) if self.list_key else None
 
     @property
     def lists(self) -> bool:

@@ -26,8 +26,8 @@ NUMBER = r"-?+(?:0|[1-9][0-9]*+)(?>\.[0-9]++|)(?>[eE][+-]?+[0-9]++|)"
 _PLAIN = r'[^"\\\x00-\x1f]*+'
 _STRING_BODY = rf'{_PLAIN}(?>(?:\\(?:["\\/bfnrt]|u[0-9a-fA-F]{{4}}){_PLAIN}){{0,256}})'
 _STRING_RUN = run_of(_STRING_BODY)
-_CONTROL_ESCAPES = {chr(code): f"\\u{code:04x}" for code in range(32)}
-_CONTROL_ESCAPES |= {"\n": "\\n", "\r": "\\r", "\t": "\\t"}
+CONTROL_ESCAPES = {code: f"\\u{code:04x}" for code in range(32)}
+CONTROL_ESCAPES |= str.maketrans({"\n": "\\n", "\r": "\\r", "\t": "\\t"})
 
 
 def _flat_container(space: str) -> re.Pattern[str]:
@@ -59,6 +59,9 @@ def _allow(state: int, *moves: tuple[str, int]) -> int:
     for characters, target in moves:
         _MOVES[state].update(dict.fromkeys(characters, target))
     return state
+
+
+_STRING_STATES = 6  # the body, four digits and the escape
 
 
 def _string(then: int) -> int:
@@ -195,6 +198,24 @@ class ValueScanner:
             return "the brackets do not match"
         return f"expected {_EXPECTED[self._state]}"
 
+    @property
+    def closers(self) -> str:
+        """Of the open objects and arrays, outermost first."""
+        return self._closers.decode()
+
+    @property
+    def is_within_string(self) -> bool:
+        """Unlike `in_string`, this holds in a key and in an escape too."""
+        return any(0 <= self._state - string < _STRING_STATES for string in (_STRING, _KEY_STRING))
+
+    def stopped_at_slip(self, character: str) -> bool:
+        """Whether the character that stopped the scan looks like one that REPAIR=syntax reads."""
+        if self._state in (_KEY, _FIRST_KEY):
+            return character.isalpha() or character in "'{}_\\"
+        if self._state in (_VALUE, _FIRST_ITEM):
+            return character in "'(]TFN\\"
+        return self.is_within_string or character == "\\"
+
     def mend(self, text: str, start: int, stop: int) -> tuple[str, int]:
         """Go on from a `scan` of `text[start:stop]`, escaping raw control characters in strings.
 
@@ -203,7 +224,7 @@ class ValueScanner:
         pieces = [text[start:stop]]
         while stop < len(text) and self._state in (_STRING, _KEY_STRING):
             start = stop + 1
-            pieces.append(_CONTROL_ESCAPES[text[stop]])
+            pieces.append(CONTROL_ESCAPES[ord(text[stop])])
             stop = self.scan(text, start)
             pieces.append(text[start:stop])
         return "".join(pieces), stop

@@ -137,6 +137,8 @@ def _dsml(token: str, *sections: str) -> Form:
 
 
 _GLM = Form(_glm_values(), "<tool_call>", "</tool_call>")
+# The three bodies that go in `<tool_call>`. A model that knows one of them slips into the others.
+TOOL_CALL_FORMS = (_HERMES, _QWEN, _GLM)
 _IQUEST = Form(_glm_values(), "<iquest_tool_call>", "</iquest_tool_call>")
 _DSML = _dsml("｜DSML｜", "function_calls", "tool_calls", "toolcalls", "tool")
 _SPACED_DSML = _dsml("｜DSML｜ ", "calls")
@@ -198,8 +200,8 @@ FORMATS = (
     Format("jamba", _JAMBA),
     Format(
         "xlam",
-        Form(_JSON, "[TOOL_CALLS]", needs_list=True, unmarked="["),
-        Form(_JSON, ("```json", "```"), "```", needs_list=True, needs_declared=True),
+        Form(_JSON, "[TOOL_CALLS]", needs_list=True, unmarked="[{", list_key="tool_calls"),
+        Form(_JSON, ("```json", "```"), "```", needs_list=True, needs_declared=True, list_key="tool_calls"),
         _HERMES,
     ),
     Format("longcat", _LONGCAT),

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Mapping
+from copy import copy
 from dataclasses import dataclass, field, fields
 from fnmatch import fnmatchcase
 from importlib import import_module
@@ -241,6 +242,13 @@ def tokenizer_for(settings: Settings) -> Tokenizer | None:
         return load_tokenizer(settings.tokenizer) if settings.tokenizer else None
     except ValueError as error:
         raise SettingsError(f"{variable('tokenizer')}: {error}") from error
+
+
+def with_hook(settings: Settings, on_call: Callable[..., Any] | None) -> Settings:
+    """As `dataclasses.replace`, without reading every other value again."""
+    changed = copy(settings)
+    object.__setattr__(changed, "on_call", on_call)
+    return changed
 
 
 def or_infinity(limit: float | None) -> float:

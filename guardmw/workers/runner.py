@@ -1,6 +1,7 @@
 """Does a reply's jobs in threads and processes."""
 
 import pickle
+from collections.abc import Callable
 from functools import partial
 from threading import Lock
 from time import thread_time
@@ -8,11 +9,13 @@ from typing import Any
 
 import anyio
 
-from guardmw.core.jobs import ContinueJob, ParseJob, SchemaJob
+from guardmw.core.jobs import ContinueJob, HookJob, ParseJob, SchemaJob
 from guardmw.core.steps import Job
+from guardmw.hook import ToolCall
 from guardmw.metrics import Metrics
 from guardmw.settings import Settings, or_infinity
 from guardmw.violations import Reason, Violation
+from guardmw.workers.callbacks import run_hook
 from guardmw.workers.processes import Child, ChildDied, Pool
 from guardmw.workers.schemas import check_arguments
 from guardmw.workers.threads import Threads, Work
@@ -34,9 +37,8 @@ class Workers:
 def _hop(job: ContinueJob, turn: Lock) -> None:
     if turn.acquire(blocking=False):
         try:
-            began = (
-                thread_time()
-            )  # CPU time, so that other threads' turns at the GIL do not cut the hop short
+            # CPU time, so that other threads' turns at the GIL do not cut the hop short.
+            began = thread_time()
             while job.step() and thread_time() - began < _HOP_SECONDS:
                 pass
         finally:
@@ -46,7 +48,10 @@ def _hop(job: ContinueJob, turn: Lock) -> None:
 class JobRunner:
     """Does one reply's jobs. Under OFFLOAD=process it has a child to itself, which it may kill."""
 
-    def __init__(self, workers: Workers, settings: Settings) -> None:
+    def __init__(
+        self, workers: Workers, settings: Settings, make_call: Callable[..., ToolCall] = ToolCall
+    ) -> None:
+        self._make_call = make_call
         self._threads = workers.threads
         self._pool = workers.parser_pool
         self._settings = settings
@@ -62,6 +67,8 @@ class JobRunner:
             elif isinstance(job, SchemaJob):
                 check = partial(check_arguments, job.schema, job.arguments, job.timeout)
                 job.fault = await self._threads.run(Work.SCHEMA, check, abandon_on_cancel=True)
+            elif isinstance(job, HookJob):
+                await run_hook(job, self._settings, self._threads, self._make_call)
             elif isinstance(job, ParseJob) and self._settings.offload == "process":
                 job.events, job.seconds = await self._parse_in_child(job, timeout)
             elif isinstance(job, ParseJob):

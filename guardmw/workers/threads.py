@@ -31,6 +31,7 @@ class Work(Enum):
     CUSTOM_PARSER = auto()
     PROCESS = auto()
     CALLBACK = auto()
+    HOOK = auto()
 
 
 # These hold the GIL, so more threads would finish no sooner and only keep the loop waiting longer.

@@ -11,6 +11,7 @@ from guardmw.dialects.chat.reader import ChatStreamReader
 from guardmw.dialects.chat.writer import ChatStreamWriter
 from guardmw.testing import Call, OutOfTokens, ScriptedModel
 from tests.harness import Exchange, chat_request, guard, hermes
+from tests.recovering import ask, attempts
 
 CUT = ScriptedModel(hermes("rm", {"path": "/secret/cache", "dry_run": True})[:-38], OutOfTokens())
 
@@ -113,3 +114,20 @@ def test_metrics():
     assert [new - old for old, new in zip(before, read(), strict=True)] == [2, 1, 8, 2, 0, 0, 0]
     page = anyio.run(Exchange(method="GET").run, metrics_app()).body
     assert b"guardmw_trips_total" in page and b"chosen" not in page
+
+
+def test_recovery_is_counted():
+    def read():
+        return [
+            REGISTRY.get_sample_value(f"guardmw_{name}_total", {"dialect": "chat", **labels}) or 0
+            for name, labels in [
+                ("malformed_calls", {}),
+                ("retries", {"reason": "malformed_call"}),
+                ("repairs", {"kind": "syntax"}),
+            ]
+        ]
+
+    before = read()
+    model = attempts(['<tool_call>{"name": "ls", "arguments": /'], ["<tool_call>{'name': 'ls'}"])
+    assert ask("chat", model, repair="on", retries=1, metrics=True).calls == [("ls", {})]
+    assert [new - old for old, new in zip(before, read(), strict=True)] == [1, 1, 1]

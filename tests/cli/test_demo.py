@@ -23,11 +23,13 @@ def test_the_demo_shows_each_scene_both_ways():
     result = run("-W", "error", "-m", "guardmw.cli", "demo", COLUMNS="110", PYTHONIOENCODING="utf-8")
     assert (result.returncode, result.stderr) == (0, "")
     rows = [[line.split("│") for line in row.splitlines() if "│" in line] for row in result.stdout.split("├")]
-    header, healthy, oversized, stall, backtracking = (
+    header, healthy, sloppy, broken, oversized, stall, backtracking = (
         [" ".join(line[column].strip() for line in row) for column in (2, 3)] for row in rows
     )
     assert header == ["Without guardmw", "With guardmw"]
-    for cell in healthy:
+    assert all("characters of text" in cells[0] for cells in (sloppy, broken))
+    assert "asked again" in broken[1]
+    for cell in [*healthy, sloppy[1], broken[1]]:
         assert re.search(r'get_weather {"city": ?"Paris"}', cell)
         assert "trip" not in cell
     assert "KiB got through" in oversized[0]

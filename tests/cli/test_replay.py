@@ -529,3 +529,13 @@ def test_memory_does_not_follow_the_size_of_the_file(command, dialect):
 
     peak(2)  # pays for first imports
     assert peak(140) + 2**20 > peak(420)
+
+
+def test_repairs_are_shown(command):
+    Path("reply.txt").write_text("<tool_call>{'name': 'write', 'arguments': {'n': '2'}}</tool_call>")
+    Path("reply.json").write_text(json.dumps(TOOLS))
+    _, table, _ = command("reply.txt", "--request", "reply.json", repair="on")
+    assert "2 repairs" in table and "Repaired call" in table
+    [result] = json.loads(command("reply.txt", "--request", "reply.json", "--json", repair="on")[1])
+    assert calls(result) == [("write", {"n": 2})]
+    assert result["repairs"] == [{"tool": "write", "kind": "syntax"}, {"tool": "write", "kind": "types"}]

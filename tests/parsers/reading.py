@@ -14,6 +14,8 @@ from guardmw.parsers.events import (
     IncompleteCall,
     MalformedCall,
     Reasoning,
+    Slip,
+    TakeBack,
     Text,
 )
 from guardmw.parsers.registry import find_format
@@ -53,7 +55,7 @@ class Result:
     def unmeasured(self):
         result = Result()
         for event in self.events:
-            if not isinstance(event, CallStats):
+            if not isinstance(event, CallStats | Slip):
                 result.add(event)
         return result.events
 
@@ -81,13 +83,17 @@ class Result:
             elif isinstance(event, Arguments):
                 assert name is not None
                 arguments += event.json_fragment
+            elif isinstance(event, TakeBack):
+                arguments = arguments.encode(errors="surrogatepass")[: -event.size].decode(
+                    errors="surrogatepass"
+                )
             elif isinstance(event, CallEnd):
                 assert name is not None
                 calls.append((name, arguments))
                 name = None
             elif isinstance(event, MalformedCall | IncompleteCall):
                 name = None
-            elif not isinstance(event, CallStats):
+            elif not isinstance(event, CallStats | Slip):
                 assert name is None
         assert name is None
         return calls

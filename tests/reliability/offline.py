@@ -8,7 +8,8 @@ from guardmw.core.budget import Account, MemoryBudget
 from guardmw.core.deadlines import Times
 from guardmw.core.http import End, Head
 from guardmw.core.jobs import ContinueJob
-from guardmw.core.reply import AppExit, Reply
+from guardmw.core.opening import AppExit
+from guardmw.core.reply import Reply
 from guardmw.dialects import DIALECTS
 from guardmw.dialects.body import RequestBody
 from guardmw.violations import Violation

@@ -1,4 +1,4 @@
-"""The demo's four scenes, and the table that compares their outcomes."""
+"""The demo's scenes, and the table that compares their outcomes."""
 
 import asyncio
 import logging
@@ -28,12 +28,33 @@ class Scene:
     title: str
     description: str
     script: list[Step]
-    limits: dict[str, Any] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)
     patience: float = 30.0
+    second_script: list[Step] | None = None  # for when the model is asked again
+
+    def model(self) -> ScriptedModel:
+        def choose(request: object) -> list[Step]:
+            return self.second_script if model.replies and self.second_script else self.script
+
+        model = ScriptedModel(choose, token_size=TOKEN_SIZE)
+        return model
 
 
 def scenes() -> Iterator[Scene]:
     yield Scene("Healthy call", "The model asks for the weather.", ['[get_weather(city="Paris")]'])
+    yield Scene(
+        "Sloppy call",
+        "It forgets the brackets around its call. REPAIR is on.",
+        ['get_weather(city="Paris")'],
+        {"repair": "on"},
+    )
+    yield Scene(
+        "Broken call",
+        "It leaves out the argument's name. RETRIES is 1.",
+        ['[get_weather("Paris")]'],
+        {"retries": 1},
+        second_script=['[get_weather(city="Paris")]'],
+    )
     numbers = " ".join(map(str, range(45_000)))
     yield Scene(
         "Oversized call",
@@ -54,14 +75,14 @@ def scenes() -> Iterator[Scene]:
 
 
 def without_guard(scene: Scene) -> Text:
-    model = ScriptedModel(*scene.script, token_size=TOKEN_SIZE)
+    model = scene.model()
     return describe(asyncio.run(attempt(NaiveServer(model), scene.patience)), model, [])
 
 
 def with_guard(scene: Scene) -> Text:
-    model = ScriptedModel(*scene.script, token_size=TOKEN_SIZE)
+    model = scene.model()
     trips: list[Trip] = []
-    app = GuardMiddleware(model, format="pythonic", on_trip=trips.append, **scene.limits)
+    app = GuardMiddleware(model, format="pythonic", on_trip=trips.append, **scene.settings)
     return describe(asyncio.run(attempt(app, scene.patience)), model, trips)
 
 
@@ -80,6 +101,8 @@ def describe(outcome: Outcome, model: ScriptedModel, trips: list[Trip]) -> Text:
         lines.append(Text(f"{len(outcome.text):,} characters of text"))
     else:
         lines.append(Text(f'no call, ends as "{outcome.ending}"'))
+    if len(model.replies) > 1:
+        lines.append(Text("the model was asked again", "bold green"))
     lines += [Text(f"trip: {trip.reason}", "bold green") for trip in trips]
     if outcome.frozen > NOTICEABLE_FREEZE:
         lines.append(Text(f"all streams froze {duration(outcome.frozen)}", "red"))

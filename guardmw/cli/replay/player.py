@@ -8,16 +8,17 @@ from anyio.lowlevel import checkpoint
 
 from guardmw.cli.replay.recording import FileKind, Recording
 from guardmw.cli.replay.request import SavedRequest
-from guardmw.cli.replay.result import LIMITS, Malformed, Nearness, Result, Tripped
+from guardmw.cli.replay.result import LIMITS, Malformed, Nearness, Repair, Result, Tripped
 from guardmw.cli.replay.saved import Text, Unreadable
-from guardmw.core.actions import Action, SentCall
+from guardmw.core.actions import Action, RepairedCall, SentCall
 from guardmw.core.admission import Admission
 from guardmw.core.budget import Account, MemoryBudget
 from guardmw.core.deadlines import Times
 from guardmw.core.http import EVENT_STREAM, Head
 from guardmw.core.limits import Peaks
 from guardmw.core.monitor import SLICE
-from guardmw.core.reply import DONE, FAILED, AppExit, Reply
+from guardmw.core.opening import AppExit
+from guardmw.core.reply import DONE, FAILED, Reply
 from guardmw.core.steps import Job
 from guardmw.dialects import DIALECTS
 from guardmw.dialects.base import Dialect
@@ -25,7 +26,7 @@ from guardmw.dialects.framing import encode_event
 from guardmw.dialects.jsonio import dumps
 from guardmw.events import AppError, Finish
 from guardmw.request import Request
-from guardmw.settings import Settings, only_watches, parser_for
+from guardmw.settings import Settings, only_watches, parser_for, with_hook
 from guardmw.settings.spelling import spell_parser
 from guardmw.violations import LogNote, Reason, Violation
 from guardmw.workers.runner import JobRunner, Workers
@@ -73,7 +74,7 @@ class Player:
         self._reply = Reply(
             DIALECTS["chat"] if recording.kind is FileKind.RAW else dialect,
             request,
-            settings,
+            with_hook(settings, None),
             # `_check_held` looks after every piece instead.
             account=Account(MemoryBudget(None, _ignore), _ignore),
             times=Times(0),
@@ -147,6 +148,8 @@ class Player:
         if isinstance(action, SentCall):
             result.calls.append(action)
             self._largest_call = max(self._largest_call, action.size)
+        elif isinstance(action, RepairedCall):
+            result.repairs.append(Repair(action.tool, action.kind.value))
         elif isinstance(action, Violation):
             event = self._pieces_fed or None if self._recording.kind is FileKind.STREAM else None
             result.trips.append(Tripped.of(action, event))
@@ -194,6 +197,10 @@ class Player:
             yield "ENABLED is false, so a server would not guard this. It is replayed as if it were true."
         if only_watches(settings):
             yield "SHADOW is all, so the client gets the reply unchanged."
+        if settings.on_call:
+            yield "ON_CALL is not run, since a hook may have effects of its own."
+        if settings.retries and (self._result.status or self._result.malformed):
+            yield "A server might ask the model again here, under RETRIES. A file has only one attempt."
         if self._recording.dialect.has_calls:
             yield from self._notes_on_parsing(self._request)
         if reply.unknown_events:

@@ -46,7 +46,7 @@ class Tripped:
     @classmethod
     def of(cls, cause: Violation, event: int | None) -> Self:
         figures = cause.reason, cause.enforced, cause.limit, cause.seen, cause.tool
-        detail = cause.detail or cause.error_message
+        detail = cause.detail_with_hint or cause.error_message
         return cls(*figures, detail, cause.withheld, cause.arguments, event, cause.traceback)
 
 
@@ -57,6 +57,14 @@ class Malformed:
     tool: str | None
     size: int | None
     detail: str
+
+
+@dataclass
+class Repair:
+    """One kind of repair, made to one call."""
+
+    tool: str
+    kind: str
 
 
 @dataclass
@@ -105,6 +113,7 @@ class Result:
     calls: CallLog = field(default_factory=CallLog)
     trips: list[Tripped] = field(default_factory=list)
     malformed: list[Malformed] = field(default_factory=list)
+    repairs: list[Repair] = field(default_factory=list)
     limits: dict[Reason, Nearness] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 

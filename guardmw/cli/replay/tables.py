@@ -1,5 +1,6 @@
 """Results for people. Whatever came from a file goes through `plain`, and is never read as markup."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
@@ -55,6 +56,8 @@ def sections(result: Result, ascii_only: bool) -> Iterator[RenderableType]:
         yield plain(f"{counted(len(result.tools), 'tool')} in {result.request}", "dim", most=1024)
     if result.calls:
         yield calls(result)
+    if result.repairs:
+        yield repairs(result)
     if result.trips:
         yield trips(result)
     if result.malformed:
@@ -67,6 +70,8 @@ def sections(result: Result, ascii_only: bool) -> Iterator[RenderableType]:
 
 def verdict(result: Result) -> Text:
     facts = [counted(len(result.calls), "call"), counted(len(result.trips), "trip")]
+    if result.repairs:
+        facts.append(counted(len(result.repairs), "repair"))
     if result.malformed:
         facts.append(counted(len(result.malformed), "malformed call"))
     ending = f"; the client gets {_ENDINGS[result.ending]}" if result.ending else ""
@@ -91,6 +96,14 @@ def calls(result: Result) -> Table:
         made.add_row(name, plain(call.arguments))
     if len(result.calls) > _MAX_CALLS:
         made.add_row("", Text(f"and {len(result.calls) - _MAX_CALLS:,} more; --json has all", "dim"))
+    return made
+
+
+def repairs(result: Result) -> Table:
+    made = table("Repaired call", "Kind", "Times", numbers=("Times",))
+    counts = Counter((repair.tool, repair.kind) for repair in result.repairs)
+    for (tool, kind), count in islice(counts.items(), _MAX_CALLS):
+        made.add_row(plain(tool, "cyan", 64), kind, f"{count:,}")
     return made
 
 

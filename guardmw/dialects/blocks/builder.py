@@ -53,6 +53,10 @@ class Builder(ABC):
         """The client has calls, and the app is ending the stream without a stop reason."""
 
     @abstractmethod
+    def start_over(self, usage: JSON) -> None:
+        """As `Writer.start_over`."""
+
+    @abstractmethod
     def write_keep_alive(self) -> None: ...
 
     @abstractmethod

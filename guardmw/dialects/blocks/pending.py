@@ -66,6 +66,12 @@ class PendingParts:
         """Stop waiting for the guard."""
         self._forward_first(len(self.waiting))
 
+    def start_over(self) -> None:
+        """The parts of another attempt follow."""
+        self.start_rewriting()
+        self.flush()
+        self._latest_text, self._deltas_dropped = None, False
+
     def start_rewriting(self) -> None:
         """From here on the client's blocks may differ from the app's."""
         self._builder.rewriting = True

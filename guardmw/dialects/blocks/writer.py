@@ -47,6 +47,11 @@ class BlockStreamWriter(Writer):
         self._pending.flush()
         return self._pending.take_bytes()
 
+    def start_over(self, usage: JSON) -> bytes:
+        self._pending.start_over()
+        self._builder.start_over(usage)
+        return self._pending.take_bytes()
+
     def keep_alive(self) -> bytes:
         if self._builder.ended:
             return b""

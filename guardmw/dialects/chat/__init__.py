@@ -1,15 +1,30 @@
 """OpenAI Chat Completions."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
+from guardmw.dialects import history
 from guardmw.dialects.base import Dialect, Reader, Writer, bypass_by_tool_choice
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.chat.reader import ChatDocumentReader, ChatStreamReader
 from guardmw.dialects.chat.writer import ChatDocumentWriter, ChatStreamWriter
 from guardmw.dialects.choices import read_options
-from guardmw.dialects.tools import ToolReader, read_allowed_tools
+from guardmw.dialects.history import Entry, PastCall, PastResult, Turn, speaker_of
+from guardmw.dialects.jsonio import JSON, as_arguments, as_object, as_objects, as_text
+from guardmw.dialects.tools import ToolReader, read_allowed_tools, requires_call
 from guardmw.request import Request
+
+
+def _read_message(message: JSON) -> Iterator[Entry]:
+    if message.get("role") in ("tool", "function"):
+        yield PastResult(as_text(message.get("tool_call_id")), message.get("content"))
+        return
+    yield speaker_of(message)
+    for entry in [*as_objects(message.get("tool_calls")), {"function": message.get("function_call")}]:
+        if call := as_object(entry.get("function") or entry.get("custom")):
+            arguments = as_arguments(call.get("arguments", call.get("input")))
+            yield PastCall(as_text(entry.get("id")), as_text(call.get("name")), arguments)
 
 
 class Chat(Dialect):
@@ -35,13 +50,16 @@ class Chat(Dialect):
         tools = ToolReader(request, max_tools)
         tools.read_list(body, "tools")
         if tools.found_named:
-            request.expects_calls = body.option("tool_choice") != "none"
+            choice = body.option("tool_choice")
             request.allowed_tools = read_allowed_tools(body)
             request.parallel_calls = body.option("parallel_tool_calls") is not False
         else:
             tools.read_list(body, "functions")
             request.legacy_functions = tools.found_named
-            request.expects_calls = tools.found_named and body.option("function_call") != "none"
+            choice = body.option("function_call")
+        request.expects_calls = tools.found_named and choice != "none"
+        request.requires_call = tools.found_named and requires_call(choice)
+        request.may_be_retried = request.choices == 1
         return request
 
     def reader(self, request: Request, streamed: bool) -> Reader:
@@ -49,6 +67,12 @@ class Chat(Dialect):
 
     def writer(self, request: Request, streamed: bool, parsed: bool) -> Writer:
         return ChatStreamWriter(request) if streamed else ChatDocumentWriter()
+
+    def last_turns(self, body: RequestBody) -> Iterator[Turn]:
+        return history.last_turns(body, "messages", _read_message)
+
+    def with_note(self, body: RequestBody, note: str) -> bytes:
+        return history.with_note(body, "messages", note)
 
     def bypass_vllm_parser(self, body: RequestBody) -> dict[str, Any]:
         return bypass_by_tool_choice(body)

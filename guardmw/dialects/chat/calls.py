@@ -231,9 +231,9 @@ class CallWriter:
         carrier, arguments_key = _keys(call.free_text)
         function = {arguments_key: delta.arguments}
         # Accumulators join repeated strings, so nothing is sent twice.
-        if name := call.name.removeprefix(self._names_sent.get(call, "")):
+        if name := call.tool.removeprefix(self._names_sent.get(call, "")):
             function = {"name": name, **function}
-            self._names_sent[call] = call.name
+            self._names_sent[call] = call.tool
         entry: JSON = {carrier: function}
         if delta.first:
             self.updated = origin.updated if call.origin else self.updated

@@ -57,7 +57,9 @@ class ChatStreamReader(ChunkReader):
         if delta.get("content") or not _CALL_DELTA_KEYS.issuperset(delta):
             others = {key: value for key, value in other_members(delta).items() if value}
             if others and not ((is_token or has_calls) and KEYS_WITH_TEXT.isdisjoint(others)):
-                events.append(Activity(index, "".join(message_texts([others]))))
+                events.append(
+                    Activity(index, "".join(message_texts([others])), is_answer="refusal" in others)
+                )
 
     def _calls_of(self, index: int) -> CallReader:
         return self._calls.get(index) or self._calls.setdefault(

@@ -1,15 +1,19 @@
 """Anthropic Messages."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
+from guardmw.dialects import history
 from guardmw.dialects.base import Dialect, Reader, Writer
 from guardmw.dialects.blocks.writer import block_writer
 from guardmw.dialects.body import RequestBody
-from guardmw.dialects.jsonio import JSON, MAX_ITEMS, as_object, dumps
+from guardmw.dialects.history import Entry, PastCall, PastResult, Turn, speaker_of
+from guardmw.dialects.jsonio import JSON, MAX_ITEMS, as_arguments, as_object, as_objects, as_text, dumps
 from guardmw.dialects.messages.builder import MessagesBuilder, error_members
 from guardmw.dialects.messages.reader import MessagesReader
 from guardmw.dialects.tools import ToolReader
+from guardmw.events import Usage
 from guardmw.request import Request
 
 _BLOCK_MEMBERS = ("type", "tool", "tool_changes")
@@ -23,6 +27,18 @@ def _read_added_tools(body: RequestBody, tools: ToolReader) -> None:
                 tool = change.child("tool", ("definition",))
                 if tool and change.text("type") == "tool_addition":
                     tools.read_one(tool, "definition")
+
+
+def _read_message(message: JSON) -> Iterator[Entry]:
+    yield speaker_of(message)
+    for block in as_objects(message.get("content")):
+        if block.get("type") == "tool_use":
+            arguments = as_arguments(block.get("input"))
+            yield PastCall(as_text(block.get("id")), as_text(block.get("name")), arguments)
+        elif block.get("type") == "tool_result":
+            # Clients move `cache_control` to the latest result, which makes it no other result.
+            parts = [{**part, "cache_control": None} for part in as_objects(block.get("content"))]
+            yield PastResult(as_text(block.get("tool_use_id")), parts or block.get("content"))
 
 
 class Messages(Dialect):
@@ -47,12 +63,15 @@ class Messages(Dialect):
             wants_usage=True,
             parallel_calls=not choice.get("disable_parallel_tool_use"),
             may_fall_back=body.json("fallbacks") not in (b"", b"[]"),
+            may_be_retried=True,
+            call_id_prefix="toolu_",
         )
         tools = ToolReader(request, max_tools)
         tools.read_list(body, "tools")
         if body.mentions(b'"tool_addition"'):
             _read_added_tools(body, tools)
         request.expects_calls = tools.found_named and choice.get("type") != "none"
+        request.requires_call = tools.found_named and choice.get("type") in ("any", "tool")
         return request
 
     def reader(self, request: Request, streamed: bool) -> Reader:
@@ -60,6 +79,18 @@ class Messages(Dialect):
 
     def writer(self, request: Request, streamed: bool, parsed: bool) -> Writer:
         return block_writer(MessagesBuilder(request), streamed, parsed)
+
+    def last_turns(self, body: RequestBody) -> Iterator[Turn]:
+        return history.last_turns(body, "messages", _read_message)
+
+    def with_note(self, body: RequestBody, note: str) -> bytes:
+        return history.with_note(body, "messages", note)
+
+    def reply_in(self, event: JSON) -> JSON:
+        return as_object(event.get("message")) or event
+
+    def usage_of(self, counted: Usage) -> JSON:
+        return {"output_tokens": counted.completion}  # the input's count came in `message_start`
 
     def bypass_vllm_parser(self, body: RequestBody) -> dict[str, Any]:
         # vLLM turns this into a Chat request, but has no way here to keep special tokens.

@@ -34,12 +34,15 @@ class MessagesBuilder(Builder):
         self._text = Block({"content_block": {"type": "text"}}, is_text=True)  # the latest text block
         self._thinking = Block({"content_block": {"type": "thinking", "thinking": "", "signature": ""}})
         self._started = False
+        self._is_continued = False  # by a later attempt, whose opening the client does not need
         self._with_input: set[Call] = set()
         self._stop: JSON | None = None  # what the client was told of the stop, once it has been
 
     def note(self, part: Part) -> None:
         if part.kind == "message_start":
             self._message = as_object(part.data.get("message"))
+            if self._is_continued:
+                self._usage = as_object(self._message.get("usage")) or self._usage
         elif part.kind == "message_delta":
             self._usage = as_object(part.data.get("usage")) or self._usage
 
@@ -68,6 +71,8 @@ class MessagesBuilder(Builder):
     def _forward_lifecycle(self, part: Part, event: Event | None) -> None:
         changes: JSON = {}
         if part.kind == "message_start":
+            if self._is_continued:
+                return
             self._started = True
             if self._message.get("content"):  # the reader has spelled it out
                 changes = {"message": {**self._message, "content": []}}
@@ -115,7 +120,12 @@ class MessagesBuilder(Builder):
         if block is None:
             self._close(self._text)
         opening = block.opening if block else {}
-        members = {"type": "tool_use", "id": call.id or new_id("toolu_"), "name": call.name, "input": {}}
+        members = {
+            "type": "tool_use",
+            "id": call.id or new_id(self.request.call_id_prefix),
+            "name": call.tool,
+            "input": {},
+        }
         self._begin(call, Part(START, opening), {**as_object(opening.get("content_block")), **members})
         for part in block.held_parts if block else ():
             self.forward(part)
@@ -162,6 +172,10 @@ class MessagesBuilder(Builder):
 
     def _output_tokens(self) -> Any:
         return as_object(self._message.get("usage")).get("output_tokens") or 0
+
+    def start_over(self, usage: JSON) -> None:
+        self._close_all()
+        self._is_continued, self._usage = self._started, usage
 
     def write_keep_alive(self) -> None:
         self.emit("ping")

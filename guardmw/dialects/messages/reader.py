@@ -129,7 +129,7 @@ class MessagesReader(BlockReader):
                 self._unclosed_calls.clear()
                 self.events.append(Withdrawal(0))
             self._has_other_tool |= kind.endswith("tool_use")
-            self.add_after_guard(START, data, block, Activity(begins=True))
+            self.add_after_guard(START, data, block, Activity(begins=True, is_answer=self._has_other_tool))
         return block
 
     def _open_call(self, block: ContentBlock, call: Call) -> None:

@@ -1,20 +1,34 @@
 """OpenAI Responses."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
+from guardmw.dialects import history
 from guardmw.dialects.base import Dialect, Reader, Writer, bypass_by_tool_choice
 from guardmw.dialects.blocks.writer import block_writer
 from guardmw.dialects.body import RequestBody
-from guardmw.dialects.jsonio import MAX_ITEMS
-from guardmw.dialects.responses.builder import ResponsesBuilder
-from guardmw.dialects.responses.items import TOOL_ITEMS, read_item_tools
+from guardmw.dialects.history import Entry, PastCall, PastResult, Turn, speaker_of
+from guardmw.dialects.jsonio import JSON, MAX_ITEMS, as_arguments, as_object, as_text
+from guardmw.dialects.responses.builder import ResponsesBuilder, usage_member
+from guardmw.dialects.responses.items import CALL_TYPES, TOOL_ITEMS, read_item_tools
 from guardmw.dialects.responses.reader import ResponsesReader
-from guardmw.dialects.tools import ToolReader, read_allowed_tools
+from guardmw.dialects.tools import ToolReader, read_allowed_tools, requires_call
+from guardmw.events import Usage
 from guardmw.request import Request
 
 _PROMPT_SOURCES = ("input", "prompt", "previous_response_id", "conversation")
 _TOOL_ITEM_NAMES = [f'"{kind}"'.encode() for kind in TOOL_ITEMS]
+
+
+def _read_item(item: JSON) -> Iterator[Entry]:
+    kind, call_id = as_text(item.get("type")), as_text(item.get("call_id"))
+    if kind in CALL_TYPES:
+        yield PastCall(call_id, as_text(item.get("name")), as_arguments(item.get(CALL_TYPES[kind][1])))
+    elif kind.endswith("_call_output"):
+        yield PastResult(call_id, item.get("output"))
+    elif "role" in item:
+        yield speaker_of(item)
 
 
 class Responses(Dialect):
@@ -41,13 +55,17 @@ class Responses(Dialect):
             allowed_tools=read_allowed_tools(body),
             parallel_calls=body.option("parallel_tool_calls") is not False,
             resumable=bool(body.option("background")),
+            # The server would keep the failed attempt in the conversation, or resume the stream from it.
+            may_be_retried=not (body.has("conversation") or body.option("background")),
         )
         tools = ToolReader(request, max_tools)
         tools.read_list(body, "tools")
         if body.mentions(*_TOOL_ITEM_NAMES):
             for item in body.children("input", ("type", "tools"), MAX_ITEMS):
                 read_item_tools(item, tools)
-        request.expects_calls = tools.found_named and body.option("tool_choice") != "none"
+        choice = body.option("tool_choice")
+        request.expects_calls = tools.found_named and choice != "none"
+        request.requires_call = tools.found_named and requires_call(choice)
         return request
 
     def reader(self, request: Request, streamed: bool) -> Reader:
@@ -55,6 +73,18 @@ class Responses(Dialect):
 
     def writer(self, request: Request, streamed: bool, parsed: bool) -> Writer:
         return block_writer(ResponsesBuilder(request), streamed, parsed)
+
+    def last_turns(self, body: RequestBody) -> Iterator[Turn]:
+        return history.last_turns(body, "input", _read_item)
+
+    def with_note(self, body: RequestBody, note: str) -> bytes:
+        return history.with_note(body, "input", note, "input_text")
+
+    def reply_in(self, event: JSON) -> JSON:
+        return as_object(event.get("response")) or event
+
+    def usage_of(self, counted: Usage) -> JSON:
+        return usage_member(counted)
 
     def bypass_vllm_parser(self, body: RequestBody) -> dict[str, Any]:
         if body.option("background") and not body.option("stream"):  # its reply is fetched past the guard

@@ -13,12 +13,6 @@ from guardmw.events import Ending, Event, Finish, Usage
 from guardmw.request import Request
 
 _NUMBER = "sequence_number"
-# The SDK's types for these items have no status `incomplete`.
-_CUT_STATUS = {
-    "image_generation_call": "failed",
-    "apply_patch_call": "in_progress",
-    "apply_patch_call_output": "failed",
-}
 
 
 class ResponsesBuilder(ItemBuilder):
@@ -28,6 +22,8 @@ class ResponsesBuilder(ItemBuilder):
         super().__init__(request)
         self._response: JSON = {}  # the app's latest members, without the output
         self._started = False
+        self._is_continued = False  # by a later attempt, whose opening the client does not need
+        self._earlier_usage: JSON = {}
         self._last_number = -1  # that the client has had
         self._app_number = -1  # the app's latest, if the client may resume
 
@@ -90,6 +86,8 @@ class ResponsesBuilder(ItemBuilder):
                 changes = {"type": "response.incomplete", "response": _cut(changes["response"])}
                 changes[DETAILS_KEY] = violation.wire_details()
         elif is_snapshot(kind, part.data):
+            if self._is_continued:
+                return
             self._started = True
             if response.get("output"):
                 changes = {"response": {**response, "output": [item.render() for item in self.items]}}
@@ -98,11 +96,7 @@ class ResponsesBuilder(ItemBuilder):
 
     def _closed(self, response: JSON, status: str, by_app: bool) -> JSON:
         """Close what is still open, and give `response` with the output that the client has had."""
-        for item in self.items:
-            if item.open and item.app_item.type in ("message", "reasoning") and not self.ended:
-                self.close_item(item, status)
-            elif item.open:  # `output_item.done` would tell clients that the tool has run
-                item.body = {**item.body, "status": _CUT_STATUS.get(item.app_item.type, "incomplete")}
+        self.close_items(status)
         output = [_with_final_members(item) if by_app else item.render() for item in self.items]
         response = {**response, "output": output}
         if isinstance(response.get("output_text"), str):
@@ -110,6 +104,10 @@ class ResponsesBuilder(ItemBuilder):
             contents = (content for message in messages for content in as_objects(message.get("content")))
             response["output_text"] = "".join(as_text(content.get("text")) for content in contents)
         return response
+
+    def start_over(self, usage: JSON) -> None:
+        super().start_over(usage)
+        self._is_continued, self._earlier_usage = self._started, usage
 
     def write_keep_alive(self) -> None:
         if self._started:
@@ -146,7 +144,9 @@ class ResponsesBuilder(ItemBuilder):
         if usage and not any(
             as_object(response["usage"]).get(key) for key in ("input_tokens", "output_tokens")
         ):
-            response["usage"] = _usage_member(usage)
+            response["usage"] = usage_member(usage)
+        elif self._earlier_usage and not response["usage"]:
+            response["usage"] = self._earlier_usage
         self.emit("response.incomplete", response=response, **{DETAILS_KEY: details})
 
     def document(self) -> JSON:
@@ -170,7 +170,7 @@ def _cut(response: JSON) -> JSON:
     return {**response, "status": "incomplete", "incomplete_details": details}
 
 
-def _usage_member(usage: Usage) -> JSON:
+def usage_member(usage: Usage) -> JSON:
     return {
         "input_tokens": usage.prompt,
         "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},

@@ -20,6 +20,13 @@ from guardmw.dialects.responses.shown import ShownContent, ShownItem
 from guardmw.events import RECORD_BYTES, Call, CallDelta, Event, ReasoningDelta
 from guardmw.request import Request
 
+# The SDK's types for these items have no status `incomplete`.
+_CUT_STATUS = {
+    "image_generation_call": "failed",
+    "apply_patch_call": "in_progress",
+    "apply_patch_call_output": "failed",
+}
+
 
 def _own_content(item: JSON, content: JSON) -> AppItem:
     """Stands in for the app's content, where text or reasoning has none to go in."""
@@ -39,6 +46,7 @@ class ItemBuilder(Builder):
         self.items: list[ShownItem] = []
         self._shown: dict[AppItem | Call, ShownItem] = {}  # the latest item that the client saw for each
         self._own: ShownItem | None = None  # prose that we opened, and close when anything else opens
+        self._earlier_ids: set[str] = set()  # of the items of failed attempts
         self._message: ShownItem | None = None  # the latest
         self._text = _own_content(
             {"type": "message", "role": "assistant"}, {"type": "output_text", "annotations": []}
@@ -151,7 +159,7 @@ class ItemBuilder(Builder):
                 self._close_call(self._open_call(call, app_item, app_item.body), {})
             return
         stem, key = CALL_TYPES[app_item.type]
-        checked = {"name": call.name, **({"namespace": call.namespace} if call.namespace else {})}
+        checked = {"name": call.tool, **({"namespace": call.namespace} if call.namespace else {})}
         if delta.first:
             if call.origin is None:
                 self._interrupt_message()
@@ -164,7 +172,7 @@ class ItemBuilder(Builder):
             self._pass_on_latest(item, f"{stem}.delta", {"delta": delta.arguments})
         if delta.last:
             arguments, item.arguments = item.arguments.read(), TextBuffer()
-            name = {"name": call.name} if app_item.type == "function_call" else {}
+            name = {"name": call.tool} if app_item.type == "function_call" else {}
             self._pass_on_latest(item, f"{stem}.done", {**name, key: arguments})
             self._close_call(item, {"call_id": item.body["call_id"], **checked, key: arguments})
 
@@ -191,6 +199,17 @@ class ItemBuilder(Builder):
         closing = Part(ITEM_DONE, app_item.latest.pop(ITEM_DONE, {}))
         self.pass_on(closing, {"output_index": item.index, "item": item.body})
 
+    def close_items(self, status: str) -> None:
+        for item in self.items:
+            if item.open and item.app_item.type in ("message", "reasoning") and not self.ended:
+                self.close_item(item, status)
+            elif item.open:  # `output_item.done` would tell clients that the tool has run
+                item.body = {**item.body, "status": _CUT_STATUS.get(item.app_item.type, "incomplete")}
+
+    def start_over(self, usage: JSON) -> None:
+        self.close_items("completed")
+        self._earlier_ids = {id for item in self.items if (id := as_text(item.body.get("id")))}
+
     def _interrupt_message(self) -> None:
         if self._message and self._message.open:
             self.close_item(self._message)
@@ -211,6 +230,8 @@ class ItemBuilder(Builder):
     def _begin(self, app_item: AppItem, part: Part, body: JSON) -> ShownItem:
         if self._own and self._own.open:
             self.close_item(self._own)
+        if (id := as_text(body.get("id"))) in self._earlier_ids:
+            body = {**body, "id": new_id(id.partition("_")[0] + "_")}
         item = ShownItem(app_item, self.next_index(part.data.get("output_index")), body)
         self.items.append(item)
         self.held_bytes += RECORD_BYTES

@@ -56,6 +56,10 @@ def is_responses_event(kind: str) -> bool:
     return kind.startswith("response.") or kind == "error"
 
 
+def _without_address(copy: JSON) -> JSON:
+    return {key: value for key, value in copy.items() if key not in _ADDRESS_KEYS}
+
+
 def _is_placeholder(item: AppItem, text: str) -> bool:
     """Such text is not counted as streamed, since the real arguments would not go on from it."""
     return not item.streamed and item.type == "function_call" and is_placeholder(text)
@@ -133,7 +137,7 @@ class ResponsesReader(BlockReader):
                     else body
                 )
                 item.final = {**(item.final or {}), **added}
-                self._measure_built_in(item, item.final)
+                self._read_built_in(item, item.final)
                 if item.call and item.call.state is not CallState.SENT and not item.streamed:
                     self._read_copy_of_call(item, body)  # the arguments may come only now
             else:
@@ -187,13 +191,15 @@ class ResponsesReader(BlockReader):
             # Deltas may replace a placeholder, and may repeat free text.
             if not (item.call.free_text or is_placeholder(as_arguments(item.body.get("arguments")))):
                 self._read_copy_of_call(item, item.body)
-            self._measure_built_in(item, item.body)
+            self._read_built_in(item, item.body)
         elif item.is_text:
             self.add(ITEM_ADDED, data, OPENING, item)
             for index, part in enumerate(as_objects(item.body.get("content"))):
                 self._open_part(item, index, {"part": part})
         else:
-            self.add_after_guard(ITEM_ADDED, data, item, Activity(begins=True))
+            self.add_after_guard(
+                ITEM_ADDED, data, item, Activity(begins=True, is_answer=item.type.endswith("_call"))
+            )
         return item
 
     def _spell_out(self, body: JSON, index: int | None) -> AppItem:
@@ -271,7 +277,7 @@ class ResponsesReader(BlockReader):
     def _close_call(self, item: AppItem, call: Call, body: JSON, completed: bool | None) -> None:
         opening_input = {"input": item.body.get("input")} if not (item.streamed or body.get("input")) else {}
         self._read_copy_of_call(item, body | opening_input)
-        self._measure_built_in(item, {**item.body, **body})
+        self._read_built_in(item, {**item.body, **body})
         status = body.get("status")
         cut = status == "incomplete" or (call.free_text and status == "in_progress")
         self._call_cut |= cut
@@ -280,10 +286,15 @@ class ResponsesReader(BlockReader):
         if cut or (not is_blank if completed is None else completed):
             self.events.append(ArgumentsEnd(call, cut))
 
+    def _read_built_in(self, item: AppItem, body: JSON) -> None:
+        if item.call and item.type not in CALL_TYPES:
+            item.call.item = _without_address({**item.body, **body})
+            self._measure_built_in(item, body)
+
     def _measure_built_in(self, item: AppItem, copy: JSON) -> None:
         """Any copy of a built-in call may reach the client, so the guard gets as much as the largest has."""
         if item.call and item.type not in CALL_TYPES:
-            text = dumps({key: value for key, value in copy.items() if key not in _ADDRESS_KEYS}).decode()
+            text = dumps(_without_address(copy)).decode()
             if len(text) > item.measured:
                 self.events.append(ArgumentsDelta(item.call, text[item.measured :]))
                 item.measured = len(text)
@@ -353,7 +364,7 @@ class ResponsesReader(BlockReader):
             self.add(PART_ADDED, data, OPENING, part)
             self._read_copy_of_text(part, part.body)
         else:
-            self.add_after_guard(PART_ADDED, data, part)
+            self.add_after_guard(PART_ADDED, data, part, Activity(is_answer=part.type == "refusal"))
         return part
 
     def _close_part(self, part: AppItem, data: JSON) -> None:

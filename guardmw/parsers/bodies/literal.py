@@ -1,44 +1,20 @@
 """The body that is a name and then a literal which is not JSON."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from json.encoder import encode_basestring
 
+from guardmw.parsers.bodies.gemma import GemmaTranscoder
+from guardmw.parsers.bodies.json_values import read_arguments
+from guardmw.parsers.bodies.python import PythonTranscoder
 from guardmw.parsers.bodies.python_text import StrayQuotes
-from guardmw.parsers.bodies.scalars import PythonTranscoder, VerbatimTranscoder
-from guardmw.parsers.bodies.transcoder import Transcoder
-from guardmw.parsers.cursor import Cursor, Markers, Mismatch, Reading
+from guardmw.parsers.bodies.transcoder import read_literal
+from guardmw.parsers.cursor import Cursor, Ended, Markers, Mismatch, Reading
 from guardmw.parsers.emitter import CallCandidate
-from guardmw.parsers.events import Arguments, MeasuredEvent
+from guardmw.parsers.lookahead import SPACE, WORD, Lookahead
 from guardmw.parsers.overrun import Punctuation
 from guardmw.parsers.rows import CallSyntax, Spellings, check_markers, spellings
 
-
-def read_literal(
-    cursor: Cursor, transcoder: Transcoder, write: Callable[[str], None], *, is_arguments: bool
-) -> Reading[None]:
-    scanned: int | None = None  # how far the shortcut got in a token that it then declined
-
-    def shortcut(token: str) -> list[MeasuredEvent] | None:
-        nonlocal scanned
-        if (lead := transcoder.end_lead) and lead not in token and "\\" not in token:
-            return [Arguments(encode_basestring(token)[1:-1])]
-        stop = transcoder.scan(token)
-        if stop < len(token) or transcoder.done:
-            scanned = stop
-            return None
-        json = transcoder.take()
-        return [Arguments(json)] if json else []
-
-    while True:
-        cursor.at = transcoder.scan(cursor.text, cursor.at) if scanned is None else scanned
-        scanned = None
-        write(transcoder.take())
-        if transcoder.fault:
-            raise Mismatch(transcoder.fault)
-        if transcoder.done:
-            return
-        yield shortcut if is_arguments else None
+# `tide_at({"days": 2})`, up to the first key.
+_DICT_OF_ARGUMENTS = Lookahead((r"\(", SPACE, r"\{", SPACE, "[\"']", f"({WORD})", "[\"']"))
 
 
 @dataclass(frozen=True)
@@ -79,12 +55,33 @@ class LiteralCall(CallSyntax):
         if (yield from cursor.skip_space()) not in ("({" if self.delimiter else "("):
             raise Mismatch("no arguments follow the name")
         call.start(name)
-        yield from read_literal(cursor, self._transcoder(cursor, call), call.write, is_arguments=True)
+        yield from (self._read_gemma(cursor, call) if self.delimiter else self._read_python(cursor, call))
 
-    def _transcoder(self, cursor: Cursor, call: CallCandidate) -> Transcoder:
-        if self.delimiter:
-            return VerbatimTranscoder(cursor.raw.stats, self.delimiter, cursor.markers(self.delimiter))
+    def _read_python(self, cursor: Cursor, call: CallCandidate) -> Reading[None]:
+        # Unless its key is a parameter, the dict may be the value of one.
+        if (found := (yield from _DICT_OF_ARGUMENTS.peek(cursor))) and call.parameters.declares(found[1]):
+            call.mend("expected a key")
+            cursor.at += 1
+            yield from read_arguments(cursor, call)
+            yield from cursor.expect(")")
+            return
         stray_quotes = None
         if self.stray_quotes_until:
             stray_quotes = StrayQuotes(self.stray_quotes_until, call.parameters.declares, call.is_declared)
-        return PythonTranscoder(cursor.raw.stats, is_arguments=True, stray_quotes=stray_quotes)
+        transcoder = PythonTranscoder(cursor.raw.stats, is_arguments=True, stray_quotes=stray_quotes)
+        yield from read_literal(cursor, transcoder, call.write, is_arguments=True)
+
+    def _read_gemma(self, cursor: Cursor, call: CallCandidate) -> Reading[None]:
+        transcoder = GemmaTranscoder(cursor, call, self.delimiter)
+        yield from read_literal(cursor, transcoder, call.write, is_arguments=True)
+        if not transcoder.has_bare_string:
+            return
+        # In `{note:lid } cracked}` the first brace is text, so only a marker shows that the call is over.
+        try:
+            if (yield from cursor.skip_space()) != "<" or (
+                yield from cursor.peek(cursor.markers(self.delimiter))
+            ):
+                raise Mismatch("a string without delimiters seems to go on after a bracket")
+        except Ended:
+            if cursor.cut:
+                raise

@@ -6,9 +6,11 @@ from collections.abc import Callable
 from json.encoder import encode_basestring
 
 from guardmw.parsers.cursor import Mismatch
-from guardmw.parsers.scanner import run_of
+from guardmw.parsers.scanner import NUMBER, run_of
 
 PYTHON_WORDS = {"None": "null", "True": "true", "False": "false"}
+CONSTANTS = PYTHON_WORDS | {word: word for word in PYTHON_WORDS.values()}
+is_json_number = re.compile(NUMBER).fullmatch
 # String content that is the same in JSON, without and with the `r` prefix.
 SAME_IN_JSON = {
     quote: re.compile(rf'(?>(?:[^{quote}"\\\x00-\x1f]++|\\["\\bfnrt]){{1,256}})').match for quote in "'\""

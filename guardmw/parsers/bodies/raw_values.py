@@ -3,9 +3,9 @@
 import math
 from json.encoder import encode_basestring
 
-from guardmw.buffer import TextBuffer
+from guardmw.buffer import TextBuffer, utf8_size
+from guardmw.parsers.bodies.python import PythonTranscoder
 from guardmw.parsers.bodies.python_text import PYTHON_WORDS, number_as_json
-from guardmw.parsers.bodies.scalars import PythonTranscoder
 from guardmw.parsers.events import CallStats
 from guardmw.parsers.parameters import Types
 from guardmw.parsers.scanner import WHITESPACE, ValueScanner
@@ -22,7 +22,7 @@ _LOOSE_WORDS = {"none": "null", "null": "null", "true": "true", "false": "false"
 class RawValue:
     """Holds a value until it closes. It is checked as JSON on the way, so that closing is quick."""
 
-    __slots__ = ("_batch", "_is_json", "_mended", "_scanner", "_stats", "_text")
+    __slots__ = ("_batch", "_is_json", "_mended", "_scanned", "_scanner", "_stats", "_text")
 
     def __init__(self) -> None:
         self._batch = ""
@@ -31,6 +31,7 @@ class RawValue:
         self._stats = CallStats()
         self._scanner = ValueScanner(self._stats)
         self._is_json = True
+        self._scanned = 0  # the characters that the scanner has accepted
 
     def write(self, text: str) -> None:
         self._batch += text
@@ -43,12 +44,19 @@ class RawValue:
             scanner = self._scanner
             json, stop = ("", 0) if scanner.done else scanner.mend(text, 0, scanner.scan(text))
             self._is_json = stop == len(text) or (scanner.done and not text[stop:].strip(WHITESPACE))
+            self._scanned += stop
             if self._mended is None and len(json) > stop:
                 self._mended = TextBuffer()
                 self._mended.write(self._text.read())
             if self._mended is not None:
                 self._mended.write(json)
         self._text.write(text)
+
+    def take_back(self, text: str) -> None:
+        """Remove the end of the value, which turned out to be a tag."""
+        self._check_batch()
+        self._text.take_back(utf8_size(text))
+        self._is_json = self._scanned == len(self._text.read().rstrip(WHITESPACE))
 
     def as_json(self, types: Types, *, python_words: bool) -> tuple[str, int]:
         """The value as JSON, and its depth. `python_words` says that null is normally written `None`."""

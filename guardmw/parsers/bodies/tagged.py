@@ -1,17 +1,21 @@
 """The body in which tags surround each key and each raw value."""
 
+import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from json.encoder import encode_basestring
 
-from guardmw.parsers.bodies.json import read_json_arguments, write_no_arguments
+from guardmw.parsers.bodies.json_values import read_json_arguments, write_no_arguments
 from guardmw.parsers.bodies.python_text import escaped
 from guardmw.parsers.bodies.raw_values import RawValue
+from guardmw.parsers.bodies.tag_slips import TAG_BYTES, TagSlips, glued_key, trailing_closers
 from guardmw.parsers.cursor import Cursor, Ended, Markers, Mismatch, Reading, Shortcut
 from guardmw.parsers.emitter import CallCandidate
 from guardmw.parsers.events import Arguments, MeasuredEvent
-from guardmw.parsers.parameters import NOT_STRING, STRING, Parameters, Types
+from guardmw.parsers.lookahead import SPACE, Lookahead
+from guardmw.parsers.parameters import NOT_STRING, STRING, Types
+from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.parsers.rows import CallSyntax, Spellings, check_markers, spellings
 from guardmw.parsers.scanner import Run, run_of
 
@@ -21,6 +25,7 @@ _KEY_IN_TAG_RUN = run_of(r"[^<>\n]*+")
 _KEY_BETWEEN_TAGS_RUN = run_of(r"[^<]*+")
 _GAP_RUN = run_of(r"\s{0,256}+")
 _TYPE_ATTRIBUTES = {'string="true"': STRING, 'string="false"': NOT_STRING}
+_UNCLOSED_LINE = Lookahead((r"\n", SPACE, "[^>]"))
 _SELF_CLOSING = "/>"
 # Keys in which DeepSeek sometimes nests all the arguments.
 _WRAPPER_KEYS = ("arguments", "input")
@@ -67,7 +72,12 @@ class TaggedValues(CallSyntax):
     @cached_property
     def _value_ends(self) -> Markers:
         framed = [self.value_closer] if self.trims_newlines else []
-        return Markers(self.value_closer, *("\n" + marker for marker in (*framed, *self._implicit_closers)))
+        on_new_lines = ("\n" + marker for marker in (*framed, *self._implicit_closers))
+        return Markers(self.value_closer, self.key_opener, *on_new_lines)
+
+    @cached_property
+    def _slips(self) -> TagSlips:
+        return TagSlips(self.key_opener, self.key_closer, self.value_opener, self.value_closer)
 
     def read(self, cursor: Cursor, call: CallCandidate, closers: Markers) -> Reading[None]:
         has_body = yield from self._read_name(cursor, call, closers)
@@ -86,6 +96,9 @@ class TaggedValues(CallSyntax):
             name = yield from _read_label(cursor, _ATTRIBUTE_RUN)
         else:
             name = yield from call.read_name()
+            if call.mends_syntax and self.value_opener and (key := glued_key(name, call)):
+                cursor.rewind(key)
+                name = name.removesuffix(key)
         yield from cursor.skip_space()
         ending = yield from cursor.take(cursor.markers(self.name_closer, _SELF_CLOSING if self.dsml else ""))
         if not ending and (
@@ -94,37 +107,58 @@ class TaggedValues(CallSyntax):
                 (yield from cursor.peek(cursor.markers(self.key_opener))) or (yield from cursor.peek(closers))
             )
         ):
-            raise Mismatch("no arguments follow the name")
+            is_next = cursor.text[cursor.at] in "<{" or (yield from self._slips.unopened_key(cursor))[0]
+            if not (is_next and call.is_declared(name)):
+                raise Mismatch("no arguments follow the name")
+            call.mend("no arguments follow the name")
         call.start(name)
         return ending != _SELF_CLOSING
 
     def _finds_key(self, cursor: Cursor, closers: Markers, members: "_Members") -> Reading[bool]:
         """Consume the opener of the next key, or return False if the call is whole."""
-        try:
-            first = yield from cursor.skip_space()
-        except Ended:
-            if not cursor.cut:
-                members.close()
-                members.call.end()
-            raise
-        if (yield from cursor.take(cursor.markers(self.key_opener))):
-            return True
-        if self.dsml and first == "{" and members.is_empty:
-            yield from members.read_json_instead(closers)
-        elif not (yield from cursor.peek(closers)):
-            raise Mismatch(f"expected {self.key_opener} or the end of the call")
-        return False
+        call, cause = members.call, f"expected {self.key_opener} or the end of the call"
+        while True:
+            try:
+                first = yield from cursor.skip_space()
+            except Ended:
+                if not cursor.cut:
+                    members.close()
+                    call.end()
+                raise
+            if (yield from cursor.take(cursor.markers(self.key_opener))):
+                return True
+            if first == "{" and members.is_empty:
+                if not self.dsml:
+                    call.mend(cause)
+                yield from members.read_json_instead(closers)
+                return False
+            if (yield from cursor.peek(closers)):
+                return False
+            if not (yield from cursor.peek(cursor.markers(self.value_closer))):
+                break
+            call.mend(cause)
+            cursor.at += len(self.value_closer)
+        key, wrong_opener = yield from self._slips.unopened_key(cursor)
+        if not members.parameters.declares(key):
+            raise Mismatch(cause)
+        call.mend(cause)
+        cursor.at += wrong_opener
+        return True
 
     def _read_parameter(self, cursor: Cursor, closers: Markers, members: "_Members") -> Reading[None]:
-        key, types = yield from self._read_key(cursor, members.parameters)
-        search, write = self._value_ends.search, members.call.write
+        call = members.call
+        key, types = yield from self._read_key(cursor, call)
+        search, write = self._value_ends.search, call.write
         if types.kinds == STRING.kinds:
 
             def stream(token: str) -> list[MeasuredEvent] | None:
                 return None if search(token) else [Arguments(encode_basestring(token)[1:-1])]
 
             members.add(key, '"')
-            yield from self._read_value(cursor, closers, lambda text: write(escaped(text)), stream)
+            tags = yield from self._read_value(
+                cursor, call, closers, key, lambda text: write(escaped(text)), stream
+            )
+            call.take_back(escaped(tags))
             write('"')
             return
         value = RawValue()
@@ -135,11 +169,13 @@ class TaggedValues(CallSyntax):
             value.write(token)
             return []
 
-        yield from self._read_value(cursor, closers, value.write, hold)
+        if tags := (yield from self._read_value(cursor, call, closers, key, value.write, hold)):
+            value.take_back(tags)
         json, depth = value.as_json(types, python_words=self.python_words)
         members.add(key, json, depth, may_wrap=self.dsml and json.startswith("{"))
 
-    def _read_key(self, cursor: Cursor, parameters: Parameters) -> Reading[tuple[str, Types]]:
+    def _read_key(self, cursor: Cursor, call: CallCandidate) -> Reading[tuple[str, Types]]:
+        parameters = call.parameters
         if self.value_opener:
             key = (yield from cursor.take_run(_KEY_BETWEEN_TAGS_RUN)).strip()
         else:
@@ -148,34 +184,99 @@ class TaggedValues(CallSyntax):
         if self.dsml:
             yield from cursor.skip_space()
             marked = _TYPE_ATTRIBUTES.get((yield from cursor.take(cursor.markers(*_TYPE_ATTRIBUTES))))
-        yield from cursor.expect(self.key_closer)
+        if self.trims_newlines and (yield from _UNCLOSED_LINE.peek(cursor)) and parameters.declares(key):
+            call.mend(f"expected {self.key_closer}")
+        else:
+            yield from cursor.expect(self.key_closer)
         if self.value_opener:
-            yield from cursor.expect(self.value_opener)
+            yield from self._open_value(cursor, call)
         return key, marked or parameters.types(key) or (NOT_STRING if self.dsml else STRING)
 
+    def _open_value(self, cursor: Cursor, call: CallCandidate) -> Reading[None]:
+        cause = f"expected {self.value_opener}"
+        yield from cursor.skip_space()
+        if (yield from cursor.peek(cursor.markers(self.key_closer))):
+            call.mend(cause)
+            cursor.at += len(self.key_closer)
+            yield from cursor.skip_space()
+        if not (yield from cursor.take(cursor.markers(self.value_opener))):
+            if cursor.text[cursor.at] == "<":  # a misspelt opener, or the value's own
+                raise Mismatch(cause)
+            call.mend(cause)
+
     def _read_value(
-        self, cursor: Cursor, closers: Markers, write: Callable[[str], None], shortcut: Shortcut
-    ) -> Reading[None]:
+        self,
+        cursor: Cursor,
+        call: CallCandidate,
+        closers: Markers,
+        key: str,
+        write: Callable[[str], None],
+        shortcut: Shortcut,
+    ) -> Reading[str]:
+        """Write a value. Return the end of what was written, if that turned out to be tags."""
         has_own_lines = (
             self.trims_newlines
             and not (yield from cursor.peek(self._value_ends))
             and (yield from cursor.take(cursor.markers("\n")))
         )
+        start, cause = cursor.recorded.size, f"expected {self.value_closer}"
+
+        def written(at_most: float = math.inf) -> str:
+            return cursor.recorded.tail(int(min(cursor.recorded.size - start, at_most)))
+
         while True:
             ending = cursor.copy_until(self._value_ends, write)
             if not ending:
-                yield shortcut
-            elif (
-                has_own_lines
-                and ending == self.value_closer
-                and not (yield from self._tag_follows(cursor, closers))
+                try:
+                    yield shortcut
+                except Ended:
+                    if cursor.cut or not self._stops_at_closers(written() + cursor.unread, call, closers):
+                        raise
+                    write(cursor.unread)
+                    cursor.at = len(cursor.text)
+                    return self._tags_at_end(written(), key, trailing_closers(written(), closers))
+            elif ending.endswith(self.value_closer):
+                is_data = (
+                    has_own_lines
+                    and ending == self.value_closer
+                    and not (yield from self._tag_follows(cursor, closers))
+                )
+                cursor.at += len(ending)
+                if not is_data:
+                    return ""
+                write(ending)
+            elif ending != self.key_opener:
+                # The closer is missing, as in `Vik\n</function>`, or misspelt.
+                if tags := self._tags_at_end(written(), key):
+                    call.mend(cause)
+                cursor.at += 1
+                return tags
+            elif (next_key := (yield from self._slips.next_key(cursor))) and (
+                self._slips.misspelt_closer(written(TAG_BYTES), key)
+                or (not self.ends_value and next_key != key and call.parameters.declares(next_key))
             ):
+                call.mend(cause)
+                value = written()
+                if closers.search(value.removesuffix("<")):
+                    raise Mismatch(cause)  # the key belongs to the next call
+                return self._tags_at_end(value, key) or value[len(value.removesuffix("\n")) :]
+            else:
                 write(ending)
                 cursor.at += len(ending)
-            else:
-                # If the closer is missing, as in `Vik\n</function>`, consume only the newline.
-                cursor.at += len(ending) if ending.endswith(self.value_closer) else 1
-                return
+
+    def _stops_at_closers(self, value: str, call: CallCandidate, closers: Markers) -> bool:
+        """Whether a value that was open at a normal stop ends with its call's closers, and may be mended."""
+        if self.key_opener in value or not trailing_closers(value, closers):
+            return False
+        call.note_slip(RepairKind.SYNTAX)
+        return call.mends_syntax
+
+    def _tags_at_end(self, value: str, key: str, closers: str = "") -> str:
+        """The call's `closers` and a misspelt closer of the value, with the newline before them."""
+        rest = value.removesuffix(closers)
+        tags = self._slips.misspelt_closer(rest, key) + closers
+        is_framing = self.trims_newlines or tags == closers
+        return "\n" + tags if tags and is_framing and value.endswith("\n" + tags) else tags
 
     def _tag_follows(self, cursor: Cursor, closers: Markers) -> Reading[bool]:
         """Whether the value's closer, which is at the cursor, is followed by a tag or a normal stop."""

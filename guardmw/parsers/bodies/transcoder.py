@@ -1,7 +1,10 @@
-"""The structure that Python's and Gemma's literals share, rewritten as JSON piece by piece."""
+"""The structure that Python's literals, Gemma's and sloppy JSON share, rewritten as JSON piece by piece."""
 
-from guardmw.parsers.cursor import Mismatch
-from guardmw.parsers.events import CallStats
+from collections.abc import Callable
+from json.encoder import encode_basestring
+
+from guardmw.parsers.cursor import Cursor, Mismatch, Reading
+from guardmw.parsers.events import Arguments, CallStats, MeasuredEvent
 from guardmw.parsers.scanner import SPACE_RUN, WHITESPACE
 
 # Of a number or a bare key. Python's own limit on digits is 4,300.
@@ -16,6 +19,7 @@ _EXPECTED = ("a literal", "a literal", "a key", "a value for the key", "a comma 
 _LIST, _GROUP, _TUPLE, _SET, _DICT, KEYWORDS = range(6)
 _OPENED_BY = {"[": _LIST, "(": _GROUP, "{": _DICT}
 _CLOSED_BY = "]))}})"
+_EXPECTED_AFTER = {"{": KEY, "[": _ITEM, ":": _VALUE}
 
 
 class Transcoder:
@@ -45,6 +49,11 @@ class Transcoder:
         self.done = False
         self.fault = ""
 
+    def resume(self, closers: str, after: str) -> None:
+        """Begin inside JSON whose open brackets have these `closers`, and whose last symbol was `after`."""
+        self._open = bytearray(_DICT if closer == "}" else _LIST for closer in closers)
+        self._expected = _EXPECTED_AFTER.get(after, _COMMA)
+
     def take(self) -> str:
         """The JSON that is ready."""
         pieces = self._json
@@ -68,6 +77,8 @@ class Transcoder:
             while at < end:
                 if self._quote:
                     stop = self._read_string(text, at)
+                    if self.done:
+                        return stop
                 elif self._word:
                     if text[at] != ",":
                         rest = self._word_run(text, at)[0][: _MAX_WORD_CHARACTERS - len(self._word)]
@@ -183,3 +194,30 @@ class Transcoder:
 
     def _write_word(self, word: str, following: str) -> None:
         raise NotImplementedError
+
+
+def read_literal(
+    cursor: Cursor, transcoder: Transcoder, write: Callable[[str], None], *, is_arguments: bool
+) -> Reading[None]:
+    scanned: int | None = None  # how far the shortcut got in a token that it then declined
+
+    def shortcut(token: str) -> list[MeasuredEvent] | None:
+        nonlocal scanned
+        if (lead := transcoder.end_lead) and lead not in token and "\\" not in token:
+            return [Arguments(encode_basestring(token)[1:-1])]
+        stop = transcoder.scan(token)
+        if stop < len(token) or transcoder.done:
+            scanned = stop
+            return None
+        json = transcoder.take()
+        return [Arguments(json)] if json else []
+
+    while True:
+        cursor.at = transcoder.scan(cursor.text, cursor.at) if scanned is None else scanned
+        scanned = None
+        write(transcoder.take())
+        if transcoder.fault:
+            raise Mismatch(transcoder.fault)
+        if transcoder.done:
+            return
+        yield shortcut if is_arguments else None

@@ -10,3 +10,7 @@ class RepairKind(StrEnum):
     TYPES = auto()
     NAMES = auto()
     UNMARKED = auto()
+
+
+# These need a call's whole arguments and its schema. The parsers do the others as they read.
+OF_ARGUMENTS = frozenset({RepairKind.NAMES, RepairKind.TYPES})

@@ -1,24 +1,19 @@
-"""The strings and bare words of Python's and Gemma's literals. Nothing is evaluated."""
-
-import re
-from json.encoder import encode_basestring
+"""The strings and bare words of Python's literals. Nothing is evaluated."""
 
 from guardmw.parsers.bodies.python_text import (
-    PYTHON_WORDS,
+    CONSTANTS,
     SAME_IN_JSON,
     SAME_IN_JSON_RAW,
     StrayQuotes,
     escaped,
+    is_json_number,
     number_as_json,
     read_escape,
 )
 from guardmw.parsers.bodies.transcoder import KEY, KEYWORDS, Transcoder
-from guardmw.parsers.cursor import Markers, Mismatch
+from guardmw.parsers.cursor import Mismatch
 from guardmw.parsers.events import CallStats
-from guardmw.parsers.scanner import NUMBER, WHITESPACE, run_of
-
-_CONSTANTS = PYTHON_WORDS | {word: word for word in PYTHON_WORDS.values()}
-_is_json_number = re.compile(NUMBER).fullmatch
+from guardmw.parsers.scanner import run_of
 
 
 class PythonTranscoder(Transcoder):
@@ -103,53 +98,9 @@ class PythonTranscoder(Transcoder):
         if self._expected == KEY and self._open[-1] == KEYWORDS:
             self._write_scalar(f'"{word}"')
             return
-        json = word if _is_json_number(word) else _CONSTANTS.get(word) or number_as_json(word)
+        json = word if is_json_number(word) else CONSTANTS.get(word) or number_as_json(word)
         if json is None:
             raise Mismatch("expected a literal")
         if self._expected == KEY:
             self._key_as_item, json = json, f'"{json}"'
         self._write_scalar(json)
-
-
-class VerbatimTranscoder(Transcoder):
-    """Gemma's literals: keys are bare, and strings have a marker at both ends and no escapes."""
-
-    _KEY_RUN = staticmethod(run_of(r"[^,:{}<\n]*+"))
-    _VALUE_RUN = staticmethod(run_of(r"[^,{}\[\])<\n]*+"))
-
-    def __init__(self, stats: CallStats, delimiter: str, delimiters: Markers) -> None:
-        super().__init__(stats, is_arguments=True)
-        self._delimiter = delimiter
-        self._delimiters = delimiters
-
-    def _begin_scalar(self, text: str, at: int) -> int:
-        found = self._delimiters.match(text, at)
-        if found is None:
-            self._word_run = self._KEY_RUN if self._expected == KEY else self._VALUE_RUN
-            return self._begin_word(text, at)
-        if found[0] != self._delimiter:
-            return at
-        self._write_scalar('"')
-        self._quote, self.end_lead = self._delimiter, self._delimiter[0]
-        return found.end()
-
-    def _read_string(self, text: str, at: int) -> int:
-        found = self._delimiters.search(text, at)
-        stop = found.start() if found else len(text)
-        self._json.append(escaped(text[at:stop]))
-        if found is None or found[0] != self._delimiter:
-            return stop
-        self._json.append('"')
-        self._quote = self.end_lead = ""
-        return found.end()
-
-    def _write_word(self, word: str, following: str) -> None:
-        padded, word = word, word.rstrip(WHITESPACE)
-        self._spaces = len(padded) - len(word)
-        self._stats.whitespace = max(self._stats.whitespace, self._spaces)
-        if self._expected == KEY:
-            self._write_scalar(encode_basestring(word))
-        else:
-            self._write_scalar(
-                word if _is_json_number(word) else _CONSTANTS.get(word) or encode_basestring(word)
-            )

@@ -1,0 +1,110 @@
+"""The checks that need a whole call: the request's earlier turns, the tool's schema, and the hook."""
+
+from guardmw.buffer import utf8_size
+from guardmw.core.held_call import INLINE_REPAIR_BYTES, HeldCall
+from guardmw.core.jobs import HookJob, SchemaJob
+from guardmw.core.limits import hint_for
+from guardmw.core.monitor import SLICE
+from guardmw.core.steps import PAUSE, Steps
+from guardmw.dialects.base import new_id
+from guardmw.dialects.jsonio import dumps, loads
+from guardmw.parsers.events import CallStats
+from guardmw.parsers.fingerprint import fingerprint
+from guardmw.parsers.parameters import Parameters
+from guardmw.parsers.repair.arguments import repair_arguments
+from guardmw.parsers.repair.kinds import RepairKind
+from guardmw.parsers.scanner import InvalidJSON, ObjectScanner
+from guardmw.violations import Reason, Violation
+
+_SCHEMA_SECONDS = 30.0  # even with PARSE_TIMEOUT off, a client's schema must not keep a worker for good
+
+
+def check_whole_call(held: HeldCall, steps: Steps) -> None:
+    _check_turns(held)
+    _check_schema(held, steps)
+    if held.limits.settings.on_call:
+        steps.then(_ask_hook, held, steps)
+
+
+def _check_turns(held: HeldCall) -> None:
+    limits, tool = held.limits, held.call.tool
+    repeated, turns = limits.request.repeated_calls, limits.settings.max_repeated_turns
+    if repeated and turns and fingerprint(tool, held.arguments.read()) in repeated:
+        limits.check(Reason.REPEATED_TURNS, turns + 1, turns, tool)
+
+
+def _check_schema(held: HeldCall, steps: Steps) -> None:
+    call, settings = held.call, held.limits.settings
+    if not settings.validate_arguments or call.free_text or held.invalid:
+        return
+    if schema := held.limits.request.schema_of(call.tool, call.namespace):
+        job = SchemaJob(schema, held.arguments.read(), settings.parse_timeout or _SCHEMA_SECONDS)
+        steps.wait_for(job)
+        steps.then(_take_schema_verdict, held, job)
+
+
+def _take_schema_verdict(held: HeldCall, job: SchemaJob) -> None:
+    if job.fault:
+        hint = _repair_hint(job) if len(job.arguments) <= INLINE_REPAIR_BYTES else None
+        held.limits.violate(Violation(Reason.SCHEMA, tool=held.call.tool, detail=job.fault, hint=hint))
+
+
+def _repair_hint(job: SchemaJob) -> str | None:
+    _, kinds = repair_arguments(job.arguments, Parameters(loads(job.schema)), frozenset(RepairKind))
+    return hint_for(*kinds) if kinds else None
+
+
+def _ask_hook(held: HeldCall, steps: Steps) -> None:
+    call = held.call
+    if call.is_from_text and not call.id:  # so that the hook sees the id that the client will
+        call.id = new_id(held.limits.request.call_id_prefix)
+    if call.item is None:
+        job = HookJob(call.tool, held.arguments.read(), call.free_text or held.invalid, call.id)
+    else:
+        job = HookJob(call.tool, dumps(call.item).decode(), is_free_text=False, id=call.id)
+    steps.wait_for(job)
+    steps.then(_take_hook_verdict, held, job, steps)
+
+
+def _take_hook_verdict(held: HeldCall, job: HookJob, steps: Steps) -> None:
+    call, limits = held.call, held.limits
+    if job.denial:
+        job.denial.tool = call.tool
+        limits.violate(job.denial)
+    elif job.change and call.item is not None:
+        detail = "the hook changed the call of a built-in tool, which can only be allowed or denied"
+        limits.violate(Violation(Reason.TOOL_DENIED, tool=call.tool, detail=detail, is_retryable=False))
+    elif job.change:
+        call.renamed_to, arguments = job.change
+        limits.check_policy(call)
+        held.size_limit = limits.call_bytes(call)
+        limits.check(Reason.TOOL_CALL_BYTES, utf8_size(arguments), held.size_limit, call.tool)
+        if job.is_free_text:
+            held.replace_arguments(arguments)
+        else:
+            replace_checked(held, arguments, steps)
+        steps.then(_check_schema, held, steps)
+
+
+def replace_checked(held: HeldCall, arguments: str, steps: Steps) -> None:
+    """Put in place arguments that the model did not write, once they have passed as JSON and for depth."""
+    stats = CallStats()
+    scanner = ObjectScanner(stats)
+    for start in range(0, len(arguments), SLICE):
+        if len(arguments) > SLICE:
+            steps.wait_for(PAUSE)
+        steps.then(_scan, held, scanner, arguments[start : start + SLICE])
+    steps.then(_put_in_place, held, scanner, stats, arguments)
+
+
+def _scan(held: HeldCall, scanner: ObjectScanner, fragment: str) -> None:
+    try:
+        scanner.feed(fragment)
+    except InvalidJSON as error:
+        held.mark_invalid(str(error))
+
+
+def _put_in_place(held: HeldCall, scanner: ObjectScanner, stats: CallStats, arguments: str) -> None:
+    held.limits.check(Reason.DEPTH, stats.depth, held.limits.depth, held.call.tool)
+    held.replace_arguments(arguments)
+    held.scanner = scanner  # which refuses whatever the app may still add

@@ -1,0 +1,93 @@
+"""One call, as the guard keeps it until it is sent or withheld."""
+
+from guardmw.buffer import TextBuffer, utf8_size
+from guardmw.core.limits import Limits, hint_for
+from guardmw.events import Call
+from guardmw.parsers.events import CallStats
+from guardmw.parsers.repair.kinds import RepairKind
+from guardmw.parsers.repair.syntax import could_repair_json
+from guardmw.parsers.scanner import InvalidJSON, ObjectScanner
+from guardmw.states import CallState
+from guardmw.violations import Reason, Violation
+
+OPEN, NAMED, COMPLETE, CHECKING, APPROVED, SENT, WITHHELD, MALFORMED = CallState
+
+INLINE_REPAIR_BYTES = 2048  # repairing more would keep the event loop waiting
+
+
+class HeldCall:
+    """What the guard keeps of one call."""
+
+    __slots__ = (
+        *("arguments", "call", "checked_as", "fingerprint", "invalid", "limits"),
+        *("partly_sent", "repairs", "scanner", "size_limit", "slip", "stats"),
+    )
+
+    def __init__(self, call: Call, limits: Limits, scan: bool) -> None:
+        self.call = call
+        self.arguments = TextBuffer()
+        self.stats = CallStats()
+        self.size_limit = limits.call_bytes()
+        self.scanner = ObjectScanner(self.stats) if scan else None
+        self.checked_as: tuple[str, str | None] = ("", None)  # the name and namespace that policy has passed
+        self.partly_sent = False
+        self.invalid = False  # only while invalid_arguments is shadowed
+        self.slip: str | None = None  # why the arguments are not JSON, while a repair may yet make them so
+        self.repairs: frozenset[RepairKind] = frozenset()  # that have been made
+        self.fingerprint = b""  # from CHECKING on
+        self.limits = limits
+
+    def move(self, state: CallState) -> None:
+        self.call.state = self.call.state.to(state)
+
+    @property
+    def is_blank(self) -> bool:
+        return self.scanner is not None and not self.scanner.started
+
+    def scan(self, fragment: str) -> str:
+        """Check and keep a fragment that no built-in parser vouches for. Return it fit to send."""
+        self.stats.size += len(fragment) if fragment.isascii() else utf8_size(fragment)
+        if self.scanner:
+            limits = self.limits
+            began = limits.stopwatch()
+            try:
+                fragment = self.scanner.feed(fragment)
+            except InvalidJSON as error:
+                self.check_limits()  # a limit that was passed first wins, however the text was chunked
+                self._take_slip(str(error), fragment)
+            limits.parse_seconds += limits.stopwatch() - began
+        self.arguments.write(fragment)
+        self.check_growth(self.stats)
+        return fragment
+
+    def _take_slip(self, cause: str, fragment: str) -> None:
+        if RepairKind.SYNTAX not in self.limits.settings.repair:
+            is_short = self.stats.size <= INLINE_REPAIR_BYTES
+            self.mark_invalid(
+                cause, could_repair=is_short and could_repair_json(self.arguments.read() + fragment)
+            )
+        elif self.call.is_finished:
+            self.mark_invalid(cause)
+        else:
+            self.scanner, self.slip = None, cause
+
+    def replace_arguments(self, arguments: str) -> None:
+        self.arguments.clear()
+        self.arguments.write(arguments)
+
+    def check_growth(self, stats: CallStats) -> None:
+        limits = self.limits
+        if stats.size > self.size_limit or stats.depth > limits.depth or stats.whitespace > limits.whitespace:
+            limits.check_call(stats, self.size_limit, self.call.tool)
+
+    def start_over(self) -> None:
+        self.arguments.clear()
+        self.scanner = ObjectScanner(self.stats)
+
+    def check_limits(self) -> None:
+        self.limits.check_call(self.stats, self.size_limit, self.call.tool)
+
+    def mark_invalid(self, cause: str, could_repair: bool = False) -> None:
+        tool, hint = self.call.tool or None, hint_for(RepairKind.SYNTAX) if could_repair else None
+        self.limits.violate(Violation(Reason.INVALID_ARGUMENTS, tool=tool, detail=cause, hint=hint))
+        self.scanner, self.invalid = None, True

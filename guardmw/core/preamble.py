@@ -1,0 +1,68 @@
+"""Keeps the user from reading the same words again when the model is asked again."""
+
+import re
+from os.path import commonprefix
+
+from guardmw.events import Event, TextDelta
+
+_MAX_CHARACTERS = 16384  # of each attempt's text, which is all that a later one is compared with
+_WHOLE_SENTENCES = re.compile(r".*(?:[.!?:]\s|[\n。！？])", re.DOTALL)
+
+
+class Preamble:
+    """Leaves out the start of an attempt's text, as far as the user has read it in an earlier attempt."""
+
+    def __init__(self) -> None:
+        self._earlier: list[str] = []
+        self._text = ""  # of this attempt
+        self._may_be_a_repeat = False  # so all of it is held
+        self._last_shown = ""
+
+    @property
+    def held_bytes(self) -> int:
+        return len(self._text) + sum(map(len, self._earlier))
+
+    def start_over(self) -> None:
+        if not self._may_be_a_repeat and (text := self._text[:_MAX_CHARACTERS].strip()):
+            self._earlier.append(text)
+        self._text, self._may_be_a_repeat = "", bool(self._earlier)
+
+    def edit(self, events: list[Event]) -> None:
+        """Change, in place, the events that are about to be written."""
+        if self._may_be_a_repeat:
+            events[:] = filter(None, map(self._without_repeat, events))
+            return
+        for event in events:
+            if type(event) is TextDelta:
+                self._last_shown = event.text
+                if len(self._text) < _MAX_CHARACTERS:
+                    self._text += event.text
+
+    def _without_repeat(self, event: Event) -> Event | None:
+        if type(event) is not TextDelta:
+            return event
+        self._text += event.text
+        text = self._new_text() if self._may_be_a_repeat else event.text
+        if not text:
+            return None
+        self._may_be_a_repeat, self._last_shown = False, text
+        return TextDelta(event.choice, text)
+
+    def _new_text(self) -> str:
+        """What follows the repeat, set off from what the user has read. Nothing, until there is some."""
+        text = self._text = self._text.lstrip()
+        repeated = max(_repeated(text, earlier) for earlier in self._earlier)
+        if not (new := text[repeated:].lstrip()):
+            self._text = text[: repeated + 2]  # of the whitespace after it, a blank line is enough
+            return ""
+        if self._last_shown[-1:].isspace():
+            return new
+        return text[repeated:] if text[:repeated] == self._earlier[-1] else "\n\n" + new
+
+
+def _repeated(text: str, earlier: str) -> int:
+    """How much of `text` repeats `earlier`. Where the two part, only whole sentences count."""
+    if text.startswith(earlier) or earlier.startswith(text):
+        return min(len(text), len(earlier))
+    sentences = _WHOLE_SENTENCES.match(commonprefix([text, earlier]))  # noqa: RUF071  (not paths)
+    return sentences.end() if sentences else 0

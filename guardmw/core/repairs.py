@@ -1,0 +1,75 @@
+"""Applies REPAIR to held calls, however they came. The parsers mend the syntax of calls in text."""
+
+from guardmw.core.actions import RepairedCall
+from guardmw.core.checks import replace_checked
+from guardmw.core.held_call import INLINE_REPAIR_BYTES, HeldCall
+from guardmw.core.steps import PAUSE, Steps
+from guardmw.dialects.jsonio import loads
+from guardmw.parsers.parameters import Parameters
+from guardmw.parsers.repair import arguments, syntax
+from guardmw.parsers.repair.kinds import OF_ARGUMENTS, RepairKind
+
+
+def repair_name(held: HeldCall) -> None:
+    """As soon as the name is known, since policy and the cap go by it."""
+    call, request = held.call, held.limits.request
+    has_declared_name = call.item is None and call.namespace not in request.toolsets
+    if has_declared_name and RepairKind.NAMES in held.limits.settings.repair:
+        call.renamed_to = request.misspellings.meant_by(call.name)
+        if call.renamed_to and call.is_from_text:
+            request.resolve(call)
+
+
+def repair_syntax(held: HeldCall, steps: Steps) -> None:
+    """For finished arguments that are not JSON."""
+    _move_off_the_loop_if_large(held, steps)
+    steps.then(_repair_syntax, held, steps)
+
+
+def _repair_syntax(held: HeldCall, steps: Steps) -> None:
+    slip, held.slip = held.slip or "", None
+    repaired = syntax.repair_json(held.arguments.read())
+    if repaired is None:
+        held.mark_invalid(slip)
+    else:
+        held.repairs |= {RepairKind.SYNTAX}
+        replace_checked(held, repaired, steps)
+
+
+def drops_surplus_brace(held: HeldCall, text: str) -> bool:
+    """Whether `text` is a brace too many, from a model so slow that its call has been let go meanwhile."""
+    if text.strip() != "}" or RepairKind.SYNTAX not in held.limits.settings.repair - held.repairs:
+        return False
+    held.repairs |= {RepairKind.SYNTAX}
+    held.limits.emit(RepairedCall(held.call.tool, RepairKind.SYNTAX))
+    return True
+
+
+def repair_values(held: HeldCall, steps: Steps) -> None:
+    """Mend the keys and types of a whole call, and report all that has been mended of it."""
+    call, limits = held.call, held.limits
+    schema = limits.request.schema_of(call.tool, call.namespace)
+    if schema and limits.settings.repair & OF_ARGUMENTS and not (call.free_text or held.invalid):
+        _move_off_the_loop_if_large(held, steps, len(schema))
+        steps.then(_repair_values, held, schema)
+    steps.then(_report, held)
+
+
+def _repair_values(held: HeldCall, schema: bytes) -> None:
+    repaired, kinds = arguments.repair_arguments(
+        held.arguments.read(), Parameters(loads(schema)), held.limits.settings.repair
+    )
+    if kinds:
+        held.repairs |= kinds
+        held.replace_arguments(repaired)
+
+
+def _report(held: HeldCall) -> None:
+    for kind in RepairKind:
+        if kind in held.repairs or (kind is RepairKind.NAMES and held.call.renamed_to):
+            held.limits.emit(RepairedCall(held.call.tool, kind))
+
+
+def _move_off_the_loop_if_large(held: HeldCall, steps: Steps, schema_bytes: int = 0) -> None:
+    if held.arguments.size + schema_bytes // 16 > INLINE_REPAIR_BYTES:  # a schema is only decoded
+        steps.wait_for(PAUSE)

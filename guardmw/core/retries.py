@@ -1,0 +1,159 @@
+"""Asking the model again within one reply.
+
+An attempt that fails is kept until the next one has begun, so that the reply can still end as it would have.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+
+from guardmw.core.actions import AskAgain, Retried
+from guardmw.core.attempt import Attempt
+from guardmw.core.corrections import correction, has_correction, note
+from guardmw.core.limits import Limits
+from guardmw.core.opening import AppExit
+from guardmw.core.preamble import Preamble
+from guardmw.dialects.base import Dialect
+from guardmw.dialects.body import RequestBody
+from guardmw.dialects.continuation import Continuation
+from guardmw.dialects.framing import EventStream, Frame
+from guardmw.dialects.jsonio import TooManyItems
+from guardmw.events import AppError, Event, Finish, StreamEnd, Usage
+from guardmw.violations import Fault, Reason, Violation
+
+# After a fault, the finish and the usage are usually a few events away. This is how far we read for them.
+DRAIN_SECONDS = 1.0
+_DRAIN_BYTES = 256 * 1024
+_RUNAWAYS = frozenset(
+    {Reason.TOOL_CALL_BYTES, Reason.DEPTH, Reason.WHITESPACE, Reason.REPETITION, Reason.IDENTICAL_CALLS}
+)
+
+
+class CannotStart(Exception):
+    """A later attempt has opened with the app's own error."""
+
+
+class FailedAttempt:
+    """An attempt that has stopped at a fault, and what its app has sent since."""
+
+    def __init__(self, attempt: Attempt, fault: Fault) -> None:
+        self.attempt = attempt
+        self.fault = fault
+        self.exit: AppExit | None = None
+        self._tail = bytearray()
+        self._endings: list[Event] = []  # the app's own, after `skim`
+
+    @property
+    def held_bytes(self) -> int:
+        return self.attempt.held_bytes + len(self._tail)
+
+    def drain(self, data: bytes, how: AppExit | None) -> bool:
+        """Keep what the app sends. False once there is no point in waiting for more."""
+        self._tail += data
+        self.exit = how
+        wants_usage = self.attempt.guard.limits.request.wants_usage and self.fault.reason not in _RUNAWAYS
+        # Without a violation, how the attempt ends decides whether it has failed at all.
+        return (wants_usage or not self.fault.violation) and not how and len(self._tail) < _DRAIN_BYTES
+
+    def skim(self, dialect: Dialect, continuation: Continuation) -> None:
+        """Find the usage and the endings in all that the guard has not taken."""
+        attempt, events = self.attempt, list(self.attempt.waiting_events)
+        if attempt.unwritten:
+            continuation.note_usage(attempt.unwritten)
+        reader = dialect.reader(attempt.guard.limits.request, streamed=True)
+        rest = attempt.chunk[-_DRAIN_BYTES:] + self._tail[-2 * _DRAIN_BYTES :] if attempt.streamed else b""
+        with suppress(RecursionError, TooManyItems, Violation):
+            for frame in EventStream().feed(rest):
+                events += (frame.data and reader.read(frame)) or ()
+                continuation.note_usage(frame)
+        self._endings = [event for event in events if isinstance(event, Finish | StreamEnd | AppError)]
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether the app has had its last word, and so has reported all its usage."""
+        return any(isinstance(event, StreamEnd) for event in self._endings)
+
+    @property
+    def was_cut_by_the_app(self) -> bool:
+        if self.exit is AppExit.RAISED or (self.exit and not self._endings):
+            return True
+        return any(
+            type(event) is AppError or (type(event) is Finish and event.cut) for event in self._endings
+        )
+
+    def take_up_again(self, was_stopped: bool) -> None:
+        """Let the attempt go on from its fault. `was_stopped`: nothing more of it will come."""
+        attempt, how = self.attempt, self.exit
+        if attempt.exit:
+            return
+        attempt.feed_later(
+            bytes(self._tail), how or (AppExit.ENDED if was_stopped and self._endings else None)
+        )
+        if was_stopped and not attempt.exit:
+            attempt.steps.at_last(partial(_cut_short, self.fault.tool))
+
+
+class Retries:
+    """Decides whether to ask again and with what, and joins the attempts into one reply."""
+
+    def __init__(self, dialect: Dialect, limits: Limits, body: bytes) -> None:
+        self._dialect = dialect
+        self._limits = limits
+        self._body = body
+        self._corrections: list[str] = []
+        self._counted: Usage | None = None  # for a failed attempt that did not get to report its own
+        self._continuation = Continuation(dialect)
+        self._preamble = Preamble()
+        limits.holds_calls = limits.may_retry = True
+
+    @property
+    def held_bytes(self) -> int:
+        return len(self._body) + self._preamble.held_bytes
+
+    def fault_in(self, cause: Exception) -> Fault | None:
+        """What the model is to put right, if this is a trip that a retry may avoid."""
+        if isinstance(cause, Violation) and cause.is_retryable and has_correction(cause.reason):
+            return Fault.of(cause) if self._limits.may_retry else None
+        return None
+
+    def ask_again(self, failed: FailedAttempt) -> AskAgain | None:
+        """None if the fault may be only an effect of the app's own token limit or error."""
+        fault, guard, number = failed.fault, failed.attempt.guard, self._limits.attempt + 1
+        failed.skim(self._dialect, self._continuation)
+        if failed.was_cut_by_the_app and not fault.violation:
+            return None
+        self._counted = None if failed.has_ended else guard.counted_usage()
+        self._corrections.append(correction(fault))
+        self._limits.emit(Retried(fault, number, guard.held_names()))
+        build = partial(_with_note, self._dialect, self._body, note(self._corrections))
+        return AskAgain(number, build, len(self._body), app_has_finished=failed.exit is not None)
+
+    def begin(self, earlier: Attempt, events: Sequence[Event]) -> bytes:
+        if any(isinstance(event, AppError) for event in events):
+            raise CannotStart
+        earlier.free()
+        limits = self._limits
+        limits.attempt += 1
+        limits.may_retry = limits.attempt <= (limits.settings.retries or 0)
+        self._continuation.start_over(self._counted)
+        self._preamble.start_over()
+        return earlier.writer.start_over(self._continuation.earlier_usage)
+
+    def edit(self, frame: Frame | None, events: list[Event], streamed: bool) -> None:
+        if frame:
+            self._continuation.edit(frame)
+        if streamed:
+            self._preamble.edit(events)
+
+    def free(self) -> None:
+        self._body = b""
+
+
+def _cut_short(tool: str | None) -> None:
+    raise Violation(
+        Reason.INCOMPLETE_CALL, tool=tool, detail="the model was stopped and could not be asked again"
+    )
+
+
+def _with_note(dialect: Dialect, body: bytes, note: str) -> bytes:
+    return dialect.with_note(RequestBody(body, dialect.members), note)

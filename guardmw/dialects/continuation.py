@@ -1,0 +1,67 @@
+"""Makes the frames of a later attempt go on from the earlier ones: the same id, and usage added up."""
+
+from typing import Any
+
+from guardmw.dialects.base import Dialect
+from guardmw.dialects.framing import Frame
+from guardmw.dialects.jsonio import JSON, as_object
+from guardmw.events import Usage
+
+_IDENTITY = ("id", "created", "created_at")
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _add(earlier: JSON, later: JSON) -> JSON:
+    total = dict(earlier)
+    for key, value in later.items():
+        if _is_number(value) and _is_number(total.get(key)):
+            total[key] += value
+        elif isinstance(value, dict):
+            total[key] = _add(as_object(total.get(key)), value)
+        elif value is not None or key not in total:
+            total[key] = value
+    return total
+
+
+class Continuation:
+    """Follows the id and the usage through all the attempts of one reply."""
+
+    def __init__(self, dialect: Dialect) -> None:
+        self.earlier_usage: JSON = {}  # of the attempts before this one
+        self._dialect = dialect
+        self._usage: JSON = {}  # of this attempt
+        self._identity: JSON | None = None  # that the client has had
+        self._is_later = False
+
+    def note_usage(self, frame: Frame) -> None:
+        """Messages gives its usage in two parts, so a later figure replaces only its namesake."""
+        usage = as_object(self._dialect.reply_in(as_object(frame.value)).get("usage"))
+        self._usage |= {key: value for key, value in usage.items() if value is not None}
+
+    def edit(self, frame: Frame) -> None:
+        """Take a frame that is about to be written."""
+        if not self._is_later and (frame.is_routine or (self._identity and b'"usage"' not in frame.raw)):
+            return
+        self.note_usage(frame)
+        reply = self._dialect.reply_in(as_object(frame.value))
+        if self._identity is None and reply.get("id") and frame.raw is not frame.data:
+            self._identity = {key: reply[key] for key in _IDENTITY if key in reply}
+        if self._is_later:
+            changes = {key: value for key, value in (self._identity or {}).items() if key in reply}
+            if self.earlier_usage and reply.get("usage"):
+                changes["usage"] = _add(self.earlier_usage, self._usage)
+            if not changes.items() <= reply.items():
+                reply |= changes
+                frame.rewrite()
+
+    def start_over(self, counted: Usage | None) -> None:
+        """Another attempt begins. `counted` is our own count so far, if the app gave no last figure."""
+        self.earlier_usage, self._usage = _add(self.earlier_usage, self._usage), {}
+        self._is_later = True
+        for key, ours in self._dialect.usage_of(counted).items() if counted else ():
+            theirs = self.earlier_usage.get(key)
+            if theirs is None or (_is_number(theirs) and theirs < ours):
+                self.earlier_usage[key] = ours

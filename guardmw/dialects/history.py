@@ -1,0 +1,82 @@
+"""The conversation in a request: the calls of its last turns, and a note at its end."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from guardmw.dialects.body import RequestBody
+from guardmw.dialects.jsonio import JSON, as_object, as_text, loads
+
+
+class PastCall(NamedTuple):
+    """A call in an earlier turn."""
+
+    id: str
+    name: str
+    arguments: str
+
+
+class PastResult(NamedTuple):
+    """What the client answered to the call with this id."""
+
+    id: str
+    value: Any
+
+
+class Speaker(Enum):
+    """Stands for a message, whatever it says."""
+
+    USER = auto()
+    MODEL = auto()
+
+
+Entry = PastCall | PastResult | Speaker
+Turn = list[tuple[PastCall, Any]]  # each call with its result
+
+
+def speaker_of(message: JSON) -> Speaker:
+    return Speaker.MODEL if as_text(message.get("role")) == "assistant" else Speaker.USER
+
+
+def last_turns(body: RequestBody, member: str, read: Callable[[JSON], Iterable[Entry]]) -> Iterator[Turn]:
+    """The model's turns from the latest back, as far as one without a call that has a result.
+
+    `read` gives the entries of one message, in their order.
+    """
+    turn: Turn = []
+    results: dict[str, Any] = {}
+    for message in reversed(body.items(member, math.inf)):
+        for entry in reversed([*read(as_object(loads(message)))]):
+            if turn and (entry is Speaker.USER or isinstance(entry, PastResult)):
+                yield turn
+                turn, results = [], {}
+            if isinstance(entry, PastResult):
+                results[entry.id] = entry.value
+            elif isinstance(entry, PastCall) and entry.id in results:
+                turn.append((entry, results[entry.id]))
+            elif entry is Speaker.MODEL and not turn:
+                return
+    if turn:
+        yield turn
+
+
+def with_note(body: RequestBody, member: str, note: str, part_type: str = "text") -> bytes:
+    """The request with `note` after the user's last words, and before any reply that the client has begun.
+
+    Many chat templates refuse two user messages in a row, so the note joins one that is already there.
+    """
+    if (text := body.text(member)) is not None:
+        return body.replace(**{member: f"{text}\n\n{note}"})
+    messages: list[Any] = body.items(member, math.inf)
+    end, last = len(messages), {}
+    while end and speaker_of(last := as_object(loads(messages[end - 1]))) is Speaker.MODEL:
+        end -= 1
+    content = last.get("content") if end and last.get("role") == "user" else None
+    if isinstance(content, str):
+        messages[end - 1] = {**last, "content": f"{content}\n\n{note}"}
+    elif isinstance(content, list):
+        messages[end - 1] = {**last, "content": [*content, {"type": part_type, "text": note}]}
+    else:
+        messages.insert(end, {"role": "user", "content": note})
+    return body.replace(**{member: messages})

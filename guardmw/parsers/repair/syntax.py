@@ -1,0 +1,44 @@
+"""REPAIR=syntax for arguments that stand alone, as a server hands them over."""
+
+from guardmw.parsers.bodies.json_values import read_arguments
+from guardmw.parsers.cursor import Cursor, Markers, Mismatch
+from guardmw.parsers.emitter import Emitter
+from guardmw.parsers.repair.kinds import RepairKind
+
+# No single step over this much keeps the GIL for long.
+_SLICE_CHARACTERS = 4096
+
+
+def repair_json(text: str) -> str | None:
+    """The JSON object that finished arguments stand for, or None if they have no one reading."""
+    try:
+        return _read(text)
+    except Mismatch:
+        return None
+
+
+def could_repair_json(start: str) -> bool:
+    """Whether arguments that begin like this may turn out to have a repair."""
+    try:
+        _read(start)
+    except Mismatch:
+        return False
+    return True
+
+
+def _read(text: str) -> str | None:
+    """None if the text stops short."""
+    cursor = Cursor(Markers)
+    emitter = Emitter(cursor, {}, split=False, measured=False, repair=frozenset({RepairKind.SYNTAX}))
+    call = emitter.begin_call()
+    reader = read_arguments(cursor, call)
+    for start in range(0, len(text), _SLICE_CHARACTERS):
+        cursor.extend(text[start : start + _SLICE_CHARACTERS])
+        try:
+            next(reader)
+        except StopIteration:
+            if (cursor.unread + text[start + _SLICE_CHARACTERS :]).strip() not in ("", "}"):
+                raise Mismatch("text follows the object") from None
+            return call.held_arguments.read()
+        cursor.record()
+    return None

@@ -1,0 +1,85 @@
+"""Calls the user's own functions, sync or async."""
+
+import inspect
+import json
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import anyio
+
+from guardmw.core.jobs import HookJob
+from guardmw.dialects.jsonio import loads
+from guardmw.hook import Deny, ToolCall
+from guardmw.settings import Settings
+from guardmw.violations import Reason, Violation, violation_from
+from guardmw.workers.threads import Threads, Work
+
+T = TypeVar("T")
+
+_MAX_WORDS = 1024  # characters of a `Deny`
+_INLINE_CHARACTERS = 32 * 1024
+
+
+async def call_back(threads: Threads, work: Work, function: Callable[[T], object], argument: T) -> object:
+    """A sync function runs in a thread, which is left behind if this is cancelled."""
+    if inspect.iscoroutinefunction(function):
+        result: object = function(argument)
+    else:
+        result = await threads.run(work, partial(function, argument), abandon_on_cancel=True)
+    return await result if inspect.isawaitable(result) else result
+
+
+async def run_hook(
+    job: HookJob, settings: Settings, threads: Threads, make_call: Callable[..., ToolCall]
+) -> None:
+    """`make_call` adds what is known of the request."""
+
+    async def convert(function: Callable[[], T]) -> T:
+        is_large = len(job.arguments) > _INLINE_CHARACTERS
+        return await threads.run(Work.SCAN, function) if is_large else function()
+
+    assert settings.on_call
+    call = make_call(job.name, await convert(partial(_decoded, job)), job.id)
+    try:
+        with anyio.move_on_after(settings.on_call_timeout):
+            answer = await call_back(threads, Work.HOOK, settings.on_call, call)
+            if isinstance(answer, Deny):
+                job.denial = Violation(Reason.TOOL_DENIED, detail=str(answer.why)[:_MAX_WORDS] or None)
+            else:
+                job.change, job.denial = await convert(partial(_change_in, answer, job)), None
+            return
+        job.denial = Violation(
+            Reason.TOOL_DENIED, settings.on_call_timeout, detail="the hook ran out of time"
+        )
+    except Exception as error:
+        job.denial = violation_from(Reason.TOOL_DENIED, error)
+        job.denial.detail = f"the hook failed with {type(error).__name__}"
+    job.denial.is_retryable = False
+
+
+def _decoded(job: HookJob) -> Any:
+    if job.is_free_text:
+        return job.arguments
+    arguments = loads(job.arguments.encode(errors="backslashreplace"))
+    return arguments if isinstance(arguments, dict) else job.arguments  # too deep to decode
+
+
+def _change_in(answer: object, job: HookJob) -> tuple[str, str] | None:
+    """The name and arguments that the hook wants, unless they are the model's own."""
+    if answer is None:
+        return None
+    if not isinstance(answer, ToolCall):
+        raise TypeError(f"on_call must return None, Deny or ToolCall, not {type(answer).__name__}")
+    expected = str if job.is_free_text else dict
+    if not (answer.name and isinstance(answer.name, str) and isinstance(answer.arguments, expected)):
+        raise TypeError(f"this ToolCall needs a name, and a {expected.__name__} as its arguments")
+    text = answer.arguments if isinstance(answer.arguments, str) else _encoded(answer.arguments)
+    if text == (job.arguments if job.is_free_text else _encoded(_decoded(job))):
+        return None if answer.name == job.name else (answer.name, job.arguments)
+    return answer.name, text
+
+
+def _encoded(arguments: object) -> str:
+    """Raises for NaN, and for whatever else JSON has no form for."""
+    return json.dumps(arguments, ensure_ascii=False, allow_nan=False)

@@ -1,0 +1,121 @@
+"""MAX_REPEATED_TURNS, and where the note of a retry goes in the conversation."""
+
+import json
+
+import pytest
+
+from guardmw.testing import Call
+from tests.recovering import GOOD, ask, attempts, both_kinds_of_call, every_dialect, request_for
+
+USER = {"role": "user", "content": "Hi"}
+ANSWER = {"role": "assistant", "content": "Done."}
+
+
+def turn(dialect, *calls):
+    """The messages of one turn. Each call is a name, its arguments and its result."""
+    numbered = [(f"c{number}", *call) for number, call in enumerate(calls)]
+    if dialect == "chat":
+        entries = [
+            {"id": id, "function": {"name": n, "arguments": json.dumps(a)}} for id, n, a, _ in numbered
+        ]
+        results = [{"role": "tool", "tool_call_id": id, "content": result} for id, _, _, result in numbered]
+        return [{"role": "assistant", "content": "Let me see.", "tool_calls": entries}, *results]
+    if dialect == "messages":
+        uses = [{"type": "tool_use", "id": id, "name": n, "input": a} for id, n, a, _ in numbered]
+        results = [
+            {"type": "tool_result", "tool_use_id": id, "content": result} for id, _, _, result in numbered
+        ]
+        return [{"role": "assistant", "content": uses}, {"role": "user", "content": results}]
+    items = [
+        {"type": "function_call", "call_id": id, "name": n, "arguments": json.dumps(a)}
+        for id, n, a, _ in numbered
+    ]
+    outputs = [
+        {"type": "function_call_output", "call_id": id, "output": result} for id, _, _, result in numbered
+    ]
+    return [{"type": "reasoning"}, {"role": "assistant", "content": "Let me see."}, *items, *outputs]
+
+
+def conversation(dialect, *turns):
+    messages = [
+        message for each in turns for message in ([each] if isinstance(each, dict) else turn(dialect, *each))
+    ]
+    return request_for(dialect, **{"input" if dialect == "responses" else "messages": [USER, *messages]})
+
+
+SAME = [(*GOOD, "empty")]
+
+
+@every_dialect
+@both_kinds_of_call
+@pytest.mark.parametrize(
+    ("turns", "trips"),
+    [
+        ([SAME] * 3, True),
+        ([[("rm", {}, "ok")], *[SAME] * 3], True),
+        ([SAME, [("rm", {}, "ok"), *SAME], SAME], True),
+        ([SAME, SAME, USER, SAME], True),
+        ([SAME] * 2, False),
+        ([SAME * 3], False),
+        ([SAME, SAME, [(*GOOD, "a.txt")]], False),
+        ([SAME, [("ls", {"path": "/"}, "empty")], SAME, SAME], False),
+        ([SAME, SAME, ANSWER, USER, SAME], False),
+        ([SAME, SAME, SAME, ANSWER, USER], False),
+        ([[("rm", GOOD[1], "empty")]] * 3, False),
+    ],
+)
+def test_a_call_that_keeps_getting_the_same_result_is_stopped(dialect, call, turns, trips):
+    outcome = ask(dialect, attempts([call(*GOOD)]), conversation(dialect, *turns), max_repeated_turns=3)
+    assert outcome.summary == (("", [], "error", ["repeated_turns"]) if trips else ("", [GOOD], "normal", []))
+
+
+@every_dialect
+def test_spacing_and_the_order_of_keys_do_not_make_another_call(dialect):
+    request = conversation(dialect, [("ls", {"path": "é", "depth": 1}, "")])
+    outcome = ask(dialect, attempts([Call("ls", '{"depth":1,"path":"é"}')]), request, max_repeated_turns=1)
+    assert [(trip.reason, trip.limit, trip.seen) for trip in outcome.exchange.trips] == [
+        ("repeated_turns", 1, 2)
+    ]
+
+
+@every_dialect
+def test_a_model_in_a_loop_is_asked_to_do_something_else(dialect):
+    model = attempts([Call(*GOOD)], ["It is empty."])
+    outcome = ask(dialect, model, conversation(dialect, SAME, SAME), max_repeated_turns=2, retries=1)
+    assert outcome.summary == ("It is empty.", [], "normal", [])
+
+
+@every_dialect
+def test_junk_in_the_conversation_is_no_turn(dialect):
+    junk = [None, 3, [], {"role": [], "content": [None], "tool_calls": [{"function": 1}], "type": {}}]
+    request = request_for(dialect, **{"input" if dialect == "responses" else "messages": junk})
+    assert ask(dialect, attempts([Call(*GOOD)]), request, max_repeated_turns=1).calls == [GOOD]
+
+
+def asked_again(dialect, messages):
+    member = "input" if dialect == "responses" else "messages"
+    model = attempts([Call("rm", {})], ["Fine."])
+    ask(dialect, model, request_for(dialect, **{member: messages}), retries=1, deny_tools="rm")
+    return model.replies[1].request[member]
+
+
+@every_dialect
+def test_the_note_joins_the_users_last_message(dialect):
+    image = {"type": "image", "source": {"data": "AAAA"}}
+    *earlier, last = asked_again(dialect, [USER, ANSWER, {"role": "user", "name": "A", "content": [image]}])
+    assert earlier == [USER, ANSWER] and last["name"] == "A" and last["content"][0] == image
+    assert last["content"][1]["type"] == ("input_text" if dialect == "responses" else "text")
+    assert "rm" in last["content"][1]["text"]
+
+
+@pytest.mark.parametrize("dialect", ["chat", "responses"])
+def test_after_a_result_the_note_is_a_message_of_its_own(dialect):
+    messages = [USER, *turn(dialect, *SAME)]
+    *earlier, note = asked_again(dialect, messages)
+    assert earlier == messages and note["role"] == "user" and "rm" in note["content"]
+
+
+@every_dialect
+def test_a_reply_that_the_client_has_begun_stays_last(dialect):
+    question, last = asked_again(dialect, [USER, ANSWER])
+    assert last == ANSWER and question["content"].startswith("Hi\n\n")

@@ -1,0 +1,217 @@
+import json
+
+import pytest
+
+from guardmw import IncompleteCall, MalformedCall
+from guardmw.parsers.repair.syntax import could_repair_json, repair_json
+from tests.parsers.repair.repairing import VIK, hermes, parse
+
+MENDED = {
+    "{'port': 'Vik', \"days\": 2}": VIK[1],
+    '{port: "Vik", days: 2,}': VIK[1],
+    '{"port" \\n: "Vik"\\n,\\n"days": 2\\n}': VIK[1],
+    '{{"port": "Vik", "days": 2}}': VIK[1],
+    '```json\n{"port": "Vik", "days": 2}\n```': VIK[1],
+    "\"{'port': 'Vik', 'days': 2,}\"": VIK[1],
+    '\'{"port": "Vik", "days": 2}\'': VIK[1],
+    "None": {},
+    '{"at": [1, [2, 3,], (4, 5), (), True, None, .5, -1_000,]}': {
+        "at": [1, [2, 3], [4, 5], [], True, None, 0.5, -1000]
+    },
+    '{"at": [{"a": [], "b": {}, c: 1}]}': {"at": [{"a": [], "b": {}, "c": 1}]},
+    '{"at": ["a\nb" ,\n]}': {"at": ["a\nb"]},
+    '{"at": [-.5, 5.]}': {"at": [-0.5, 5.0]},
+    """{'note': 'say "hi", it\\'s } </tool_call>'}""": {"note": 'say "hi", it\'s } </tool_call>'},
+    '{"note": "it\\\'s"}': {"note": "it's"},
+    '{"note": """two\n"lines" here"""}': {"note": 'two\n"lines" here'},
+    "{'note': '''it's''', 'port': ''}": {"note": "it's", "port": ""},
+    r'{"note": "C:\users\apiary"}': {"note": r"C:\users\apiary"},
+    '{"note": "é\n\\"\\d+\\"", "port": "a\\tb"}': {"note": 'é\n"\\d+"', "port": "a\tb"},
+    r'{"no\te": 1, "a\d": 2}': {"no\te": 1, r"a\d": 2},
+}
+REFUSED = [
+    '{"port": Vik}',
+    '{"port": "Vik" "days": 2}',
+    "{'at': ['a' 'b']}",
+    "{'note': 'it's here'}",
+    '{"note": "say "hi" now"}',
+    '{"days": 1 + 1}',
+    '{"days": 1,000}',
+    '{"days": 007}',
+    '{"days": NaN}',
+    '{"days": }',
+    '{"at": [1,, 2]}',
+    '{"at": [1, 2}',
+    '{"at": {1, 2}}',
+    '{"at": [...]}',
+    '{"port"}',
+    "{,}",
+    r'{"note": "D:\Apiary\new"}',
+    r'{"note": "D:\Apiary", "port": "D:\new"}',
+    r'{"note": "\x1b[0m"}',
+    '{{"port": "Vik"}, {"days": 2}}',
+    '{"port": "Vik"}, "days": 2}',
+    "'[1]'",
+    "\"{'port': 'Vik'} and more\"",
+]
+
+
+@pytest.mark.parametrize("arguments", MENDED)
+@pytest.mark.parametrize(
+    ("format", "template"),
+    [
+        ("hermes", hermes("@")),
+        ("hermes", '<tool_call>{"arguments": @, "name": "tide_at"}</tool_call>'),
+        ("mistral", "[TOOL_CALLS]tide_at[ARGS]@"),
+        ("harmony", "<|channel|>commentary to=functions.tide_at<|message|>@<|call|>"),
+        ("hermes", "<think>" + hermes("@")),
+    ],
+)
+def test_arguments_with_one_reading_are_mended(format, template, arguments):
+    text = template.replace("@", arguments)
+    assert parse(format, text, repair="syntax").calls == [("tide_at", MENDED[arguments])]
+    assert parse(format, text, repair="off").calls == []
+
+
+@pytest.mark.parametrize("arguments", MENDED)
+def test_arguments_from_a_server_are_mended_alike(arguments):
+    assert json.loads(repair_json(arguments)) == MENDED[arguments]
+    for end in range(len(arguments)):
+        assert could_repair_json(arguments[:end])
+        assert repair_json(arguments[:end]) is None
+
+
+@pytest.mark.parametrize("arguments", REFUSED)
+def test_arguments_without_one_reading_stay_text(arguments):
+    result = parse("hermes", hermes(arguments))
+    assert (result.calls, result.content) == ([], hermes(arguments))
+    assert result.only(MalformedCall)
+    assert repair_json(arguments) is None
+
+
+def test_what_comes_before_a_slip_is_kept_as_written():
+    [(_, arguments)] = parse("hermes", hermes('{"at":  [1.10, "\\u00e9"], "days": 2,}')).raw_calls
+    assert arguments.startswith('{"at":  [1.10, "\\u00e9"], "days": 2')
+
+
+QWEN = "<tool_call>\n<function=tide_at>\n<parameter=port>\nVik\n</parameter>\n<parameter=days>\n2\n</parameter>\n</function>\n</tool_call>"  # noqa: E501
+GLM = "<tool_call>tide_at<arg_key>port</arg_key><arg_value>Vik</arg_value><arg_key>days</arg_key><arg_value>2</arg_value></tool_call>"  # noqa: E501
+MINIMAX = '<minimax:tool_call><invoke name="tide_at"><parameter name="port">Vik</parameter><parameter name="days">2</parameter></invoke></minimax:tool_call>'  # noqa: E501
+JSON = '{"port": "Vik", "days": 2}'
+
+
+def last(text, old, new):
+    return new.join(text.rsplit(old, 1))
+
+
+@pytest.mark.parametrize(
+    ("format", "text"),
+    [
+        ("hermes", "<tool_call>{name: 'tide_at', type: 'function', arguments: @,}</tool_call>"),
+        ("hermes", '<tool_call>{{"name": "tide_at", "arguments": @}}</tool_call>'),
+        ("hermes", '<tool_call>{"arguments": @, "name": "tide_at"\n</tool_call>'),
+        ("hermes", GLM),
+        ("hermes", "<tool_call>tide_at\n@</tool_call>"),
+        ("hermes", hermes("@") + "</tool_call>"),
+        ("mistral", '[TOOL_CALLS][{"name": "tide_at", "arguments": @}}]'),
+        ("mistral", "[TOOL_CALLS]tide_at[ARGS]@}"),
+        ("glm45", QWEN),
+        ("glm45", hermes("@")),
+        ("seed_oss", '<seed:tool_call>{"name": "tide_at", "arguments": @}</seed:tool_call>'),
+        ("deepseek_v31", "<|tool▁calls▁begin|><|tool▁call▁begin|>tide_at<|tool▁sep|>@<|tool▁call▁end|>"),
+        ("pythonic", "[tide_at(@)]"),
+        ("qwen3_coder", "<tool_call><function=tide_at>@</function></tool_call>"),
+        *(
+            ("qwen3_coder", change(QWEN, "\n</parameter>", closer))
+            for change in (last, lambda text, *pair: text.replace(*pair))
+            for closer in (
+                "\n</param>",
+                "</parameters>",
+                "\n</parameter",
+                "\n<parameter/>",
+                "\n</parameter>" * 2,
+            )
+        ),
+        ("qwen3_coder", QWEN.replace("2\n</parameter>\n", "2</days>")),
+        ("qwen3_coder", QWEN.replace("Vik\n</parameter>\n", "Vik</port>")),
+        ("glm47", GLM.replace("Vik</arg_value>", "Vik")),
+        ("glm47", GLM.replace("</arg_value>", "</value>")),
+        ("glm47", GLM.replace("</arg_value>", "</arg_key>")),
+        ("glm47", GLM.replace("<arg_key>", "\n")),
+        ("glm47", GLM.replace("<arg_key>days", "<arg_value>days")),
+        ("glm47", GLM.replace("<arg_value>", "")),
+        ("minimax_m2", MINIMAX.replace("</parameter>", "\n")),
+        ("minimax_m2", MINIMAX.replace("</parameter>", "</param>")),
+        ("gemma4", "<|tool_call>call:tide_at{'port':\"Vik\",days:2}<tool_call|>"),
+        ("functiongemma", "<start_function_call>call:tide_at{port:Vik<escape>,days:2}<end_function_call>"),
+    ],
+)
+def test_slips_around_the_arguments(format, text):
+    text = text.replace("@", JSON)
+    result = parse(format, text, repair="syntax")
+    assert (result.calls, result.content.strip()) == ([VIK], "")
+    assert parse(format, text, repair="off").calls in ([], [VIK])
+
+
+@pytest.mark.parametrize("repair", ["on", "off"])
+@pytest.mark.parametrize(
+    ("format", "text"),
+    [
+        ("hermes", "<tool_call>{'name': 'tide_at', 'arguments': @, 'dry_run': True}</tool_call>"),
+        ("hermes", '<tool_call>{"name": "tide_at", "arguments": {"at": [{"a": 1}]</tool_call>'),
+        ("hermes", '<tool_call>{"name": "tide_at", "arguments": {"port": "Vik"}}}, "days": 2}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "tide_at", "arguments": @}}}</tool_call>'),
+        ("hermes", '<tools>{"name": "tide_at", "description": "Tides.", "parameters": {}}</tools>'),
+        ("pythonic", "[tide_at({'height': 2})]"),
+        ("pythonic", "[tide_at('Vik', 2)]"),
+        (
+            "harmony",
+            "to=functions.tide_at<|channel|>commentary to=functions.ring_bell<|message|>{}",
+        ),
+        ("glm47", GLM.replace("<arg_value>Vik", "<arg_val>Vik")),
+        ("glm47", GLM.replace("<arg_key>port", "harbour")),
+        ("gemma4", '<|tool_call>call:tide_at{note:calm, port: fine<|"|>}<tool_call|>'),
+        ("gemma4", "<|tool_call>call:tide_at{note:calm, brood: patchy}<tool_call|>"),
+        ("gemma4", '<|tool_call>call:tide_at{note:lid } cracked<|"|>}<tool_call|>'),
+        ("gemma4", '<|tool_call>call:tide_at{note:"calm<|"|>}<tool_call|>'),
+    ],
+)
+def test_a_slip_with_two_readings_gives_no_call(format, text, repair):
+    assert parse(format, text.replace("@", JSON), repair=repair).calls == []
+
+
+@pytest.mark.parametrize("repair", ["on", "off"])
+@pytest.mark.parametrize("value", ["<html>\nhi\n</html>", "</div>", "<param>a</param>", "a <parameter=days>"])
+def test_a_tag_of_the_value_s_own_stays_in_it(value, repair):
+    text = f"<function=tide_at>\n<parameter=html>\n{value}\n</function>"
+    assert parse("qwen3_coder", text, repair=repair).calls == [("tide_at", {"html": value})]
+
+
+def test_a_value_never_takes_in_the_next_call():
+    text = GLM.partition("</arg_value>")[0] + "</tool_call>" + GLM.replace("port", "note")
+    assert all("tool_call" not in str(arguments) for _, arguments in parse("glm47", text).calls)
+
+
+@pytest.mark.parametrize(
+    ("format", "text"),
+    [("glm47", last(GLM, "</arg_value>", "")), ("mistral", f"[TOOL_CALLS]tide_at[ARGS]{JSON}}}")],
+)
+def test_a_repair_that_needs_a_normal_stop_is_not_made_after_a_cut(format, text):
+    assert parse(format, text).calls == [VIK]
+    assert parse(format, text, cut=True).calls == []
+
+
+def test_a_lost_brace_needs_the_closer():
+    result = parse("hermes", hermes(JSON).removesuffix("}</tool_call>"))
+    assert result.calls == []
+    assert result.only(IncompleteCall)
+
+
+def test_closers_without_end_show_as_text():
+    assert parse("hermes", hermes(JSON) + "</tool_call>" * 20).content == "</tool_call>" * 12
+
+
+def test_a_sloppy_echo_of_a_call_does_not_run_it_twice():
+    sloppy = hermes(str(VIK[1]))
+    assert parse("hermes", hermes(JSON) + sloppy).calls == [VIK]
+    assert parse("hermes", sloppy * 2).calls == parse("hermes", hermes(JSON) * 2).calls == [VIK, VIK]
