@@ -7,7 +7,6 @@ from typing import Any
 import msgspec
 
 from guardmw.events import Call
-from guardmw.parsers.repair.names import DeclaredNames
 
 
 @dataclass(slots=True)
@@ -47,13 +46,6 @@ class Request:
     may_fall_back: bool = False  # another model may take over in mid-reply, which voids the calls so far
     resumable: bool = False  # the client may come back for the events after a given number
     replaced_members: dict[str, Any] = field(default_factory=dict)  # as the client sent them, for BACKEND
-
-    _misspellings: DeclaredNames | None = None
-
-    @property
-    def misspellings(self) -> DeclaredNames:
-        self._misspellings = self._misspellings or DeclaredNames(self.tools)
-        return self._misspellings
 
     @property
     def schemas(self) -> "ToolSchemas":

@@ -7,6 +7,8 @@ from guardmw.core.actions import Report
 from guardmw.events import Call
 from guardmw.parsers.events import CallStats
 from guardmw.parsers.repair.kinds import RepairKind
+from guardmw.parsers.repair.names import DeclaredNames
+from functools import cached_property
 from guardmw.request import Request
 from guardmw.settings import Settings, matches, only_watches, or_infinity
 from guardmw.violations import FATAL, NAME_CHARACTERS, LogNote, Reason, Violation
@@ -59,6 +61,10 @@ class Limits:
         violation.enforced = not only_watches(self.settings)
         self.emit(violation.with_traceback(None))  # whose frames would keep the reply's text
 
+    @cached_property
+    def misspellings(self) -> DeclaredNames:
+        return DeclaredNames(self.request.tools)
+
     def note(self, note: LogNote) -> None:
         self._notes += 1
         if self._notes <= _MAX_NOTES:
@@ -104,7 +110,7 @@ class Limits:
         if denied and any(self._is_listed(name, call.namespace, denied) for name in (call.name, call.tool)):
             self.violate(Violation(Reason.TOOL_DENIED, tool=call.tool))
         elif not is_allowed:
-            hint = hint_for(RepairKind.NAMES) if request.misspellings.meant_by(call.tool) else None
+            hint = hint_for(RepairKind.NAMES) if self.misspellings.meant_by(call.tool) else None
             self.violate(Violation(Reason.TOOL_DENIED, tool=call.tool, hint=hint))
 
     def _is_listed(self, name: str, namespace: str | None, patterns: tuple[str, ...]) -> bool:

@@ -15,7 +15,7 @@ def repair_name(held: HeldCall) -> None:
     call, request = held.call, held.limits.request
     has_declared_name = call.item is None and call.namespace not in request.toolsets
     if has_declared_name and RepairKind.NAMES in held.limits.settings.repair:
-        call.renamed_to = request.misspellings.meant_by(call.name)
+        call.renamed_to = held.limits.misspellings.meant_by(call.name)
         if call.renamed_to and call.is_from_text:
             request.resolve(call)
 

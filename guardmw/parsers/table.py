@@ -21,6 +21,7 @@ _DEEPSEEK_END = "<｜end▁of▁sentence｜>"
 
 # JSON that holds both the name and the arguments
 
+XLAM_LIST_KEY = "tool_calls"
 _JSON = JsonEnvelope()
 _HERMES = Form(_JSON, "<tool_call>", "</tool_call>")
 _JAMBA = Form(_JSON, "<tool_calls>", "</tool_calls>")
@@ -200,8 +201,8 @@ FORMATS = (
     Format("jamba", _JAMBA),
     Format(
         "xlam",
-        Form(_JSON, "[TOOL_CALLS]", needs_list=True, unmarked="[{", list_key="tool_calls"),
-        Form(_JSON, ("```json", "```"), "```", needs_list=True, needs_declared=True, list_key="tool_calls"),
+        Form(_JSON, "[TOOL_CALLS]", needs_list=True, unmarked="[{", list_key=XLAM_LIST_KEY),
+        Form(_JSON, ("```json", "```"), "```", needs_list=True, needs_declared=True, list_key=XLAM_LIST_KEY),
         _HERMES,
     ),
     Format("longcat", _LONGCAT),

@@ -10,7 +10,7 @@ from guardmw.parsers.cursor import Cursor, Markers, Mismatch, Reading
 from guardmw.parsers.emitter import CallCandidate
 from guardmw.parsers.names import NAME_RUN
 from guardmw.parsers.rows import Form, Format, spellings
-from guardmw.parsers.table import TOOL_CALL_FORMS
+from guardmw.parsers.table import TOOL_CALL_FORMS, XLAM_LIST_KEY
 
 # How DeepSeek's full-width bar comes out when the model spells a special token instead of using it.
 _BAR, _MISSPELT_BARS = "｜", ("|", "｜｜", "||")
@@ -69,6 +69,6 @@ def unmarked_forms(format: Format, fenced: bool) -> list[Form]:
     opener, closer = (_FENCES, FENCE) if fenced else ((), ())
     ids = format.forms[0].ids
     return [
-        Form(body, opener, closer, needs_declared=True, unmarked="{[", ids=ids, list_key="tool_calls")
+        Form(body, opener, closer, needs_declared=True, unmarked="{[", ids=ids, list_key=XLAM_LIST_KEY)
         for body in bodies
     ]
