@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN = .venv/bin
 
-.PHONY: demo test lint bench bench-peers soak fuzz test-oldest test-install test-model test-ray test-vllm
+.PHONY: demo test lint bench bench-peers bench-accuracy bench-model soak fuzz test-oldest test-install test-model test-ray test-vllm
 
 define install
 	$(PYTHON) -m venv $(@D)
@@ -90,3 +90,21 @@ test-vllm: .venv-vllm/ready
 
 bench-peers: .venv-peers/ready
 	VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 .venv-peers/bin/python -m benchmarks.peers $(ARGS)
+
+# Only BFCL's questions and answers are read, so its dependencies are left out.
+BFCL = --no-deps bfcl-eval==2026.3.23
+
+.venv-peers/bfcl: .venv-peers/ready
+	$(call install,$(BFCL))
+
+bench-accuracy: .venv-peers/bfcl
+	.venv-peers/bin/python -m benchmarks.accuracy $(ARGS)
+
+.venv-llama/libraries: pyproject.toml benchmarks/model-requirements.txt
+	$(call install,--editable '.[schema]' --requirement benchmarks/model-requirements.txt)
+
+.venv-llama/ready: .venv-llama/libraries
+	$(call install,$(BFCL))
+
+bench-model: .venv-llama/ready
+	HF_HUB_DISABLE_TELEMETRY=1 .venv-llama/bin/python -m benchmarks.model $(ARGS)

@@ -1,16 +1,13 @@
 """Our parsers beside the streaming Python parsers of vLLM and SGLang. `make bench-peers` installs those."""
 
 import argparse
-import atexit
-import gc
-import logging
-import os
 import sys
 from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks import workloads
 from benchmarks.peers import chart, timing
+from benchmarks.peers.importing import importing_peers
 from benchmarks.peers.spellings import SPELLINGS
 
 KIB = 1024
@@ -25,14 +22,8 @@ ROW = "{:14} {:13} {:>9} {:>9} {:>9} {:>9} {:>7}  {}"
 
 def load_contenders():
     """Ours comes first."""
-    os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", HF_HUB_OFFLINE="1")
-    logging.disable()  # or a peer would pay for the tracebacks that it logs
-    try:
+    with importing_peers("bench-peers"):
         from benchmarks.peers.contenders import Guardmw, Sglang, Vllm
-    except ModuleNotFoundError as error:
-        sys.exit(f"{error}. Run `make bench-peers`, which installs the peers.")
-    gc.freeze()  # collecting between runs need not visit all of torch
-    atexit.register(gc.unfreeze)  # or triton reports leaks
     return Guardmw, Vllm, Sglang
 
 

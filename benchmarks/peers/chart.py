@@ -31,7 +31,7 @@ def _scale(low, high, start, end):
     return lambda value: round(start + (end - start) * math.log(value / low) / math.log(high / low))
 
 
-def _text(x, y, words, attributes=""):
+def text(x, y, words, attributes=""):
     return f'<text x="{x}" y="{y}"{attributes and " "}{attributes}>{escape(words)}</text>'
 
 
@@ -39,10 +39,10 @@ def _axes(sizes, decades, x, y):
     rules = "".join(f"M{LEFT} {y(decade)}H{RIGHT}" for decade in decades)
     yield f'<path d="{rules}" stroke="{GREY}" opacity=".25"/>'
     for decade in decades:
-        yield _text(LEFT - 10, y(decade) + 4, duration(decade), 'text-anchor="end"')
+        yield text(LEFT - 10, y(decade) + 4, duration(decade), 'text-anchor="end"')
     for size in sizes:
-        yield _text(x(size), BOTTOM + 20, str(size), 'text-anchor="middle"')
-    yield _text((LEFT + RIGHT) // 2, BOTTOM + 41, "Size of the argument, KiB", 'text-anchor="middle"')
+        yield text(x(size), BOTTOM + 20, str(size), 'text-anchor="middle"')
+    yield text((LEFT + RIGHT) // 2, BOTTOM + 41, "Size of the argument, KiB", 'text-anchor="middle"')
 
 
 def _lines(lines, x, y):
@@ -61,9 +61,9 @@ def _lines(lines, x, y):
         if x(size) == RIGHT:
             baseline = max(y(seconds) + 4, free)
             free = baseline + LABEL_HEIGHT
-            yield _text(RIGHT + 10, baseline, label)
+            yield text(RIGHT + 10, baseline, label)
         else:
-            yield _text(x(size) - 10, y(seconds) - 2, f"{label} at {size} KiB", 'text-anchor="end"')
+            yield text(x(size) - 10, y(seconds) - 2, f"{label} at {size} KiB", 'text-anchor="end"')
         yield "</g>"
 
 
@@ -73,14 +73,17 @@ def render(title, subtitle, lines):
     low, high = min(times) / 1.5, max(times) * 1.3
     decades = [10**power for power in range(-6, 4) if low <= 10**power <= high]
     x, y = _scale(sizes[0], sizes[-1], LEFT, RIGHT), _scale(low, high, BOTTOM, TOP)
+    return document(title, subtitle, HEIGHT, [*_axes(sizes, decades, x, y), *_lines(lines, x, y)])
+
+
+def document(title, subtitle, height, elements):
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" viewBox="0 0 {WIDTH} {HEIGHT}" role="img"'
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" viewBox="0 0 {WIDTH} {height}" role="img"'
         f' font-family="Helvetica,Arial,sans-serif" font-size="13" fill="{GREY}">',
         f"<title>{escape(title)}</title>",
-        _text(8, 22, title, 'font-size="17" font-weight="bold"'),
-        _text(8, 43, subtitle),
-        *_axes(sizes, decades, x, y),
-        *_lines(lines, x, y),
+        text(8, 22, title, 'font-size="17" font-weight="bold"'),
+        text(8, 43, subtitle),
+        *elements,
         "</svg>\n",
     ]
     return "\n".join(parts)

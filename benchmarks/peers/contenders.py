@@ -42,7 +42,7 @@ class Vllm:
     name = "vLLM"
 
     def __init__(self, spelling, chunks):
-        tokenizer = _tokenizer(chunks, spelling.special_tokens)
+        tokenizer = word_tokenizer(chunks, spelling.special_tokens)
         vocabulary = tokenizer.get_vocab()
         self.token_ids = [[vocabulary[chunk]] for chunk in chunks]
         request = ChatCompletionRequest(
@@ -66,7 +66,7 @@ class Vllm:
                     yield call.function.name, call.function.arguments
 
 
-def _tokenizer(chunks, special_tokens):
+def word_tokenizer(chunks, special_tokens):
     """Has a token for each chunk, so that vLLM handles one id a step, as it does when serving."""
     words = dict.fromkeys(["<prompt>", *special_tokens, *chunks])
     backend = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, unk_token="<prompt>"))

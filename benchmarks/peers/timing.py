@@ -21,7 +21,7 @@ class Result:
     fault: str | None = None
 
 
-class _OutOfTime(BaseException):
+class OutOfTime(BaseException):
     """Not an `Exception`, because the peers catch those and carry on."""
 
 
@@ -31,14 +31,14 @@ def run(contender, spelling, arguments, budget):
 
     def stop(*_):
         chunks.clear()  # ends the run even where a bare `except` swallows the exception
-        raise _OutOfTime  # breaks into a backtracking regex
+        raise OutOfTime  # breaks into a backtracking regex
 
     signal.signal(signal.SIGPROF, stop)
     # The outputs are kept for checking, and the parsers should not pay for the collector's visits to them.
     gc.collect()
     gc.disable()
     start = time.thread_time()
-    with suppress(_OutOfTime):
+    with suppress(OutOfTime):
         signal.setitimer(signal.ITIMER_PROF, budget)
         outputs = parser.parse(chunks)
         signal.setitimer(signal.ITIMER_PROF, 0)
