@@ -30,6 +30,7 @@ class Call:
     exclusive: bool = False  # its choice has room for no other such call, as with Chat's `function_call`
     needs_normal_stop: bool = False  # it would look just as finished if it had been cut
     has_end_event: bool = False  # its dialect closes each call with an `ArgumentsEnd`
+    is_only_previewed: bool = False  # its arguments have yet to come, even at a normal stop
     copy_of: "Call | None" = None  # if its arguments prove equal to that call's, it is only a repeat
     origin: Any = None  # the reader's notes for the writer; None for a call parsed from text
     item: dict[str, Any] | None = None  # all of a built-in tool's call, which goes out as it is or not at all
@@ -72,6 +73,13 @@ class ArgumentsDelta(Struct, frozen=True):
     text: str
 
 
+class ArgumentsPreview(Struct, frozen=True):
+    """A piece of a call whose arguments come again, whole. It counts toward the cap, and is not kept."""
+
+    call: Call
+    text: str
+
+
 class ArgumentsEnd(Struct, frozen=True):
     """The app says that no more of a call follows. That alone does not prove it whole."""
 
@@ -93,15 +101,17 @@ class Finish(Struct, frozen=True):
     cut: bool
     has_calls: bool = False  # on the way in, what the app claims; on the way out, what the client got
     violation: Violation | None = None  # on the way out, why a call was withheld
+    lost_call: bool = False  # on the way in: the app's own parser failed on a call, and left it out
 
 
-class Activity(Struct, frozen=True, gc=False):
+class Activity(Struct, frozen=True):
     """Work that the guard has no rule for, such as a server-side tool. It holds off the idle timer."""
 
     choice: int = 0
     text: str = ""  # any that the model generated for it, to count and to watch for loops
     begins: bool = False  # it is a new piece of work, so the model has finished what came before
     is_answer: bool = False  # it stands in place of a call, as a server's own tool or a refusal does
+    origin: Any = None  # the reader's notes for the writer
 
 
 class StreamEnd(Struct, frozen=True, gc=False):
@@ -130,7 +140,8 @@ Event = (
     | Activity
     | StreamEnd
     | AppError
-    | ArgumentsDelta  # these three only go in
+    | ArgumentsDelta  # these four only go in
+    | ArgumentsPreview
     | ArgumentsEnd
     | Withdrawal
     | CallDelta  # this one only comes out

@@ -13,7 +13,6 @@ from anyio.abc import TaskGroup
 from guardmw import logs
 from guardmw.core.actions import RepairedCall, Report, Retried, SentCall
 from guardmw.core.http import Headers, header
-from guardmw.dialects import DIALECTS
 from guardmw.dialects.jsonio import read_partial
 from guardmw.hook import ToolCall
 from guardmw.metrics import Metrics
@@ -71,10 +70,10 @@ def _hint(path: str, unguarded: Unguarded) -> str:
     refuse = f"set {variable('on_unknown')}=refuse to end such replies"
     if cause in _ENCODING_HINTS:
         return _ENCODING_HINTS[cause]
+    if unguarded.hint and not dialect:
+        return f"{unguarded.hint.format(route=route)}, or {refuse}"
     if cause is UnguardedCause.UNKNOWN_EVENT:
         return f"the rest of the reply was guarded; {refuse}"
-    if dialect and dialect not in DIALECTS:
-        return f"guardmw cannot read the {dialect} protocol; {route}=off silences this"
     if cause is UnguardedCause.UNKNOWN_REQUEST:
         return f"the reply looks like {dialect}, but the request is not as expected; check {route}={dialect}"
     if dialect:

@@ -33,6 +33,9 @@ class Request:
     tool_count: int = 0  # of declarations, named or not
     namespaces: set[str] = field(default_factory=set)  # these list their tools
     toolsets: set[str] = field(default_factory=set)  # these do not, so any member counts as declared
+    lists_all_tools: bool = (
+        True  # false where the server has tools of its own, so that any counts as declared
+    )
     allowed_tools: set[str] | None = None  # the names to which `tool_choice` narrows the tools
     expects_calls: bool = False  # calls may be parsed from the reply's text
     requires_call: bool = False  # `tool_choice` leaves the model no other answer
@@ -45,6 +48,7 @@ class Request:
 
     may_fall_back: bool = False  # another model may take over in mid-reply, which voids the calls so far
     resumable: bool = False  # the client may come back for the events after a given number
+    echoed_members: dict[str, Any] = field(default_factory=dict)  # that an ending has to repeat
     replaced_members: dict[str, Any] = field(default_factory=dict)  # as the client sent them, for BACKEND
 
     @property
@@ -69,7 +73,8 @@ class Request:
         call.free_text = bool(tool and tool.free_text)
 
     def declares(self, name: str, namespace: str | None) -> bool:
-        return (name in self.tools or namespace in self.toolsets) and self.allows(name, namespace)
+        is_listed = name in self.tools or namespace in self.toolsets or not self.lists_all_tools
+        return is_listed and self.allows(name, namespace)
 
     def needs_arguments(self, name: str) -> bool:
         """Whether the tool's schema requires any."""

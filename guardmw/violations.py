@@ -182,3 +182,4 @@ class Unguarded:
 
     cause: UnguardedCause
     dialect: str | None = None
+    hint: str | None = None  # of the dialect that could not read it

@@ -120,7 +120,7 @@ class GuardMiddleware:
             tasks=tasks,
         )
         reader = RequestReader(scope, receive, self._budget, threads)
-        admission = Admission(dialect, scope["headers"], self._settings)
+        admission = Admission(dialect, scope["path"], scope["headers"], self._settings)
         request, refusal = None, None
         try:
             request = await self._admit(dialect, admission, reader, reporter)

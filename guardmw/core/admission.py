@@ -37,12 +37,13 @@ class Admission:
     The order is `check_headers`, `feed`, `read`, and then `admit` with the settings chosen for the model.
     """
 
-    def __init__(self, dialect: Dialect, headers: Headers, settings: Settings) -> None:
+    def __init__(self, dialect: Dialect, path: str, headers: Headers, settings: Settings) -> None:
         self.data = bytearray()  # as the client sent it
         self.size = 0  # after inflating
         self.reports: list[Report] = []
         self.limits = Limits(settings, Request(), self.reports.append)
         self._dialect = dialect
+        self._path = path
         self._headers = headers
         self._compression = http.compression(headers)
         self._is_json = self._compression in _INFLATABLE
@@ -76,7 +77,9 @@ class Admission:
         dialect, limit = self._dialect, self.limits.settings.max_request_tools
         try:
             self.body = RequestBody(self._inflated() if dialect.members else b"{}", dialect.members)
-            return dialect.read_request(self.body, or_infinity(limit))
+            if request := dialect.read_request(self.body, or_infinity(limit)):
+                dialect.read_path(self._path, request)
+            return request
         except ValueError:
             return None
         except TooManyItems:

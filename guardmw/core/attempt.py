@@ -19,7 +19,7 @@ from guardmw.core.parsers import Parsers
 from guardmw.core.steps import PAUSE, Steps
 from guardmw.core.unknown import UnknownFrames
 from guardmw.dialects.base import Dialect, Writer
-from guardmw.dialects.framing import Document, EventStream, Frame
+from guardmw.dialects.framing import Document, Frame, StreamFraming
 from guardmw.dialects.jsonio import MAX_ITEMS, TooManyItems
 from guardmw.events import CallDelta, Ending, Event, ReasoningDelta, StreamEnd, TextDelta
 from guardmw.settings import or_infinity
@@ -65,11 +65,16 @@ class Attempt:
         self.streamed = streamed
         self.steps = Steps()
         self.deferred = self.steps.deferred
-        self.framing: EventStream | Document = (
-            EventStream() if streamed else Document(dialect.document_member if request.stream else None)
+        self.framing: StreamFraming | Document = (
+            dialect.stream_framing()
+            if streamed
+            else Document(dialect.document_member if request.stream else None)
         )
         self._reader = dialect.reader(request, streamed)
-        self.guard = Guard(limits, self.steps, parsers, tokens, streamed, on_wait)
+        can_release = settings.release in dialect.releases and (streamed or settings.release != "stream")
+        self.guard = Guard(
+            limits, self.steps, parsers, tokens, settings.release if can_release else "call", on_wait
+        )
         self.writer: Writer = (
             earlier.writer
             if earlier and earlier.streamed == streamed
@@ -98,6 +103,10 @@ class Attempt:
         return self.framing.pending + self._reader.held_bytes + self.guard.held_bytes + self.writer.held_bytes
 
     @property
+    def awaits_tool(self) -> bool:
+        return self._reader.awaits_tool
+
+    @property
     def is_foreign(self) -> bool:
         """Whether something has come, and none of it in the dialect."""
         return not self.recognised and (self.unknown.has_stray_text or self.unknown.events > 0)
@@ -105,13 +114,13 @@ class Attempt:
     def is_another_protocol(self, says_stream: bool) -> bool:
         """Whether an ending of ours would only garble what has come."""
         framing = self.framing
-        if not isinstance(framing, EventStream) or framing.saw_event:
+        if not isinstance(framing, StreamFraming) or framing.saw_event:
             return False
         return self.is_foreign and not (says_stream and framing.is_between_lines)
 
     def keep_alive(self, as_event: bool) -> bytes:
         framing = self.framing
-        if not isinstance(framing, EventStream) or (self.is_foreign and not framing.saw_event):
+        if not isinstance(framing, StreamFraming) or (self.is_foreign and not framing.saw_event):
             return b""
         return (as_event and self.writer.keep_alive()) or framing.comment()
 
@@ -270,7 +279,7 @@ class Attempt:
         if isinstance(self.framing, Document):
             self._document, self._last_frame = rest, Frame(rest, rest)
         elif rest:  # clients discard an event that lacks its blank line, but not all of them
-            self._last_frame = self.framing.parse(rest + b"\n\n")
+            self._last_frame = self.framing.parse(rest + self.framing.terminator)
         if self._last_frame:
             self.steps.then(self._take_frames, [self._last_frame])
 
@@ -285,9 +294,10 @@ class Attempt:
             self.unknown.refuse_if_asked()
         self._write_rest()
         written, last = self.take_rest(self.writer.flush(), self._cut_event), self._last_frame
-        # `_take_last_frame` added a blank line. It comes off again if that frame went out unchanged.
-        added_blank_line = self.streamed and last and written.endswith(last.raw)
-        self._output.append(written[:-2] if added_blank_line else written)
+        # `_take_last_frame` added a terminator. It comes off again if that frame went out unchanged.
+        if isinstance(self.framing, StreamFraming) and last and written.endswith(last.raw):
+            written = written.removesuffix(self.framing.terminator)
+        self._output.append(written)
         self.is_written = True
 
     def last_output(self) -> list[Output]:

@@ -16,6 +16,7 @@ from guardmw.events import (
     AppError,
     ArgumentsDelta,
     ArgumentsEnd,
+    ArgumentsPreview,
     Event,
     Finish,
     ReasoningDelta,
@@ -24,7 +25,7 @@ from guardmw.events import (
     Usage,
     Withdrawal,
 )
-from guardmw.violations import ERRORS, MISSING_CALL, Fault, Reason, Violation
+from guardmw.violations import ERRORS, MALFORMED_CALL, MISSING_CALL, Fault, Reason, Violation
 
 _PARTIAL_BYTES = 16384  # of a cut call, for Trip.partial_arguments
 
@@ -38,7 +39,7 @@ class Guard:
         steps: Steps,
         parsers: Parsers,
         tokens: TokenBudget | None,
-        streamed: bool,
+        release: str,
         on_wait: Callable[[], None],
     ) -> None:
         passed: list[Event] = []
@@ -49,8 +50,6 @@ class Guard:
         self.steps = steps
         self._deferred = steps.deferred
         self._tokens = tokens
-        release = limits.settings.release
-        release = "call" if release == "stream" and not streamed else release
 
         def make_choice(index: int) -> Choice:
             limits.may_retry &= index == 0
@@ -109,6 +108,8 @@ class Guard:
             then(self.passed.append, event)
         elif isinstance(event, ArgumentsEnd):
             self._choices[event.call.choice].structured.end_arguments(event)
+        elif isinstance(event, ArgumentsPreview):
+            self._choices[event.call.choice].structured.take_preview(event)
         elif isinstance(event, Withdrawal):
             if event.call:
                 self._choices[event.choice].structured.withdraw(event.call, "the app marked it as void")
@@ -121,7 +122,7 @@ class Guard:
                 self._tokens.check()
             self._choices[event.choice].close(FinishKind.CUT if event.cut else FinishKind.NORMAL)
             if self.limits.may_retry and not event.cut:
-                then(self._look_for_fault, self._choices[event.choice])
+                then(self._look_for_fault, self._choices[event.choice], event)
             then(self._finish, event)
         elif isinstance(event, (StreamEnd, AppError)):
             if isinstance(event, AppError) or self.app_ending is None:
@@ -137,11 +138,13 @@ class Guard:
             if choice.structured.awaits_silence:
                 self._choices[choice.queue.choice].structured.settle()
 
-    def _look_for_fault(self, choice: Choice) -> None:
+    def _look_for_fault(self, choice: Choice, finish: Finish) -> None:
         """The model has ended its turn by itself."""
         unfinished = choice.queue.first_unapproved
         if unfinished or choice.incomplete:
             self.steps.wait_for(Fault(Reason.INCOMPLETE_CALL.value, unfinished.tool if unfinished else None))
+        elif finish.lost_call:
+            self.steps.wait_for(Fault(MALFORMED_CALL))
         elif self.limits.request.requires_call and choice.queue.is_empty and not self._has_other_answer:
             self.steps.wait_for(Fault(MISSING_CALL))
 

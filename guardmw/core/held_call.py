@@ -20,7 +20,7 @@ class HeldCall:
 
     __slots__ = (
         *("arguments", "call", "checked_as", "fingerprint", "invalid", "limits"),
-        *("partly_sent", "repairs", "scanner", "size_limit", "slip", "stats"),
+        *("partly_sent", "previewed", "repairs", "scanner", "size_limit", "slip", "stats"),
     )
 
     def __init__(self, call: Call, limits: Limits, scan: bool) -> None:
@@ -31,6 +31,7 @@ class HeldCall:
         self.scanner = ObjectScanner(self.stats) if scan else None
         self.checked_as: tuple[str, str | None] = ("", None)  # the name and namespace that policy has passed
         self.partly_sent = False
+        self.previewed = 0  # bytes
         self.invalid = False  # only while invalid_arguments is shadowed
         self.slip: str | None = None  # why the arguments are not JSON, while a repair may yet make them so
         self.repairs: frozenset[RepairKind] = frozenset()  # that have been made

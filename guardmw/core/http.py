@@ -52,7 +52,7 @@ def media_type(headers: Headers) -> str:
 def may_be_a_reply(media: str) -> bool:
     """Whether a server might put this type on SSE or JSON. SDKs ignore it, so many are careless."""
     return media in ("", EVENT_STREAM, "text/plain", "application/octet-stream") or media.endswith(
-        ("/json", "+json")
+        ("/json", "+json", "ndjson")
     )
 
 

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 
 from guardmw.core.actions import Report
 from guardmw.events import Call
 from guardmw.parsers.events import CallStats
 from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.parsers.repair.names import DeclaredNames
-from functools import cached_property
 from guardmw.request import Request
 from guardmw.settings import Settings, matches, only_watches, or_infinity
 from guardmw.violations import FATAL, NAME_CHARACTERS, LogNote, Reason, Violation

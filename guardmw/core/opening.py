@@ -3,8 +3,9 @@
 import re
 from enum import Enum, auto
 
-from guardmw.core.http import EVENT_STREAM, Head, media_type
-from guardmw.dialects.framing import BOM, begins_like_sse
+from guardmw.core.http import Head, media_type
+from guardmw.dialects.base import Dialect
+from guardmw.dialects.framing import BOM, JsonLines, begins_like_sse
 from guardmw.dialects.routes import SIGNATURE_BYTES
 
 _WIDE_CHARACTERS = re.compile(
@@ -31,14 +32,15 @@ class BodyKind(Enum):
 class Opening:
     """The app's head, and as much of the body as it takes to tell its kind."""
 
-    def __init__(self, head: Head, asked_for_stream: bool, may_be_document: bool) -> None:
+    def __init__(self, head: Head, dialect: Dialect, asked_for_stream: bool) -> None:
         self.head = head
         self.media_type = media_type(head.headers)
-        self.says_stream = self.media_type == EVENT_STREAM
+        self.says_stream = self.media_type == dialect.stream_framing.media_type
         self.first_bytes = b""
         self.exit: AppExit | None = None  # if the body ended before its kind was known
         self._expects_stream = asked_for_stream or self.says_stream
-        self._may_be_document = may_be_document
+        self._may_be_document = bool(dialect.document_member)
+        self._has_json_lines = dialect.stream_framing is JsonLines
 
     def is_keep_alive(self, data: bytes) -> bool:
         """Whether this is a blank line of the app's own, before anything else."""
@@ -66,7 +68,9 @@ class Opening:
         ):  # a BOM, or the above
             return None
         if text.startswith(b"{"):
-            return BodyKind.DOCUMENT
+            return BodyKind.STREAM if self._has_json_lines and self._expects_stream else BodyKind.DOCUMENT
+        if self._has_json_lines:
+            return BodyKind.UNREADABLE
         is_stream = self._expects_stream or text.startswith(b":") or begins_like_sse(text)
         if is_stream is None:
             return None

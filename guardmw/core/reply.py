@@ -25,7 +25,7 @@ from guardmw.core.retries import DRAIN_SECONDS, CannotStart, FailedAttempt, Retr
 from guardmw.core.steps import PAUSE, Job, Obstacle
 from guardmw.core.unknown import UnknownFrames
 from guardmw.dialects.base import Dialect
-from guardmw.dialects.framing import EventStream, NotOneDocument
+from guardmw.dialects.framing import NotOneDocument
 from guardmw.dialects.routes import SIGNATURE_BYTES, identify_reply
 from guardmw.events import AppError, Finish, StreamEnd
 from guardmw.request import Request
@@ -106,7 +106,7 @@ class Reply:
         self._copy_to_client(head)
         if self.state is not UNDECIDED and self.state is not RETRYING:
             return
-        self._opening = opening = Opening(head, request.stream, bool(self._dialect.document_member))
+        self._opening = opening = Opening(head, self._dialect, request.stream)
         if not 200 <= head.status < 300:
             self._pass_through()
         elif http.compression(head.headers):
@@ -314,6 +314,8 @@ class Reply:
     def expire(self, now: float) -> None:
         """Act on the timers that have run out."""
         self._times.now = now
+        if self._attempt and self._attempt.awaits_tool and not self._awaits_silence:
+            self._times.idle_since = now
         while (self.is_open or self.state is DONE) and not self._interruption:
             due = self._deadlines.take_due(now, self.is_open, self._awaits_silence)
             if due is None:
@@ -351,7 +353,7 @@ class Reply:
 
     def _keep_alive(self, as_event: bool) -> None:
         attempt = self._failed.attempt if self._failed else self._attempt
-        if data := attempt.keep_alive(as_event) if attempt else EventStream().comment():
+        if data := attempt.keep_alive(as_event) if attempt else self._dialect.stream_framing().comment():
             self._outbox.add(data)
 
     # Ending early
@@ -438,7 +440,11 @@ class Reply:
         if self._opening and not self.passed_unguarded:
             self.passed_unguarded = True
             dialect = identify_reply(self._opening.first_bytes[:SIGNATURE_BYTES])
-            self.actions.append(Unguarded(cause, None if dialect == self._dialect.name else dialect))
+            self.actions.append(
+                Unguarded(
+                    cause, None if dialect == self._dialect.name else dialect, self._dialect.unknown_hint
+                )
+            )
 
     def abandon(self) -> None:
         """Nobody is listening any more."""

@@ -16,7 +16,7 @@ from guardmw.core.preamble import Preamble
 from guardmw.dialects.base import Dialect
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.continuation import Continuation
-from guardmw.dialects.framing import EventStream, Frame
+from guardmw.dialects.framing import Frame
 from guardmw.dialects.jsonio import TooManyItems
 from guardmw.events import AppError, Event, Finish, StreamEnd, Usage
 from guardmw.violations import Fault, Reason, Violation
@@ -63,7 +63,7 @@ class FailedAttempt:
         reader = dialect.reader(attempt.guard.limits.request, streamed=True)
         rest = attempt.chunk[-_DRAIN_BYTES:] + self._tail[-2 * _DRAIN_BYTES :] if attempt.streamed else b""
         with suppress(RecursionError, TooManyItems, Violation):
-            for frame in EventStream().feed(rest):
+            for frame in dialect.stream_framing().feed(rest):
                 events += (frame.data and reader.read(frame)) or ()
                 continuation.note_usage(frame)
         self._endings = [event for event in events if isinstance(event, Finish | StreamEnd | AppError)]

@@ -14,6 +14,7 @@ from enum import Enum, auto
 from functools import partial
 from typing import NamedTuple
 
+from guardmw.buffer import utf8_size
 from guardmw.core import repairs
 from guardmw.core.calls import CallQueue
 from guardmw.core.duplicates import TWICE_UNDER_ONE_ID
@@ -21,7 +22,7 @@ from guardmw.core.held_call import COMPLETE, NAMED, OPEN, SENT, WITHHELD, HeldCa
 from guardmw.core.monitor import TextMonitor, TokenBudget
 from guardmw.core.resent import ResendFilter
 from guardmw.dialects.jsonio import is_placeholder
-from guardmw.events import ArgumentsDelta, ArgumentsEnd, Call
+from guardmw.events import ArgumentsDelta, ArgumentsEnd, ArgumentsPreview, Call
 from guardmw.violations import NAME_CHARACTERS, Reason
 
 
@@ -87,11 +88,21 @@ class StructuredCalls:
             return
         if call.state is OPEN or (call.name, call.namespace) != held.checked_as:
             self._check_name(held, has_arguments=bool(text))
+        if held.previewed and text:
+            incoming = self._calls[call] = self._after_preview(incoming)
+            monitor = incoming.monitor
         text = resends.new_part(text) if text else ""
         if len(text) <= monitor.slice_size:
             self._add(incoming, text)
         else:
             monitor.in_slices(text, partial(self._add, incoming), self._steps)
+
+    def take_preview(self, event: ArgumentsPreview) -> None:
+        held, _, monitor = self._calls[event.call]
+        held.previewed += utf8_size(event.text)
+        if held.previewed > held.size_limit:
+            self._queue.limits.check(Reason.TOOL_CALL_BYTES, held.previewed, held.size_limit, event.call.tool)
+        monitor.in_slices(event.text, monitor.feed, self._steps)
 
     def _open(self, event: ArgumentsDelta) -> None:
         call = event.call
@@ -101,6 +112,12 @@ class StructuredCalls:
         if call.id:
             self._namesakes.setdefault((call.id, call.name), []).append(held)
         self.take(event)
+
+    def _after_preview(self, incoming: _Incoming) -> _Incoming:
+        """The same text comes again, and its tokens have been counted."""
+        incoming.monitor.close()
+        incoming.held.previewed = 0
+        return incoming._replace(monitor=TextMonitor(self._queue.limits, None))
 
     def _check_name(self, held: HeldCall, has_arguments: bool) -> None:
         name, limits = held.call.name, self._queue.limits
@@ -203,7 +220,10 @@ class StructuredCalls:
     def close(self, stop: FinishKind) -> None:
         self.proven, self.unproven = None, {}
         for incoming in self._calls.values():
-            if incoming.held.call.state in (OPEN, NAMED, COMPLETE):
+            if (
+                incoming.held.call.state in (OPEN, NAMED, COMPLETE)
+                and not incoming.held.call.is_only_previewed
+            ):
                 if rest := incoming.resends.flush(stop is FinishKind.NORMAL):
                     self._steps.then(
                         incoming.monitor.in_slices, rest, partial(self._add, incoming), self._steps

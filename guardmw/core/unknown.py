@@ -3,13 +3,12 @@
 import re
 
 from guardmw.core.limits import Limits
-from guardmw.dialects.framing import BOM, Frame
+from guardmw.dialects.framing import BOM, PING_NAMES, Frame
 from guardmw.dialects.jsonio import as_object
 from guardmw.violations import Reason, Violation
 
-_PING_NAMES = (b"ping", b"keepalive", b"keep-alive", b"heartbeat")
 _PING_DATA = re.compile(
-    rb'\s*(?:|\{\}|\[DONE\]|%b|\{"type": ?"(?:%b)"\})\s*' % ((b"|".join(_PING_NAMES),) * 2)
+    rb'\s*(?:|\{\}|\[DONE\]|%b|\{"type": ?"(?:%b)"\})\s*' % ((b"|".join(PING_NAMES),) * 2)
 )
 _MAX_PING_BYTES = 2048
 _DATA_STARTS = (b"{", b"[", b"data:")  # of a stray line that some client might read
@@ -52,7 +51,7 @@ def _is_filler(frame: Frame) -> bool:
     if frame.data is None:
         line = frame.raw.removeprefix(BOM).lstrip()
         return bool(line.startswith(b":") or frame.name or frame.other_lines or _PING_DATA.fullmatch(line))
-    if _PING_DATA.fullmatch(frame.data) or (frame.name in _PING_NAMES and len(frame.data) < _MAX_PING_BYTES):
+    if _PING_DATA.fullmatch(frame.data) or (frame.name in PING_NAMES and len(frame.data) < _MAX_PING_BYTES):
         return True
     return bool(as_object(frame.value).get("error"))
 

@@ -1,12 +1,34 @@
 """The wire dialects. Only this package knows the names of fields."""
 
+from guardmw.dialects.ag_ui import AgUi
 from guardmw.dialects.base import Dialect
 from guardmw.dialects.chat import Chat
 from guardmw.dialects.completions import Completions
+from guardmw.dialects.gemini import Gemini
 from guardmw.dialects.messages import Messages
+from guardmw.dialects.ollama import Ollama, OllamaGenerate
 from guardmw.dialects.responses import Responses
 from guardmw.dialects.text import PlainText
+from guardmw.dialects.vercel import Vercel
 
 DIALECTS: dict[str, Dialect] = {
-    dialect.name: dialect for dialect in (Chat(), Completions(), Responses(), Messages(), PlainText())
+    dialect.name: dialect
+    for dialect in (
+        Chat(),
+        Completions(),
+        Responses(),
+        Messages(),
+        Gemini(),
+        Ollama(),
+        OllamaGenerate(),
+        Vercel(),
+        AgUi(),
+        PlainText(),
+    )
 }
+
+
+def find_dialect(name: str) -> Dialect | None:
+    """By its name in ROUTES, where `text:PATH` says where the token is in each event. Raises ValueError."""
+    kind, colon, path = name.partition(":")
+    return PlainText(path) if colon and kind == "text" else DIALECTS.get(name)

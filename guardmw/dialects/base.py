@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 from guardmw.dialects.body import RequestBody
-from guardmw.dialects.framing import Frame
+from guardmw.dialects.framing import EventStream, Frame, StreamFraming
 from guardmw.dialects.history import Turn
-from guardmw.dialects.jsonio import JSON, dumps
+from guardmw.dialects.jsonio import JSON, as_object, dumps
 from guardmw.dialects.prompts import message_texts, tool_texts
 from guardmw.events import Ending, Event, Usage
 from guardmw.request import Request
@@ -22,6 +22,7 @@ class Reader(ABC):
     """The app's side of a reply. All that it tells the writer, it puts in the frame or in the events."""
 
     held_bytes = 0  # of the reply, kept here; they count toward MAX_HELD_BYTES
+    awaits_tool = False  # the server is running one, so its silence is not idleness
 
     @abstractmethod
     def read(self, frame: Frame) -> list[Event] | None:
@@ -101,18 +102,29 @@ class DocumentWriter(Writer):
 class Dialect(ABC):
     """One API: how to read its requests, and the readers and writers of its replies."""
 
-    name: ClassVar[str]
+    name: str
     # The members of a request that are read. With none, any request counts and its body is left alone.
-    members: ClassVar[tuple[str, ...]] = ()
-    prompt_members: ClassVar[tuple[str, ...]] = ()
+    members: tuple[str, ...] = ()
+    prompt_members: tuple[str, ...] = ()
     tool_members: ClassVar[tuple[str, ...]] = ()
-    has_calls: ClassVar[bool] = True  # whether a reply has a place for calls and reasoning
+    has_calls: ClassVar[bool] = True  # whether calls and reasoning may be parsed from its text
+    stream_framing: ClassVar[type[StreamFraming]] = EventStream
+    releases: ClassVar[tuple[str, ...]] = ("call", "reply", "stream")  # any other RELEASE counts as `call`
+    identity_members: ClassVar[tuple[str, ...]] = ("id", "created", "created_at")  # the id first
+    usage_member: ClassVar[str] = "usage"
+    usage_marker: ClassVar[bytes] = b'"usage"'  # in every frame that has usage
     document_member: ClassVar[bytes | None] = None  # that every whole reply has; None if there are none
+    unknown_hint: ClassVar[str | None] = (
+        None  # what to do if its reply cannot be read; `{route}` is filled in
+    )
     signature: ClassVar[re.Pattern[bytes] | None] = None  # found near the start of its replies alone
 
     @abstractmethod
     def read_request(self, body: RequestBody, max_tools: float) -> Request | None:
         """None if the body does not have this dialect's shape. Raises TooManyItems."""
+
+    def read_path(self, path: str, request: Request) -> None:  # noqa: B027  (most paths say nothing)
+        """Add to a request what its path says."""
 
     @abstractmethod
     def reader(self, request: Request, streamed: bool) -> Reader: ...
@@ -143,6 +155,13 @@ class Dialect(ABC):
     def reply_in(self, event: JSON) -> JSON:
         """The object in an event or a document that has the reply's id and usage, if it has them."""
         return event
+
+    def usage_in(self, reply: JSON) -> JSON:
+        return as_object(reply.get(self.usage_member))
+
+    def usage_members(self, usage: JSON) -> JSON:
+        """The members that give a reply this usage."""
+        return {self.usage_member: usage}
 
     def usage_of(self, counted: Usage) -> JSON:
         """Our own count, as this API reports usage."""

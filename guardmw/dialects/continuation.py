@@ -7,8 +7,6 @@ from guardmw.dialects.framing import Frame
 from guardmw.dialects.jsonio import JSON, as_object
 from guardmw.events import Usage
 
-_IDENTITY = ("id", "created", "created_at")
-
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
@@ -38,21 +36,24 @@ class Continuation:
 
     def note_usage(self, frame: Frame) -> None:
         """Messages gives its usage in two parts, so a later figure replaces only its namesake."""
-        usage = as_object(self._dialect.reply_in(as_object(frame.value)).get("usage"))
+        usage = self._dialect.usage_in(self._dialect.reply_in(as_object(frame.value)))
         self._usage |= {key: value for key, value in usage.items() if value is not None}
 
     def edit(self, frame: Frame) -> None:
         """Take a frame that is about to be written."""
-        if not self._is_later and (frame.is_routine or (self._identity and b'"usage"' not in frame.raw)):
+        dialect = self._dialect
+        if not self._is_later and (
+            frame.is_routine or (self._identity and dialect.usage_marker not in frame.raw)
+        ):
             return
         self.note_usage(frame)
         reply = self._dialect.reply_in(as_object(frame.value))
-        if self._identity is None and reply.get("id") and frame.raw is not frame.data:
-            self._identity = {key: reply[key] for key in _IDENTITY if key in reply}
+        if self._identity is None and reply.get(dialect.identity_members[0]) and frame.raw is not frame.data:
+            self._identity = {key: reply[key] for key in dialect.identity_members if key in reply}
         if self._is_later:
             changes = {key: value for key, value in (self._identity or {}).items() if key in reply}
-            if self.earlier_usage and reply.get("usage"):
-                changes["usage"] = _add(self.earlier_usage, self._usage)
+            if self.earlier_usage and dialect.usage_in(reply):
+                changes |= dialect.usage_members(_add(self.earlier_usage, self._usage))
             if not changes.items() <= reply.items():
                 reply |= changes
                 frame.rewrite()

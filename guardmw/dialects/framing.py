@@ -1,15 +1,17 @@
-"""Cuts a body into frames: server-sent events, or one JSON document. Their raw bytes add up to the body."""
+"""Cuts a body into frames: server-sent events, lines of JSON, or one document. Their bytes add up to it."""
 
 import re
 from abc import ABC, abstractmethod
 from enum import Enum, auto
-from typing import Any
+from typing import Any, ClassVar
 
 from msgspec import Struct
 
 from guardmw.dialects.jsonio import dumps
 
 BOM = b"\xef\xbb\xbf"
+
+PING_NAMES = (b"ping", b"keepalive", b"keep-alive", b"heartbeat")
 
 _FIELDS = (b"data", b"event", b"id", b"retry")
 _FIELD = re.compile(rb"(?:%b)?(?:%b)[:\r\n]" % (BOM, b"|".join(_FIELDS)))
@@ -37,7 +39,12 @@ class Frame(Struct):
     def rewrite(self) -> None:
         """Bring `raw` up to date after a reader has changed `value`."""
         data = dumps(self.value)
-        self.raw = data if self.raw is self.data else encode_event(data, self.name, self.other_lines)
+        if self.raw is self.data:
+            self.raw = data
+        elif self.data and self.raw.startswith(self.data):  # a line of JSON
+            self.raw = data + b"\n"
+        else:
+            self.raw = encode_event(data, self.name, self.other_lines)
         self.data = data
 
 
@@ -70,6 +77,29 @@ class Framing(ABC):
         return tail
 
 
+class StreamFraming(Framing):
+    """A body of many frames."""
+
+    media_type: ClassVar[str]
+    terminator: ClassVar[bytes]  # of a frame
+
+    @property
+    @abstractmethod
+    def saw_event(self) -> bool: ...
+
+    @property
+    def is_between_lines(self) -> bool:
+        """Whether the client would read bytes of ours as the start of a line."""
+        return True
+
+    @abstractmethod
+    def parse(self, raw: bytes) -> Frame: ...
+
+    @abstractmethod
+    def comment(self) -> bytes:
+        """A keep-alive that clients ignore."""
+
+
 class _Place(Enum):
     """How far a stream has come."""
 
@@ -83,12 +113,15 @@ class _Place(Enum):
 _START, _BEFORE_EVENTS, _IN_STRAY_LINE, _AFTER_AN_EVENT, _NOT_EVENTS = _Place
 
 
-class EventStream(Framing):
+class EventStream(StreamFraming):
     """Server-sent events, by the WHATWG rules.
 
     Until the first event, a line that is no SSE field goes out as it comes, so that a body of plain text
     is not held back.
     """
+
+    media_type = "text/event-stream"
+    terminator = b"\n\n"
 
     def __init__(self) -> None:
         super().__init__()
@@ -103,7 +136,6 @@ class EventStream(Framing):
 
     @property
     def is_between_lines(self) -> bool:
-        """Whether the client would read bytes of ours as the start of a line."""
         return self._place is not _IN_STRAY_LINE and self._place is not _NOT_EVENTS
 
     def feed(self, data: bytes) -> list[Frame]:
@@ -162,12 +194,51 @@ class EventStream(Framing):
         return Frame(raw, b"\n".join(data) if data else None, name, b"".join(other_lines))
 
     def comment(self) -> bytes:
-        """A keep-alive that clients ignore."""
         if not self.is_between_lines:
             return b""
         # Clients that split on blank lines want one, but once it has seen an `id:`
         # the OpenAI SDK takes a blank line for an event and fails to decode it.
         return b": keep-alive\n" if self._saw_id else b": keep-alive\n\n"
+
+
+class BlankLineEventStream(EventStream):
+    """For clients that take a comment for broken JSON, as google-genai does."""
+
+    def comment(self) -> bytes:
+        return b"\n" if self.is_between_lines else b""
+
+
+class JsonLines(StreamFraming):
+    """One JSON object on each line."""
+
+    media_type = "application/x-ndjson"
+    terminator = b"\n"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._saw_line = False
+
+    @property
+    def saw_event(self) -> bool:
+        return self._saw_line
+
+    def feed(self, data: bytes) -> list[Frame]:
+        *lines, rest = data.split(b"\n")
+        if lines and self.pending:
+            lines[0] = self.close() + lines[0]
+        if rest:
+            self._buffer += rest
+            self.pending = len(self._buffer)
+        return [self.parse(line + b"\n") for line in lines]
+
+    def parse(self, raw: bytes) -> Frame:
+        if raw.isspace():
+            return Frame(raw)
+        self._saw_line = True
+        return Frame(raw, raw[:-1])
+
+    def comment(self) -> bytes:
+        return b" "  # which joins the next line. An empty line would be read as broken JSON
 
 
 class NotOneDocument(Exception):

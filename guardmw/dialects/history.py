@@ -32,7 +32,7 @@ class Speaker(Enum):
 
 
 Entry = PastCall | PastResult | Speaker
-Turn = list[tuple[PastCall, Any]]  # each call with its result
+Turn = list[tuple[PastCall, Any]]  # each call with its results
 
 
 def speaker_of(message: JSON) -> Speaker:
@@ -45,14 +45,14 @@ def last_turns(body: RequestBody, member: str, read: Callable[[JSON], Iterable[E
     `read` gives the entries of one message, in their order.
     """
     turn: Turn = []
-    results: dict[str, Any] = {}
+    results: dict[str, list[Any]] = {}  # where an API has no ids, calls share theirs
     for message in reversed(body.items(member, math.inf)):
         for entry in reversed([*read(as_object(loads(message)))]):
             if turn and (entry is Speaker.USER or isinstance(entry, PastResult)):
                 yield turn
                 turn, results = [], {}
             if isinstance(entry, PastResult):
-                results[entry.id] = entry.value
+                results.setdefault(entry.id, []).append(entry.value)
             elif isinstance(entry, PastCall) and entry.id in results:
                 turn.append((entry, results[entry.id]))
             elif entry is Speaker.MODEL and not turn:

@@ -10,8 +10,9 @@ _TEXT_KEYS = (
     *("content", "text", "refusal", "reasoning", "reasoning_content", "thinking", "summary"),
     *("tool_calls", "function", "function_call", "custom", "name", "output", "source"),
     *("stdout", "stderr", "action", "command", "commands", "operation", "diff"),
+    *("parts", "functionCall", "functionResponse"),
 )
-_ARGUMENT_KEYS = ("arguments", "input")
+_ARGUMENT_KEYS = ("arguments", "input", "args", "response")
 KEYS_WITH_TEXT = frozenset({*_TEXT_KEYS, *_ARGUMENT_KEYS})
 
 

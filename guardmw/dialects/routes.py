@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from guardmw.dialects import DIALECTS
+from guardmw.dialects import DIALECTS, find_dialect
 from guardmw.dialects.base import Dialect
 
 _STANDARD = {
@@ -13,17 +13,15 @@ _STANDARD = {
     "/completions": "completions",
     "/responses": "responses",
     "/messages": "messages",
+    ":generatecontent": "gemini",
+    ":streamgeneratecontent": "gemini",
+    "/api/chat": "ollama",
+    "/api/generate": "ollama-generate",
 }
 _WILDCARD = re.compile(r"(\{\w+(?::\w+)?\}|\*+)")
 _PAST_THE_PATH = re.compile(r"[#?;\x00-\x1f]")
 SIGNATURE_BYTES = 4096  # at the start of a reply
 _MATCHED_CHARACTERS = 512  # at the end of a path; this bounds what wildcards can cost
-
-# Protocols of agent back ends. We can tell them, but not guard them.
-_OTHER_SIGNATURES = {
-    "vercel": re.compile(rb'data: ?\{"type": ?"(?:start-step|text-start|tool-input-start)"'),
-    "ag-ui": re.compile(rb'"type": ?"RUN_STARTED"'),
-}
 
 
 @dataclass(frozen=True)
@@ -53,7 +51,7 @@ class Routes:
     def __init__(self, changes: Iterable[tuple[str, str]] = ()) -> None:
         names = _STANDARD | {route.rstrip("/").lower(): name for route, name in changes}
         ordered = sorted(names, key=lambda route: len(_WILDCARD.sub("", route)))[::-1]
-        self._routes = [Route(compile_route(route), DIALECTS.get(names[route])) for route in ordered]
+        self._routes = [Route(compile_route(route), find_dialect(names[route])) for route in ordered]
 
     def match(self, path: str) -> Route | None:
         # Some server behind us would read `/responses#x`, `/responses%0A` or `/responses/.` as `/responses`.
@@ -71,12 +69,10 @@ class Routes:
 
 def is_below_a_route(path: str) -> bool:
     """Such as `/v1/responses/ID/cancel`, which only tells of a reply that was made earlier."""
-    return any(f"{route}/" in path for route in _STANDARD)
+    return any(f"{route}/" in path for route in _STANDARD if not route.startswith("/api/"))
 
 
 def identify_reply(head: bytes) -> str | None:
-    """The name of the dialect, or other protocol, that a reply with these first bytes seems to speak."""
-    signatures = {name: dialect.signature for name, dialect in DIALECTS.items()} | _OTHER_SIGNATURES
-    return next(
-        (name for name, signature in signatures.items() if signature and signature.search(head)), None
-    )
+    """The name of the dialect that a reply with these first bytes seems to speak."""
+    signatures = ((name, dialect.signature) for name, dialect in DIALECTS.items())
+    return next((name for name, signature in signatures if signature and signature.search(head)), None)

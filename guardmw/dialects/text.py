@@ -1,14 +1,16 @@
-"""Home-made endpoints that stream `data: <token>`. Calls, reasoning and trips become named events."""
+"""Home-made endpoints that stream tokens, bare or inside JSON. Calls, reasoning and trips become named events."""
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from guardmw.buffer import TextBuffer
 from guardmw.dialects.base import DONE, Dialect, Reader, Writer, new_id
 from guardmw.dialects.body import RequestBody
-from guardmw.dialects.framing import Frame, encode_event
+from guardmw.dialects.framing import PING_NAMES, Frame, encode_event
 from guardmw.dialects.jsonio import dumps, loads
 from guardmw.events import (
+    Activity,
     AppError,
     Call,
     CallDelta,
@@ -21,7 +23,33 @@ from guardmw.events import (
 )
 from guardmw.request import Request
 
+# The keys that lead from an event's JSON to its token. Empty if that JSON is the token, as a string.
+_Path = tuple[str, ...]
+
 _LINE_END = re.compile(r"\r\n?")
+_TOKEN_EVENTS = (None, b"", b"message", b"token", b"delta", b"chunk", b"text", b"content", b"data")
+_ENDING_EVENTS = (b"done", b"end")
+_REASONING_EVENTS = (b"reasoning", b"thinking")
+_USUAL_PATHS = [(), ("token", "text"), *((key,) for key in ("token", "content", "text", "delta", "response"))]
+
+
+def _token_at(path: _Path, value: Any) -> str | None:
+    for key in path:
+        if type(value) is list:
+            value = value[int(key)] if key.isdecimal() and int(key) < len(value) else None
+        else:
+            value = value.get(key) if type(value) is dict else None
+    return value if type(value) is str else None
+
+
+def _with_token(path: _Path, value: Any, token: str) -> Any:
+    """A copy of an event's JSON, or without one the least JSON that holds the token."""
+    if not path:
+        return token
+    key, rest = path[0], path[1:]
+    if isinstance(value, list):
+        return [_with_token(rest, item, token) if str(at) == key else item for at, item in enumerate(value)]
+    return {**(value or {}), key: _with_token(rest, value and value[key], token)}
 
 
 def _encode_text(text: str, name: bytes | None = None) -> bytes:
@@ -29,16 +57,37 @@ def _encode_text(text: str, name: bytes | None = None) -> bytes:
 
 
 class _TokenReader(Reader):
-    """Takes the data of each unnamed event for a token."""
+    """Finds each event's token, and leaves its path in `frame.parts`: None for a bare one.
+
+    Without a `path`, the first event shows whether the tokens are in one of the usual places in JSON.
+    """
+
+    def __init__(self, path: _Path | None) -> None:
+        self._is_given = path is not None
+        self._paths = _USUAL_PATHS if path is None else [path]  # those that are still possible
+        self._has_token = False
 
     def read(self, frame: Frame) -> list[Event] | None:
         assert frame.data is not None
-        if frame.name == b"error":
+        name = frame.name
+        if name == b"error":
             return [AppError()]
-        if frame.data == DONE or frame.name in (b"done", b"end"):
+        if frame.data == DONE or name in _ENDING_EVENTS:
             return [Finish(0, cut=False), StreamEnd()]
-        if frame.name not in (None, b"", b"message") or not frame.data:
+        if name in PING_NAMES or not frame.data:
             return []
+        if name not in _TOKEN_EVENTS and (not self._is_given or name in _REASONING_EVENTS):
+            return [Activity()]
+        if self._paths:
+            frame.value = value = loads(frame.data)
+            for path in self._paths:
+                if (token := _token_at(path, value)) is not None:
+                    self._paths, self._has_token, frame.parts = [path], True, path
+                    return [TextDelta(0, token)] if token else []
+            # An object with a `name` may be a call in a format that has no markers.
+            if self._is_given or (type(value) is dict and (self._has_token or "name" not in value)):
+                return [Activity()] if self._has_token else None
+            self._paths = []
         return [TextDelta(0, frame.data.decode(errors="replace"))]
 
     def read_end(self) -> list[Event]:
@@ -46,31 +95,47 @@ class _TokenReader(Reader):
 
 
 class _TokenWriter(Writer):
-    """Writes tokens as unnamed events, and all else as named ones."""
+    """Writes tokens as the app does, and all else as named events."""
 
     def __init__(self) -> None:
         self._arguments: dict[Call, TextBuffer] = {}
         self._ended = False
+        self._name: bytes | None = None  # of the app's latest event that had a token
+        self._path: _Path | None = None
+        self._value: Any = None
 
     def forward(self, frame: Frame, events: Sequence[Event]) -> bytes:
-        self._ended |= _ends(events)
+        if events and type(events[-1]) is TextDelta:
+            self._name, self._path, self._value = frame.name, frame.parts, frame.value
+        else:
+            self._ended |= _ends(events)
         return frame.raw
 
     def write(self, frame: Frame | None, events: Sequence[Event]) -> bytes:
+        has_own_event = bool(events) and isinstance(events[-1], StreamEnd | AppError | Activity)
+        if frame is None or has_own_event:
+            written = b"".join(map(self._encode, events))
+            return written + self.forward(frame, events) if frame else written
+        if frame.name not in (b"error", *_ENDING_EVENTS) and frame.data != DONE:
+            self._name, self._path, self._value = frame.name, frame.parts, frame.value
         written = b"".join(map(self._encode, events))
-        if frame is None:
-            return written
-        return (
-            written + self.forward(frame, events)
-            if _ends(events)
-            else written and frame.other_lines + written
-        )
+        # Its other members, such as a finish reason, go out even when all of its token is held.
+        if frame.parts and not any(type(event) is TextDelta for event in events) and _has_more(frame):
+            written += self._encode_token("")
+        return written and frame.other_lines + written
+
+    def _encode_token(self, token: str) -> bytes:
+        if self._path is None:
+            return _encode_text(token, self._name)
+        return encode_event(dumps(_with_token(self._path, self._value, token)), self._name)
 
     def _encode(self, event: Event) -> bytes:
         if isinstance(event, TextDelta):
-            return _encode_text(event.text)
+            return self._encode_token(event.text)
         if isinstance(event, ReasoningDelta):
-            return _encode_text(event.text, b"reasoning")
+            if self._path is None:
+                return _encode_text(event.text, b"reasoning")
+            return encode_event(dumps(_with_token(self._path, None, event.text)), b"reasoning")
         if isinstance(event, CallDelta):
             return self._encode_call(event)
         if isinstance(event, Finish) and event.violation:
@@ -95,6 +160,11 @@ class _TokenWriter(Writer):
         return b"" if ended else encode_event(dumps(ending.details), b"guardmw.trip")
 
 
+def _has_more(frame: Frame) -> bool:
+    value = frame.value
+    return type(value) is dict and any(member for key, member in value.items() if key != frame.parts[0])
+
+
 def _ends(events: Sequence[Event]) -> bool:
     return bool(events) and isinstance(events[-1], (StreamEnd, AppError))
 
@@ -103,12 +173,18 @@ class PlainText(Dialect):
     """Any route that ROUTES gives this name, with any method and body."""
 
     name = "text"
+    unknown_hint = "if its tokens are inside JSON, say where, as in {route}=text:token.text"
+
+    def __init__(self, path: str | None = None) -> None:
+        self._path = None if path is None else () if path == "." else tuple(path.removeprefix(".").split("."))
+        if self._path and not all(key and not re.search(r"[\s\[\]$]", key) for key in self._path):
+            raise ValueError("expected keys with dots between them, as in text:choices.0.text, or text:.")
 
     def read_request(self, body: RequestBody, max_tools: float) -> Request:
         return Request(expects_calls=True)
 
     def reader(self, request: Request, streamed: bool) -> Reader:
-        return _TokenReader()
+        return _TokenReader(self._path)
 
     def writer(self, request: Request, streamed: bool, parsed: bool) -> Writer:
         return _TokenWriter()

@@ -221,7 +221,9 @@ class ReplyGrammar:
                     cursor.start_lookahead()
                     section_open = section_open and marker not in section_ends
         except Ended:
-            if cursor.unread in allowed or (len(cursor.unread) > 1 and any(closer.startswith(cursor.unread) for closer in allowed)):
+            if cursor.unread in allowed or (
+                len(cursor.unread) > 1 and any(closer.startswith(cursor.unread) for closer in allowed)
+            ):
                 cursor.at = len(cursor.text)
             raise
         except Mismatch:

@@ -13,7 +13,7 @@ from fractions import Fraction
 from pkgutil import resolve_name
 from typing import Any, TypeVar
 
-from guardmw.dialects import DIALECTS
+from guardmw.dialects import DIALECTS, find_dialect
 from guardmw.dialects.routes import compile_route
 from guardmw.parsers.registry import find_format
 from guardmw.parsers.repair.kinds import RepairKind
@@ -210,8 +210,16 @@ def parsers_by_model(value: Any) -> tuple[tuple[str, ParserSpec], ...]:
     return _rules(value, _parser)
 
 
+def _dialect(value: Any) -> str:
+    kind, colon, path = clean(str(value)).partition(":")
+    name = one_of(*DIALECTS, "off")(kind) + colon + path.strip()
+    if colon and not find_dialect(name):
+        raise ValueError("only the dialect text takes a path, as in text:token.text")
+    return name
+
+
 def routes(value: Any) -> tuple[tuple[str, str], ...]:
-    rules = _rules(value, one_of(*DIALECTS, "off")) if value else ()
+    rules = _rules(value, _dialect) if value else ()
     if not all(path.startswith("/") for path, _ in rules):
         raise ValueError("expected entries such as /api/ask=chat, whose paths begin with a slash")
     for path, _ in rules:

@@ -41,9 +41,10 @@ class Reply:
 class ScriptedModel:
     """An ASGI app that answers every request by following `steps`.
 
-    The request's path chooses the dialect (`/chat/completions`, `/completions`, `/responses` or `/messages`,
-    under any prefix) and its `stream` field the form. In place of a step you may give a function from the
-    request's JSON body to steps. Text is cut into tokens of `token_size` characters, and each event takes
+    The request's path chooses the dialect (`/chat/completions`, `/completions`, `/responses`, `/messages`,
+    Gemini's, Ollama's `/api/chat`, `/vercel` or `/ag-ui`, under any prefix), and the request the form. In
+    place of a step you may give a function from the request's JSON body to steps.
+    Text is cut into tokens of `token_size` characters, and each event takes
     `pace` seconds. `replies` has a `Reply` for every request so far.
     """
 
@@ -58,18 +59,18 @@ class ScriptedModel:
     def events(
         self, request: Mapping[str, Any], path: str = "/v1/chat/completions"
     ) -> AsyncGenerator[bytes, None]:
-        """The reply to `request` as encoded SSE events, for an endpoint of your own."""
-        return self._generate(Reply(path, {**request, "stream": True}))
+        """The reply to `request` as encoded events, for an endpoint of your own."""
+        return self._generate(Reply(path, {**request, "stream": True}), streams=True)
 
-    def _generate(self, reply: Reply) -> AsyncGenerator[bytes, None]:
-        writer = writer_for(reply.path)
+    def _generate(self, reply: Reply, streams: bool) -> AsyncGenerator[bytes, None]:
+        writer = writer_for(reply.path, reply.request)
         if writer is None:
             raise ValueError(f"{reply.path!r} does not end in one of {', '.join(WRITERS)}")
         steps: list[Step] = []
         for step in self._steps:
             steps.extend(step(reply.request) if callable(step) else [step])
-        performance = Performance(writer(reply.request), self._token_size)
-        perform = performance.stream if reply.request.get("stream") else performance.whole
+        performance = Performance(writer({**reply.request, "stream": streams}), self._token_size)
+        perform = performance.stream if streams else performance.whole
         self.replies.append(reply)
         return self._paced(perform(steps), reply)
 
@@ -96,24 +97,26 @@ class ScriptedModel:
                 await send({"type": (await receive())["type"] + ".complete"})
             return None
         request = Request(scope, receive)
-        if request.method != "POST" or writer_for(scope["path"]) is None:
-            return await refusal(404, f"POST to a path that ends in {', '.join(WRITERS)}")(
-                scope, receive, send
-            )
         try:
             body = await request.json()
         except ClientDisconnect:
             return None
         except ValueError:
             body = None
+        writer = writer_for(scope["path"], body if isinstance(body, dict) else ())
+        if request.method != "POST" or writer is None:
+            return await refusal(404, f"POST to a path that ends in {', '.join(WRITERS)}")(
+                scope, receive, send
+            )
         if not isinstance(body, dict):
             return await refusal(400, "the request body is not a JSON object")(scope, receive, send)
-        chunks = self._generate(Reply(scope["path"], body, request.headers))
+        streams = writer.streams(scope["path"], body)
+        chunks = self._generate(Reply(scope["path"], body, request.headers), streams)
         try:
             async with anyio.create_task_group() as tasks, aclosing(chunks):
                 tasks.start_soon(cancel_on_disconnect, receive, tasks.cancel_scope)
-                if body.get("stream"):
-                    await send_stream(chunks, send)
+                if streams:
+                    await send_stream(chunks, writer.media_type, send)
                 else:
                     whole = b"".join([chunk async for chunk in chunks])
                     await Response(whole, media_type="application/json")(scope, receive, send)
@@ -132,8 +135,8 @@ async def cancel_on_disconnect(receive: Receive, scope: anyio.CancelScope) -> No
     scope.cancel()
 
 
-async def send_stream(events: AsyncGenerator[bytes, None], send: Send) -> None:
-    headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+async def send_stream(events: AsyncGenerator[bytes, None], media_type: str, send: Send) -> None:
+    headers = [(b"content-type", media_type.encode()), (b"cache-control", b"no-cache")]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
     async for event in events:
         await send({"type": "http.response.body", "body": event, "more_body": True})

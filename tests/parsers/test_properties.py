@@ -148,7 +148,9 @@ def test_no_mutated_text_disappears(format):
     rng = random.Random(format)
     closers = [*markers_of(format), "</｜DSML｜ invoke>", "</｜DSML｜ calls>", "```", *"],;"]
     framing = rb"(?:\s|%s)*" % b"|".join(re.escape(closer.encode()) for closer in closers)
-    halves = b"|".join(re.escape(closer[:end].encode()) for closer in closers for end in range(2, len(closer)))
+    halves = b"|".join(
+        re.escape(closer[:end].encode()) for closer in closers for end in range(2, len(closer))
+    )
     framing += rb"(?:(?:%b)\Z)?" % halves
     for _ in range(ROUNDS):
         calls, tools = random_calls(rng, format)

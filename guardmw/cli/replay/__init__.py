@@ -18,10 +18,19 @@ from guardmw.cli.replay.request import SavedRequest, read_request, request_besid
 from guardmw.cli.replay.result import Result
 from guardmw.cli.replay.saved import STDIN, Unreadable, open_saved
 from guardmw.cli.replay.terminal import Progress, printable, tolerant_stdout
-from guardmw.dialects import DIALECTS
+from guardmw.dialects import DIALECTS, find_dialect
 from guardmw.metrics import Metrics
 from guardmw.settings import Settings, tokenizer_for
 from guardmw.workers.runner import Workers
+
+
+def _dialect(name: str) -> str:
+    try:
+        if name == RAW or find_dialect(name):
+            return name
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    raise argparse.ArgumentTypeError(f"invalid choice: {name!r} (choose from {', '.join(DIALECTS)}, {RAW})")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +43,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the request's body, or a list of tools (default: the .json file of the same name, if any)",
     )
     parser.add_argument(
-        "--dialect", choices=[*DIALECTS, RAW], help="what the files hold (default: told from their content)"
+        "--dialect",
+        type=_dialect,
+        metavar="NAME",
+        help=f"what the files hold: {', '.join(DIALECTS)}, text:PATH or {RAW} (default: told from their content)",
     )
     parser.add_argument("--json", action="store_true", help="print JSON, with each call's whole arguments")
 

@@ -14,7 +14,7 @@ from guardmw.core.actions import Action, RepairedCall, SentCall
 from guardmw.core.admission import Admission
 from guardmw.core.budget import Account, MemoryBudget
 from guardmw.core.deadlines import Times
-from guardmw.core.http import EVENT_STREAM, Head
+from guardmw.core.http import Head
 from guardmw.core.limits import Peaks
 from guardmw.core.monitor import SLICE
 from guardmw.core.opening import AppExit
@@ -88,7 +88,9 @@ class Player:
         reply = self._reply
         if self._saved and self._request_dialect:
             self._admit(self._saved, self._request_dialect)
-        media_type = EVENT_STREAM if self._request.stream else "application/json"
+        media_type = (
+            self._recording.dialect.stream_framing.media_type if self._request.stream else "application/json"
+        )
         reply.receive_head(Head(200, [(b"content-type", media_type.encode())]), 0)
         try:
             for piece in () if self._stopped else self._pieces():
@@ -108,7 +110,7 @@ class Player:
             jobs.close()
 
     def _admit(self, saved: SavedRequest, dialect: Dialect) -> None:
-        admission = Admission(dialect, [], self._settings)
+        admission = Admission(dialect, "", [], self._settings)
         admission.limits.peaks = self._peaks
         try:
             if admission.feed(saved.data) and (request := admission.read()):

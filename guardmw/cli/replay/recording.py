@@ -9,10 +9,11 @@ from itertools import chain, pairwise
 
 from guardmw.cli.replay.request import is_request
 from guardmw.cli.replay.saved import BLOCK, Text, Unreadable
-from guardmw.dialects import DIALECTS
+from guardmw.dialects import DIALECTS, find_dialect
 from guardmw.dialects.base import Dialect
-from guardmw.dialects.framing import EventStream, Frame
+from guardmw.dialects.framing import EventStream, Frame, JsonLines
 from guardmw.dialects.jsonio import as_object, as_text, dumps, loads, read_partial
+from guardmw.dialects.routes import identify_reply
 from guardmw.events import ArgumentsDelta, ReasoningDelta, TextDelta
 from guardmw.request import Request
 
@@ -27,7 +28,7 @@ _JSON_OPENINGS = ("{", "[{", "[\n", "[\r", "```", "//", "#", "$ ")
 _REPLY_MEMBER = re.compile(
     r'"(?:finish|stop)_reason"\s*:|"object"\s*:\s*"(?:chat\.completion|text_completion|response")'
 )
-_MODEL = re.compile(rb'"model"\s*:\s*("(?:[^"\\]|\\.){1,256}")')
+_MODEL = re.compile(rb'"model(?:Version)?"\s*:\s*("(?:[^"\\]|\\.){1,256}")')
 _JSON_DIALECTS = [dialect for dialect in DIALECTS.values() if dialect.members]
 
 
@@ -52,11 +53,13 @@ class Recording:
 def identify(text: Text, forced: str | None, event_limit: int | None) -> Recording:
     if forced == RAW:
         return _raw(text)
-    dialect = DIALECTS[forced] if forced else None
+    dialect = find_dialect(forced) if forced else None
     longest = max(event_limit or 0, _LONGEST_SAMPLE)
     head = text.peek()
     if _looks_like_sse(head):
         return _stream(text, dialect, longest if event_limit else None)
+    if recording := _json_lines(text, dialect, longest if event_limit else None):
+        return recording
     if head.lstrip().startswith("{") and (recording := _document(text, dialect, longest)):
         return recording
     if head.lstrip().startswith(_JSON_OPENINGS) and _REPLY_MEMBER.search(head) and not _is_object(head):
@@ -110,13 +113,27 @@ def _stream(text: Text, dialect: Dialect | None, longest: int | None) -> Recordi
     dialect = dialect or _best_dialect(frames, streamed=True)
     if dialect is None:
         payloads = [frame.data for frame in frames if frame.data and frame.data != b"[DONE]"]
-        if payloads and all(map(_JSON_MEMBER.match, payloads)):
+        if payloads and all(map(_JSON_MEMBER.match, payloads)) and not _has_tokens(frames):
             raise Unreadable("its events are cut short, or are JSON in no known dialect; see --dialect")
         dialect = DIALECTS["text"]
     pieces: Iterable[str] = chain(sample, events)
     if not dialect.members:  # its tokens stand bare, so every space counts
         return Recording(FileKind.STREAM, dialect, pieces)
     return Recording(FileKind.STREAM, dialect, map(_trimmed, pieces), _model_in(frames))
+
+
+def _json_lines(text: Text, dialect: Dialect | None, longest: int | None) -> Recording | None:
+    """None unless the file has several lines, and the first is one of a dialect that streams them."""
+    first, _, rest = _LINE_END.sub("\n", text.peek()).strip().partition("\n")
+    frames = [Frame(data := first.encode(), data)]
+    if not (dialect or (name := identify_reply(data)) is None):
+        dialect = DIALECTS[name]
+    if not (dialect and dialect.stream_framing is JsonLines and _is_object(first)):
+        return None
+    if not rest and as_object(loads(data)).get("done"):
+        return None
+    lines = (f"{line}\n" for line in map(str.strip, _lines(text, longest)) if line)
+    return Recording(FileKind.STREAM, dialect, lines, _model_in(frames))
 
 
 def _lines(text: Text, longest: int | None) -> Iterator[str]:
@@ -154,7 +171,7 @@ def _events(lines: Iterable[str], longest: int | None) -> Iterator[str]:
 def _is_whole(line: str) -> bool:
     """Whether a line has all of an event of a JSON dialect, which names its type or its choices."""
     payload = as_object(loads(line.removeprefix("data:").encode()))
-    return "type" in payload or "choices" in payload
+    return not payload.keys().isdisjoint(("type", "choices", "candidates"))
 
 
 def _trimmed(event: str) -> str:
@@ -193,6 +210,11 @@ def _without_last_lines(blocks: Iterable[str]) -> Iterator[str]:
         yield block if following else block.rstrip()
 
 
+def _has_tokens(frames: list[Frame]) -> bool:
+    reader = DIALECTS["text"].reader(Request(), streamed=True)
+    return any(reader.read(frame) and frame.parts for frame in frames)
+
+
 def _best_dialect(frames: list[Frame], streamed: bool) -> Dialect | None:
     """The dialect whose own reader finds the most in the frames."""
 
@@ -206,7 +228,13 @@ def _best_dialect(frames: list[Frame], streamed: bool) -> Dialect | None:
                 recognised += frame.data != b"[DONE]"
         return tokens, recognised
 
-    scores = {dialect: score(dialect) for dialect in _JSON_DIALECTS}
+    if frames and (name := identify_reply(frames[0].data or b"")) == "ollama-generate":
+        return DIALECTS[name]
+    scores = {
+        dialect: score(dialect)
+        for dialect in _JSON_DIALECTS
+        if (dialect.stream_framing is not JsonLines if streamed else dialect.document_member)
+    }
     best = max(scores, key=scores.__getitem__)
     return best if any(scores[best]) else None
 

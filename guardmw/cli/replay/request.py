@@ -17,7 +17,7 @@ from guardmw.request import Request
 
 _MAX_CHARACTERS = 256 * 2**20
 _PROMPTS = ("messages", "input", "prompt", "previous_response_id", "conversation")
-_REPLIES = ("choices", "output", "content")
+_REPLIES = ("choices", "output", "content", "candidates", "done")
 
 
 class NotARequest(Unreadable):
@@ -33,7 +33,8 @@ class SavedRequest:
 
     def read(self, dialect: Dialect) -> tuple[Request, Dialect | None]:
         """The request, and the dialect that it is a whole body of. That need not be the reply's."""
-        for candidate in (dialect, *DIALECTS.values()):
+        # A dialect that has no whole replies takes any object for its request.
+        for candidate in (dialect, *(other for other in DIALECTS.values() if other.document_member)):
             if candidate.members and (
                 request := candidate.read_request(RequestBody(self.data, candidate.members), math.inf)
             ):
@@ -46,7 +47,9 @@ class SavedRequest:
 def is_request(value: dict[str, Any]) -> bool:
     body = as_object(value.get("request")) or value
     # `input` alone may be the arguments of a call that a model wrote as bare JSON.
-    return "messages" in body or ("model" in body and any(key in body for key in _PROMPTS))
+    return (
+        "messages" in body or "contents" in body or ("model" in body and any(key in body for key in _PROMPTS))
+    )
 
 
 def read_request(name: str) -> SavedRequest:

@@ -33,6 +33,18 @@ def encode(value: Json) -> bytes:
     return text.encode(errors="backslashreplace")  # a lone surrogate becomes its JSON escape
 
 
+def data_event(value: Json) -> bytes:
+    return b"data: %s\n\n" % encode(value)
+
+
+def decoded(part: Part) -> Any:
+    """A call's arguments, for a dialect that has them as an object. None if they are cut short."""
+    try:
+        return None if part.cut else json.loads(part.text or "{}")
+    except ValueError:
+        return None
+
+
 def typed_event(name: str, /, **fields: Any) -> bytes:
     return b"event: %s\ndata: %s\n\n" % (name.encode(), encode({"type": name, **fields}))
 
@@ -40,8 +52,14 @@ def typed_event(name: str, /, **fields: Any) -> bytes:
 class Writer(ABC):
     """Writes one reply. `open`, `delta` and `close` concern the last of `parts`."""
 
+    media_type = "text/event-stream; charset=utf-8"
+
+    @staticmethod
+    def streams(path: str, request: Mapping[str, Any]) -> bool:
+        return bool(request.get("stream"))
+
     def __init__(self, request: Mapping[str, Any]) -> None:
-        prompt = request.get("messages") or request.get("input") or request.get("prompt") or ""
+        prompt = next(filter(None, map(request.get, ("messages", "input", "prompt", "contents"))), "")
         self.request = request
         self.model = request.get("model", "scripted")
         self.turn = len(prompt) if isinstance(prompt, list) else 1  # keeps ids apart in a conversation

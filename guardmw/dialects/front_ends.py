@@ -1,0 +1,95 @@
+"""What the protocols between an agent's back end and its front end share.
+
+One reply has many turns of the model, and the server runs its own tools between them. Each event means one
+thing, and the reader leaves that in `frame.parts`. An event of a call means nothing to the writer, which
+writes all of a call's events once the guard has passed it.
+"""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+
+from guardmw.dialects.base import Reader, Writer
+from guardmw.dialects.framing import Frame, encode_event
+from guardmw.dialects.jsonio import JSON, as_text, dumps
+from guardmw.events import RECORD_BYTES, Activity, Call, CallDelta, Event, Finish, ReasoningDelta, TextDelta
+from guardmw.states import CallState
+
+_UNSENT = frozenset(CallState) - {CallState.SENT, CallState.WITHHELD, CallState.MALFORMED}
+
+
+def encode(event: JSON) -> bytes:
+    return encode_event(dumps(event))
+
+
+def read_token(kind: type[TextDelta | ReasoningDelta], frame: Frame) -> list[Event]:
+    text = frame.value.get("delta")
+    frame.parts = event = kind(0, text) if text and type(text) is str else Activity()
+    return [event]
+
+
+class FrontEndReader(Reader):
+    """Follows the calls of a run by their ids, from their first event until their result."""
+
+    def __init__(self) -> None:
+        self.calls: dict[str, Call] = {}
+        self._running: set[str] = set()
+
+    @property
+    def awaits_tool(self) -> bool:  # type: ignore[override]
+        return bool(self._running)
+
+    def note_running(self, id: str) -> None:
+        self.held_bytes += RECORD_BYTES + len(id) if id not in self._running else 0
+        self._running.add(id)
+
+    def read_result(self, frame: Frame, is_final: bool = True) -> list[Event]:
+        id = as_text(frame.value.get("toolCallId"))
+        if is_final and id in self._running:
+            self._running.remove(id)
+            self.held_bytes -= RECORD_BYTES + len(id)
+        frame.parts = event = Activity(begins=True, origin=self.calls.get(id))
+        return [event]
+
+
+class FrontEndWriter(Writer):
+    """Passes each event on as it is, except that a result waits for its call."""
+
+    def __init__(self) -> None:
+        self._results: dict[Call, list[bytes]] = {}
+
+    @abstractmethod
+    def note(self, event: JSON) -> None:
+        """The client is getting this event of the app's."""
+
+    @abstractmethod
+    def write_call(self, delta: CallDelta) -> bytes: ...
+
+    @abstractmethod
+    def write_finish(self, frame: Frame, finish: Finish) -> bytes:
+        """The app's own last event, when the guard has withheld a call."""
+
+    def write(self, frame: Frame | None, events: Sequence[Event]) -> bytes:
+        written = b""
+        for event in events:
+            if type(event) is CallDelta:
+                results = self._results.pop(event.call, [])
+                self.held_bytes -= sum(map(len, results))
+                written += self.write_call(event) + b"".join(results)
+            elif frame and type(event) is Finish and type(frame.parts) is Finish:
+                written += (
+                    self.write_finish(frame, event) if event.violation else self.forward(frame, [event])
+                )
+            elif frame and event == frame.parts:
+                written += self.forward(frame, [event])
+        return written
+
+    def forward(self, frame: Frame, events: Sequence[Event]) -> bytes:
+        meaning = frame.parts
+        if meaning is None:
+            return b""
+        if type(meaning) is Activity and meaning.origin and meaning.origin.state in _UNSENT:
+            self._results.setdefault(meaning.origin, []).append(frame.raw)
+            self.held_bytes += len(frame.raw)
+            return b""
+        self.note(frame.value)
+        return frame.raw

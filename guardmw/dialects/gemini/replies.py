@@ -1,0 +1,265 @@
+"""Reads and writes Gemini's candidates. An event and a whole reply have the same shape.
+
+A reader leaves a frame's candidates, by index, in `frame.parts`. A part that the guard has no rule for
+travels in an `Activity`, which keeps its place among the text and the calls.
+"""
+
+from collections.abc import Sequence
+
+from guardmw.dialects.base import DETAILS_KEY, DocumentWriter, Reader, Writer
+from guardmw.dialects.framing import Frame, encode_event
+from guardmw.dialects.gemini.partial_args import PartialArguments
+from guardmw.dialects.jsonio import JSON, as_object, as_objects, as_text, dumps, load_event
+from guardmw.dialects.whole_calls import as_member, end_of_calls, is_unchanged, read_whole_call
+from guardmw.events import (
+    Activity,
+    AppError,
+    ArgumentsDelta,
+    Call,
+    CallDelta,
+    Ending,
+    Event,
+    Finish,
+    ReasoningDelta,
+    StreamEnd,
+    TextDelta,
+    Usage,
+)
+from guardmw.request import Request
+from guardmw.violations import Reason, Violation
+
+_MAX_CANDIDATES = 128
+_STOP, _TOKEN_LIMIT, _MALFORMED = "STOP", "MAX_TOKENS", "MALFORMED_FUNCTION_CALL"
+_TEXT_KEYS = frozenset({"text", "thought"})
+_CANDIDATE_KEYS = frozenset({"index", "content", "finishReason", "finishMessage"})
+_PIECE_KEYS = ("partialArgs", "willContinue")
+_IDENTITY = ("modelVersion", "responseId")
+_STATUSES = {400: "INVALID_ARGUMENT", 413: "INVALID_ARGUMENT", 504: "DEADLINE_EXCEEDED"}
+
+
+def error_object(status: int, message: str, details: JSON | None) -> JSON:
+    """Clients raise only if `error` is the first key."""
+    error = {"code": status, "message": message, "status": _STATUSES.get(status, "INTERNAL")}
+    return {"error": error} | ({DETAILS_KEY: details} if details else {})
+
+
+def token_counts(usage: Usage) -> JSON:
+    counts = {"promptTokenCount": usage.prompt, "candidatesTokenCount": usage.completion}
+    return counts | {"totalTokenCount": usage.prompt + usage.completion}
+
+
+class CandidatesReader(Reader):
+    """Reads each candidate's parts, and its finish."""
+
+    def __init__(self, streamed: bool) -> None:
+        self._streamed = streamed
+        self._indexes: set[int] = set()
+        self._in_pieces: dict[int, tuple[Call, PartialArguments]] = {}
+
+    def read(self, frame: Frame) -> list[Event] | None:
+        frame.value = reply = load_event(frame.data)
+        if type(reply) is not dict:
+            return None
+        frame.parts = {}
+        candidates, events = reply.get("candidates"), list[Event]()
+        if type(candidates) is not list:
+            if reply.get("error"):
+                return [AppError()] if self._streamed else None
+            return [] if "usageMetadata" in reply or "promptFeedback" in reply else None
+        for candidate in candidates:
+            if type(candidate) is dict:
+                index = candidate.get("index", len(frame.parts))
+                if type(index) is not int or index not in self._indexes:
+                    index = self._begin_candidate(index if type(index) is int else len(frame.parts))
+                frame.parts[index] = candidate
+                self._read_candidate(index, candidate, events)
+        return events if self._streamed else [*events, StreamEnd()]
+
+    def _begin_candidate(self, index: int) -> int:
+        self._indexes.add(index)
+        if len(self._indexes) > _MAX_CANDIDATES:
+            raise Violation(Reason.HELD_BYTES, detail=f"the reply has more than {_MAX_CANDIDATES} candidates")
+        return index
+
+    def _read_candidate(self, index: int, candidate: JSON, events: list[Event]) -> None:
+        content, reason = candidate.get("content"), candidate.get("finishReason")
+        is_cut = bool(reason) and reason not in (_STOP, _MALFORMED, "FINISH_REASON_UNSPECIFIED")
+        parts = content.get("parts") if type(content) is dict else None
+        for part in parts if type(parts) is list else ():
+            if type(part) is not dict:
+                continue
+            if (text := part.get("text")) and type(text) is str:
+                events.append(ReasoningDelta(index, text) if part.get("thought") else TextDelta(index, text))
+                if len(part) == 1 or _TEXT_KEYS.issuperset(part):
+                    continue
+                part = {**part, "text": ""}
+            if isinstance(part.get("functionCall"), dict):
+                if self._read_call(index, part, events) and not is_cut:
+                    events.append(end_of_calls(index))
+            else:
+                events.append(Activity(index, is_answer="text" not in part, origin=part))
+        if is_cut or reason in (_STOP, _MALFORMED):
+            self._in_pieces.pop(index, None)
+            events.append(Finish(index, is_cut, lost_call=reason == _MALFORMED))
+
+    def _read_call(self, index: int, part: JSON, events: list[Event]) -> bool:
+        """Return whether the call is over."""
+        function = part["functionCall"]
+        if function.get("name") or index not in self._in_pieces:
+            call = Call(
+                index, as_text(function.get("name")), as_text(function.get("id")) or None, origin=part
+            )
+            if not any(map(function.get, _PIECE_KEYS)):
+                events += read_whole_call(call, function.get("args") or {})
+                return True
+            self._in_pieces[index] = call, PartialArguments()
+        call, arguments = self._in_pieces[index]
+        call.origin = {**part, **call.origin}  # a later piece may have the signature
+        json = "".join(map(arguments.add, as_objects(function.get("partialArgs"))))
+        if is_over := not function.get("willContinue"):
+            json += arguments.close()
+            del self._in_pieces[index]
+        events.append(ArgumentsDelta(call, json))
+        return is_over
+
+
+def _call_part(delta: CallDelta) -> JSON:
+    part: JSON = delta.call.origin or {}
+    function = as_object(part.get("functionCall"))
+    if part and is_unchanged(delta, function.get("args")) and not any(map(function.get, _PIECE_KEYS)):
+        return part
+    kept = {key: value for key, value in function.items() if key not in _PIECE_KEYS}
+    identity = {"id": delta.call.id} if delta.call.id else {}
+    return {**part, "functionCall": {**identity, **kept, "name": delta.call.tool, "args": as_member(delta)}}
+
+
+def _render_parts(events: Sequence[Event]) -> list[JSON]:
+    parts: list[JSON] = []
+    for event in events:
+        if isinstance(event, CallDelta):
+            parts.append(_call_part(event))
+        elif isinstance(event, TextDelta | ReasoningDelta):
+            _add_text(
+                parts, {"text": event.text} | ({"thought": True} if type(event) is ReasoningDelta else {})
+            )
+        elif isinstance(event, Activity) and event.origin is not None:
+            _add_text(parts, event.origin) if event.origin.get("text") == "" else parts.append(event.origin)
+    return parts
+
+
+def _add_text(parts: list[JSON], part: JSON) -> None:
+    last = parts[-1] if parts else {}
+    if last.get("text") and _TEXT_KEYS.issuperset(last) and last.get("thought") == part.get("thought"):
+        parts[-1] = {**part, "text": last["text"] + part["text"]}
+    else:
+        parts.append(part)
+
+
+def _render_candidate(candidate: JSON, events: Sequence[Event], details: JSON | None) -> JSON:
+    """With `details`, a candidate that has no finish gets the soft ending."""
+    content, parts = as_object(candidate.get("content")), _render_parts(events)
+    rendered = dict(candidate)
+    # Without a part, a chat drops the whole turn from its history.
+    if parts or content.get("parts") or not candidate.keys() - {"index"}:
+        rendered["content"] = {"role": "model"} | content | {"parts": parts or [{"text": ""}]}
+        if content and "role" not in content:
+            del rendered["content"]["role"]
+    finish, reason = (
+        next((event for event in events if type(event) is Finish), None),
+        candidate.get("finishReason"),
+    )
+    if finish and (reason if not finish.cut else reason not in (None, _STOP)):
+        return rendered
+    rendered.pop("finishMessage", None)
+    rendered.pop("finishReason", None)
+    if finish or details:
+        rendered["finishReason"] = _STOP if finish and not finish.cut else _TOKEN_LIMIT
+    return rendered
+
+
+def _by_candidate(events: Sequence[Event]) -> dict[int, list[Event]]:
+    groups: dict[int, list[Event]] = {}
+    for event in events:
+        if isinstance(event, CallDelta):
+            groups.setdefault(event.call.choice, []).append(event)
+        elif isinstance(event, TextDelta | ReasoningDelta | Finish) or (
+            type(event) is Activity and event.origin
+        ):
+            groups.setdefault(event.choice, []).append(event)
+    return groups
+
+
+def _render(reply: JSON, candidates: dict[int, JSON], events: Sequence[Event], details: JSON | None) -> JSON:
+    groups = _by_candidate(events)
+    rendered = [
+        _render_candidate(candidates.get(index, {"index": index}), groups.get(index, ()), details)
+        for index in {**candidates, **groups}
+    ]
+    violation = next((event.violation for event in events if type(event) is Finish and event.violation), None)
+    details = details or (violation.wire_details() if violation else None)
+    return (
+        reply | ({"candidates": rendered} if rendered else {}) | ({DETAILS_KEY: details} if details else {})
+    )
+
+
+class GeminiStreamWriter(Writer):
+    """Writes at most one event for each of the app's. A call that came in pieces goes out whole."""
+
+    def __init__(self, request: Request) -> None:
+        self._choices = request.choices
+        self._latest: JSON = {}  # of the app's events
+        self._finished: set[int] = set()
+        self._has_failed = False
+
+    def forward(self, frame: Frame, events: Sequence[Event]) -> bytes:
+        self._note(frame, events)
+        return frame.raw
+
+    def _note(self, frame: Frame | None, events: Sequence[Event]) -> None:
+        if frame and frame.parts:
+            self._latest = frame.value
+        for event in events:
+            if type(event) is Finish:
+                self._finished.add(event.choice)
+            elif type(event) is AppError:
+                self._has_failed = True
+
+    def write(self, frame: Frame | None, events: Sequence[Event]) -> bytes:
+        self._note(frame, events)
+        if frame and frame.value.get("error"):
+            return self.write(None, events) + (frame.raw if self._has_failed else b"")
+        candidates = frame.parts if frame else {}
+        has_news = any(
+            value for one in candidates.values() for key, value in one.items() if key not in _CANDIDATE_KEYS
+        )
+        if not (has_news or _by_candidate(events) or (frame and not candidates)):
+            return b""
+        reply = _render(frame.value if frame else self._envelope(), candidates, events, None)
+        return frame.raw if frame and reply == frame.value else encode_event(dumps(reply))
+
+    def _envelope(self) -> JSON:
+        return {key: self._latest[key] for key in (*_IDENTITY, "usageMetadata") if key in self._latest}
+
+    def start_over(self, usage: JSON) -> bytes:
+        self._latest = self._envelope() | ({"usageMetadata": usage} if usage else {})
+        return b""
+
+    def end(self, ending: Ending) -> bytes:
+        unfinished = {
+            index: {"index": index} for index in range(self._choices) if index not in self._finished
+        }
+        if self._has_failed or not (unfinished or ending.error):
+            return b""
+        if ending.error:
+            return encode_event(dumps(error_object(500, ending.error, ending.details)))
+        reply = self._envelope()
+        if ending.usage and "candidatesTokenCount" not in as_object(reply.get("usageMetadata")):
+            reply["usageMetadata"] = token_counts(ending.usage)
+        return encode_event(dumps(_render(reply, unfinished, (), ending.details)))
+
+
+class GeminiDocumentWriter(DocumentWriter):
+    """Rebuilds a whole reply."""
+
+    def render(self, frame: Frame, events: Sequence[Event], details: JSON | None) -> JSON:
+        return _render(frame.value, frame.parts, events, details)

@@ -1,0 +1,259 @@
+"""Ollama's own API. A stream is one JSON object on each line, and a whole reply is one such object."""
+
+import re
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+
+from guardmw.dialects import history
+from guardmw.dialects.base import DETAILS_KEY, Dialect, DocumentWriter, Reader, Writer
+from guardmw.dialects.body import RequestBody
+from guardmw.dialects.framing import Frame, JsonLines
+from guardmw.dialects.history import Entry, PastCall, PastResult, Turn, speaker_of
+from guardmw.dialects.jsonio import JSON, as_arguments, as_object, as_objects, as_text, dumps, load_event
+from guardmw.dialects.tools import ToolReader
+from guardmw.dialects.whole_calls import as_member, end_of_calls, is_unchanged, read_whole_call
+from guardmw.events import (
+    AppError,
+    Call,
+    CallDelta,
+    Ending,
+    Event,
+    Finish,
+    ReasoningDelta,
+    StreamEnd,
+    TextDelta,
+    Usage,
+)
+from guardmw.request import Request
+
+_NORMAL_STOPS = ("", "stop", "load", "unload")
+_COUNTS = ("prompt_eval_count", "eval_count")
+_USAGE = (*_COUNTS, "total_duration", "load_duration", "prompt_eval_duration", "eval_duration")
+_LINE_KEYS = frozenset({"model", "created_at", "message", "done", "response", "thinking"})
+_MESSAGE_KEYS = frozenset({"role", "content", "thinking", "tool_calls"})
+
+
+class _LineReader(Reader):
+    """Reads `message`, or in a reply to `/api/generate` the line's own `response` and `thinking`."""
+
+    def read(self, frame: Frame) -> list[Event] | None:
+        frame.value = line = load_event(frame.data)
+        if type(line) is not dict:
+            return None
+        message, events = line.get("message"), list[Event]()
+        if type(message) is dict:
+            text = message.get("content")
+        elif type(text := line.get("response")) is str and "done" in line:
+            message = line
+        elif line.get("error"):
+            return [AppError()]
+        elif line.get("done") is True and "model" in line:
+            message = {}
+        else:
+            return None
+        if (thinking := message.get("thinking")) and type(thinking) is str:
+            events.append(ReasoningDelta(0, thinking))
+        if text and type(text) is str:
+            events.append(TextDelta(0, text))
+        if "tool_calls" in message or line.get("done"):
+            events += _read_calls_and_finish(line, message)
+        else:
+            frame.is_routine = True
+        return events
+
+
+def _read_calls_and_finish(line: JSON, message: JSON) -> Iterator[Event]:
+    entries = as_objects(message.get("tool_calls"))
+    for entry in entries:
+        function = as_object(entry.get("function"))
+        call = Call(0, as_text(function.get("name")), as_text(entry.get("id")) or None, origin=entry)
+        yield from read_whole_call(call, function.get("arguments") or {})
+    if line.get("done"):
+        yield Finish(0, cut=as_text(line.get("done_reason")) not in _NORMAL_STOPS)
+        yield StreamEnd()
+    elif entries:
+        yield end_of_calls(0)
+
+
+class _Lines:
+    """Makes the client's lines, from the app's and from what the guard has passed."""
+
+    def __init__(self, request: Request, has_messages: bool) -> None:
+        self._model = request.model or ""
+        self._has_messages = has_messages
+        self._calls = 0
+
+    def render(self, line: JSON, events: Sequence[Event], details: JSON | None = None) -> JSON:
+        line = line or {"model": self._model, "created_at": datetime.now(UTC).isoformat()}
+        text = "".join(event.text for event in events if type(event) is TextDelta)
+        thinking = "".join(event.text for event in events if type(event) is ReasoningDelta)
+        if self._has_messages:
+            calls = [self._entry(event) for event in events if type(event) is CallDelta]
+            message = {"role": "assistant", **as_object(line.get("message")), "content": text}
+            line = {**line, "message": _with(message, thinking=thinking, tool_calls=calls)}
+        else:
+            line = _with({**line, "response": text}, thinking=thinking)
+        finish = next((event for event in events if type(event) is Finish), None)
+        details = finish.violation.wire_details() if finish and finish.violation else details
+        if details:
+            return {**line, "done": True, "done_reason": "length", DETAILS_KEY: details}
+        return {**line, "done": True} if finish else _with({**line, "done": False}, done_reason="")
+
+    def _entry(self, delta: CallDelta) -> JSON:
+        entry, index = delta.call.origin or {}, self._calls
+        self._calls += 1
+        function = as_object(entry.get("function")) or {"index": index}
+        if entry and is_unchanged(delta, function.get("arguments")):
+            return entry
+        identity = {"id": delta.call.id} if delta.call.id else {}
+        return {
+            **identity,
+            **entry,
+            "function": {**function, "name": delta.call.tool, "arguments": as_member(delta)},
+        }
+
+
+def _with(members: JSON, **changes: object) -> JSON:
+    """Ollama leaves out a member that is empty."""
+    kept = {key: value for key, value in members.items() if not (key in changes and value)}
+    return kept | {key: value for key, value in changes.items() if value}
+
+
+def _has_news(line: JSON) -> bool:
+    message = as_object(line.get("message"))
+    others = [line[key] for key in line.keys() - _LINE_KEYS] + [
+        message[key] for key in message.keys() - _MESSAGE_KEYS
+    ]
+    return any(others)
+
+
+class _StreamWriter(Writer):
+    """Writes at most one line for each of the app's."""
+
+    def __init__(self, lines: _Lines) -> None:
+        self._lines = lines
+        self._ended = False
+
+    def write(self, frame: Frame | None, events: Sequence[Event]) -> bytes:
+        line, last = frame.value if frame else {}, events[-1] if events else None
+        if frame and type(last) is AppError:
+            before, self._ended = self.write(None, events[:-1]), True
+            return before + frame.raw
+        if line.get("error") or (line.get("done") and type(last) is not StreamEnd):  # the guard tripped on it
+            line = {}
+        if not (
+            any(type(event) in (TextDelta, ReasoningDelta, CallDelta, Finish) for event in events)
+            or _has_news(line)
+        ):
+            return b""
+        rendered = self._lines.render(line, events)
+        self._ended |= rendered["done"]
+        return frame.raw if frame and rendered == frame.value else dumps(rendered) + b"\n"
+
+    def forward(self, frame: Frame, events: Sequence[Event]) -> bytes:
+        self._ended |= type(events[-1]) in (StreamEnd, AppError) if events else False
+        return frame.raw
+
+    def keep_alive(self) -> bytes:
+        return b"" if self._ended else dumps(self._lines.render({}, ())) + b"\n"
+
+    def end(self, ending: Ending) -> bytes:
+        if self._ended:
+            return b""
+        if ending.error:
+            return dumps({"error": ending.error, DETAILS_KEY: ending.details}) + b"\n"
+        counts = _counts(ending.usage) if ending.usage else {}
+        return dumps(self._lines.render({}, (), ending.details) | counts) + b"\n"
+
+
+class _DocumentWriter(DocumentWriter):
+    """Rebuilds the one object."""
+
+    def __init__(self, lines: _Lines) -> None:
+        super().__init__()
+        self._lines = lines
+
+    def render(self, frame: Frame, events: Sequence[Event], details: JSON | None) -> JSON:
+        return frame.value if frame.value.get("error") else self._lines.render(frame.value, events, details)
+
+
+def _counts(usage: Usage) -> JSON:
+    return dict(zip(_COUNTS, (usage.prompt, usage.completion), strict=True))
+
+
+def _read_message(message: JSON) -> Iterator[Entry]:
+    if message.get("role") == "tool":
+        yield PastResult("", message.get("content"))
+        return
+    yield speaker_of(message)
+    for entry in as_objects(message.get("tool_calls")):
+        function = as_object(entry.get("function"))
+        yield PastCall("", as_text(function.get("name")), as_arguments(function.get("arguments")))
+
+
+class Ollama(Dialect):
+    """`POST /api/chat`."""
+
+    name = "ollama"
+    prompt_members: tuple[str, ...] = ("messages",)
+    tool_members = ("tools",)
+    members: tuple[str, ...] = ("model", "stream", "messages", "tools")
+    stream_framing = JsonLines
+    releases = ("call", "reply")
+    document_member = b'"done"'
+    usage_marker = b'"eval_count"'
+    signature = re.compile(rb'\A\s*\{"model": ?"[^\n]{0,512}?"message": ?\{[^\n]*?"done": ?(?:true|false)')
+
+    def read_request(self, body: RequestBody, max_tools: float) -> Request | None:
+        if not (body.text("model") and body.is_array("messages")):
+            return None
+        request = _read_options(body)
+        tools = ToolReader(request, max_tools)
+        tools.read_list(body, "tools")
+        request.expects_calls, request.may_be_retried = tools.found_named, True
+        return request
+
+    def reader(self, request: Request, streamed: bool) -> Reader:
+        return _LineReader()
+
+    def writer(self, request: Request, streamed: bool, parsed: bool) -> Writer:
+        lines = _Lines(request, has_messages=self.has_calls)
+        return _StreamWriter(lines) if streamed else _DocumentWriter(lines)
+
+    def last_turns(self, body: RequestBody) -> Iterator[Turn]:
+        return history.last_turns(body, "messages", _read_message)
+
+    def with_note(self, body: RequestBody, note: str) -> bytes:
+        return history.with_note(body, "messages", note)
+
+    def usage_in(self, reply: JSON) -> JSON:
+        return {key: reply[key] for key in _USAGE if key in reply}
+
+    def usage_members(self, usage: JSON) -> JSON:
+        return usage
+
+    def usage_of(self, counted: Usage) -> JSON:
+        return _counts(counted)
+
+    def error_body(self, status: int, code: str, message: str, details: JSON | None = None) -> bytes:
+        return dumps({"error": message} | ({DETAILS_KEY: details} if details else {}))
+
+
+class OllamaGenerate(Ollama):
+    """`POST /api/generate`: text alone, so only the timers and the limits on text apply."""
+
+    name = "ollama-generate"
+    prompt_members = ("prompt", "system", "suffix")
+    members = ("model", "stream", "tools", *prompt_members)
+    has_calls = False
+    signature = re.compile(rb'\A\s*\{"model": ?"[^\n]{0,512}?"response": ?"[^\n]*?"done": ?(?:true|false)')
+
+    def read_request(self, body: RequestBody, max_tools: float) -> Request | None:
+        return _read_options(body) if body.text("model") and body.has("prompt") else None
+
+    def last_turns(self, body: RequestBody) -> Iterator[Turn]:
+        return iter(())
+
+
+def _read_options(body: RequestBody) -> Request:
+    return Request(model=body.text("model"), stream=body.option("stream") is not False, wants_usage=True)
