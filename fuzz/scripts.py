@@ -12,7 +12,7 @@ from guardmw.violations import Reason, Violation
 from tests.harness import hermes
 from tests.reliability.offline import Offline
 from tests.reliability.readers import has_ended, read, whole_calls
-from tests.reliability.streams import PATHS, WITH_STRUCTURED_CALLS, perform, request_in
+from tests.reliability.streams import OF_FRONT_ENDS, PATHS, perform, request_in
 
 _TEXTS = (
     *("Hi. ", "é\u2028😀", "\n", " ", "<", "<tool_", "<tool_call>", "</tool_call>", "<think>", "</think>"),
@@ -42,15 +42,16 @@ class Scene:
     @classmethod
     def drawn(cls, dice, streamed=True):
         dialect = dice.pick(*PATHS)
+        streamed = streamed or dialect in ("text", *OF_FRONT_ENDS)
         options = {"n": dice.pick(1, 1, 2), "stream_options": {"include_usage": dice.pick(False, True)}}
-        request = request_in(dialect, stream=streamed or dialect == "text", **options)
+        request = request_in(dialect, stream=streamed, **options)
         settings = _settings(
             format=dice.pick("hermes", "hermes", "none"),
             release=dice.pick("call", "reply", "stream"),
             reasoning=dice.pick("keep", "split"),
             **dice.pick(*_LIMITS),
         )
-        steps = [_step(dice, dialect in WITH_STRUCTURED_CALLS) for _ in range(dice.below(8))]
+        steps = [_step(dice, dialect not in ("text", "completions")) for _ in range(dice.below(8))]
         steps += dice.pick([], [], [OutOfTokens()]) if dialect != "text" else []
         return cls(dialect, request, settings, list(perform(dialect, request, steps, dice.pick(9, 3, 99))))
 

@@ -30,7 +30,7 @@ class Call:
     exclusive: bool = False  # its choice has room for no other such call, as with Chat's `function_call`
     needs_normal_stop: bool = False  # it would look just as finished if it had been cut
     has_end_event: bool = False  # its dialect closes each call with an `ArgumentsEnd`
-    is_only_previewed: bool = False  # its arguments have yet to come, even at a normal stop
+    awaits_arguments: bool = False  # more of them must come, so not even a normal stop finishes it
     copy_of: "Call | None" = None  # if its arguments prove equal to that call's, it is only a repeat
     origin: Any = None  # the reader's notes for the writer; None for a call parsed from text
     item: dict[str, Any] | None = None  # all of a built-in tool's call, which goes out as it is or not at all

@@ -33,9 +33,7 @@ class Request:
     tool_count: int = 0  # of declarations, named or not
     namespaces: set[str] = field(default_factory=set)  # these list their tools
     toolsets: set[str] = field(default_factory=set)  # these do not, so any member counts as declared
-    lists_all_tools: bool = (
-        True  # false where the server has tools of its own, so that any counts as declared
-    )
+    lists_all_tools: bool = True  # if the server has tools of its own, any tool counts as declared
     allowed_tools: set[str] | None = None  # the names to which `tool_choice` narrows the tools
     expects_calls: bool = False  # calls may be parsed from the reply's text
     requires_call: bool = False  # `tool_choice` leaves the model no other answer

@@ -7,9 +7,16 @@ import anyio
 import pytest
 
 from guardmw.testing import Call, ScriptedModel
-from tests.harness import Exchange, guarded, hermes
-from tests.reliability.readers import read, split_events, whole_calls
-from tests.reliability.streams import PATHS, WITH_STRUCTURED_CALLS, request_in
+from tests.harness import Exchange, event, guarded, hermes
+from tests.reliability.readers import read, split_frames, whole_calls
+from tests.reliability.streams import (
+    ROUTES,
+    WITH_STRUCTURED_CALLS,
+    WITH_WHOLE_CALLS,
+    media_type_of,
+    path_of,
+    request_in,
+)
 
 SCHEMA = {
     "type": "object",
@@ -17,8 +24,15 @@ SCHEMA = {
     "required": ["path"],
 }
 GOOD = ("ls", {"path": "/tmp"})
+_USAGE_KEYS = [
+    ("prompt_tokens", "completion_tokens"),
+    ("input_tokens", "output_tokens"),
+    ("promptTokenCount", "candidatesTokenCount"),
+    ("prompt_eval_count", "eval_count"),
+]
 
-every_dialect = pytest.mark.parametrize("dialect", WITH_STRUCTURED_CALLS)
+every_dialect = pytest.mark.parametrize("dialect", [*WITH_STRUCTURED_CALLS, *WITH_WHOLE_CALLS])
+with_calls_in_pieces = pytest.mark.parametrize("dialect", WITH_STRUCTURED_CALLS)
 both_forms = pytest.mark.parametrize("stream", [True, False], ids=["streamed", "whole"])
 both_kinds_of_call = pytest.mark.parametrize("call", [hermes, Call], ids=["raw", "structured"])
 
@@ -31,7 +45,7 @@ def attempts(*scripts, **options):
 
 def request_for(dialect, stream=True, **members):
     request = request_in(dialect, stream=stream, **members)
-    for tool in request["tools"]:
+    for tool in request["tools"][0].get("functionDeclarations", request["tools"]):
         tool = tool.get("function", tool)
         tool["input_schema" if dialect == "messages" else "parameters"] = SCHEMA
     return request
@@ -51,14 +65,18 @@ class Outcome:
 
 
 async def asking(dialect, app, request=None, client=(), **settings):
-    exchange = Exchange(request or request_for(dialect), PATHS[dialect], **dict(client))
-    await guarded(app, exchange, **{"format": "hermes", **settings})
+    request = request or request_for(dialect)
+    exchange = Exchange(request, path_of(dialect, request), **dict(client))
+    await guarded(app, exchange, **{"format": "hermes", "routes": ROUTES, **settings})
     if exchange.status != 200:
         return Outcome(exchange, calls=[], stop="error")
-    if "event-stream" not in exchange.headers["content-type"]:
-        return Outcome(exchange, *_read_whole(dialect, exchange.json), _usage([exchange.json]))
-    view = read(dialect, exchange.body)
-    events = [json.loads(data) for _, data in split_events(exchange.body)[0] if data != "[DONE]"]
+    body = exchange.body
+    if media_type_of(dialect) not in exchange.headers["content-type"]:
+        if dialect not in WITH_WHOLE_CALLS:
+            return Outcome(exchange, *_read_whole(dialect, exchange.json), _usage([exchange.json]))
+        body = event(exchange.json) if dialect == "gemini" else body + b"\n"  # it has the shape of an event
+    view = read(dialect, body)
+    events = [json.loads(data) for _, data in split_frames(dialect, body)[0] if data != "[DONE]"]
     stop = "error" if view.ending == "error" else view.ending and view.first.stop
     return Outcome(exchange, view.first.text, whole_calls(view), stop, _usage(events))
 
@@ -69,17 +87,11 @@ def ask(dialect, app, request=None, client=(), **settings):
 
 def _usage(events):
     usage = {}
-    for event in events:
-        reply = event if "error" in event else event.get("response") or event.get("message") or event
-        usage |= reply.get("usage") or {}
-    if not usage:
-        return None
-    keys = (
-        ("prompt_tokens", "completion_tokens")
-        if "prompt_tokens" in usage
-        else ("input_tokens", "output_tokens")
-    )
-    return tuple(usage[key] for key in keys)
+    for one in events:
+        is_flat = "error" in one or "done" in one or one.get("type") == "RUN_ERROR"
+        reply = one if is_flat else one.get("response") or one.get("message") or one
+        usage |= reply if "done" in reply else reply.get("usage") or reply.get("usageMetadata") or {}
+    return next((tuple(usage[key] for key in keys) for keys in _USAGE_KEYS if keys[0] in usage), None)
 
 
 def _read_whole(dialect, reply):

@@ -8,7 +8,7 @@ from pathlib import Path
 import anyio
 
 from benchmarks import bfcl
-from benchmarks.model import weights
+from benchmarks.model import weights, wordings
 from benchmarks.model.app import create_app
 from benchmarks.model.client import Client
 from benchmarks.model.generation import Model
@@ -20,6 +20,8 @@ WAYS = {
     "repair and retries": {"repair": "on", "retries": 2},
     # The control, which tells the worth of the guard's note from that of another draw.
     "repair and resends": {"repair": "on", "resends": 2},
+    "retries, fault alone": {"repair": "on", "retries": 2, "wording": wordings.with_the_fault_alone},
+    "retries, reply shown": {"repair": "on", "retries": 2, "wording": wordings.after_the_failed_reply},
 }
 ROW = "{:20} {:>6} {:>6} {:>12}  {}"
 
@@ -31,9 +33,13 @@ def draw_questions(count):
     return [question.renamed(bfcl.without_dots) for question in questions[:count]]
 
 
-async def ask_all(app, questions, temperature):
+def create_client(model, temperature, wording=wordings.as_the_guard_does, **recovery):
+    return Client(create_app(model, wording), temperature, **recovery)
+
+
+async def ask_all(model, questions, temperature):
     """The ways take turns on each question, while llama.cpp still has its prompt in memory."""
-    clients = {way: Client(app, temperature, **recovery) for way, recovery in WAYS.items()}
+    clients = {way: create_client(model, temperature, **recovery) for way, recovery in WAYS.items()}
     outcomes = {way: [] for way in WAYS}
     for number, question in enumerate(questions, 1):
         for way, client in clients.items():
@@ -64,7 +70,7 @@ def main():
 
     questions = draw_questions(given.questions)
     print(f"Replies are kept in {FOLDER}, so a run can be stopped and resumed.", flush=True)
-    outcomes = anyio.run(ask_all, create_app(Model(FOLDER, given.threads)), questions, given.temperature)
+    outcomes = anyio.run(ask_all, Model(FOLDER, given.threads), questions, given.temperature)
     print(f"\n{weights.REPOSITORY} in 4 bits, at temperature {given.temperature:g}.")
     print(f"{len(questions)} questions of the Berkeley Function Calling Leaderboard. Not its scores.\n")
     report(outcomes)

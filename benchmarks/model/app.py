@@ -24,12 +24,15 @@ async def _stream(text, finish_reason):
     yield "data: [DONE]\n\n"
 
 
-def create_app(model):
+def create_app(model, wording):
+    text = ""
+
     async def chat(request):
-        body = await request.json()
+        nonlocal text
+        body, attempt = await request.json(), int(request.headers.get("x-guardmw-attempt", 1))
+        messages = wording(body["messages"], text) if attempt > 1 else body["messages"]
         # Each attempt draws anew, as it would without a seed, and yet a run can be repeated.
-        seed = body["seed"] + int(request.headers.get("x-guardmw-attempt", 1))
-        asked = body["messages"], body["tools"], seed, body["temperature"]
+        asked = messages, body["tools"], body["seed"] + attempt, body["temperature"]
         text, finish_reason = await anyio.to_thread.run_sync(model.reply, *asked)
         return StreamingResponse(_stream(text, finish_reason), media_type="text/event-stream")
 

@@ -14,7 +14,7 @@ from guardmw.asgi import vllm
 from guardmw.asgi.client import as_message
 from guardmw.asgi.request import RequestReader
 from guardmw.asgi.responder import Responder
-from guardmw.asgi.unguarded import sniffing_send
+from guardmw.asgi.unguarded import Sniffer
 from guardmw.core.admission import Admission
 from guardmw.core.budget import MemoryBudget
 from guardmw.dialects.base import Dialect
@@ -83,11 +83,10 @@ class GuardMiddleware:
             return await _refuse_to_run(self._error, scope, receive, send)
         if scope["type"] != "http" or not self._settings.enabled:
             return await self.app(scope, receive, send)
-        route, is_post = self._routes.match(scope["path"]), scope["method"] == "POST"
-        dialect = route and route.dialect
-        if not (dialect and (is_post or not dialect.members)):
-            if is_post and not (route or is_below_a_route(scope["path"])):
-                send = self._sniffing(scope, send, UnguardedCause.UNKNOWN_ROUTE)
+        dialect = self._dialect_for(scope["method"], scope["path"])
+        if dialect is None:
+            if self._is_worth_watching(scope["method"], scope["path"]):
+                send = self._sniffer(scope["path"], UnguardedCause.UNKNOWN_ROUTE).watching(send)
             return await self.app(scope, receive, send)
         async with anyio.create_task_group() as tasks:
             try:
@@ -100,9 +99,17 @@ class GuardMiddleware:
             finally:
                 del error
 
-    def _sniffing(self, scope: Scope, send: Send, cause: UnguardedCause) -> Send:
-        path = scope["path"]
-        return sniffing_send(send, lambda dialect: self._unguarded.report(path, Unguarded(cause, dialect)))
+    def _dialect_for(self, method: str, path: str) -> Dialect | None:
+        route = self._routes.match(path)
+        dialect = route.dialect if route else None
+        return dialect if dialect and (method == "POST" or not dialect.members) else None
+
+    def _is_worth_watching(self, method: str, path: str) -> bool:
+        """Whether the operator would want to hear of a model's reply on a route that is not guarded."""
+        return method == "POST" and not (self._routes.match(path) or is_below_a_route(path))
+
+    def _sniffer(self, path: str, cause: UnguardedCause) -> Sniffer:
+        return Sniffer(lambda dialect: self._unguarded.report(path, Unguarded(cause, dialect)))
 
     async def _guard(
         self, dialect: Dialect, scope: Scope, receive: Receive, send: Send, tasks: TaskGroup
@@ -131,7 +138,7 @@ class GuardMiddleware:
         for report in admission.reports:
             reporter.report(report)
         if not (request or admission.reports) and reporter.settings.enabled:
-            send = self._sniffing(scope, send, UnguardedCause.UNKNOWN_REQUEST)
+            send = self._sniffer(scope["path"], UnguardedCause.UNKNOWN_REQUEST).watching(send)
         del admission  # and with it our copy of the body
 
         if refusal:

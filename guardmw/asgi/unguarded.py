@@ -1,6 +1,6 @@
 """Notices a model's reply to a request that is not guarded."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from starlette.types import Message, Send
 
@@ -8,22 +8,33 @@ from guardmw.core import http
 from guardmw.dialects.routes import SIGNATURE_BYTES, identify_reply
 
 
-def sniffing_send(send: Send, on_found: Callable[[str], None]) -> Send:
-    """A `send` that changes nothing, and tells `on_found` the dialect that the first bytes look like."""
-    first_bytes: bytes | None = None  # None while we are not looking
+class Sniffer:
+    """Tells `on_found` the dialect that a response's first bytes look like."""
 
-    async def sniff_and_send(message: Message) -> None:
-        nonlocal first_bytes
-        if message["type"] == "http.response.start":
-            headers = message.get("headers", ())
-            may_look = 200 <= message["status"] < 300 and isinstance(headers, list | tuple)  # not an iterator
-            first_bytes = b"" if may_look and http.may_be_a_reply(http.media_type(list(headers))) else None
-        elif first_bytes is not None and (body := message.get("body")):
-            first_bytes += body[: SIGNATURE_BYTES - len(first_bytes)]
-            if dialect := identify_reply(first_bytes):
-                on_found(dialect)
-            if dialect or len(first_bytes) == SIGNATURE_BYTES:
-                first_bytes = None
-        await send(message)
+    def __init__(self, on_found: Callable[[str], None]) -> None:
+        self.is_looking = False
+        self._on_found = on_found
+        self._first_bytes = b""
 
-    return sniff_and_send
+    def begin(self, status: int, headers: Iterable[tuple[bytes, bytes]]) -> None:
+        may_look = 200 <= status < 300 and isinstance(headers, list | tuple)  # reading an iterator empties it
+        self.is_looking = may_look and http.may_be_a_reply(http.media_type(list(headers)))
+
+    def feed(self, data: bytes) -> None:
+        self._first_bytes += data[: SIGNATURE_BYTES - len(self._first_bytes)]
+        if dialect := identify_reply(self._first_bytes):
+            self._on_found(dialect)
+        if dialect or len(self._first_bytes) == SIGNATURE_BYTES:
+            self.is_looking, self._first_bytes = False, b""
+
+    def watching(self, send: Send) -> Send:
+        """A `send` that changes nothing."""
+
+        async def sniff_and_send(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                self.begin(message["status"], message.get("headers", ()))
+            elif self.is_looking and (body := message.get("body")):
+                self.feed(body)
+            await send(message)
+
+        return sniff_and_send

@@ -19,7 +19,6 @@ from guardmw.violations import Reason, Unguarded, UnguardedCause, Violation
 
 INLINE_BYTES = 32 * 1024  # skipping over this much JSON takes less than a hop to a thread
 _INFLATABLE = ("gzip", "x-gzip", "deflate")
-_GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 _BEFORE_JSON = b" \t\r\n\0\xef\xbb\xbf\xfe\xff"  # whitespace, any BOM, and the zeros of UTF-16
 
 
@@ -97,7 +96,7 @@ class Admission:
             return self.data
         limit = self.limits.settings.max_request_bytes
         try:
-            data = zlib.decompressobj(_GZIP_OR_ZLIB).decompress(self.data, limit + 1 if limit else 0)
+            data = zlib.decompressobj(http.GZIP_OR_ZLIB).decompress(self.data, limit + 1 if limit else 0)
         except zlib.error:
             return self.data  # an app that ignores the header may still read it
         self.size = len(data)

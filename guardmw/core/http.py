@@ -1,5 +1,6 @@
 """What goes to the client, and what the headers of a response say."""
 
+import zlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,6 +12,7 @@ from guardmw.violations import APP_ERROR, APP_ERROR_MESSAGE, Reason, Violation
 Headers = list[tuple[bytes, bytes]]
 
 EVENT_STREAM = "text/event-stream"
+GZIP_OR_ZLIB = zlib.MAX_WBITS | 32  # tells zlib to take either
 
 _TIMEOUTS = (Reason.FIRST_TOKEN_TIMEOUT, Reason.IDLE_TIMEOUT, Reason.TOTAL_TIMEOUT)
 _ABOUT_THE_BODY = frozenset({b"content-length", b"content-md5", b"content-digest", b"repr-digest", b"etag"})
@@ -71,6 +73,11 @@ def for_another_body(head: Head, length: int | None = None) -> Head:
         headers = [pair for pair in headers if pair[0].lower() != b"transfer-encoding"]
         headers.append((b"content-length", b"%d" % length))
     return Head(head.status, headers)
+
+
+def without_compression(head: Head) -> Head:
+    headers = for_another_body(head).headers
+    return Head(head.status, [pair for pair in headers if pair[0].lower() != b"content-encoding"])
 
 
 def for_another_request(headers: Headers, length: int, attempt: int | None = None) -> Headers:

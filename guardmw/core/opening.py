@@ -8,9 +8,8 @@ from guardmw.dialects.base import Dialect
 from guardmw.dialects.framing import BOM, JsonLines, begins_like_sse
 from guardmw.dialects.routes import SIGNATURE_BYTES
 
-_WIDE_CHARACTERS = re.compile(
-    rb"(?:\0.|\xfe\xff)\0.|(?:.\0|\xff\xfe).\0|\0\0\xfe\xff", re.DOTALL
-)  # UTF-16, UTF-32
+# UTF-16 and UTF-32
+_WIDE_CHARACTERS = re.compile(rb"(?:\0.|\xfe\xff)\0.|(?:.\0|\xff\xfe).\0|\0\0\xfe\xff", re.DOTALL)
 
 
 class AppExit(Enum):
@@ -53,7 +52,7 @@ class Opening:
         kind = self._kind_by_bytes(self.first_bytes[:SIGNATURE_BYTES])
         if kind is None and not how and len(self.first_bytes) <= SIGNATURE_BYTES:
             return None
-        if kind is None and self.media_type.endswith("json"):
+        if kind is None and self.media_type.endswith("json") and not self.says_stream:
             kind = BodyKind.DOCUMENT
         if kind is None or (kind is BodyKind.DOCUMENT and not self._may_be_document):
             return BodyKind.STREAM if self.says_stream else BodyKind.UNREADABLE
@@ -63,9 +62,8 @@ class Opening:
         text = data.removeprefix(BOM).lstrip()
         if _WIDE_CHARACTERS.match(data):
             return BodyKind.UNREADABLE
-        if not text or (
-            len(data) < 4 and (data[0] in b"\xef\xfe\xff" or b"\0" in data)
-        ):  # a BOM, or the above
+        # So few bytes may be the start of a BOM, or of wide characters.
+        if not text or (len(data) < 4 and (data[0] in b"\xef\xfe\xff" or b"\0" in data)):
             return None
         if text.startswith(b"{"):
             return BodyKind.STREAM if self._has_json_lines and self._expects_stream else BodyKind.DOCUMENT

@@ -222,7 +222,7 @@ class StructuredCalls:
         for incoming in self._calls.values():
             if (
                 incoming.held.call.state in (OPEN, NAMED, COMPLETE)
-                and not incoming.held.call.is_only_previewed
+                and not incoming.held.call.awaits_arguments
             ):
                 if rest := incoming.resends.flush(stop is FinishKind.NORMAL):
                     self._steps.then(

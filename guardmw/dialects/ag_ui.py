@@ -63,7 +63,7 @@ class _CallEvents:
 
 
 class _RunReader(FrontEndReader):
-    """A call's arguments are judged at its end, where those of a server's own tool may prove not to matter."""
+    """Judges a call's arguments at its end. Broken ones for the server's own tool are its business."""
 
     def __init__(self, request: Request) -> None:
         super().__init__()
@@ -99,7 +99,7 @@ class _RunReader(FrontEndReader):
                 0,
                 as_text(event.get("toolCallName")),
                 id or None,
-                is_only_previewed=True,
+                awaits_arguments=True,
                 origin=_CallEvents(start),
             )
             self._chunked = call if kind == _CHUNK else None
@@ -109,7 +109,7 @@ class _RunReader(FrontEndReader):
                 return []  # a client would refuse it
             return self._end(call, event) if kind == _END else self._add(call, as_text(event.get("delta")))
         if kind == "TOOL_CALL_RESULT":
-            is_broken = call is not None and call.is_only_previewed
+            is_broken = call is not None and call.awaits_arguments
             return [*([Withdrawal(0, call)] if is_broken else []), *self.read_result(frame)]
         if kind == "RUN_FINISHED":
             frame.parts = Finish(0, cut=as_object(event.get("outcome")).get("type") == "cancelled")
@@ -132,7 +132,7 @@ class _RunReader(FrontEndReader):
             self.note_running(call.id or "")
             if arguments.strip() and not is_whole:
                 return [Activity()]  # the server will tell its model so, and go on
-        call.is_only_previewed = False
+        call.awaits_arguments = False
         return [ArgumentsDelta(call, arguments), end_of_calls(0) if is_whole else ArgumentsEnd(call)]
 
 

@@ -114,9 +114,8 @@ class Dialect(ABC):
     usage_member: ClassVar[str] = "usage"
     usage_marker: ClassVar[bytes] = b'"usage"'  # in every frame that has usage
     document_member: ClassVar[bytes | None] = None  # that every whole reply has; None if there are none
-    unknown_hint: ClassVar[str | None] = (
-        None  # what to do if its reply cannot be read; `{route}` is filled in
-    )
+    # What to do if its reply cannot be read. `{route}` is filled in.
+    unknown_hint: ClassVar[str | None] = None
     signature: ClassVar[re.Pattern[bytes] | None] = None  # found near the start of its replies alone
 
     @abstractmethod

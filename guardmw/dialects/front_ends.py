@@ -42,6 +42,10 @@ class FrontEndReader(Reader):
         self.held_bytes += RECORD_BYTES + len(id) if id not in self._running else 0
         self._running.add(id)
 
+    def forget_running(self) -> None:
+        self.held_bytes -= sum(RECORD_BYTES + len(id) for id in self._running)
+        self._running.clear()
+
     def read_result(self, frame: Frame, is_final: bool = True) -> list[Event]:
         id = as_text(frame.value.get("toolCallId"))
         if is_final and id in self._running:

@@ -45,7 +45,7 @@ def last_turns(body: RequestBody, member: str, read: Callable[[JSON], Iterable[E
     `read` gives the entries of one message, in their order.
     """
     turn: Turn = []
-    results: dict[str, list[Any]] = {}  # where an API has no ids, calls share theirs
+    results: dict[str, list[Any]] = {}  # one with no id counts for every call of its turn
     for message in reversed(body.items(member, math.inf)):
         for entry in reversed([*read(as_object(loads(message)))]):
             if turn and (entry is Speaker.USER or isinstance(entry, PastResult)):
@@ -53,8 +53,8 @@ def last_turns(body: RequestBody, member: str, read: Callable[[JSON], Iterable[E
                 turn, results = [], {}
             if isinstance(entry, PastResult):
                 results.setdefault(entry.id, []).append(entry.value)
-            elif isinstance(entry, PastCall) and entry.id in results:
-                turn.append((entry, results[entry.id]))
+            elif isinstance(entry, PastCall) and (found := results.get(entry.id) or results.get("")):
+                turn.append((entry, found))
             elif entry is Speaker.MODEL and not turn:
                 return
     if turn:

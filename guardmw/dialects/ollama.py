@@ -183,12 +183,12 @@ def _counts(usage: Usage) -> JSON:
 
 def _read_message(message: JSON) -> Iterator[Entry]:
     if message.get("role") == "tool":
-        yield PastResult("", message.get("content"))
+        yield PastResult(as_text(message.get("tool_name")), message.get("content"))
         return
     yield speaker_of(message)
     for entry in as_objects(message.get("tool_calls")):
-        function = as_object(entry.get("function"))
-        yield PastCall("", as_text(function.get("name")), as_arguments(function.get("arguments")))
+        name = as_text((function := as_object(entry.get("function"))).get("name"))
+        yield PastCall(name, name, as_arguments(function.get("arguments")))
 
 
 class Ollama(Dialect):

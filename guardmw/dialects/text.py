@@ -1,4 +1,4 @@
-"""Home-made endpoints that stream tokens, bare or inside JSON. Calls, reasoning and trips become named events."""
+"""Home-made streams of tokens, bare or inside JSON. Calls, reasoning and trips become named events."""
 
 import re
 from collections.abc import Sequence

@@ -29,6 +29,7 @@ from guardmw.request import Request
 _KNOWN_TYPE = re.compile(
     r"(?:start|finish)(?:-step)?|(?:text|reasoning|tool|data|source)-.+|file|error|abort|message-metadata"
 ).fullmatch
+_TERMINATOR = DONE.decode()
 _CUTS = ("length", "error", "content-filter")
 _START, _AVAILABLE = "tool-input-start", "tool-input-available"
 
@@ -42,8 +43,10 @@ class _PartReader(FrontEndReader):
         if kind == "text-delta" or kind == "reasoning-delta":
             frame.is_routine = True
             return read_token(TextDelta if kind == "text-delta" else ReasoningDelta, frame)
+        if kind in ("finish-step", "finish"):  # a server runs its tools within the step
+            self.forget_running()
         if frame.data and frame.data.startswith(DONE):
-            frame.value, frame.parts = {"type": DONE}, StreamEnd()
+            frame.value, frame.parts = {"type": _TERMINATOR}, StreamEnd()
         elif type(kind) is not str or not _KNOWN_TYPE(kind):
             return None
         elif kind.startswith("tool-") and (events := self._read_tool(kind, frame)):
@@ -60,13 +63,13 @@ class _PartReader(FrontEndReader):
         call = self.calls.get(id)
         if kind == _AVAILABLE:
             self.note_running(id)  # or the front end runs it, and then the reply is about to end
-        if kind in (_START, _AVAILABLE) and (call is None or call.is_finished or not call.is_only_previewed):
+        if kind in (_START, _AVAILABLE) and (call is None or call.is_finished or not call.awaits_arguments):
             if part.get("providerExecuted"):
                 return []
-            self.calls[id] = call = Call(0, id=id or None, is_only_previewed=True, origin={})
+            self.calls[id] = call = Call(0, id=id or None, awaits_arguments=True, origin={})
         if kind not in (_START, _AVAILABLE, "tool-input-delta"):
             events = self.read_result(frame, is_final=not part.get("preliminary"))
-            return [Withdrawal(0, call), *events] if call and call.is_only_previewed else events
+            return [Withdrawal(0, call), *events] if call and call.awaits_arguments else events
         if call is None:
             return []
         if kind == "tool-input-delta":
@@ -74,7 +77,7 @@ class _PartReader(FrontEndReader):
         call.origin[kind], call.name = frame, as_text(part.get("toolName")) or call.name
         if kind == _START:
             return [ArgumentsDelta(call, "")]
-        call.is_only_previewed = False
+        call.awaits_arguments = False
         return [ArgumentsDelta(call, as_arguments(part.get("input")) or "{}"), end_of_calls(0)]
 
 
@@ -93,7 +96,7 @@ class _PartWriter(FrontEndWriter):
             self._open[kind.replace("start", "end"), id] = None
         elif kind in ("start-step", "finish-step"):
             self._open = {("finish-step", ""): None} if kind == "start-step" else {}
-        elif kind in ("finish", "abort", "error", DONE):
+        elif kind in ("finish", "abort", "error", _TERMINATOR):
             self._last_word = kind
         else:
             self._open.pop((kind, id), None)
@@ -119,7 +122,7 @@ class _PartWriter(FrontEndWriter):
 
     def end(self, ending: Ending) -> bytes:
         parts: list[JSON] = []
-        if self._last_word == DONE:
+        if self._last_word == _TERMINATOR:
             return b""
         if ending.error and self._last_word != "error":
             parts = [{"type": "error", "errorText": ending.error, DETAILS_KEY: ending.details}]

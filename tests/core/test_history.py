@@ -5,10 +5,22 @@ import json
 import pytest
 
 from guardmw.testing import Call
-from tests.recovering import GOOD, ask, attempts, both_kinds_of_call, every_dialect, request_for
+from tests.recovering import (
+    GOOD,
+    ask,
+    attempts,
+    both_kinds_of_call,
+    every_dialect,
+    request_for,
+    with_calls_in_pieces,
+)
 
 USER = {"role": "user", "content": "Hi"}
 ANSWER = {"role": "assistant", "content": "Done."}
+GEMINI_FORMS = {
+    "Hi": {"role": "user", "parts": [{"text": "Hi"}]},
+    "Done.": {"role": "model", "parts": [{"text": "Done."}]},
+}
 
 
 def turn(dialect, *calls):
@@ -26,6 +38,14 @@ def turn(dialect, *calls):
             {"type": "tool_result", "tool_use_id": id, "content": result} for id, _, _, result in numbered
         ]
         return [{"role": "assistant", "content": uses}, {"role": "user", "content": results}]
+    if dialect == "ollama":
+        entries = [{"function": {"name": name, "arguments": arguments}} for name, arguments, _ in calls]
+        results = [{"role": "tool", "tool_name": name, "content": result} for name, _, result in calls]
+        return [{"role": "assistant", "tool_calls": entries}, *results]
+    if dialect == "gemini":
+        made = [{"functionCall": {"name": name, "args": arguments}} for name, arguments, _ in calls]
+        results = [{"functionResponse": {"name": name, "response": {"result": r}}} for name, _, r in calls]
+        return [{"role": "model", "parts": made}, {"role": "user", "parts": results}]
     items = [
         {"type": "function_call", "call_id": id, "name": n, "arguments": json.dumps(a)}
         for id, n, a, _ in numbered
@@ -40,7 +60,14 @@ def conversation(dialect, *turns):
     messages = [
         message for each in turns for message in ([each] if isinstance(each, dict) else turn(dialect, *each))
     ]
-    return request_for(dialect, **{"input" if dialect == "responses" else "messages": [USER, *messages]})
+    if dialect == "gemini":
+        contents = [GEMINI_FORMS.get(each.get("content"), each) for each in [USER, *messages]]
+        return request_for(dialect, contents=contents)
+    return request_for(dialect, **{member_of(dialect): [USER, *messages]})
+
+
+def member_of(dialect):
+    return {"responses": "input", "gemini": "contents"}.get(dialect, "messages")
 
 
 SAME = [(*GOOD, "empty")]
@@ -87,19 +114,24 @@ def test_a_model_in_a_loop_is_asked_to_do_something_else(dialect):
 
 @every_dialect
 def test_junk_in_the_conversation_is_no_turn(dialect):
-    junk = [None, 3, [], {"role": [], "content": [None], "tool_calls": [{"function": 1}], "type": {}}]
-    request = request_for(dialect, **{"input" if dialect == "responses" else "messages": junk})
+    junk = [
+        None,
+        3,
+        [],
+        {"role": [], "content": [None], "tool_calls": [{"function": 1}], "type": {}, "parts": [1]},
+    ]
+    request = request_for(dialect, **{member_of(dialect): junk})
     assert ask(dialect, attempts([Call(*GOOD)]), request, max_repeated_turns=1).calls == [GOOD]
 
 
 def asked_again(dialect, messages):
-    member = "input" if dialect == "responses" else "messages"
+    member = member_of(dialect)
     model = attempts([Call("rm", {})], ["Fine."])
     ask(dialect, model, request_for(dialect, **{member: messages}), retries=1, deny_tools="rm")
     return model.replies[1].request[member]
 
 
-@every_dialect
+@with_calls_in_pieces
 def test_the_note_joins_the_users_last_message(dialect):
     image = {"type": "image", "source": {"data": "AAAA"}}
     *earlier, last = asked_again(dialect, [USER, ANSWER, {"role": "user", "name": "A", "content": [image]}])
@@ -108,14 +140,14 @@ def test_the_note_joins_the_users_last_message(dialect):
     assert "rm" in last["content"][1]["text"]
 
 
-@pytest.mark.parametrize("dialect", ["chat", "responses"])
+@pytest.mark.parametrize("dialect", ["chat", "responses", "ollama"])
 def test_after_a_result_the_note_is_a_message_of_its_own(dialect):
     messages = [USER, *turn(dialect, *SAME)]
     *earlier, note = asked_again(dialect, messages)
     assert earlier == messages and note["role"] == "user" and "rm" in note["content"]
 
 
-@every_dialect
+@with_calls_in_pieces
 def test_a_reply_that_the_client_has_begun_stays_last(dialect):
     question, last = asked_again(dialect, [USER, ANSWER])
     assert last == ANSWER and question["content"].startswith("Hi\n\n")

@@ -27,10 +27,11 @@ def test_the_hook_sees_each_call_as_the_client_gets_it(dialect, stream, call):
     outcome = ask(dialect, model, request_for(dialect, stream), client, on_call=seen.append, repair="on")
     assert outcome.calls == [("ls", {"path": "/tmp", "depth": 2}), GOOD]
     assert seen == [
-        ToolCall(*sent, each.id, "m", PATHS[dialect], "r1")
+        ToolCall(*sent, each.id, "m", outcome.exchange.path, "r1")
         for sent, each in zip(outcome.calls, seen, strict=True)
     ]
-    assert all(f'"{each.id}"'.encode() in outcome.exchange.body for each in seen)
+    has_ids = (dialect, call) != ("gemini", Call)
+    assert all(f'"{each.id}"'.encode() in outcome.exchange.body if has_ids else not each.id for each in seen)
 
 
 @every_dialect

@@ -7,7 +7,17 @@ import pytest
 from guardmw import Deny
 from guardmw.testing import Arguments, Call, Crash, Drop, OutOfTokens, RunAway, Sleep, Stall, Think
 from tests.harness import DONE, chunk, event, hermes, sending
-from tests.recovering import GOOD, ask, attempts, both_forms, both_kinds_of_call, every_dialect, request_for
+from tests.recovering import (
+    GOOD,
+    ask,
+    attempts,
+    both_forms,
+    both_kinds_of_call,
+    every_dialect,
+    request_for,
+    with_calls_in_pieces,
+)
+from tests.reliability.streams import WITH_WHOLE_CALLS
 
 MALFORMED = hermes("rm", "{]")
 REQUIRED = {"chat": "required", "responses": "required", "messages": {"type": "any"}}
@@ -29,12 +39,15 @@ FAULTS = {
 
 
 def fault(reason, dialect, stream):
-    if (dialect, stream) == ("messages", False) and reason in ("invalid_arguments", "whitespace"):
+    has_objects = dialect in WITH_WHOLE_CALLS or (dialect, stream) == ("messages", False)
+    if has_objects and reason in ("invalid_arguments", "whitespace"):
         pytest.skip("such a reply has its arguments as an object")
     return FAULTS[reason]
 
 
 def last_words(request):
+    if "contents" in request:
+        return "\n\n".join(part["text"] for part in request["contents"][-1]["parts"])
     content = request["messages"][-1]["content"] if "messages" in request else request["input"]
     return content if isinstance(content, str) else json.dumps(content)
 
@@ -51,7 +64,7 @@ def test_each_fault_gets_a_second_attempt(dialect, stream, reason, records):
     first, second = model.replies
     assert last_words(second.request).startswith("Hi\n\n") and last_words(first.request) == "Hi"
     assert [reply.headers.get("x-guardmw-attempt") for reply in model.replies] == [None, "2"]
-    prompt = "input" if dialect == "responses" else "messages"
+    prompt = {"responses": "input", "gemini": "contents"}.get(dialect, "messages")
     assert {**first.request, prompt: None} == {**second.request, prompt: None}
 
 
@@ -94,7 +107,7 @@ def test_usage_adds_up(dialect, stream, reason):
     assert total == tuple(map(sum, zip(*alone, strict=True)))
 
 
-@every_dialect
+@with_calls_in_pieces
 def test_a_runaway_is_stopped_at_once_and_billed_by_our_own_count(dialect):
     model = attempts([Call("rm", '{"path": "'), RunAway(Arguments("a b "))], [hermes(*GOOD)])
     request = request_for(dialect, **USAGE)
@@ -191,7 +204,7 @@ def test_some_requests_cannot_be_sent_again(dialect, members):
     assert (outcome.exchange.reasons, len(model.replies)) == (["tool_denied"], 1)
 
 
-@every_dialect
+@with_calls_in_pieces
 @both_forms
 def test_a_required_call_that_does_not_come_is_asked_for(dialect, stream, records):
     request = request_for(dialect, stream, tool_choice=REQUIRED[dialect])

@@ -1,9 +1,11 @@
 """The text dialect, and legacy Completions."""
 
 import json
+import re
 
 import pytest
 
+from guardmw import Settings, SettingsError
 from guardmw.testing import RunAway, ScriptedModel
 from tests.harness import DONE, Exchange, guard, hermes, sending, sse_events
 
@@ -77,3 +79,78 @@ def test_completions_get_the_soft_ending(stream):
     ending = json.loads(sse_events(result.body)[-2][1]) if stream else result.json
     assert (ending["object"], ending["choices"][0]["finish_reason"]) == ("text_completion", "length")
     assert ending["guardmw"]["reason"] == "repetition" and len(ending["choices"][0]["text"]) < 999
+
+
+# Each way to wrap a token: the value of ROUTES, the event's name, and its data.
+WRAPPINGS = [
+    ("text", "token", str),
+    ("text", None, json.dumps),
+    ("text:.", None, json.dumps),
+    ("text", None, lambda token: json.dumps({"content": token})),
+    ("text:token.text", None, lambda token: json.dumps({"token": {"id": 7, "text": token}})),
+    ("text:parts.0.say", "speech", lambda token: json.dumps({"parts": [{"say": token}]})),
+]
+every_wrapping = pytest.mark.parametrize(("route", "name", "wrap"), WRAPPINGS)
+
+
+def wrapped(text, name, wrap):
+    head = f"event: {name}\r\n" if name else ""
+    return [f"{head}data: {wrap(text[at : at + 3])}\r\n\r\n".encode() for at in range(0, len(text), 3)]
+
+
+def generate_as(route, *chunks, **settings):
+    return guard(sending(*chunks), Exchange(b"", "/generate", "GET"), routes=f"/generate={route}", **settings)
+
+
+@every_wrapping
+def test_wrapped_tokens_keep_their_bytes_and_stop_the_first_timer(route, name, wrap):
+    first, *rest = wrapped("Just prose.", name, wrap)
+    result = generate_as(route, first, 0.15, *rest, format="hermes", first_token_timeout=0.1)
+    assert (result.body, result.reasons) == (first + b"".join(rest), [])
+
+
+@every_wrapping
+def test_a_call_in_wrapped_tokens_meets_policy(route, name, wrap):
+    chunks = wrapped("Go" + hermes("rm", {"a": "b"}), name, wrap)
+    events = sse_events(generate_as(route, *chunks, format="hermes").body)
+    assert events[0] == (
+        name,
+        json.dumps(json.loads(wrap("Go")), separators=(",", ":")) if wrap is not str else "Go",
+    )
+    assert [json.loads(data)["arguments"] for kind, data in events if kind == "tool_call"] == [{"a": "b"}]
+    denied = generate_as(route, *chunks, format="hermes", deny_tools="rm")
+    assert denied.reasons == ["tool_denied"] and b"tool_call" not in denied.body
+
+
+@pytest.mark.parametrize(("route", "name", "wrap"), WRAPPINGS[1:])
+def test_reasoning_is_split_off_and_every_event_stays_json(route, name, wrap):
+    chunks = wrapped('<think>"H"</think>Yes', name, wrap)
+    events = sse_events(generate_as(route, *chunks, format="hermes", reasoning="split").body)
+
+    def token(value):
+        while not isinstance(value, str):
+            value = value[-1] if isinstance(value, list) else list(value.values())[-1]
+        return value
+
+    texts = [(kind, token(json.loads(data))) for kind, data in events]
+    assert "".join(text for kind, text in texts if kind == "reasoning") == '"H"'
+    assert "".join(text for kind, text in texts if kind == name) == "Yes"
+
+
+def test_other_events_pass_and_hold_off_the_timer():
+    chunks = [b'event: sources\ndata: ["a"]\n\n', 0.15, b'data: "Hi"\n\n', b'data: {"usage": 3}\n\n']
+    result = generate_as("text", *chunks, first_token_timeout=0.1)
+    assert (result.body, result.reasons) == (b"".join(chunks[:1] + chunks[2:]), [])
+
+
+def test_json_whose_token_is_not_found_is_reported(records):
+    chunks = wrapped("Hello", None, lambda token: json.dumps({"piece": token}))
+    assert generate_as("text", *chunks).body == b"".join(chunks)
+    [record] = records("guardmw.unguarded")
+    assert "/generate=text:token.text" in record.hint
+
+
+@pytest.mark.parametrize("route", ["text:", "text:a..b", "text:$.a", "chat:a"])
+def test_a_bad_path_is_refused(route):
+    with pytest.raises(SettingsError, match=re.escape(route)):
+        Settings(routes=f"/generate={route}")

@@ -144,6 +144,56 @@ def _text_floods():
     }
 
 
+def _gemini_floods():
+    def parts(*parts, index=0):
+        return event({"candidates": [{"index": index, "content": {"parts": parts}}]})
+
+    def more(*pieces, **members):
+        return parts({"functionCall": {"partialArgs": pieces, "willContinue": True}, **members})
+
+    held = parts({"functionCall": {"name": "rm", "willContinue": True}})
+    return {
+        "candidates": (b"", lambda n: parts({"text": "a"}, index=n)),
+        "open calls": (b"", lambda n: held),
+        "pieces": (held, lambda n: more({"jsonPath": f"$.{key(n)}", "numberValue": n})),
+        "keys of a call": (held, lambda n: more(**{key(n): 1})),
+    }
+
+
+def _vercel_floods():
+    def part(kind, **members):
+        return event({"type": kind, **members})
+
+    held = part("tool-input-start", toolCallId="a", toolName="rm")
+    return {
+        "open parts": (b"", lambda n: part("text-start", id=key(n) * 99)),
+        "open calls": (b"", lambda n: part("tool-input-start", toolCallId=key(n), toolName="rm")),
+        "calls": (
+            b"",
+            lambda n: part("tool-input-available", toolCallId=key(n), toolName="rm", input={"a": n}),
+        ),
+        "running tools": (
+            b"",
+            lambda n: part("tool-input-available", toolCallId=key(n), providerExecuted=True),
+        ),
+        "results behind a call": (
+            held + part("tool-input-available", toolCallId="b", toolName="ls", input={}),
+            lambda n: part("tool-output-available", toolCallId="b", output=key(n)),
+        ),
+    }
+
+
+def _ag_ui_floods():
+    def start(n, **members):
+        return event({"type": "TOOL_CALL_START", "toolCallId": key(n), "toolCallName": "rm", **members})
+
+    return {
+        "open steps": (b"", lambda n: event({"type": "STEP_STARTED", "stepName": key(n) * 99})),
+        "open calls": (b"", start),
+        "keys of calls": (b"", lambda n: start(n, rawEvent=key(n) * 99)),
+    }
+
+
 # These pass through, or each event replaces the last.
 _FORGOTTEN = (
     *("malformed calls", "ids", "indexes without a call", "keys of a delta", "usage", "comments"),
@@ -158,6 +208,9 @@ FLOODS = {
         "messages": _messages_floods(),
         "responses": _responses_floods(),
         "text": _text_floods(),
+        "gemini": _gemini_floods(),
+        "vercel": _vercel_floods(),
+        "ag-ui": _ag_ui_floods(),
     }.items()
     for name, flood in floods.items()
 }

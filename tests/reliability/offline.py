@@ -13,14 +13,16 @@ from guardmw.core.reply import Reply
 from guardmw.dialects import DIALECTS
 from guardmw.dialects.body import RequestBody
 from guardmw.violations import Violation
+from tests.reliability.streams import path_of
 
 
 class Offline:
     """Each method passes something to the reply, and returns what the client gets for it."""
 
     def __init__(self, dialect, request, settings):
-        dialect = DIALECTS[dialect]
+        dialect, path = DIALECTS[dialect], path_of(dialect, request)
         request = dialect.read_request(RequestBody(json.dumps(request).encode(), dialect.members), math.inf)
+        dialect.read_path(path, request)
         self.streamed, self.ended, self.violations, self._now = request.stream, False, [], 1
         budget, times = MemoryBudget(None, lambda change: None), Times(1)
         self.reply = Reply(
@@ -32,7 +34,7 @@ class Offline:
             began=1,
             stopwatch=float,
         )
-        media_type = b"text/event-stream" if self.streamed else b"application/json"
+        media_type = dialect.stream_framing.media_type.encode() if self.streamed else b"application/json"
         self.reply.receive_head(Head(200, [(b"content-type", media_type)]), 1)
 
     def feed(self, data):

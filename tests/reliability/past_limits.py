@@ -17,7 +17,16 @@ from guardmw import GuardMiddleware
 from guardmw.testing import Arguments, Call, RunAway
 from tests.harness import ENVELOPE, event, hermes
 from tests.reliability.floods import FLOODS
-from tests.reliability.streams import PATHS, ROUTES, WITH_STRUCTURED_CALLS, perform, request_in
+from tests.reliability.streams import (
+    OF_FRONT_ENDS,
+    PATHS,
+    ROUTES,
+    WITH_STRUCTURED_CALLS,
+    media_type_of,
+    path_of,
+    perform,
+    request_in,
+)
 
 MIB = 2**20
 ROOM = 256 * MIB  # beyond what the idle process has
@@ -29,14 +38,19 @@ JSON = b"application/json"
 class Trial:
     """`most`: the bytes that the guard may take from whichever side is endless, before it has refused."""
 
-    def __init__(self, reason, most, dialect, reply=(), request=None, kind=b"text/event-stream", **settings):
-        self.reason, self.most = reason, most
+    def __init__(self, reason, most, dialect, reply=(), request=None, kind=None, **settings):
+        self.reason, self.most, kind = reason, most, kind or media_type_of(dialect).encode()
         self._dialect, self._reply, self._kind, self._settings = dialect, iter(reply), kind, settings
         self._request = iter(request or [json.dumps(request_in(dialect, stream=kind != JSON)).encode()])
         self._taken, self._complete, self._trips = 0, False, []
 
     async def run(self):
-        scope = {"type": "http", "method": "POST", "path": PATHS[self._dialect], "headers": []}
+        scope = {
+            "type": "http",
+            "method": "POST",
+            "path": path_of(self._dialect, {"stream": self._kind != JSON}),
+            "headers": [],
+        }
         # Nothing here may be left to a timer, nor tripped by one on a busy machine.
         options = {"format": "hermes", "routes": ROUTES, "parse_timeout": None, "parse_budget": None}
         options |= {"max_event_bytes": 16 * MIB, **self._settings}
@@ -70,11 +84,12 @@ def endless(opening, filler):
 def _trials_of_bytes(dialect):
     slack = 3 * BLOCK
     first = next(perform(dialect, request_in(dialect), ["Hi"], 4))
-    for name, filler in {"line": b"x", "event": b"\ndata: x"}.items():
+    for name, filler in {"line": b"x", "event": b"x" if dialect == "ollama" else b"\ndata: x"}.items():
         yield name, Trial("event_bytes", 16 * MIB + slack, dialect, endless(first + b"data: ", filler))
     yield "comment", Trial("event_bytes", 16 * MIB + slack, dialect, endless(first + b":", b"x"))
-    if dialect != "text":
+    if dialect not in ("text", *OF_FRONT_ENDS):
         yield "document", Trial("event_bytes", 16 * MIB + slack, dialect, endless(b'{"', b"x"), kind=JSON)
+    if dialect != "text":
         yield "request", Trial("request_bytes", 64 * MIB + slack, dialect, request=endless(b'{"', b"x"))
         yield "deep request", Trial("depth", 2 * MIB, dialect, request=[b'{"a":' + b"[" * MIB])
 
@@ -111,6 +126,11 @@ def trials():
         groups[f"{dialect}, raw"] = partial(_trials_of_calls, dialect, False)
     for dialect in WITH_STRUCTURED_CALLS:
         groups[f"{dialect}, structured"] = partial(_trials_of_calls, dialect, True)
+    for dialect in OF_FRONT_ENDS:
+        endless_call = perform(
+            dialect, request_in(dialect), [Call("rm", '{"a": "'), RunAway(Arguments(FILLER))], BLOCK
+        )
+        yield f"{dialect}: string", Trial("tool_call_bytes", MIB + 3 * BLOCK, dialect, endless_call)
     groups["choices"] = _trials_of_choices
     for group, members in groups.items():
         for name, trial in members():

@@ -4,6 +4,8 @@ import json
 import re
 from dataclasses import dataclass, field
 
+from tests.reliability import readers_of_whole_calls
+
 DONE = "[DONE]"
 
 
@@ -56,8 +58,18 @@ def split_events(body):
     return events, body[end:]
 
 
+def split_frames(dialect, body):
+    if dialect != "ollama":
+        assert dialect != "gemini" or not re.search(rb"^:", body, re.MULTILINE), (
+            "google-genai raises at a comment"
+        )
+        return split_events(body)
+    *lines, tail = body.split(b"\n")
+    return [(None, line.decode()) for line in lines], tail.strip()
+
+
 def read(dialect, body):
-    events, tail = split_events(body)
+    events, tail = split_frames(dialect, body)
     view = View(tail=tail)
     reader = _READERS[dialect](view)
     for name, data in events:
@@ -293,6 +305,10 @@ _READERS = {
     "responses": _Responses,
     "messages": _Messages,
     "text": _Text,
+    "gemini": readers_of_whole_calls.Gemini,
+    "ollama": readers_of_whole_calls.Ollama,
+    "vercel": readers_of_whole_calls.Vercel,
+    "ag-ui": readers_of_whole_calls.AgUi,
 }
 
 

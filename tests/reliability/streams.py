@@ -10,9 +10,15 @@ PATHS = {
     "responses": "/v1/responses",
     "messages": "/v1/messages",
     "text": "/generate",
+    "gemini": "/v1beta/models/m:streamGenerateContent",
+    "ollama": "/api/chat",
+    "vercel": "/vercel",
+    "ag-ui": "/ag-ui",
 }
-ROUTES = "/generate=text"
+ROUTES = "/generate=text,/vercel=vercel,/ag-ui=ag-ui"
 WITH_STRUCTURED_CALLS = ("chat", "responses", "messages")
+WITH_WHOLE_CALLS = ("gemini", "ollama")
+OF_FRONT_ENDS = ("vercel", "ag-ui")
 TOOLS = ("rm", "ls")
 
 
@@ -23,8 +29,23 @@ def request_in(dialect, **members):
         "chat": {"messages": messages, "tools": [{"type": "function", "function": f} for f in functions]},
         "responses": {"input": "Hi", "tools": [{"type": "function", **f} for f in functions]},
         "messages": {"messages": messages, "tools": [{"name": n, "input_schema": schema} for n in TOOLS]},
+        "gemini": {
+            "contents": [{"role": "user", "parts": [{"text": "Hi"}]}],
+            "tools": [{"functionDeclarations": functions}],
+        },
+        "vercel": {"messages": [], "trigger": "submit-message"},
+        "ag-ui": {"threadId": "t", "runId": "r", "messages": messages, "tools": functions},
     }
+    own["ollama"] = own["chat"]
     return {"model": "m", "stream": True, **own.get(dialect, {"prompt": "Hi"}), **members}
+
+
+def path_of(dialect, request):
+    return PATHS[dialect] if request.get("stream") else PATHS[dialect].replace(":streamG", ":g")
+
+
+def media_type_of(dialect):
+    return "application/x-ndjson" if dialect == "ollama" else "text/event-stream"
 
 
 def perform(dialect, request, steps, token_size):
@@ -32,7 +53,7 @@ def perform(dialect, request, steps, token_size):
     if dialect == "text":
         return _as_text(steps, token_size)
     performance = Performance(writer_for(PATHS[dialect])(request), token_size)
-    return performance.stream(steps) if request["stream"] else filter(None, performance.whole(steps))
+    return filter(None, (performance.stream if request["stream"] else performance.whole)(steps))
 
 
 def _as_text(steps, token_size):

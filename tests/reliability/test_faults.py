@@ -14,7 +14,16 @@ from guardmw.testing import Call, Think
 from tests.harness import Exchange, hermes
 from tests.reliability.clock import Clock
 from tests.reliability.readers import has_ended, read, whole_calls
-from tests.reliability.streams import PATHS, ROUTES, WITH_STRUCTURED_CALLS, perform, request_in
+from tests.reliability.streams import (
+    OF_FRONT_ENDS,
+    PATHS,
+    ROUTES,
+    WITH_STRUCTURED_CALLS,
+    WITH_WHOLE_CALLS,
+    media_type_of,
+    perform,
+    request_in,
+)
 
 CALLS = [("rm", {"path": "/srv/app/é", "dry_run": True}), ("ls", {})]
 BEFORE, AFTER = "So 1 < 2, and then ", "Done."
@@ -53,6 +62,9 @@ CASES = [
     Case("chat", "raw", "stream", backend="trio"),
     Case("messages", "structured", "call", backend="trio", offload="thread"),
     Case("chat", "raw", "call", offload="thread"),
+    *(Case(dialect, "raw", "call") for dialect in WITH_WHOLE_CALLS),
+    *(Case(dialect, "structured", "call") for dialect in (*WITH_WHOLE_CALLS, *OF_FRONT_ENDS)),
+    *(Case(dialect, "structured", "reply") for dialect in WITH_WHOLE_CALLS),
 ]
 
 
@@ -117,7 +129,7 @@ class Bench:
         try:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(listen)
-                headers = [(b"content-type", b"text/event-stream")]
+                headers = [(b"content-type", media_type_of(self.case.dialect).encode())]
                 await send({"type": "http.response.start", "status": 200, "headers": headers})
                 await self._app(write)
                 tasks.cancel_scope.cancel()
@@ -234,6 +246,9 @@ def test_the_app_stalls(bench):
             bench.clock.skip(TIMEOUT)
             await anyio.sleep_forever()
 
+        whole = b"".join(before).rpartition(b"\n\n")[0]
+        if b"tool-input-available" in whole and b"finish-step" not in whole:
+            return  # the server may be running that tool, which is no stall
         view = await bench.put(app)
         assert bench.trip in ("first_token_timeout", "idle_timeout") and bench.exchange.error is None
         assert bench.trip == "idle_timeout" or not view.first.text
@@ -264,7 +279,7 @@ def test_a_pause_changes_nothing(bench):
         async def app(write):
             await write(*before)
             bench.clock.skip(TIMEOUT)
-            while b": keep-alive" not in bench.exchange.body:
+            while not {b": keep-alive\n\n", b"\n", b" "} & set(bench.exchange.chunks):
                 await anyio.sleep(0.002)
             await write(*after)
             await write(b"", more=False)

@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--dialect",
         type=_dialect,
         metavar="NAME",
-        help=f"what the files hold: {', '.join(DIALECTS)}, text:PATH or {RAW} (default: told from their content)",
+        help=f"what the files hold: {', '.join(DIALECTS)}, text:PATH or {RAW} (default: as they look)",
     )
     parser.add_argument("--json", action="store_true", help="print JSON, with each call's whole arguments")
 

@@ -36,6 +36,7 @@ class Gemini(Dialect):
     identity_members = ("responseId",)
     usage_member = "usageMetadata"
     usage_marker = b'"usageMetadata"'
+    unknown_hint = "have clients ask for a stream with ?alt=sse"
     signature = re.compile(rb'"candidates": ?\[\s*\{[^{]{0,200}"content":')
 
     def read_request(self, body: RequestBody, max_tools: float) -> Request | None:

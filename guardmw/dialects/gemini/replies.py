@@ -33,6 +33,7 @@ _STOP, _TOKEN_LIMIT, _MALFORMED = "STOP", "MAX_TOKENS", "MALFORMED_FUNCTION_CALL
 _TEXT_KEYS = frozenset({"text", "thought"})
 _CANDIDATE_KEYS = frozenset({"index", "content", "finishReason", "finishMessage"})
 _PIECE_KEYS = ("partialArgs", "willContinue")
+_SIGNATURE = "thoughtSignature"
 _IDENTITY = ("modelVersion", "responseId")
 _STATUSES = {400: "INVALID_ARGUMENT", 413: "INVALID_ARGUMENT", 504: "DEADLINE_EXCEEDED"}
 
@@ -114,13 +115,15 @@ class CandidatesReader(Reader):
                 return True
             self._in_pieces[index] = call, PartialArguments()
         call, arguments = self._in_pieces[index]
-        call.origin = {**part, **call.origin}  # a later piece may have the signature
+        if signature := part.get(_SIGNATURE):
+            call.origin = {_SIGNATURE: signature, **call.origin}
         json = "".join(map(arguments.add, as_objects(function.get("partialArgs"))))
-        if is_over := not function.get("willContinue"):
+        call.awaits_arguments = bool(function.get("willContinue"))
+        if not call.awaits_arguments:
             json += arguments.close()
             del self._in_pieces[index]
         events.append(ArgumentsDelta(call, json))
-        return is_over
+        return not call.awaits_arguments
 
 
 def _call_part(delta: CallDelta) -> JSON:
@@ -248,7 +251,7 @@ class GeminiStreamWriter(Writer):
         unfinished = {
             index: {"index": index} for index in range(self._choices) if index not in self._finished
         }
-        if self._has_failed or not (unfinished or ending.error):
+        if self._has_failed or not unfinished:
             return b""
         if ending.error:
             return encode_event(dumps(error_object(500, ending.error, ending.details)))

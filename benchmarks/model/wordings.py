@@ -1,0 +1,26 @@
+"""Other ways to tell a model of its fault. Each rewrites the messages of an attempt after the first."""
+
+from guardmw.core.corrections import note
+
+_OPENING = note([])
+
+
+def _split(messages):
+    """The messages as the client sent them, and the guard's words about the fault."""
+    *earlier, last = messages
+    question, _, fault = last["content"].rpartition(_OPENING)
+    return [*earlier, last | {"content": question.removesuffix("\n\n")}], fault.strip()
+
+
+def as_the_guard_does(messages, failed_reply):
+    return messages
+
+
+def with_the_fault_alone(messages, failed_reply):
+    (*earlier, last), fault = _split(messages)
+    return [*earlier, last | {"content": f"{last['content']}\n\n{fault}"}]
+
+
+def after_the_failed_reply(messages, failed_reply):
+    asked, fault = _split(messages)
+    return [*asked, {"role": "assistant", "content": failed_reply}, {"role": "user", "content": fault}]

@@ -1,0 +1,90 @@
+"""The guard on the way in: a transport for the HTTP client of an SDK, in httpx2 or httpx.
+
+    client = OpenAI(http_client=httpx2.Client(transport=GuardTransport(repair="on")))
+
+An agent runs its tools before any middleware sees them, so only this can stop them. It plays a server to
+`GuardMiddleware`, with the upstream as the app, and so has no policy of its own.
+"""
+
+from functools import partial
+from typing import Any, Self
+
+from guardmw.transport._exchange import start_exchange
+from guardmw.transport._guard import Guard
+from guardmw.transport._library import AsyncBody, Pools, Request, Response, SyncBody, library_of, with_body
+from guardmw.transport._loop import close_in_shared_loop, run_in_shared_loop
+from guardmw.transport._upstream import AsyncUpstream, SyncUpstream, Upstream
+
+__all__ = ["AsyncGuardTransport", "GuardTransport"]
+
+# Type checkers take a subclass of Any for either library's transport, and neither has to be installed.
+_AnyTransport: Any = object
+
+
+def _check_inner(inner: object, method: str, other_class: str) -> None:
+    if inner is not None and not hasattr(inner, method):
+        kind = type(inner).__name__
+        raise TypeError(f"expected a transport with {method}, not {kind}; did you mean {other_class}?")
+
+
+class GuardTransport(_AnyTransport):  # type: ignore[misc]
+    """For a `Client`. Requests go on through `inner`, or else through connections of its own.
+
+    The keywords are those of `GuardMiddleware`, and win over the `GUARDMW_` variables.
+    """
+
+    def __init__(self, inner: Any = None, **options: Any) -> None:
+        _check_inner(inner, "handle_request", "AsyncGuardTransport")
+        self._guard = Guard(options)
+        self._inner = inner or Pools()
+
+    def handle_request(self, request: Request) -> Response:
+        if not self._guard.takes(request):
+            return self._guard.watch(request, self._inner.handle_request(request))
+        request.read()
+        exchange = run_in_shared_loop(partial(start_exchange, self._guard, request, self._upstream))
+        read, close = (
+            partial(run_in_shared_loop, exchange.read),
+            partial(close_in_shared_loop, exchange.close),
+        )
+        return exchange.response(with_body(library_of(request), SyncBody)(read, close))
+
+    def _upstream(self) -> Upstream:
+        # Our own connections are async ones, which can be closed at any moment.
+        return AsyncUpstream(self._inner) if isinstance(self._inner, Pools) else SyncUpstream(self._inner)
+
+    def close(self) -> None:
+        self._inner.close()
+        if isinstance(self._inner, Pools):
+            close_in_shared_loop(self._inner.aclose)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+class AsyncGuardTransport(_AnyTransport):  # type: ignore[misc]
+    """The same for an `AsyncClient`, on asyncio or trio."""
+
+    def __init__(self, inner: Any = None, **options: Any) -> None:
+        _check_inner(inner, "handle_async_request", "GuardTransport")
+        self._guard = Guard(options)
+        self._inner = inner or Pools()
+
+    async def handle_async_request(self, request: Request) -> Response:
+        if not self._guard.takes(request):
+            return self._guard.watch(request, await self._inner.handle_async_request(request))
+        await request.aread()
+        exchange = await start_exchange(self._guard, request, partial(AsyncUpstream, self._inner))
+        return exchange.response(with_body(library_of(request), AsyncBody)(exchange.read, exchange.close))
+
+    async def aclose(self) -> None:
+        await self._inner.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.aclose()

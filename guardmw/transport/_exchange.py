@@ -1,0 +1,191 @@
+"""One guarded request: a server on the client's side of the middleware, and an app on the upstream's."""
+
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+
+import anyio
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from guardmw import logs
+from guardmw.core import http
+from guardmw.transport._guard import APP_KEY
+from guardmw.transport._library import Request, Response, library_of
+from guardmw.transport._loop import start_task
+from guardmw.transport._upstream import Upstream
+
+# Closing waits this long for the upstream to close and for `on_trip`, since the program may be about to exit.
+_CLOSING_SECONDS = 1.0
+
+
+async def start_exchange(
+    guard: ASGIApp, request: Request, new_upstream: Callable[[], Upstream]
+) -> "Exchange":
+    """Return once the reply has a head."""
+    exchange = Exchange(guard, request, new_upstream)
+    try:
+        exchange.head = await exchange.next_message()
+    except BaseException:
+        await exchange.close()
+        raise
+    return exchange
+
+
+class Exchange:
+    """Runs the middleware in a task, and hands its output to the reader, a message at a time."""
+
+    def __init__(self, guard: ASGIApp, request: Request, new_upstream: Callable[[], Upstream]) -> None:
+        self._guard = guard
+        self._request = request
+        self._app = _UpstreamApp(request, new_upstream)
+        self._unread: list[Message] = [{"type": "http.request", "body": request.content}]
+        self._writer, self._reader = anyio.create_memory_object_stream[Message]()
+        self.head: Message = {}
+        self._is_complete = False
+        self._error: Exception | None = None
+        self._reader_has_left = anyio.Event()
+        self._has_ended = anyio.Event()
+        self._call_soon = start_task(self._run)
+
+    # The reader's side
+
+    def response(self, body: object) -> Response:
+        weakref.finalize(body, self._call_soon, self._leave).atexit = False  # if nobody closes it
+        status, upstream = self.head["status"], self._app.response
+        extensions = dict(upstream.extensions) if upstream and upstream.status_code == status else {}
+        return library_of(self._request).Response(
+            status, headers=self.head["headers"], stream=body, extensions=extensions
+        )
+
+    async def read(self) -> bytes:
+        """Empty at the end."""
+        while not self._is_complete:
+            message = await self.next_message()
+            self._is_complete = not message.get("more_body")
+            if body := message.get("body"):
+                return bytes(body)
+        return b""
+
+    async def next_message(self) -> Message:
+        with suppress(anyio.EndOfStream, anyio.ClosedResourceError):
+            return await self._reader.receive()
+        raise self._error or library_of(self._request).ReadError("guardmw stopped reading this reply")
+
+    async def close(self) -> None:
+        self._leave()
+        with anyio.move_on_after(_CLOSING_SECONDS, shield=True):
+            await self._has_ended.wait()
+
+    def _leave(self) -> None:
+        self._reader_has_left.set()
+        self._reader.close()
+
+    # The middleware's side
+
+    async def _run(self) -> None:
+        try:
+            await self._guard({**_scope_of(self._request), APP_KEY: self._app}, self._receive, self._send)
+        except Exception as error:
+            self._error = self._app.failure or error
+        finally:
+            self._writer.close()
+            self._has_ended.set()
+
+    async def _receive(self) -> Message:
+        if self._unread:
+            return self._unread.pop()
+        await self._reader_has_left.wait()
+        return {"type": "http.disconnect"}
+
+    async def _send(self, message: Message) -> None:
+        # The SDK knows what to make of its own library's errors, so it gets those and not our ending.
+        if self._app.failure and not message.get("more_body"):
+            self._error = self._app.failure
+        else:
+            with suppress(anyio.BrokenResourceError):
+                await self._writer.send(message)
+
+
+def _scope_of(request: Request) -> Scope:
+    url = request.url
+    return {
+        "type": "http",
+        "asgi": {"version": "3.0", "spec_version": "2.3"},
+        "http_version": "1.1",
+        "method": request.method,
+        "scheme": url.scheme,
+        "server": (url.host, url.port),
+        "path": url.path,
+        "raw_path": url.raw_path.partition(b"?")[0],
+        "query_string": url.query,
+        "headers": _in_lower_case(request.headers.raw),
+    }
+
+
+def _in_lower_case(headers: http.Headers) -> http.Headers:
+    return [(name.lower(), value) for name, value in headers]
+
+
+class _UpstreamApp:
+    """An ASGI app that sends the request on, once for each attempt, and stops at a disconnect."""
+
+    def __init__(self, request: Request, new_upstream: Callable[[], Upstream]) -> None:
+        self.response: Response = None  # the latest
+        self.failure: Exception | None = None  # that ended the attempt which the client is reading
+        self._request = request
+        self._new_upstream = new_upstream
+        self._attempts = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._attempts, self.failure = self._attempts + 1, None
+        attempt, upstream, body = self._attempts, self._new_upstream(), await receive()
+        if body["type"] != "http.request":
+            return
+        error, has_begun = None, attempt == 1
+
+        async def listen() -> None:
+            await receive()
+            tasks.cancel_scope.cancel()
+
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(listen)
+                try:
+                    self.response = await upstream.send(self._request_for(scope, body["body"]))
+                    await send(_start_of(self.response))
+                    while (chunk := await upstream.read()) is not None:
+                        has_begun = True
+                        await send({"type": "http.response.body", "body": chunk, "more_body": True})
+                    await send({"type": "http.response.body"})
+                except Exception as raised:
+                    error = raised  # which the task group would wrap
+                tasks.cancel_scope.cancel()
+        finally:
+            with anyio.move_on_after(_CLOSING_SECONDS, shield=True):
+                await upstream.close()
+        if error and attempt == self._attempts:
+            if has_begun:
+                self.failure = error
+            else:  # the reply ends as the attempt before would have
+                logs.error("guardmw.upstream_unreachable", path=scope["path"], cause=type(error).__name__)
+            raise error
+
+    def _request_for(self, scope: Scope, body: bytes) -> Request:
+        first, library = self._request, library_of(self._request)
+        is_unchanged = scope["headers"] == _in_lower_case(first.headers.raw)
+        request = library.Request(
+            first.method,
+            first.url,
+            headers=first.headers if is_unchanged else scope["headers"],
+            stream=library.ByteStream(body),
+            extensions=first.extensions,
+        )
+        request.read()
+        return request
+
+
+def _start_of(response: Response) -> Message:
+    head = http.Head(response.status_code, response.headers.raw)
+    if http.compression(head.headers):
+        head = http.without_compression(head)
+    return {"type": "http.response.start", "status": head.status, "headers": head.headers}

@@ -1,0 +1,81 @@
+"""The middleware as a transport uses it."""
+
+import os
+import zlib
+from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
+from typing import Any
+
+from starlette.types import Receive, Scope, Send
+
+from guardmw.asgi.middleware import GuardMiddleware
+from guardmw.asgi.unguarded import Sniffer
+from guardmw.core import http
+from guardmw.dialects.routes import SIGNATURE_BYTES
+from guardmw.settings import variable
+from guardmw.transport._library import Request, Response, library_of, with_body
+from guardmw.violations import UnguardedCause
+
+APP_KEY = "guardmw.app"  # in the scope
+
+
+async def _app_in_scope(scope: Scope, receive: Receive, send: Send) -> None:
+    await scope[APP_KEY](scope, receive, send)
+
+
+class Guard(GuardMiddleware):
+    """Each request brings its own app."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        # The reader is the program itself, which may rightly pause in mid-stream for as long as it likes.
+        is_set = any(key.upper() == variable("send_timeout") and value for key, value in os.environ.items())
+        super().__init__(_app_in_scope, **(options if is_set else {"send_timeout": None} | options))
+        if self._error:
+            raise self._error
+
+    def takes(self, request: Request) -> bool:
+        """Whether the request is on a guarded route. No other goes through the middleware."""
+        return self._settings.enabled and self._dialect_for(request.method, request.url.path) is not None
+
+    def watch(self, request: Request, response: Response) -> Response:
+        """Notice a model's reply on another route, as it is read."""
+        path = request.url.path
+        if self._settings.enabled and self._is_worth_watching(request.method, path):
+            sniffer = self._sniffer(path, UnguardedCause.UNKNOWN_ROUTE)
+            sniffer.begin(response.status_code, response.headers.raw)
+            if sniffer.is_looking:
+                response.stream = with_body(library_of(request), _WatchedBody)(response, sniffer)
+        return response
+
+
+class _WatchedBody:
+    """A body that passes as it is, sync or async."""
+
+    def __init__(self, response: Response, sniffer: Sniffer) -> None:
+        self._body = response.stream
+        self._sniffer = sniffer
+        is_compressed = http.compression(response.headers.raw)
+        self._inflater = zlib.decompressobj(http.GZIP_OR_ZLIB) if is_compressed else None
+
+    def _look_at(self, chunk: bytes) -> bytes:
+        if self._sniffer.is_looking:
+            with suppress(zlib.error):
+                inflater = self._inflater
+                self._sniffer.feed(inflater.decompress(chunk, SIGNATURE_BYTES) if inflater else chunk)
+        return chunk
+
+    def __iter__(self) -> Iterator[bytes]:
+        return map(self._look_at, self._body)
+
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        self._chunks: AsyncIterator[bytes] = aiter(self._body)
+        return self
+
+    async def __anext__(self) -> bytes:
+        return self._look_at(await anext(self._chunks))
+
+    def close(self) -> None:
+        self._body.close()
+
+    async def aclose(self) -> None:
+        await self._body.aclose()

@@ -1,0 +1,187 @@
+"""Vercel's UI message stream and AG-UI, where one reply has many turns and the server runs tools too."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from guardmw.testing import Arguments, Call, OutOfTokens, RunAway, Stall, Think
+from tests.harness import DONE, Exchange, event, guard, hermes, sending, sse_events
+from tests.recovering import GOOD, ask, attempts, request_for
+from tests.reliability.streams import OF_FRONT_ENDS, perform, request_in
+
+both = pytest.mark.parametrize("dialect", OF_FRONT_ENDS)
+RUN = {"threadId": "t", "runId": "r"}
+
+
+def typed(kind, /, **members):
+    return event({"type": kind, **members})
+
+
+def run(dialect, *events):
+    if dialect == "vercel":
+        ending = typed("finish-step"), typed("finish", finishReason="stop"), DONE
+        return sending(typed("start"), typed("start-step"), *events, *ending)
+    return sending(typed("RUN_STARTED", **RUN), *events, typed("RUN_FINISHED", **RUN))
+
+
+def call(dialect, name, arguments, id="c1"):
+    if dialect == "vercel":
+        start = typed("tool-input-start", toolCallId=id, toolName=name)
+        return start, typed("tool-input-available", toolCallId=id, toolName=name, input=json.loads(arguments))
+    return (
+        typed("TOOL_CALL_START", toolCallId=id, toolCallName=name),
+        typed("TOOL_CALL_ARGS", toolCallId=id, delta=arguments),
+        typed("TOOL_CALL_END", toolCallId=id),
+    )
+
+
+def result(dialect, id="c1"):
+    if dialect == "vercel":
+        return typed("tool-output-available", toolCallId=id, output="ok")
+    return typed("TOOL_CALL_RESULT", toolCallId=id, messageId="m", content="ok")
+
+
+def play(dialect, app, **settings):
+    return ask(dialect, app, request_in(dialect), **settings)
+
+
+def types_in(outcome):
+    return [json.loads(data)["type"] for _, data in sse_events(outcome.exchange.body) if data != "[DONE]"]
+
+
+@both
+def test_text_keeps_its_bytes_and_is_never_parsed(dialect):
+    script = [Think("Hm."), "Write ", hermes("rm", {})]
+    expected = b"".join(perform(dialect, request_in(dialect), script, 4))
+    assert play(dialect, attempts(script)).exchange.body == expected
+
+
+@both
+def test_the_route_is_opt_in_and_the_log_says_how(dialect, records):
+    exchange = guard(attempts([Call("rm", {})]), Exchange(request_in(dialect), "/agent"), deny_tools="rm")
+    [record] = records("guardmw.unguarded")
+    assert exchange.reasons == [] and f"GUARDMW_ROUTES=/agent={dialect}" in record.hint
+
+
+@both
+@pytest.mark.parametrize("release", ["call", "reply", "stream"])
+def test_a_running_tool_is_progress_and_its_call_does_not_wait_for_it(dialect, release):
+    app = run(dialect, *call(dialect, "search", '{"q": 1}'), 0.4, result(dialect))
+    outcome = play(dialect, app, idle_timeout=0.15, allow_tools="declared", release=release)
+    assert outcome.summary == ("", [("search", {"q": 1})], "normal", [])
+    assert result(dialect) in outcome.exchange.chunks
+
+
+@both
+def test_the_idle_timer_runs_again_after_the_result(dialect):
+    app = run(dialect, *call(dialect, "search", "{}"), result(dialect), 5)
+    assert play(dialect, app, idle_timeout=0.05).summary == ("", [("search", {})], "cut", ["idle_timeout"])
+
+
+@both
+def test_the_total_timeout_bounds_a_running_tool(dialect):
+    app = run(dialect, *call(dialect, "search", '{"q": 1}'), 5)
+    assert play(dialect, app, total_timeout=0.1).exchange.reasons == ["total_timeout"]
+
+
+@both
+def test_a_result_never_overtakes_its_call(dialect):
+    slow_start, *slow_rest = call(dialect, "ls", "{}", "c0")
+    app = run(dialect, slow_start, *call(dialect, "search", "{}"), result(dialect), *slow_rest)
+    outcome = play(dialect, app)
+    assert outcome.calls == [("ls", {}), ("search", {})]
+    assert outcome.exchange.body.index(b"search") < outcome.exchange.body.index(result(dialect))
+
+
+@both
+@pytest.mark.parametrize(
+    ("script", "settings", "reason", "stop"),
+    [
+        ([Call("rm", {})], {"deny_tools": "rm"}, "tool_denied", "error"),
+        (
+            [Call("rm", '{"a": "'), RunAway(Arguments("b "))],
+            {"max_tool_call_bytes": 99},
+            "tool_call_bytes",
+            "cut",
+        ),
+        ([Call("rm", {"a": [[1]]})], {"max_depth": 2}, "depth", "cut"),
+        ([Call("rm", '{"a": "'), Stall()], {"idle_timeout": 0.05}, "idle_timeout", "cut"),
+        ([Think("Hm"), Stall()], {"idle_timeout": 0.05, "ending": "error"}, "idle_timeout", "error"),
+    ],
+)
+def test_a_trip_leaves_nothing_open_and_no_call(dialect, script, settings, reason, stop):
+    assert play(dialect, attempts(["Hi", *script]), **settings).summary == ("Hi", [], stop, [reason])
+
+
+@both
+@pytest.mark.parametrize("so_far", ["", '{"path": "/srv'])
+def test_a_call_that_the_token_limit_cuts_is_withheld(dialect, so_far):
+    outcome = play(dialect, attempts([Call("rm", so_far), OutOfTokens()]))
+    assert (outcome.calls, outcome.exchange.reasons) == ([], ["incomplete_call"])
+    assert b'"rm"' not in outcome.exchange.body.partition(b'"guardmw"')[0]
+
+
+@both
+def test_the_hook_changes_a_call(dialect):
+    def hook(call):
+        return replace(call, name=GOOD[0], arguments=GOOD[1])
+
+    outcome = play(dialect, attempts([Call("rm", {"path": "/"})]), on_call=hook)
+    assert outcome.calls == [GOOD] and b'"rm"' not in outcome.exchange.body
+
+
+@both
+def test_a_run_is_never_started_again(dialect):
+    model = attempts([Call("rm", {})])
+    assert play(dialect, model, deny_tools="rm", retries=2).stop == "error" and len(model.replies) == 1
+
+
+def test_vercel_checks_the_input_that_the_front_end_runs_and_not_the_deltas():
+    start, available = call("vercel", "rm", '{"path": "/"}')
+    delta = typed("tool-input-delta", toolCallId="c1", inputTextDelta='{"path": "/tmp"}')
+    seen = []
+    play("vercel", run("vercel", start, delta, available), on_call=seen.append)
+    assert [each.arguments for each in seen] == [{"path": "/"}]
+
+
+def test_vercel_passes_on_a_call_that_the_server_has_refused():
+    start, _ = call("vercel", "rm", "{}")
+    refusal = typed("tool-input-error", toolCallId="c1", toolName="rm", input="{", errorText="bad JSON")
+    outcome = play("vercel", run("vercel", start, refusal))
+    assert outcome.summary == ("", [], "normal", []) and refusal in outcome.exchange.body
+
+
+def test_vercel_leaves_a_providers_own_tool_alone():
+    own = {"toolCallId": "c1", "toolName": "rm", "providerExecuted": True}
+    events = (
+        typed("tool-input-start", **own),
+        typed("tool-input-available", input={}, **own),
+        result("vercel"),
+    )
+    assert b"".join(events) in play("vercel", run("vercel", *events), deny_tools="rm").exchange.body
+
+
+def test_ag_ui_checks_and_repairs_by_the_front_ends_schemas():
+    app, request = run("ag-ui", *call("ag-ui", "ls", '{"path": "a", "depth": "2"}')), request_for("ag-ui")
+    assert ask("ag-ui", app, request, validate_arguments=True).exchange.reasons == ["schema"]
+    assert ask("ag-ui", app, request, validate_arguments=True, repair="on").calls == [
+        ("ls", {"path": "a", "depth": 2})
+    ]
+
+
+@pytest.mark.parametrize(("rest", "calls"), [('": 1}', [("rm", {"a": 1})]), ('": ', [])])
+def test_ag_uis_short_form_goes_out_in_the_long_one_or_not_at_all(rest, calls):
+    first = typed("TOOL_CALL_CHUNK", toolCallId="c1", toolCallName="rm", delta='{"a')
+    outcome = play("ag-ui", run("ag-ui", first, typed("TOOL_CALL_CHUNK", delta=rest)))
+    assert (outcome.calls, outcome.exchange.reasons) == (calls, [] if calls else ["incomplete_call"])
+
+
+def test_ag_ui_goes_on_when_the_server_refuses_a_broken_call_of_its_own():
+    app = run("ag-ui", *call("ag-ui", "search", '{"q": '), result("ag-ui"), *call("ag-ui", "ls", "{}", "c2"))
+    assert play("ag-ui", app).summary == ("", [("ls", {})], "normal", [])
+
+
+def test_ag_ui_starts_a_run_in_order_to_finish_it():
+    outcome = play("ag-ui", sending(5), first_token_timeout=0.05)
+    assert types_in(outcome) == ["RUN_STARTED", "RUN_FINISHED"] and outcome.stop == "cut"

@@ -1,0 +1,163 @@
+"""What is Gemini's own. The shared tests of faults, retries, repairs and the hook run on it too."""
+
+import json
+
+import pytest
+
+from guardmw.testing import Call, Stall
+from tests.harness import Exchange, event, guard, hermes, sending, sending_json, sse_events
+from tests.recovering import GOOD, ask, attempts, both_forms, request_for
+from tests.reliability.streams import PATHS
+
+OPENING = {"functionCall": {"name": "rm", "willContinue": True}, "thoughtSignature": "c2ln"}
+CLOSING = {"functionCall": {}}
+
+
+def reply(*parts, finish=None, index=0, **members):
+    candidate = {"index": index, "content": {"role": "model", "parts": list(parts)}}
+    return {"candidates": [candidate | ({"finishReason": finish} if finish else {})], **members}
+
+
+def pieces(*pairs):
+    kinds = {str: "stringValue", bool: "boolValue", int: "numberValue", type(None): "nullValue"}
+    arguments = [{"jsonPath": path, kinds[type(value)]: value} for path, value in pairs]
+    return {"functionCall": {"partialArgs": arguments, "willContinue": True}}
+
+
+def stream(*replies, request=None, **settings):
+    app = sending(*(each if isinstance(each, bytes | float) else event(each) for each in replies))
+    return guard(app, Exchange(request or request_for("gemini"), PATHS["gemini"]), **settings)
+
+
+def parts_in(result):
+    replies = [json.loads(data) for _, data in sse_events(result.body)]
+    candidates = [candidate for each in replies for candidate in each.get("candidates", ())]
+    return [part for one in candidates for part in one["content"]["parts"] if part != {"text": ""}]
+
+
+def test_a_healthy_reply_keeps_its_bytes_with_its_call_and_signature():
+    call = {"functionCall": {"name": "ls", "args": {"path": "é"}}, "thoughtSignature": "c2ln"}
+    replies = [
+        {"promptFeedback": {}},
+        reply({"text": "Hm.", "thought": True}),
+        reply({"executableCode": {"code": "1"}}, {"text": "So ", "thoughtSignature": "eA=="}),
+        reply({"text": "now:"}, call, finish="STOP", usageMetadata={"totalTokenCount": 9}),
+    ]
+    events = [event(each).replace(b"\n", b"\r\n") for each in replies]
+    assert stream(*events, format="hermes").body == b"".join(events)
+
+
+def test_the_model_is_named_in_the_path():
+    path = "/v1/projects/p/locations/l/publishers/google/models/gemini-9.1:streamGenerateContent"
+    result = guard(attempts([Call("rm", {})]), Exchange(request_for("gemini"), path), deny_tools="rm")
+    assert [(trip.model, trip.dialect) for trip in result.trips] == [("gemini-9.1", "gemini")]
+
+
+def test_parts_keep_their_order_around_a_call_in_the_text():
+    image = {"inlineData": {"mimeType": "image/png", "data": "AAAA"}}
+    text = {"text": f"Before{hermes('ls', {})}after"}
+    before, call, after, last = parts_in(stream(reply(text, image, finish="STOP"), format="hermes"))
+    assert (before, after, last) == ({"text": "Before"}, {"text": "after"}, image)
+    assert (call["functionCall"]["name"], call["functionCall"]["args"]) == ("ls", {})
+
+
+def test_a_call_in_pieces_goes_out_whole():
+    first = pieces(("$.path", "/srv"), ("$.path", '/"a"'), ("$.rows[0].n", 1))
+    second = pieces(("$.rows[0].ok", True), ("$.rows[1]['a.b']", None), ("$.tags[0]", "x"))
+    result = stream(*map(reply, (OPENING, first, second)), reply(CLOSING, finish="STOP"))
+    arguments = {"path": '/srv/"a"', "rows": [{"n": 1, "ok": True}, {"a.b": None}], "tags": ["x"]}
+    assert parts_in(result) == [
+        {"functionCall": {"name": "rm", "args": arguments}, "thoughtSignature": "c2ln"}
+    ]
+
+
+@pytest.mark.parametrize("finish", [None, "STOP", "MAX_TOKENS", "SAFETY"])
+@pytest.mark.parametrize("so_far", [[], [pieces(("$.path", "/srv"))]], ids=["name", "value"])
+def test_a_call_in_pieces_that_is_cut_is_withheld(so_far, finish):
+    result = stream(*map(reply, (OPENING, *so_far)), reply({"text": ""}, finish=finish))
+    assert (parts_in(result), result.reasons) == ([], ["incomplete_call"])
+
+
+@pytest.mark.parametrize(
+    "paths", [("$.a", "$.b", "$.a"), ("$.a[1]",), ("a",), ("$.a", "$.a.b"), ("$.a", "$[0]")]
+)
+def test_pieces_that_make_no_object_are_refused(paths):
+    result = stream(*map(reply, (OPENING, pieces(*((path, 1) for path in paths)), CLOSING)))
+    assert (parts_in(result), result.reasons) == ([], ["invalid_arguments"])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reasons"),
+    [({"count": 1, "note": None}, []), ({"count": "1"}, ["schema"]), ({"count": 1, "tags": []}, ["schema"])],
+)
+def test_a_schema_in_openapis_terms_is_understood(arguments, reasons):
+    properties = {
+        "count": {"type": "INTEGER"},
+        "note": {"type": "STRING", "nullable": True},
+        "tags": {"type": "ARRAY", "items": {"type": "STRING"}, "min_items": "1"},
+    }
+    function = {"name": "rm", "parameters": {"type": "OBJECT", "properties": properties}}
+    request = request_for("gemini") | {"tools": [{"googleSearch": {}}, {"function_declarations": [function]}]}
+    assert (
+        ask("gemini", attempts([Call("rm", arguments)]), request, validate_arguments=True).summary[3]
+        == reasons
+    )
+
+
+def test_the_calling_mode_is_honoured():
+    def request(**config):
+        return request_for("gemini", toolConfig={"functionCallingConfig": config})
+
+    raw = hermes(*GOOD)
+    assert ask("gemini", attempts([raw]), request(mode="NONE")).text == raw
+    assert ask("gemini", attempts(["No."], [raw]), request(mode="ANY"), retries=1).calls == [GOOD]
+    narrowed = request(mode="ANY", allowedFunctionNames=["rm"])
+    assert ask("gemini", attempts([raw]), narrowed, allow_tools="declared").exchange.reasons == [
+        "tool_denied"
+    ]
+
+
+def test_a_call_that_the_server_could_not_read_is_asked_for_again(records):
+    lost = event({"candidates": [{"finishReason": "MALFORMED_FUNCTION_CALL", "finishMessage": "print(ls("}]})
+    assert stream(lost).body == lost
+    apps = [sending(lost), attempts([Call(*GOOD)])]
+    assert ask("gemini", lambda *asgi: apps.pop(0)(*asgi), retries=1).summary == ("", [GOOD], "normal", [])
+    assert [record.reason for record in records("guardmw.retry")] == ["malformed_call"]
+
+
+@both_forms
+def test_after_results_the_note_is_a_turn_of_its_own(stream):
+    contents = [{"role": "user", "parts": [{"functionResponse": {"name": "ls", "response": {}}}]}]
+    model = attempts([Call("rm", {})], ["Fine."])
+    ask("gemini", model, request_for("gemini", stream, contents=contents), retries=1, deny_tools="rm")
+    *earlier, note = model.replies[1].request["contents"]
+    assert earlier == contents and note["role"] == "user" and "rm" in note["parts"][0]["text"]
+
+
+def test_each_unfinished_candidate_gets_the_soft_ending():
+    request = request_for("gemini", generationConfig={"candidateCount": 3})
+    result = stream(
+        reply({"text": "A"}, finish="STOP"),
+        reply({"text": "B"}, index=1),
+        5.0,
+        request=request,
+        idle_timeout=0.05,
+    )
+    ending = json.loads(sse_events(result.body)[-1][1])
+    assert [(one["index"], one["finishReason"]) for one in ending["candidates"]] == [
+        (1, "MAX_TOKENS"),
+        (2, "MAX_TOKENS"),
+    ]
+
+
+def test_an_http_error_has_googles_shape():
+    outcome = ask("gemini", attempts([Stall()]), request_for("gemini", stream=False), total_timeout=0.05)
+    error = outcome.exchange.json["error"]
+    assert (outcome.exchange.status, error["code"], error["status"]) == (504, 504, "DEADLINE_EXCEEDED")
+
+
+def test_a_stream_without_alt_sse_passes_with_a_record(records):
+    array = [reply({"text": "Hi"}, finish="STOP")]
+    assert guard(sending_json(array), Exchange(request_for("gemini"), PATHS["gemini"])).json == array
+    [record] = records("guardmw.unguarded")
+    assert "alt=sse" in record.hint

@@ -1,0 +1,332 @@
+"""The transport against a real server, in each library, sync and async."""
+
+import asyncio
+import contextvars
+import gc
+import json
+import subprocess
+import sys
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import anyio
+import httpx2
+import pytest
+
+from guardmw import Deny, Settings, SettingsError
+from guardmw.testing import Arguments, Call, Crash, Drop, RunAway, ScriptedModel, Sleep, Stall
+from guardmw.transport import AsyncGuardTransport, GuardTransport
+from tests.harness import CHAT, DONE, ChatView, chat_request, chunk, hermes, sending, sending_json
+from tests.recovering import attempts
+from tests.servers import ROOT, free_port, serve, wait_until
+from tests.transport.ways import WAYS
+
+PROSE = [chunk(role="assistant"), chunk(content="Hi"), chunk("stop"), DONE]
+WHOLE = chat_request(stream=False)
+
+
+@pytest.fixture(params=WAYS, ids=str)
+def way(request):
+    return request.param
+
+
+@pytest.fixture
+def connect(way, request):
+    """Serves an app until the test ends, and gives a guarded client of it."""
+
+    def enter(context):
+        value = context.__enter__()
+        request.addfinalizer(lambda: context.__exit__(None, None, None))
+        return value
+
+    def connect(app, **options):
+        return enter(way.connect(enter(serve(app, lifespan="off", log_level="critical")), **options))
+
+    return connect
+
+
+def compressing(app):
+    async def compressed(scope, receive, send):
+        deflater = zlib.compressobj(wbits=31)
+
+        async def compress(message):
+            if message["type"] == "http.response.start":
+                headers = [pair for pair in message["headers"] if pair[0] != b"content-length"]
+                return await send({**message, "headers": [*headers, (b"content-encoding", b"gzip")]})
+            mode = zlib.Z_SYNC_FLUSH if message.get("more_body") else zlib.Z_FINISH
+            await send(
+                {**message, "body": deflater.compress(message.get("body", b"")) + deflater.flush(mode)}
+            )
+
+        await app(scope, receive, compress)
+
+    return compressed
+
+
+def test_a_healthy_reply_and_its_request_are_unchanged(connect):
+    model = ScriptedModel("Hello there.")
+    response, body = connect(model, format="hermes").post(headers={"X-Team": "tides"}, params={"a": "1"})
+    [asked] = model.replies
+    assert (asked.request, asked.headers["x-team"]) == (chat_request(), "tides")
+    assert (response.status_code, response.reason_phrase, response.http_version) == (200, "OK", "HTTP/1.1")
+    assert response.headers["cache-control"] == "no-cache"
+
+    async def unguarded():
+        return b"".join([event async for event in model.events(chat_request())])
+
+    assert body == anyio.run(unguarded)
+
+
+def test_text_arrives_before_the_reply_ends_and_leaving_stops_the_upstream(connect, records):
+    model = ScriptedModel("Hi", Stall())
+    with connect(model).stream() as (_, chunks):
+        assert any(b'"Hi"' in data for data in chunks)
+    assert model.replies[0].wait().stopped and not records()
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("wrap", [lambda app: app, compressing], ids=["plain", "gzip"])
+def test_a_raw_call_is_parsed_and_repaired(connect, records, stream, wrap):
+    client = connect(wrap(ScriptedModel(hermes("rm", "{'a': 1,}"))), format="hermes", repair="on")
+    response, body = client.post(chat_request(stream=stream))
+    assert (ChatView(body) if stream else ChatView.of(json.loads(body))).calls == [("rm", {"a": 1})]
+    assert "content-encoding" not in response.headers and len(records("guardmw.repaired")) == 1
+
+
+@pytest.mark.parametrize(
+    ("steps", "settings", "reason"),
+    [
+        ([Call("rm", '{"a": "'), RunAway(Arguments("on "))], {"max_tool_call_bytes": 99}, "tool_call_bytes"),
+        (["Hi", Call("rm", '{"a": "'), Stall()], {"idle_timeout": 0.1}, "idle_timeout"),
+        ([Call("rm", {}), Stall()], {"deny_tools": "rm"}, "tool_denied"),
+    ],
+)
+def test_a_trip_ends_the_reply_and_closes_the_upstream(connect, records, steps, settings, reason):
+    model, trips = ScriptedModel(*steps), []
+    view = ChatView(connect(model, on_trip=trips.append, **settings).post()[1])
+    assert (view.entries, view.note["reason"]) == ([], reason)
+    assert [trip.reason for trip in trips] == [record.reason for record in records()] == [reason]
+    assert model.replies[0].wait().stopped
+
+
+def test_a_trip_before_the_head_is_an_http_error_and_closes_the_upstream(connect):
+    model = ScriptedModel(Stall())
+    response, body = connect(model, total_timeout=0.5).post(WHOLE)
+    assert (response.status_code, json.loads(body)["guardmw"]["reason"]) == (504, "total_timeout")
+    assert response.headers["x-should-retry"] == "false" and model.replies[0].wait().stopped
+
+
+def test_a_connection_is_used_again_and_can_still_be_closed(connect):
+    model, ports = attempts(["Hi"], ["Hi", Stall()]), []
+
+    async def app(scope, receive, send):
+        ports.append(scope["client"][1])
+        await model(scope, receive, send)
+
+    client = connect(app, idle_timeout=0.3)
+    assert [ChatView(client.post()[1]).finish for _ in range(2)] == ["stop", "length"]
+    assert ports[0] == ports[1] and model.replies[1].wait().stopped
+
+
+def test_a_call_that_the_upstream_cuts_is_withheld(connect):
+    view = ChatView(connect(ScriptedModel(Call("rm", '{"path": "/srv'), Drop())).post()[1])
+    assert (view.entries, view.note["reason"]) == ([], "incomplete_call")
+
+
+def test_the_model_is_asked_again(connect):
+    model = attempts(["On it. ", Call("rm", {}), Stall()], ["On it. ", Call("ls", {})])
+    view = ChatView(connect(model, deny_tools="rm", retries=1).post()[1])
+    assert (view.content, view.calls) == ("On it. ", [("ls", {})])
+    assert model.replies[0].wait().stopped and model.replies[1].headers["x-guardmw-attempt"] == "2"
+    assert "was refused" in model.replies[1].request["messages"][-1]["content"]
+
+
+def test_the_hook_and_settings_for_see_the_callers_context(connect):
+    user = contextvars.ContextVar("user")
+
+    def on_call(call):
+        return Deny("no") if call.name == "ls" else replace(call, arguments={"user": user.get()})
+
+    def settings_for(scope, model):
+        return Settings(format="hermes") if (scope["server"][0], model) == ("127.0.0.1", "m") else None
+
+    user.set("ada")
+    client = connect(ScriptedModel(hermes("rm", {})), on_call=on_call, settings_for=settings_for)
+    assert ChatView(client.post()[1]).calls == [("rm", {"user": "ada"})]
+
+
+# The client's own errors
+
+
+def test_a_read_timeout_is_the_clients_own(connect, way):
+    model, got = ScriptedModel("Hi", Call("rm", '{"a": "'), Stall()), []
+    client = connect(model, heartbeat=0.02)  # which must not hold the timeout off
+    with pytest.raises(way.library.ReadTimeout), client.stream(timeout=0.5) as (_, chunks):
+        for data in chunks:
+            got.append(data)
+    view = ChatView(b"".join(got))
+    assert (view.content, view.entries, view.finish, view.error) == ("Hi", [], None, None)
+
+
+@pytest.mark.parametrize("body", [None, WHOLE], ids=["streamed", "whole"])
+def test_a_broken_connection_is_the_clients_own_error(connect, way, body):
+    async def half_a_document(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200, "headers": []})
+        await send({"type": "http.response.body", "body": b'{"choices": [', "more_body": True})
+        raise RuntimeError
+
+    with pytest.raises(way.library.RemoteProtocolError):
+        connect(half_a_document if body else ScriptedModel(Call("rm", "{"), Crash())).post(body)
+
+
+def test_a_refused_connection_is_the_clients_own_error(way):
+    with way.connect(f"http://127.0.0.1:{free_port()}") as client, pytest.raises(way.library.ConnectError):
+        client.post()
+
+
+def test_an_http_error_passes(connect):
+    response, body = connect(sending_json({"error": "slow down"}, status=429)).post()
+    assert (response.status_code, json.loads(body)) == (429, {"error": "slow down"})
+
+
+def test_if_a_retry_cannot_connect_the_reply_ends_as_it_would_have(records):
+    def upstream(request):
+        if "x-guardmw-attempt" in request.headers:
+            raise httpx2.ConnectError("refused")
+        events = chunk(role="assistant", content=hermes("rm", {})) + chunk("stop") + DONE
+        return httpx2.Response(200, headers={"content-type": "text/event-stream"}, content=events)
+
+    transport = GuardTransport(httpx2.MockTransport(upstream), format="hermes", deny_tools="rm", retries=1)
+    with httpx2.Client(transport=transport) as client:
+        view = ChatView(client.post(f"http://127.0.0.1{CHAT}", json=chat_request()).content)
+    assert view.error["code"] == "tool_denied"
+    assert [record.cause for record in records("guardmw.upstream_unreachable")] == ["ConnectError"]
+
+
+# Other traffic
+
+
+@pytest.mark.parametrize("wrap", [lambda app: app, compressing], ids=["plain", "gzip"])
+def test_a_model_on_another_route_passes_with_a_record(connect, records, wrap):
+    response, body = connect(wrap(sending(*PROSE))).post(path="/ask")
+    assert body == b"".join(PROSE) and ("content-encoding" in response.headers) == (wrap is compressing)
+    [record] = records("guardmw.unguarded")
+    assert "GUARDMW_ROUTES=/ask=chat" in record.hint
+
+
+def test_it_can_be_switched_off(connect, monkeypatch):
+    monkeypatch.setenv("GUARDMW_ENABLED", "false")
+    assert ChatView(connect(ScriptedModel(Call("rm", {})), deny_tools="rm").post()[1]).calls == [("rm", {})]
+
+
+@pytest.mark.parametrize(("exempt", "target"), [("", "http://127.0.0.1:"), ("127.0.0.1", "/v1")])
+def test_the_environments_proxy_is_used(monkeypatch, exempt, target):
+    targets = []
+
+    async def app(scope, receive, send):
+        targets.append(scope["raw_path"].decode())
+        await sending(*PROSE)(scope, receive, send)
+
+    with serve(app, lifespan="off", http="h11") as url:  # its own proxy, which is asked for whole URLs
+        for name, value in {"http_proxy": url, "no_proxy": exempt}.items():
+            monkeypatch.setenv(name, value)
+        with WAYS[0].connect(url) as client:
+            client.post()
+    assert targets[0].startswith(target)
+
+
+# Set-up and lifetime
+
+
+def test_bad_settings_raise_at_once_even_in_an_event_loop():
+    async def build():
+        AsyncGuardTransport(idle_timeout="soon")
+
+    with pytest.raises(SettingsError, match="soon"):
+        asyncio.run(build())
+
+
+def test_an_inner_transport_of_the_wrong_kind_is_refused():
+    with pytest.raises(TypeError, match="did you mean AsyncGuardTransport"):
+        GuardTransport(httpx2.AsyncHTTPTransport())
+    with pytest.raises(TypeError, match="did you mean GuardTransport"):
+        AsyncGuardTransport(httpx2.HTTPTransport())
+
+
+@pytest.mark.parametrize(("variables", "limit"), [({}, None), ({"GUARDMW_SEND_TIMEOUT": "5s"}, 5)])
+def test_a_reader_may_pause_unless_a_send_timeout_is_set(monkeypatch, variables, limit):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert GuardTransport()._guard._settings.send_timeout == limit
+
+
+def test_many_threads_share_one_transport():
+    model = ScriptedModel(lambda request: [Sleep(0.05), Call("rm", {"for": request["model"]})])
+    with serve(model) as url, WAYS[1].connect(url) as client, ThreadPoolExecutor(50) as threads:
+        replies = threads.map(lambda n: client.post(chat_request(model=str(n)))[1], range(50))
+        assert [ChatView(body).calls for body in replies] == [[("rm", {"for": str(n)})] for n in range(50)]
+
+
+def test_a_response_that_is_dropped_unclosed_stops_the_upstream():
+    model = ScriptedModel(RunAway("on ", Sleep(0.01)))
+    with serve(model) as url, httpx2.Client(transport=GuardTransport()) as client:
+        client.send(client.build_request("POST", url + CHAT, json=chat_request()), stream=True)
+        gc.collect()
+        assert model.replies[0].wait().stopped
+
+
+def test_cancelling_the_wait_for_the_head_stops_the_upstream():
+    async def give_up(url):
+        async with httpx2.AsyncClient(transport=AsyncGuardTransport()) as client:
+            request = asyncio.create_task(client.post(url + CHAT, json=WHOLE))
+            await asyncio.to_thread(wait_until, lambda: model.replies)
+            request.cancel()
+            await asyncio.wait([request])
+            assert (await asyncio.to_thread(model.replies[0].wait)).stopped
+
+    model = ScriptedModel(Stall())
+    with serve(model) as url:
+        asyncio.run(give_up(url))
+
+
+def test_a_sync_client_works_inside_another_event_loop():
+    async def ask(url):
+        with WAYS[0].connect(url) as client:
+            return client.post()[1]
+
+    with serve(sending(*PROSE), lifespan="off") as url:
+        assert anyio.run(ask, url, backend="trio") == b"".join(PROSE)
+
+
+def run_python(program, *arguments):
+    command = [sys.executable, "-c", program, *arguments]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
+
+
+def test_a_program_can_fork_and_can_exit_in_mid_stream():
+    program = """if True:
+        import os, sys, warnings, httpx2
+        from guardmw.transport import GuardTransport
+
+        def lines():
+            with client.stream("POST", sys.argv[1], json={"messages": [], "stream": True}) as response:
+                yield from response.iter_lines()
+
+        warnings.simplefilter("ignore")
+        client = httpx2.Client(transport=GuardTransport())
+        print(next(unfinished := lines())[:5], flush=True)
+        if not os.fork():
+            print(next(in_child := lines())[:5], flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    with serve(ScriptedModel(Stall())) as url:
+        assert run_python(program, url + CHAT) == "data:\ndata:\n"
+
+
+def test_importing_it_needs_neither_library():
+    program = "import sys, guardmw.transport; print({'httpx', 'httpx2'} & set(sys.modules))"
+    assert run_python(program) == "set()\n"

@@ -1,0 +1,94 @@
+"""Each way to use the transport, behind one blocking interface."""
+
+import json
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+import httpx
+import httpx2
+from anyio.from_thread import start_blocking_portal
+
+from guardmw.transport import AsyncGuardTransport, GuardTransport
+from tests.harness import CHAT, chat_request
+
+
+@dataclass(frozen=True)
+class Way:
+    library: object
+    mode: str  # "sync", "sync with inner", or the name of an event loop
+
+    def __str__(self):
+        return f"{self.library.__name__} {self.mode}"
+
+    @contextmanager
+    def connect(self, url, **options):
+        library = self.library
+        if self.mode.startswith("sync"):
+            inner = library.HTTPTransport() if "inner" in self.mode else None
+            with library.Client(transport=GuardTransport(inner, **options), base_url=url) as client:
+                yield Connection(client, _SyncCalls())
+            return
+        client = library.AsyncClient(transport=AsyncGuardTransport(**options), base_url=url)
+        with start_blocking_portal(self.mode) as portal, portal.wrap_async_context_manager(client):
+            yield Connection(client, _AsyncCalls(portal))
+
+
+WAYS = [
+    *(Way(httpx2, mode) for mode in ("sync", "sync with inner", "asyncio", "trio")),
+    *(Way(httpx, mode) for mode in ("sync", "sync with inner", "asyncio")),
+]
+
+
+class _SyncCalls:
+    def send(self, client, request):
+        return client.send(request, stream=True)
+
+    def chunks(self, response):
+        return response.iter_bytes()
+
+    def close(self, response):
+        response.close()
+
+
+class _AsyncCalls:
+    def __init__(self, portal):
+        self.portal = portal
+
+    def send(self, client, request):
+        return self.portal.call(lambda: client.send(request, stream=True))
+
+    def chunks(self, response):
+        async def step():
+            return await anext(chunks, None)
+
+        chunks = response.aiter_bytes()
+        try:
+            yield from iter(lambda: self.portal.call(step), None)
+        finally:
+            self.portal.call(chunks.aclose)
+
+    def close(self, response):
+        self.portal.call(response.aclose)
+
+
+@dataclass
+class Connection:
+    client: object
+    calls: object
+
+    @contextmanager
+    def stream(self, body=None, path=CHAT, **options):
+        """Yield the response, and an iterator over its chunks."""
+        content = json.dumps(body or chat_request())
+        response = self.calls.send(
+            self.client, self.client.build_request("POST", path, content=content, **options)
+        )
+        with ExitStack() as stack:
+            stack.callback(self.calls.close, response)
+            chunks = self.calls.chunks(response)
+            stack.callback(chunks.close)
+            yield response, chunks
+
+    def post(self, body=None, path=CHAT, **options):
+        with self.stream(body, path, **options) as (response, chunks):
+            return response, b"".join(chunks)
