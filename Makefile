@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN = .venv/bin
 
-.PHONY: demo test lint bench bench-peers bench-accuracy bench-model soak fuzz test-oldest test-install test-model test-ray test-vllm
+.PHONY: demo test lint bench bench-peers bench-accuracy bench-model soak fuzz test-oldest test-install test-js test-model test-ray test-vllm
 
 define install
 	$(PYTHON) -m venv $(@D)
@@ -50,6 +50,13 @@ test-oldest: .venv-oldest/ready
 
 test-install: .venv/ready
 	$(BIN)/pytest tests/installing.py
+
+tests/js/node_modules: tests/js/package.json
+	cd tests/js && npm install --no-package-lock --no-audit --no-fund
+	touch $@
+
+test-js: .venv/ready tests/js/node_modules
+	$(BIN)/pytest tests/js/clients.py
 
 .venv-fuzz/ready: pyproject.toml
 	$(call install,--editable . atheris --group test)

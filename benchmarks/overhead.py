@@ -12,15 +12,17 @@ import anyio
 from benchmarks.shapes import SHAPES
 from benchmarks.streams import KIB, START, Stream, require, verdict
 from guardmw import GuardMiddleware
+from tests.reliability.streams import ROUTES, WITH_STRUCTURED_CALLS
 
-PROSE_TARGETS = {"chat": 1.25, "messages": 1.5, "responses": 1.75}
+PROSE_TARGETS = {"chat": 1.25, "messages": 1.5}
+OTHER_PROSE_TARGET = 1.75
 CALL_TARGETS = {"raw code": 1.5, "structured code": 1.5, "raw rows": 2.0, "structured rows": 2.0}
 ROUNDS = 9
 MAX_GROWTH = 12
 
 
 def guarded(app, **settings):
-    return GuardMiddleware(app, format="hermes", **settings)
+    return GuardMiddleware(app, format="hermes", routes=ROUTES, **settings)
 
 
 async def seconds(stream, app):
@@ -39,7 +41,7 @@ async def units_per_event(stream):
     """Guarded less bare, over one `json.loads` of each event. The three take turns, and the best counts."""
     app = guarded(stream.app)
     await checked(stream, app)
-    payloads = [event.partition(b"data: ")[2].strip() for event in stream.events if b"[DONE]" not in event]
+    payloads = [event.split(b"data: ", 1)[-1].strip() for event in stream.events if b"[DONE]" not in event]
 
     def decode():
         began = process_time()
@@ -59,6 +61,7 @@ def cpu_rows(words):
         for workload in ("prose", *CALL_TARGETS)
         for dialect, shapes in SHAPES.items()
         for shape in shapes
+        if workload == "prose" or dialect in WITH_STRUCTURED_CALLS
         # Responses has no logprobs for a structured call.
         if not (dialect == "responses" and workload.startswith("structured") and "logprobs" in shape)
         if all(word.lower() in f"{workload} {dialect} {shape}" for word in words)
@@ -70,7 +73,7 @@ def report_cpu(rows):
     print(f"{'':45}{'µs a unit':>10}{'units':>8}")
     met = 0
     for workload, dialect, shape in rows:
-        target = PROSE_TARGETS[dialect] if workload == "prose" else CALL_TARGETS[workload]
+        target = CALL_TARGETS.get(workload) or PROSE_TARGETS.get(dialect, OTHER_PROSE_TARGET)
         units, unit = anyio.run(units_per_event, Stream(workload, 16 * KIB, dialect, shape))
         name = f"{workload:17}{dialect:11}{shape:17}"
         print(f"{name}{unit * 1e6:10.1f}{units:8.2f}  {verdict(units, target)}", flush=True)

@@ -83,4 +83,5 @@ SHAPES = {
         "logprobs": (with_logprobs,),
         "padding+logprobs": (with_logprobs, with_obfuscation),
     },
+    **{dialect: {"plain": ()} for dialect in ("gemini", "ollama", "vercel", "ag-ui")},
 }

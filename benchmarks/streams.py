@@ -9,9 +9,9 @@ from benchmarks import shapes, workloads
 from benchmarks.traffic.reading import read
 from guardmw.testing import Call, ScriptedModel
 from tests.parsers import writing
+from tests.reliability.streams import PATHS
 
 KIB = 1024
-PATHS = {"chat": "/v1/chat/completions", "messages": "/v1/messages", "responses": "/v1/responses"}
 START = {"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"text/event-stream")]}
 END = {"type": "http.response.body", "body": b"", "more_body": False}
 FUNCTION = {"name": workloads.TOOL, "parameters": workloads.SCHEMA}
@@ -19,6 +19,10 @@ REQUESTS = {
     "chat": {"messages": [], "tools": [{"type": "function", "function": FUNCTION}]},
     "messages": {"messages": [], "tools": [{"name": workloads.TOOL, "input_schema": workloads.SCHEMA}]},
     "responses": {"input": "", "tools": [{"type": "function", **FUNCTION}]},
+    "gemini": {"contents": [], "tools": [{"functionDeclarations": [FUNCTION]}]},
+    "ollama": {"messages": [], "tools": [{"type": "function", "function": FUNCTION}]},
+    "vercel": {"messages": []},
+    "ag-ui": {"messages": [], "tools": [FUNCTION]},
 }
 COMMON = {"model": "a-model", "stream": True, "max_tokens": 1}
 REQUEST = COMMON | REQUESTS["chat"]

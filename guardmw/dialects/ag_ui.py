@@ -12,7 +12,6 @@ from guardmw.dialects.jsonio import JSON, as_object, as_text, load_event, loads
 from guardmw.dialects.tools import ToolReader
 from guardmw.dialects.whole_calls import end_of_calls
 from guardmw.events import (
-    RECORD_BYTES,
     Activity,
     AppError,
     ArgumentsDelta,
@@ -95,19 +94,18 @@ class _RunReader(FrontEndReader):
         call = self._chunked if kind == _CHUNK else self.calls.get(id)
         if kind == _START or (kind == _CHUNK and call is None):
             start = {key: value for key, value in event.items() if key != "delta"} | {"type": _START}
-            self.calls[id] = call = Call(
-                0,
-                as_text(event.get("toolCallName")),
-                id or None,
-                awaits_arguments=True,
-                origin=_CallEvents(start),
-            )
+            name, seen = as_text(event.get("toolCallName")), _CallEvents(start)
+            self.calls[id] = call = Call(0, name, id or None, awaits_arguments=True, origin=seen)
+            self.keep(frame)
             self._chunked = call if kind == _CHUNK else None
             return [ArgumentsDelta(call, ""), *self._add(call, as_text(event.get("delta")))]
         if kind in (_ARGS, _CHUNK, _END):
             if call is None or call.origin.end is not None:
                 return []  # a client would refuse it
-            return self._end(call, event) if kind == _END else self._add(call, as_text(event.get("delta")))
+            if kind != _END:
+                return self._add(call, as_text(event.get("delta")))
+            self.keep(frame)
+            return self._end(call, event)
         if kind == "TOOL_CALL_RESULT":
             is_broken = call is not None and call.awaits_arguments
             return [*([Withdrawal(0, call)] if is_broken else []), *self.read_result(frame)]
@@ -142,31 +140,25 @@ class _RunWriter(FrontEndWriter):
     def __init__(self, request: Request) -> None:
         super().__init__()
         self._ids = request.echoed_members
-        self._open: dict[tuple[str, str], None] = {}  # the type that closes each, and its id or name
         self._has_started = self._has_ended = False
 
     def note(self, event: JSON) -> None:
-        kind, before = event["type"], len(self._open)
+        kind = event["type"]
         if kind in _CLOSERS:
             closer, key = _CLOSERS[kind]
-            self._open[closer, as_text(event.get(key))] = None
+            self.note_open(closer, as_text(event.get(key)))
         elif kind in _KEY_OF_CLOSER:
-            self._open.pop((kind, as_text(event.get(_KEY_OF_CLOSER[kind]))), None)
+            self.note_closed(kind, as_text(event.get(_KEY_OF_CLOSER[kind])))
         elif kind.startswith("RUN_"):
             self._has_started, self._has_ended = True, kind != "RUN_STARTED"
             self._ids = self._ids | {key: event[key] for key in _IDS if key in event}
-        self.held_bytes += RECORD_BYTES * (max(len(self._open), 2) - max(before, 2))
 
     def write_call(self, delta: CallDelta) -> bytes:
         seen: _CallEvents = delta.call.origin
         id = {"toolCallId": delta.call.id}
         start = seen.start | {"toolCallName": delta.call.tool}
-        return b"".join(
-            map(
-                encode,
-                [start, {"type": _ARGS, **id, "delta": delta.arguments}, seen.end or {"type": _END, **id}],
-            )
-        )
+        arguments, end = {"type": _ARGS, **id, "delta": delta.arguments}, seen.end or {"type": _END, **id}
+        return encode(start) + encode(arguments) + encode(end)
 
     def write_finish(self, frame: Frame, finish: Finish) -> bytes:
         assert finish.violation
@@ -184,7 +176,7 @@ class _RunWriter(FrontEndWriter):
             )
         events: list[JSON] = [] if self._has_started else [{"type": "RUN_STARTED", **self._ids}]
         events += (
-            {"type": kind} | ({_KEY_OF_CLOSER[kind]: id} if id else {}) for kind, id in reversed(self._open)
+            {"type": kind} | ({_KEY_OF_CLOSER[kind]: id} if id else {}) for kind, id in reversed(self.open)
         )
         return b"".join(map(encode, [*events, {"type": "RUN_FINISHED", **self._ids, **note}]))
 

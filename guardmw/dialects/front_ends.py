@@ -14,6 +14,7 @@ from guardmw.dialects.jsonio import JSON, as_text, dumps
 from guardmw.events import RECORD_BYTES, Activity, Call, CallDelta, Event, Finish, ReasoningDelta, TextDelta
 from guardmw.states import CallState
 
+_OPEN_BYTES = 256  # to remember one open part
 _UNSENT = frozenset(CallState) - {CallState.SENT, CallState.WITHHELD, CallState.MALFORMED}
 
 
@@ -38,6 +39,10 @@ class FrontEndReader(Reader):
     def awaits_tool(self) -> bool:  # type: ignore[override]
         return bool(self._running)
 
+    def keep(self, frame: Frame) -> None:
+        """Count an event that stays with its call: as bytes, and decoded."""
+        self.held_bytes += 2 * len(frame.raw)
+
     def note_running(self, id: str) -> None:
         self.held_bytes += RECORD_BYTES + len(id) if id not in self._running else 0
         self._running.add(id)
@@ -60,6 +65,15 @@ class FrontEndWriter(Writer):
 
     def __init__(self) -> None:
         self._results: dict[Call, list[bytes]] = {}
+        self.open: dict[tuple[str, str], None] = {}  # the type that closes each thing, and its id, in order
+
+    def note_open(self, closer: str, id: str) -> None:
+        self.held_bytes += 0 if (closer, id) in self.open else len(id) + _OPEN_BYTES
+        self.open[closer, id] = None
+
+    def note_closed(self, closer: str, id: str) -> None:
+        self.held_bytes -= len(id) + _OPEN_BYTES if (closer, id) in self.open else 0
+        self.open.pop((closer, id), None)
 
     @abstractmethod
     def note(self, event: JSON) -> None:

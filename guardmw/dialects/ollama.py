@@ -57,6 +57,7 @@ class _LineReader(Reader):
             events.append(TextDelta(0, text))
         if "tool_calls" in message or line.get("done"):
             events += _read_calls_and_finish(line, message)
+            self.held_bytes += len(frame.raw) if message.get("tool_calls") else 0  # each call keeps its entry
         else:
             frame.is_routine = True
         return events

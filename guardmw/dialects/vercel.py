@@ -9,7 +9,6 @@ from guardmw.dialects.front_ends import FrontEndReader, FrontEndWriter, encode, 
 from guardmw.dialects.jsonio import JSON, as_arguments, as_text, load_event
 from guardmw.dialects.whole_calls import as_member, end_of_calls, is_unchanged
 from guardmw.events import (
-    RECORD_BYTES,
     Activity,
     AppError,
     ArgumentsDelta,
@@ -30,6 +29,7 @@ _KNOWN_TYPE = re.compile(
     r"(?:start|finish)(?:-step)?|(?:text|reasoning|tool|data|source)-.+|file|error|abort|message-metadata"
 ).fullmatch
 _TERMINATOR = DONE.decode()
+_CLOSERS = {"text-start": "text-end", "reasoning-start": "reasoning-end", "start-step": "finish-step"}
 _CUTS = ("length", "error", "content-filter")
 _START, _AVAILABLE = "tool-input-start", "tool-input-available"
 
@@ -75,6 +75,7 @@ class _PartReader(FrontEndReader):
         if kind == "tool-input-delta":
             return [ArgumentsPreview(call, as_text(part.get("inputTextDelta")))]
         call.origin[kind], call.name = frame, as_text(part.get("toolName")) or call.name
+        self.keep(frame)
         if kind == _START:
             return [ArgumentsDelta(call, "")]
         call.awaits_arguments = False
@@ -86,21 +87,17 @@ class _PartWriter(FrontEndWriter):
 
     def __init__(self) -> None:
         super().__init__()
-        self._open: dict[tuple[str, str], None] = {}  # the type that closes each part or step, and its id
         self._last_word = ""  # the type of a finish, an error or the terminator
 
     def note(self, event: JSON) -> None:
         kind, id = event["type"], as_text(event.get("id"))
-        before = len(self._open)
-        if kind in ("text-start", "reasoning-start"):
-            self._open[kind.replace("start", "end"), id] = None
-        elif kind in ("start-step", "finish-step"):
-            self._open = {("finish-step", ""): None} if kind == "start-step" else {}
+        if kind in _CLOSERS:
+            self.note_open(_CLOSERS[kind], id)
         elif kind in ("finish", "abort", "error", _TERMINATOR):
             self._last_word = kind
-        else:
-            self._open.pop((kind, id), None)
-        self.held_bytes += RECORD_BYTES * (max(len(self._open), 2) - max(before, 2))
+        else:  # a client forgets a step's parts with the step
+            for closer, closed in list(self.open) if kind == "finish-step" else [(kind, id)]:
+                self.note_closed(closer, closed)
 
     def write_call(self, delta: CallDelta) -> bytes:
         frames: dict[str, Frame] = delta.call.origin
@@ -111,6 +108,7 @@ class _PartWriter(FrontEndWriter):
         else:
             start = encode(frames[_START].value | changes) if _START in frames else b""
             written = start + encode(available | changes | {"input": as_member(delta)})
+        self.held_bytes -= sum(2 * len(frame.raw) for frame in frames.values())  # which the reader counted
         frames.clear()
         return written
 
@@ -127,7 +125,7 @@ class _PartWriter(FrontEndWriter):
         if ending.error and self._last_word != "error":
             parts = [{"type": "error", "errorText": ending.error, DETAILS_KEY: ending.details}]
         elif not self._last_word:
-            parts = [{"type": kind} | ({"id": id} if id else {}) for kind, id in reversed(self._open)]
+            parts = [{"type": kind} | ({"id": id} if id else {}) for kind, id in reversed(self.open)]
             parts.append({"type": "finish", "finishReason": "length", DETAILS_KEY: ending.details})
         return b"".join(map(encode, parts)) + encode_event(DONE)
 

@@ -20,6 +20,7 @@ from guardmw import Arguments, CallEnd, CallStart
 from guardmw.cli import main
 from guardmw.cli.replay import saved, terminal
 from guardmw.testing import Call, Drop, OutOfTokens, ScriptedModel
+from tests.reliability.streams import OF_FRONT_ENDS, WITH_WHOLE_CALLS, perform, request_in
 
 CAPTURES = Path(__file__).parents[1] / "data" / "captures"
 PATHS = {"chat": "/chat/completions", "responses": "/responses", "messages": "/messages"}
@@ -539,3 +540,20 @@ def test_repairs_are_shown(command):
     [result] = json.loads(command("reply.txt", "--request", "reply.json", "--json", repair="on")[1])
     assert calls(result) == [("write", {"n": 2})]
     assert result["repairs"] == [{"tool": "write", "kind": "syntax"}, {"tool": "write", "kind": "types"}]
+
+
+@pytest.mark.parametrize("dialect", [*WITH_WHOLE_CALLS, *OF_FRONT_ENDS])
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("has_request", [True, False])
+def test_the_content_tells_the_newer_dialects(dialect, stream, has_request, tmp_path, capsys, monkeypatch):
+    request = request_in(dialect, stream=stream or dialect in OF_FRONT_ENDS)
+    steps = ["On it.", Call("ls", {"path": "é"}), Call("rm", {})]
+    (tmp_path / "reply.sse").write_bytes(b"".join(perform(dialect, request, steps, 4)))
+    if has_request:
+        (tmp_path / "reply.json").write_text(json.dumps(request))
+    monkeypatch.setenv("GUARDMW_DENY_TOOLS", "rm")
+    assert main(["replay", "--json", str(tmp_path / "reply.sse")]) == 1
+    [result] = json.loads(capsys.readouterr().out)
+    assert (result["dialect"], result["kind"]) == (dialect, "stream" if request["stream"] else "document")
+    assert (calls(result), trips(result)) == ([("ls", {"path": "é"})], [("tool_denied", True)])
+    assert result["tools"] == (["rm", "ls"] if has_request and dialect != "vercel" else [])

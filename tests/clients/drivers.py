@@ -22,6 +22,7 @@ from pydantic_ai.providers.anthropic import AnthropicProvider
 from pydantic_ai.providers.openai import OpenAIProvider
 
 runs = ContextVar("runs")
+new_transport = ContextVar("new_transport", default=None)  # a function, if clients are to have one
 
 RESULT = "It is gone."
 SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}, "dry_run": {"type": "boolean"}}}
@@ -38,12 +39,17 @@ async def run_leniently(arguments):
     await rm(**partial_json_parser.loads(arguments.strip() or "{}"))
 
 
+def http_client(sdk):
+    factory = new_transport.get()
+    return sdk.DefaultAsyncHttpxClient(**({"transport": factory()} if factory else {}))
+
+
 def openai_client(url):
-    return openai.AsyncOpenAI(base_url=f"{url}/v1", **CREDENTIALS)
+    return openai.AsyncOpenAI(base_url=f"{url}/v1", http_client=http_client(openai), **CREDENTIALS)
 
 
 def anthropic_client(url):
-    return anthropic.AsyncAnthropic(base_url=url, **CREDENTIALS)
+    return anthropic.AsyncAnthropic(base_url=url, http_client=http_client(anthropic), **CREDENTIALS)
 
 
 def user(prompt):
@@ -131,10 +137,11 @@ async def sdk(connect, ask, url, model):
 @asynccontextmanager
 async def langchain(dialect, url, model):
     if dialect == "Messages":
-        chat = ChatAnthropic(model=model, base_url=url, streaming=True, max_tokens=999, **CREDENTIALS)
-        client = chat._async_client
+        client = http_client(anthropic)
+        options = {"max_tokens": 999, "http_async_client": client, **CREDENTIALS}
+        chat = ChatAnthropic(model=model, base_url=url, streaming=True, **options)
     else:
-        client = openai.DefaultAsyncHttpxClient()
+        client = http_client(openai)
         options = {"use_responses_api": dialect == "Responses", "http_async_client": client, **CREDENTIALS}
         chat = ChatOpenAI(model=model, base_url=f"{url}/v1", streaming=True, **options)
     agent = create_agent(chat, [rm])

@@ -4,12 +4,14 @@ import json
 import sys
 from contextlib import contextmanager
 
+import httpx2
 import openai
 import pytest
 
 from examples.custom_parser import ReparsingParser
 from guardmw import Arguments, CallEnd, CallStart, Text
 from guardmw.testing import Call, RunAway, ScriptedModel, Stall
+from tests.harness import sse_events
 from tests.servers import free_port, serve, serve_command, wait_until
 
 TOOLS = [{"type": "function", "function": {"name": name}} for name in ("get_weather", "write_file")]
@@ -144,3 +146,21 @@ class TestGateway:
             pytest.raises(openai.InternalServerError, match="502"),
         ):
             client.chat.completions.create(**request("Hi"))
+
+
+def test_the_agent_back_end():
+    def script(request):
+        last = request["messages"][-1]
+        if last["role"] == "tool":
+            return [last["content"]]
+        return [
+            Call("rm", {"path": "/tmp/draft.txt" if "refused" in last["content"] else "/srv/app/main.py"})
+        ]
+
+    def ask(question):
+        return sse_events(httpx2.post(f"{server.url}/ask", params={"question": question}, timeout=60).content)
+
+    with serve(ScriptedModel(script)) as url, example("agent_backend", UPSTREAM_URL=f"{url}/v1") as server:
+        text = "".join(json.loads(data)["token"] for _, data in ask("Tidy up")[:-1])
+        assert text == "These files are left: ['/srv/app/main.py']"
+        assert "guardmw.unguarded" not in server.output()

@@ -145,18 +145,18 @@ def _text_floods():
 
 
 def _gemini_floods():
-    def parts(*parts, index=0):
-        return event({"candidates": [{"index": index, "content": {"parts": parts}}]})
+    def parts(*parts):
+        return event({"candidates": [{"content": {"parts": parts}}]})
 
     def more(*pieces, **members):
         return parts({"functionCall": {"partialArgs": pieces, "willContinue": True}, **members})
 
     held = parts({"functionCall": {"name": "rm", "willContinue": True}})
     return {
-        "candidates": (b"", lambda n: parts({"text": "a"}, index=n)),
+        "calls": (b"", lambda n: parts({"functionCall": {"name": "rm", "args": {"a": key(n) * 99}}})),
         "open calls": (b"", lambda n: held),
         "pieces": (held, lambda n: more({"jsonPath": f"$.{key(n)}", "numberValue": n})),
-        "keys of a call": (held, lambda n: more(**{key(n): 1})),
+        "keys of pieces": (held, lambda n: more(**{key(n): 1})),
     }
 
 
@@ -197,7 +197,7 @@ def _ag_ui_floods():
 # These pass through, or each event replaces the last.
 _FORGOTTEN = (
     *("malformed calls", "ids", "indexes without a call", "keys of a delta", "usage", "comments"),
-    *("events", "events behind a marker"),
+    *("events", "events behind a marker", "keys of pieces"),
 )
 
 FLOODS = {

@@ -231,13 +231,10 @@ class _Responses(_JsonReader):
     def take_response(self, seen, kind, response):
         self.id = self.id or response["id"]
         assert response["id"] == self.id
-        if kind == "in_progress":  # which is also the keep-alive
-            assert response["output"] == []
-            return
         for item, telling in zip(self.items, response["output"], strict=True):
             item.check(telling)
-            assert not item.open or (kind, telling["status"]) == ("incomplete", "incomplete")
-        if kind != "created":
+            assert not item.open or kind == telling["status"] != "completed"
+        if kind not in ("created", "in_progress"):  # the second is also the keep-alive
             assert response["status"] == kind and bool(response["incomplete_details"]) == (
                 kind != "completed"
             )

@@ -107,9 +107,9 @@ class CandidatesReader(Reader):
         """Return whether the call is over."""
         function = part["functionCall"]
         if function.get("name") or index not in self._in_pieces:
-            call = Call(
-                index, as_text(function.get("name")), as_text(function.get("id")) or None, origin=part
-            )
+            name, id = as_text(function.get("name")), as_text(function.get("id"))
+            call = Call(index, name, id or None, origin=part)
+            self.held_bytes += len(dumps(part))
             if not any(map(function.get, _PIECE_KEYS)):
                 events += read_whole_call(call, function.get("args") or {})
                 return True
@@ -142,17 +142,18 @@ def _render_parts(events: Sequence[Event]) -> list[JSON]:
         if isinstance(event, CallDelta):
             parts.append(_call_part(event))
         elif isinstance(event, TextDelta | ReasoningDelta):
-            _add_text(
-                parts, {"text": event.text} | ({"thought": True} if type(event) is ReasoningDelta else {})
-            )
+            thought = {"thought": True} if type(event) is ReasoningDelta else {}
+            _add_part(parts, {"text": event.text, **thought})
         elif isinstance(event, Activity) and event.origin is not None:
-            _add_text(parts, event.origin) if event.origin.get("text") == "" else parts.append(event.origin)
+            _add_part(parts, event.origin)
     return parts
 
 
-def _add_text(parts: list[JSON], part: JSON) -> None:
+def _add_part(parts: list[JSON], part: JSON) -> None:
+    """Text joins plain text of its own kind."""
     last = parts[-1] if parts else {}
-    if last.get("text") and _TEXT_KEYS.issuperset(last) and last.get("thought") == part.get("thought"):
+    are_texts = as_text(last.get("text")) and isinstance(part.get("text"), str)
+    if are_texts and _TEXT_KEYS.issuperset(last) and last.get("thought") == part.get("thought"):
         parts[-1] = {**part, "text": last["text"] + part["text"]}
     else:
         parts.append(part)
@@ -167,10 +168,8 @@ def _render_candidate(candidate: JSON, events: Sequence[Event], details: JSON | 
         rendered["content"] = {"role": "model"} | content | {"parts": parts or [{"text": ""}]}
         if content and "role" not in content:
             del rendered["content"]["role"]
-    finish, reason = (
-        next((event for event in events if type(event) is Finish), None),
-        candidate.get("finishReason"),
-    )
+    finish = next((event for event in events if type(event) is Finish), None)
+    reason = candidate.get("finishReason")
     if finish and (reason if not finish.cut else reason not in (None, _STOP)):
         return rendered
     rendered.pop("finishMessage", None)

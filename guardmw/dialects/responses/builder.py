@@ -111,7 +111,9 @@ class ResponsesBuilder(ItemBuilder):
 
     def write_keep_alive(self) -> None:
         if self._started:
-            response = {**self._response, "status": "in_progress"}
+            # The JavaScript SDK takes this for all that has come, and throws at the next event if it is not.
+            output = [item.render() for item in self.items]
+            response = {**self._response, "status": "in_progress", "output": output}
             self.emit("response.in_progress", response=response, **{_NUMBER: self._last_number})
 
     def write_ending(self, ending: Ending) -> None:
