@@ -39,7 +39,7 @@ soak: .venv/ready
 # Each lower bound in pyproject.toml, as a pin.
 .venv-oldest/ready: pyproject.toml
 	mkdir -p $(@D)
-	grep -oE '"[a-z-]+>=[0-9][^"]*"' pyproject.toml | tr -d '"' | sed 's/>=/==/' > $(@D)/pins.txt
+	grep -oE '"[a-z0-9-]+>=[0-9][^"]*"' pyproject.toml | tr -d '"' | sed 's/>=/==/' > $(@D)/pins.txt
 	$(call install,--constraint $(@D)/pins.txt --editable '.[all]' --group test)
 
 # The agent frameworks need newer releases than these, and so does an openai that can read llama.cpp's Responses

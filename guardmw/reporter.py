@@ -11,7 +11,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from guardmw import logs
-from guardmw.core.actions import RepairedCall, Report, Retried, SentCall
+from guardmw.core.actions import RepairedCall, Report, Retried, SentCall, UnparsedCall
 from guardmw.core.http import Headers, header
 from guardmw.dialects.jsonio import read_partial
 from guardmw.hook import ToolCall
@@ -119,6 +119,11 @@ class Reporter:
             logs.warning(
                 "guardmw.repaired", **self._context(), tool=_clip(report.tool), kind=report.kind.value
             )
+        elif isinstance(report, UnparsedCall):
+            hint = (
+                f"the text has a call in the format {report.format}; set {variable('format')}={report.format}"
+            )
+            logs.warning("guardmw.unparsed_call", **self._context(), looks_like=report.format, hint=hint)
         elif isinstance(report, Retried):
             self._report_retry(report)
         elif isinstance(report, LogNote):

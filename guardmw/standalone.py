@@ -11,10 +11,10 @@ from guardmw.dialects.prompts import message_texts, tool_texts
 from guardmw.dialects.tools import read_tools
 from guardmw.parsers.engine import FormatParser
 from guardmw.parsers.events import ParserEvent
-from guardmw.parsers.registry import find_format
 from guardmw.parsers.repair.parser import RepairingParser
 from guardmw.request import ToolSchemas
 from guardmw.settings import Settings
+from guardmw.settings.formats import load_format
 
 
 class BuiltInParser(Protocol):
@@ -40,7 +40,7 @@ def create_parser(
     settings = Settings(reasoning=reasoning, starts_in_reasoning=starts_in_reasoning, repair=repair)
     schemas = ToolSchemas(read_tools(RequestBody(dumps({"tools": list(tools)}), ("tools",))))
     parser = FormatParser(
-        find_format(format),
+        load_format(format),
         schemas,
         split_reasoning=settings.reasoning == "split",
         starts_in_reasoning=settings.starts_in_reasoning,

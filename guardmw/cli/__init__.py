@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from guardmw import SettingsError
-from guardmw.cli import demo, env_file, replay, serve, settings
+from guardmw.cli import demo, detect, env_file, replay, serve, settings
 from guardmw.cli.errors import CommandError
 
-COMMANDS = [demo, serve, replay, settings]
+COMMANDS = [demo, serve, detect, replay, settings]
 
 SERVER_EXTRA = {"aiohttp", "dotenv", "multidict", "rich", "uvicorn", "yarl"}
 

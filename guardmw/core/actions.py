@@ -27,6 +27,12 @@ class RepairedCall(Struct, frozen=True):
     kind: RepairKind
 
 
+class UnparsedCall(Struct, frozen=True):
+    """A choice has no call, though its text has one in this format."""
+
+    format: str
+
+
 class Retried(Struct, frozen=True):
     """The model is asked again, in attempt number `attempt`. The failed one's calls are `withheld`."""
 
@@ -65,5 +71,5 @@ class Signal(Enum):
     TAKE_TURNS = auto()  # let other streams run, even if this app never awaits
 
 
-Report = Violation | LogNote | Unguarded | SentCall | RepairedCall | Retried
+Report = Violation | LogNote | Unguarded | SentCall | RepairedCall | UnparsedCall | Retried
 Action = Job | Report | AskAgain | StopApp | EndEarly | Signal

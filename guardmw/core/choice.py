@@ -25,9 +25,9 @@ class Choice:
         self._steps = queue.steps
         self._passed = queue.passed
         self._tokens = tokens
-        self._text = TextMonitor(
-            queue.limits, tokens, self.text_calls.slice_size if self.text_calls else SLICE
-        )
+        self._spotter = parsers.spotter(queue.limits)
+        step = self.text_calls.slice_size if self.text_calls else SLICE
+        self._text = TextMonitor(queue.limits, tokens, step, self._spotter)
         self._reasoning: TextMonitor | None = None
         self._reasoning_calls: ReasoningCalls | None = None
         self._has_text = False
@@ -97,6 +97,9 @@ class Choice:
         self._close_text(cut=stop is not FinishKind.NORMAL)
         self._steps.then(self.structured.close, stop)
         self._steps.then(self._drop_parsers, stop)
+        if self._spotter and self._has_text:
+            self._steps.then(self._parsers.report_format, self._spotter, self.queue)
+        self._spotter = None
 
     def _close_text(self, cut: bool) -> None:
         if self.text_calls:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from functools import cached_property
 
-from guardmw.core.actions import Report
+from guardmw.core.actions import Report, UnparsedCall
 from guardmw.events import Call
 from guardmw.parsers.events import CallStats
 from guardmw.parsers.repair.kinds import RepairKind
@@ -39,6 +39,7 @@ class Limits:
         self.may_retry = False  # a fault now could still lead to another attempt
         self.holds_calls = request.may_fall_back  # until their choice ends, as they may yet be void
         self.peaks: Peaks | None = None  # whoever wants them gives a dict
+        self.formats_seen: set[str] | None = None  # the same, for the formats that calls in the text are in
         self._parse_budget = or_infinity(settings.parse_budget)
         self._notes = 0
         self._shadowed: set[Reason] = set()  # those that have been reported
@@ -65,7 +66,7 @@ class Limits:
     def misspellings(self) -> DeclaredNames:
         return DeclaredNames(self.request.tools)
 
-    def note(self, note: LogNote) -> None:
+    def note(self, note: LogNote | UnparsedCall) -> None:
         self._notes += 1
         if self._notes <= _MAX_NOTES:
             self.emit(note)

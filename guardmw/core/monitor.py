@@ -5,6 +5,7 @@ from collections.abc import Callable
 from guardmw.core.limits import Limits
 from guardmw.core.repetition import RepetitionDetector, first_batch
 from guardmw.core.steps import PAUSE, Steps
+from guardmw.parsers.identify import FormatSpotter
 from guardmw.tokens import TokenCounter, Tokenizer
 from guardmw.violations import Reason
 
@@ -59,13 +60,20 @@ class TextMonitor:
         "_largest",
         "_limit",
         "_limits",
+        "_spotter",
         "_step",
         "_tokens",
         "_unsearched",
         "slice_size",
     )
 
-    def __init__(self, limits: Limits, tokens: TokenBudget | None, step: int = SLICE) -> None:
+    def __init__(
+        self,
+        limits: Limits,
+        tokens: TokenBudget | None,
+        step: int = SLICE,
+        spotter: FormatSpotter | None = None,
+    ) -> None:
         """`step` is the most text that the event loop may be given at once."""
         self._limits = limits
         self._tokens = tokens
@@ -74,6 +82,7 @@ class TextMonitor:
         self._unsearched = ""
         self._batch = first_batch(limit) if limit else SLICE
         self._step = step
+        self._spotter = spotter
         # No more than the limit, so that a call before a loop is never in the slice that trips.
         self._largest = limit if limit and limit < step else step
         self.slice_size = min(self._largest, tokens.slice_size()) if tokens else self._largest
@@ -89,6 +98,8 @@ class TextMonitor:
 
     def _search(self) -> None:
         text, self._unsearched, limit = self._unsearched, "", self._limit
+        if self._spotter:
+            self._spotter.feed(text)
         if limit:
             self._detector = detector = self._detector or RepetitionDetector(limit)
             run, self._batch = detector.feed(text), detector.batch
@@ -108,6 +119,9 @@ class TextMonitor:
             steps.then(self.in_slices, text, take, steps, start)
 
     def close(self) -> None:
+        if self._spotter:
+            self._spotter.feed(self._unsearched)
+            self._spotter = None
         if detector := self._detector:  # a text shorter than its first batch cannot pass the limit
             self._search()
             if self._limit:

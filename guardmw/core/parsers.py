@@ -1,9 +1,12 @@
 """Which parsers a reply gets."""
 
+from guardmw.core.actions import UnparsedCall
 from guardmw.core.calls import CallQueue
 from guardmw.core.jobs import CustomParsers
+from guardmw.core.limits import Limits
 from guardmw.core.text_calls import BuiltInCalls, CustomCalls, ReasoningCalls, TextCalls
 from guardmw.parsers.engine import FormatParser
+from guardmw.parsers.identify import FormatSpotter
 from guardmw.parsers.rows import Format
 from guardmw.request import Request
 from guardmw.settings import Settings, parser_for
@@ -18,6 +21,7 @@ class Parsers:
         self._schemas = request.schemas
         self._format = spec if isinstance(spec, Format) else None
         self._finds_calls = spec is not None and request.expects_calls
+        self._may_miss_calls = has_calls and request.expects_calls and bool(request.tools)
         self._custom = (
             CustomParsers(spec, request.tools) if isinstance(spec, type) and self._finds_calls else None
         )
@@ -34,8 +38,19 @@ class Parsers:
             queue, self._built_in(settings.reasoning == "split", settings.starts_in_reasoning)
         )
 
+    def spotter(self, limits: Limits) -> FormatSpotter | None:
+        return FormatSpotter() if self._may_miss_calls or limits.formats_seen is not None else None
+
+    def report_format(self, spotter: FormatSpotter, queue: CallQueue) -> None:
+        """A choice is over. Tell the operator if it has no call only because FORMAT is another model's."""
+        limits = queue.limits
+        if not queue.opened and (format := spotter.best_format(self._schemas, unless=self._format)):
+            limits.note(UnparsedCall(format.name))
+        elif limits.formats_seen is not None and (format := spotter.best_format(self._schemas)):
+            limits.formats_seen.add(format.name)
+
     def for_reasoning(self, queue: CallQueue) -> ReasoningCalls | None:
-        if not (self._finds_calls and self._format and self._format.forms):
+        if not (self._finds_calls and self._format) or self._format.always_splits:
             return None
         return ReasoningCalls(self._built_in(split=False, starts_in_reasoning=True), queue.limits)
 

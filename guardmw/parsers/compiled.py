@@ -35,8 +35,8 @@ class CompiledFormat:
         self.think_closers = [closer for _, closer in format.reasoning]
         # A `</think>` with no `<think>` is prose, but an unmarked call may follow it.
         stray_closers = self.think_closers if self.unmarked or reads_unmarked else []
-        answer_tags = format.answer_tags if split else ()
-        self.in_answer = markers(*self.forms_by_trigger, *self.think_openers, *stray_closers, *answer_tags)
+        self.framing = (*format.framing, *(format.answer_tags if split else ()))  # dropped from the answer
+        self.in_answer = markers(*self.forms_by_trigger, *self.think_openers, *stray_closers, *self.framing)
         self.in_thinking = markers(*self.forms_by_trigger, *self.think_closers)
         self.ends_draft = markers(*self.think_closers)
 

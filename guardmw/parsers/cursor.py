@@ -39,9 +39,10 @@ class Ended(Exception):
 class Markers:
     """Finds the longest of some strings, or the start of one at the very end of the text."""
 
-    __slots__ = ("initial", "match", "search", "unfinished")
+    __slots__ = ("initial", "match", "search", "texts", "unfinished")
 
     def __init__(self, *texts: str) -> None:
+        self.texts = texts
         longest_first = sorted(filter(None, texts), key=len, reverse=True)
         pattern = re.compile("|".join(map(_or_its_start, longest_first)) or "(?!)")
         self.match = pattern.match
@@ -136,6 +137,10 @@ class Cursor:
     def rewind(self, text: str) -> None:
         """Go back over `text`, which is the last that was read."""
         self.recorded.take_back(utf8_size(text))
+        self.put_back(text)
+
+    def put_back(self, text: str) -> None:
+        """The same for text that was read while nothing was recorded."""
         self.text = text + self.unread
         self.at = self._recorded = 0
 

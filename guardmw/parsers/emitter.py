@@ -44,6 +44,8 @@ class CallCandidate:
         self._cursor = cursor
         self.needs_declared = False
         self.id_rule: IdRule = None
+        self.doubles_names = False
+        self.openers: tuple[str, ...] = ()  # of its form, with which another call would begin
         self.is_committed = False
         self.is_draft = emitter.thinking or emitter.in_unmarked_answer
         self.tools = emitter.tools
@@ -99,6 +101,9 @@ class CallCandidate:
     def start(self, header: str) -> str:
         """Announce the call, and return its name."""
         name, id = self._emitter.ids.assign(header, self.id_rule)
+        half = name[: len(name) // 2]
+        if self.doubles_names and name == f"{half}.{half}" and half in self.tools and name not in self.tools:
+            name = half
         if (self.needs_declared or not is_plausible(name)) and not self.is_declared(name):
             raise Mismatch("the name is not a tool's")
         if self.is_committed and not self.is_draft:

@@ -1,6 +1,7 @@
 """The built-in parser: model text in, events out, at a cost that does not depend on what came before."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from guardmw.buffer import utf8_size
@@ -8,7 +9,7 @@ from guardmw.parsers.compiled import compile_format
 from guardmw.parsers.cursor import LOOKAHEAD_CHARACTERS, Cursor, Ended, Mismatch, Shortcut
 from guardmw.parsers.emitter import Emitter
 from guardmw.parsers.events import CallStats, MeasuredEvent, Text
-from guardmw.parsers.grammar import ReplyGrammar
+from guardmw.parsers.grammar import read_reply
 from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.parsers.rows import Format
 
@@ -49,10 +50,12 @@ class FormatParser:
     ) -> None:
         if format is None:
             format = _ONLY_REASONING if split_reasoning else _ONLY_PROSE
-        compiled = compile_format(format, calls, split_reasoning, bool(tools), repair)
-        self._cursor = cursor = Cursor(compiled.markers)
+        compile = partial(
+            compile_format, calls=calls, split=split_reasoning, has_tools=bool(tools), repair=repair
+        )
+        self._cursor = cursor = Cursor(compile(format).markers)
         self._emitter = emitter = Emitter(cursor, tools, split_reasoning, measured, repair)
-        self._reader = ReplyGrammar(format, compiled, cursor, emitter).read(starts_in_reasoning)
+        self._reader = read_reply(format, compile, cursor, emitter, starts_in_reasoning)
         self._shortcut: Shortcut = next(self._reader) or _no_shortcut
         self._unrecorded: list[str] | None = None  # the batch for `cursor.raw`; None outside a call
         self._closed = False

@@ -1,244 +1,72 @@
-"""The outer loop that every format shares: prose, think blocks, and sections of calls."""
+"""The outer loop of a reply: prose and think blocks, or a run of messages, with sections of calls in them."""
 
+from collections.abc import Callable
 from typing import NoReturn
 
 from guardmw.parsers import harmony
 from guardmw.parsers.compiled import CompiledFormat
-from guardmw.parsers.cursor import Cursor, Ended, Mismatch, Reading
+from guardmw.parsers.cursor import Cursor, Ended, Reading
 from guardmw.parsers.emitter import Emitter
-from guardmw.parsers.lookahead import Lookahead
-from guardmw.parsers.repair.kinds import RepairKind
-from guardmw.parsers.rows import ChannelFormat, Form, Format, spellings
-
-# A model that writes more surplus closers than this has run away, which should show.
-_MAX_SURPLUS_CLOSERS = 8
-_CLOSING_TAG = Lookahead(("<", "/", r"[^<>\s]{1,100}+", ">"))
+from guardmw.parsers.messages import read_messages
+from guardmw.parsers.rows import AutoFormat, ChannelFormat, Format, MessageFormat
+from guardmw.parsers.sections import Sections
 
 
-class ReplyGrammar:
-    """Reads a whole reply: finds think blocks and openers, and gives each call to its form's body reader."""
-
-    def __init__(self, format: Format, compiled: CompiledFormat, cursor: Cursor, emitter: Emitter) -> None:
-        self._format = format
-        self._cursor = cursor
-        self._emitter = emitter
-        self._compiled = compiled
-
-    def read(self, starts_in_reasoning: bool) -> Reading[NoReturn]:
-        cursor, emitter, compiled = self._cursor, self._emitter, self._compiled
-        if isinstance(self._format, ChannelFormat) and (
-            self._format.always_splits or (yield from self._opens_with_channels(starts_in_reasoning))
-        ):
-            yield from harmony.read_messages(cursor, emitter, calls=compiled.calls)
-        if starts_in_reasoning:
-            emitter.set_thinking(True)
-            emitter.set_thinking(True, (yield from cursor.take(cursor.markers(*compiled.think_openers))))
-        else:
-            yield from self._read_unmarked()
+def read_reply(
+    format: Format,
+    compile: Callable[[Format], CompiledFormat],
+    cursor: Cursor,
+    emitter: Emitter,
+    starts_in_reasoning: bool,
+) -> Reading[NoReturn]:
+    if isinstance(format, AutoFormat) and not starts_in_reasoning:
+        format = yield from _choose_by_opening(format, cursor, emitter)
+    compiled = compile(format)
+    emitter.split |= format.always_splits
+    if isinstance(format, ChannelFormat):
+        yield from harmony.read_messages(cursor, emitter, calls=compiled.calls, prefix=format.tool_prefix)
+    sections = Sections(format, compiled, cursor, emitter)
+    if isinstance(format, MessageFormat):
+        yield from read_messages(format, compiled, sections, cursor, emitter, starts_in_reasoning)
+    if starts_in_reasoning:
+        emitter.set_thinking(True)
+        emitter.set_thinking(True, (yield from cursor.take(cursor.markers(*compiled.think_openers))))
+    else:
+        if format.no_reasoning:
+            yield from cursor.take(cursor.markers(*format.no_reasoning))
+        yield from sections.read_unmarked()
+    try:
         while True:
-            marker = yield from emitter.read_prose(
-                compiled.in_thinking if emitter.thinking else compiled.in_answer
-            )
-            if marker in compiled.forms_by_trigger:
-                yield from self._read_calls(compiled.forms_by_trigger[marker], marker)
-                continue
-            cursor.at += len(marker)
-            if emitter.thinking:
-                emitter.set_thinking(False, marker)
-                yield from self._read_unmarked()
-            elif marker in compiled.think_openers:
-                emitter.set_thinking(True, marker)
-            elif marker in compiled.think_closers:
-                emitter.prose(marker)
-                yield from self._read_unmarked()
+            yield from _read_up_to_marker(compiled, sections, cursor, emitter)
+    except Ended:
+        if not emitter.in_call and cursor.unread.rstrip() in compiled.framing:  # it might have grown longer
+            cursor.at = len(cursor.text)
+        raise
 
-    def _opens_with_channels(self, thinking: bool) -> Reading[bool]:
-        if thinking:
-            return False
-        yield from self._emitter.read_space()
-        return bool((yield from self._cursor.peek(harmony.SURE_STARTS)))
 
-    def _read_unmarked(self) -> Reading[None]:
-        """At the start of the answer, read calls that have no opener, such as `[tide_at(days=2)]`."""
-        cursor, compiled = self._cursor, self._compiled
-        if not (compiled.unmarked or compiled.bare):
-            return
-        forms = compiled.unmarked.get((yield from self._emitter.read_space()))
-        if marker := (yield from cursor.peek(compiled.in_answer)):
-            if not (compiled.fenced and marker in compiled.fenced[0].triggers):
-                return
-            forms = compiled.forms_by_trigger.get(marker)
-        if forms:
-            yield from self._read_calls(forms, marker, may_be_unmarked=bool(compiled.bare))
-        elif compiled.bare:
-            yield from self._read_unmarked_answer()
-
-    def _read_unmarked_answer(self) -> Reading[None]:
-        """For REPAIR=unmarked. The calls are drafts, which a normal stop right after them makes real."""
-        cursor, emitter, compiled = self._cursor, self._emitter, self._compiled
-        fence = yield from cursor.peek(cursor.markers(*compiled.fenced[0].triggers))
-        emitter.in_unmarked_answer = True
-        try:
-            yield from self._read_section(compiled.fenced if fence else compiled.bare, fence)
-        except Ended:
-            if cursor.unread or (emitter.in_call and cursor.recorded.size):
-                emitter.end_unmarked_answer()
-            raise
-        emitter.end_unmarked_answer()
-
-    def _read_calls(self, forms: list[Form], trigger: str, may_be_unmarked: bool = False) -> Reading[None]:
-        """Read the calls that begin at `trigger`. If none does, the text that was read is prose."""
-        cursor = self._cursor
-        while True:
-            if self._emitter.thinking:
-                # Drafts are often unfinished, so `</think>` ends one even in a string: `{"port": "V</think>`.
-                cursor.stop_at(self._compiled.ends_draft, cursor.at + len(trigger))
-            failed = yield from self._read_section(forms, trigger, may_be_unmarked)
-            cursor.clear_stop()
-            if failed is None or not (trigger := (yield from self._read_failed_call(failed))):
-                return
-            forms, may_be_unmarked = [failed], False
-
-    def _read_section(
-        self, forms: list[Form], trigger: str, may_be_unmarked: bool = False
-    ) -> Reading[Form | None]:
-        """Read calls until they end or one fails. If that one was committed, return its form.
-
-        With `may_be_unmarked`, text that shows no call of these forms is read again for REPAIR=unmarked.
-        """
-        cursor, emitter = self._cursor, self._emitter
-        call = emitter.begin_call()
-        try:
-            form, brackets = yield from self._choose_form(forms, trigger)
-            needs_declared = form.needs_declared or not trigger
-            is_open = trigger in form.call_openers
-            while True:
-                call.needs_declared, call.id_rule = needs_declared, form.ids
-                if form in self._compiled.slips:
-                    call.note_slip(self._compiled.slips[form])
-                if form.call_openers:
-                    if not is_open:
-                        yield from cursor.take(cursor.markers(*form.call_openers))
-                    yield from cursor.skip_space()
-                yield from form.body.read(cursor, call, form.closers)
-                overrun = self._compiled.overrun(
-                    form.body.punctuation, bool(brackets), bool(form.sure_closers)
-                )
-                yield from overrun.refuse(cursor, call, form.closers)
-                call.end()
-                if not (yield from self._read_gap(form, brackets)):
-                    return None
-                call, is_open, may_be_unmarked = emitter.begin_call(), False, False
-        except Mismatch as mismatch:
-            if call.is_committed or not may_be_unmarked:
-                emitter.fail_call(str(mismatch))
-                return form if call.is_committed else None
-        emitter.rewind_call()
-        yield from self._read_unmarked_answer()
-        return None
-
-    def _read_failed_call(self, form: Form) -> Reading[str]:
-        """Emit the rest of a failed call as prose, since an opener in one of its values is only data.
-
-        Return the next call's opener if the form has `needs_opener`, since the outer loop would miss it.
-        """
-        cursor, emitter = self._cursor, self._emitter
-        if not form.sure_closers:
-            return ""
-        ends = (*form.sure_closers, *(self._compiled.think_closers if emitter.thinking else ()))
+def _choose_by_opening(auto: AutoFormat, cursor: Cursor, emitter: Emitter) -> Reading[Format]:
+    if not (yield from cursor.peek(cursor.markers(" to="))):  # whose space belongs to a header
         yield from emitter.read_space()
-        restarts = (*self._compiled.forms_by_trigger, *form.call_openers)
-        here = yield from cursor.peek(cursor.markers(*restarts, *ends))
-        if not here or here in ends:
-            end = yield from emitter.read_prose(cursor.markers(*ends))
-            if end not in form.sure_closers:
-                return ""
-            emitter.prose(end)
-            cursor.at += len(end)
-            if end in spellings(form.closer):
-                return ""
-        if not form.needs_opener:
-            return ""
-        yield from emitter.read_space()
-        return (yield from cursor.peek(cursor.markers(*form.call_openers)))
+    for opening, format in auto.by_opening:
+        if (yield from opening.peek(cursor)):
+            return format
+    return auto
 
-    def _choose_form(self, forms: list[Form], trigger: str) -> Reading[tuple[Form, str]]:
-        """Consume the opener and any brackets around the calls. Return the form, and the closing brackets.
 
-        If forms share the opener, the text after it picks one.
-        """
-        cursor = self._cursor
-        cursor.at += len(trigger)
-        if trigger in forms[0].call_openers:
-            return forms[0], ""
-        first, brackets = (yield from cursor.skip_space()), ""
-        if forms[0].wrapper and (wrapper := (yield from forms[0].wrapper.peek(cursor))):
-            cursor.at, brackets = wrapper.end(), "]}"
-        elif (
-            first == "["
-            and any(form.lists for form in forms)
-            and not (yield from cursor.peek(self._compiled.in_answer))
-        ):
-            cursor.at, brackets = cursor.at + 1, "]"
-        yield from cursor.skip_space()
-        forms = [form for form in forms if (form.lists if brackets else not form.needs_list)]
-        by_lead = {
-            lead: form for form in forms[::-1] for lead in form.call_openers or form.body.leads or ("",)
-        }
-        chosen = by_lead.get((yield from cursor.peek(cursor.markers(*by_lead))))
-        if chosen is None:
-            raise Mismatch("no call follows the opener")
-        return chosen, brackets
-
-    def _read_gap(self, form: Form, brackets: str) -> Reading[bool]:
-        """Consume the closers and separator after a call. Return whether the section may have another."""
-        cursor, emitter = self._cursor, self._emitter
-        section_ends = spellings(form.closer, self._format.end_of_turn, *brackets)
-        # Where a closer is due, a comma is more likely to begin arguments that go on.
-        separators = "" if not form.lists else "," if brackets else ";" if form.sure_closers else ";,"
-        # Each is dropped only once, so that an endless `</tool_call></tool_call>...` shows as prose.
-        allowed = {*spellings(form.call_closer), *separators, *section_ends}
-        among = cursor.markers(*sorted(allowed), *form.call_openers)
-        section_open, surplus = True, 0
-        cursor.start_lookahead()
-        try:
-            while True:
-                yield from cursor.skip_space()
-                marker = yield from cursor.peek(among)
-                is_separator = marker in tuple(separators)
-                if marker in allowed and (section_open or not is_separator):
-                    allowed -= {*separators} if is_separator else {marker}
-                elif surplus < _MAX_SURPLUS_CLOSERS and (
-                    tag := (yield from self._surplus_closer(form, allowed))
-                ):
-                    emitter.report_slips(() if surplus else [RepairKind.SYNTAX])
-                    marker, is_separator, surplus = tag, False, surplus + 1
-                else:
-                    return section_open and (form.lists or marker in form.call_openers)
-                cursor.at += len(marker)
-                if not is_separator:
-                    emitter.framing(cursor.stop_recording().read())
-                    cursor.start_lookahead()
-                    section_open = section_open and marker not in section_ends
-        except Ended:
-            if cursor.unread in allowed or (
-                len(cursor.unread) > 1 and any(closer.startswith(cursor.unread) for closer in allowed)
-            ):
-                cursor.at = len(cursor.text)
-            raise
-        except Mismatch:
-            emitter.prose(cursor.stop_recording().read())
-            return False
-        finally:
-            emitter.gap += cursor.stop_recording().read()
-
-    def _surplus_closer(self, form: Form, allowed: set[str]) -> Reading[str]:
-        """For REPAIR=syntax: one of the form's closers again, or any closing tag while a closer is due."""
-        emitter = self._emitter
-        if RepairKind.SYNTAX not in emitter.repair or emitter.thinking or emitter.in_unmarked_answer:
-            return ""
-        tag = yield from _CLOSING_TAG.peek(self._cursor)
-        is_due = not allowed.isdisjoint(spellings(form.closer))
-        if tag is None or tag[0] in (*self._compiled.think_closers, *self._format.answer_tags):
-            return ""
-        return tag[0] if is_due or tag[0] in form.sure_closers else ""
+def _read_up_to_marker(
+    compiled: CompiledFormat, sections: Sections, cursor: Cursor, emitter: Emitter
+) -> Reading[None]:
+    """Read prose, and then whatever the marker after it begins."""
+    marker = yield from emitter.read_prose(compiled.in_thinking if emitter.thinking else compiled.in_answer)
+    if marker in compiled.forms_by_trigger:
+        yield from sections.read_calls(compiled.forms_by_trigger[marker], marker)
+        return
+    cursor.at += len(marker)
+    if emitter.thinking:
+        emitter.set_thinking(False, marker)
+        yield from sections.read_unmarked()
+    elif marker in compiled.think_openers:
+        emitter.set_thinking(True, marker)
+    elif marker not in compiled.framing:  # a think block's closer, with no opener
+        emitter.prose(marker)
+        yield from sections.read_unmarked()

@@ -1,9 +1,10 @@
-"""gpt-oss's messages, where a header sends each body to the reasoning, the answer or a tool."""
+"""The messages of gpt-oss and Beam, where a header sends each body to the reasoning, the answer or a tool."""
 
 from functools import cache, partial
 from typing import NoReturn
 
 from guardmw.parsers.bodies.json_values import read_json_arguments
+from guardmw.parsers.bodies.tagged import TaggedValues
 from guardmw.parsers.cursor import Cursor, Markers, Mismatch, Reading
 from guardmw.parsers.emitter import CallCandidate, Emitter
 from guardmw.parsers.events import Reasoning, Text
@@ -12,11 +13,15 @@ from guardmw.parsers.overrun import Overrun, Punctuation
 
 _START, _CHANNEL, _CONSTRAIN, _MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
 _RECIPIENT, _FUNCTIONS = "to=", "functions."
+_PEOPLE = ("", "assistant", "user")
 _ENDS = ("<|end|>", "<|call|>", "<|return|>")
 # A real header has up to nine markers and words.
 _MAX_HEADER_PARTS = 16
 
-SURE_STARTS = Markers(_START, _CHANNEL, _RECIPIENT + _FUNCTIONS)
+# What Beam writes in place of JSON, in a message that is constrained to `xml`.
+_TAGS = TaggedValues(
+    "<rfl:parameter name=", "</rfl:parameter>", trims_newlines=True, ends_value="<rfl:parameter name="
+)
 _HEADER_STARTS = Markers(_START, _CHANNEL, _RECIPIENT, *_ENDS)
 _HEADER_PARTS = Markers(_START, _CHANNEL, _CONSTRAIN, _MESSAGE, _RECIPIENT)
 _BODY_ENDS = Markers(_START, _CHANNEL, *_ENDS)
@@ -25,7 +30,7 @@ _TERMINATORS = Markers(*_ENDS)
 _overrun = cache(partial(Overrun, Punctuation(), in_list=False, closer_is_due=True))
 
 
-def read_messages(cursor: Cursor, emitter: Emitter, *, calls: bool) -> Reading[NoReturn]:
+def read_messages(cursor: Cursor, emitter: Emitter, *, calls: bool, prefix: str) -> Reading[NoReturn]:
     while True:
         call = emitter.begin_call()
         emitter.prose_kind = Text
@@ -38,14 +43,14 @@ def read_messages(cursor: Cursor, emitter: Emitter, *, calls: bool) -> Reading[N
                 cursor.at += len(first)
                 emitter.drop_call()
                 continue
-            channel, recipient = yield from _read_header(cursor, call if calls else None)
+            channel, recipient, is_xml = yield from _read_header(cursor, call if calls else None, prefix)
             if call.opening is not None:
-                yield from read_json_arguments(cursor, call, _TERMINATORS)
+                yield from (_TAGS.read_values if is_xml else read_json_arguments)(cursor, call, _TERMINATORS)
                 yield from _overrun().refuse(cursor, call, _TERMINATORS)
                 call.end()
                 continue
             emitter.prose_kind = Reasoning if channel == "analysis" else Text
-            if recipient in ("", "assistant", "user"):
+            if recipient in _PEOPLE:
                 emitter.drop_call()
             else:
                 raise Mismatch("the recipient is not one of the client's tools")
@@ -59,9 +64,14 @@ def read_messages(cursor: Cursor, emitter: Emitter, *, calls: bool) -> Reading[N
         yield from emitter.read_prose(_BODY_ENDS)
 
 
-def _read_header(cursor: Cursor, call: CallCandidate | None) -> Reading[tuple[str, str]]:
-    """Consume a header and return its channel and recipient. If that is a client's tool, start the call."""
-    channel = recipient = previous = ""
+def _read_header(
+    cursor: Cursor, call: CallCandidate | None, tool_prefix: str
+) -> Reading[tuple[str, str, bool]]:
+    """Consume a header, and start the call if it is to a client's tool.
+
+    Return the channel, the recipient, and whether the body is constrained to XML.
+    """
+    channel = recipient = previous = constraint = ""
     for _ in range(_MAX_HEADER_PARTS):
         yield from cursor.skip_space()
         part = yield from cursor.peek(_HEADER_PARTS)
@@ -69,7 +79,7 @@ def _read_header(cursor: Cursor, call: CallCandidate | None) -> Reading[tuple[st
             break
         cursor.at += len(part)
         if part == _MESSAGE:
-            return channel, recipient
+            return channel, recipient, constraint == "xml"
         if part == _RECIPIENT:
             if recipient:
                 yield from _skip_same_recipient(cursor, call, recipient)
@@ -77,7 +87,8 @@ def _read_header(cursor: Cursor, call: CallCandidate | None) -> Reading[tuple[st
                 continue
             prefix = yield from cursor.take(cursor.markers(_FUNCTIONS))
             recipient = yield from (call.read_name() if call else cursor.take_run(NAME_RUN))
-            if call and (prefix or call.is_declared(recipient)):
+            is_a_tool = prefix or (not tool_prefix and recipient not in _PEOPLE)
+            if call and (is_a_tool or call.is_declared(recipient)):
                 call.start(recipient)
             recipient = prefix + recipient
         elif not part:
@@ -86,6 +97,8 @@ def _read_header(cursor: Cursor, call: CallCandidate | None) -> Reading[tuple[st
                 break
             if previous == _CHANNEL:
                 channel = part
+            elif previous == _CONSTRAIN:
+                constraint = part
         previous = part
     raise Mismatch(f"expected {_MESSAGE}")
 

@@ -22,6 +22,7 @@ _MAX_REFERENCE_CHARACTERS = 512
 _MAX_PARTS = 32
 _ENUM_VALUES_PER_STEP = 8
 _KEYS_PER_STEP = 2
+_MAX_KEYS_WITH_COLONS = 64
 # Only `enum` strings that look like another type, such as "1" or "true", are kept. Real schemas list few.
 _MAX_LISTED_STRINGS = 64
 _LOOKS_TYPED = re.compile(r"\s*+(?:[-+.0-9\[{]|(?i:true|false|null|none))")
@@ -64,6 +65,11 @@ NOT_STRING = Types(frozenset(_KINDS) - STRING.kinds)
 
 def _types_of(kinds: set[str], strings: frozenset[str] = frozenset()) -> Types | None:
     return Types(frozenset(kinds | {"integer"} if "number" in kinds else kinds), strings) if kinds else None
+
+
+def types_named(*names: str) -> Types | None:
+    lowered = {name[:16].lower() for name in names}
+    return _types_of({_KIND_BY_NAME[name] for name in lowered if name in _KIND_BY_NAME})
 
 
 def _either(branches: list[Types | None]) -> Types | None:
@@ -136,6 +142,19 @@ class Parameters:
     def keys(self) -> Collection[str]:
         tables = [table for part in self._parts if isinstance(table := part.get("properties"), dict)]
         return tables[0] if len(tables) == 1 else ChainMap(*tables)
+
+    @cached_property
+    def keys_with_colons(self) -> list[str]:
+        """At any depth, the longest first."""
+        found, waiting = set[str](), [self._root]
+        while waiting and len(found) < _MAX_KEYS_WITH_COLONS:
+            node = waiting.pop()
+            if isinstance(node, dict | list) and self._budget.spend(len(node) // _KEYS_PER_STEP):
+                waiting += node.values() if isinstance(node, dict) else node
+                table = node.get("properties") if isinstance(node, dict) else None
+                keys = islice(table, _STEPS_PER_REPLY) if isinstance(table, dict) else ()
+                found.update(key for key in keys if ":" in key and len(key) <= _MAX_REFERENCE_CHARACTERS)
+        return sorted(found, key=len, reverse=True)[:_MAX_KEYS_WITH_COLONS]
 
     @cached_property
     def misspellings(self) -> DeclaredNames:
@@ -264,8 +283,7 @@ class Parameters:
 
     def _named(self, names: Any) -> Types | None:
         names = [names] if isinstance(names, str) else self._budget.items(names)
-        lowered = {name[:16].lower() for name in names if isinstance(name, str)}
-        return _types_of({_KIND_BY_NAME[name] for name in lowered if name in _KIND_BY_NAME})
+        return types_named(*(name for name in names if isinstance(name, str)))
 
     def _listed(self, values: Any) -> Types | None:
         if not isinstance(values, list) or not self._budget.spend(len(values) // _ENUM_VALUES_PER_STEP):

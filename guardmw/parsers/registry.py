@@ -4,10 +4,12 @@ import difflib
 import re
 
 from guardmw.parsers.rows import Format
-from guardmw.parsers.table import FORMATS, UNSUPPORTED
+from guardmw.parsers.table import FORMATS
 
 # The FORMAT setting gives `:`, `=`, `,` and `*` meanings of their own.
 _is_valid_name = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*+").fullmatch
+# The names of the parsers that follow what a checkpoint says of its own format.
+FROM_CHECKPOINT = ("hf", "response_template")
 _RESERVED = ("none", "off")
 
 _by_name = {name: format for format in FORMATS for name in (format.name, *format.aliases)}
@@ -18,8 +20,8 @@ def find_format(name: str) -> Format:
     key = name.strip().lower()
     if key in _by_name:
         return _by_name[key]
-    if key in UNSUPPORTED:
-        raise ValueError(f"the format {name!r} is not supported; a custom parser can read it")
+    if key in FROM_CHECKPOINT:
+        raise ValueError(f"the format {key} needs a checkpoint, as in {key}:FOLDER or {key}:REPO")
     (nearest,) = difflib.get_close_matches(key[:64], list(_by_name), n=1, cutoff=0)
     raise ValueError(f"unknown format {name!r}; did you mean {nearest!r}?")
 

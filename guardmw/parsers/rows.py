@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
+from enum import Enum, auto
 from functools import cached_property
-from typing import TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from guardmw.parsers.cursor import Cursor, Markers, Reading
 from guardmw.parsers.emitter import CallCandidate
@@ -71,6 +72,10 @@ class Form:
     ids: IdRule = None
     # The list of calls may be the only member of an object, under this key.
     list_key: str = ""
+    # Whether the model may write the calls and the closer a second time, which means nothing.
+    echoes: bool = False
+    # Whether it may write `tide_at.tide_at` for `tide_at`.
+    doubles_names: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.body, CallSyntax):
@@ -93,6 +98,10 @@ class Form:
     def triggers(self) -> tuple[str, ...]:
         """The markers that begin this form in prose."""
         return spellings(self.opener, () if self.needs_opener else self.call_opener)
+
+    @cached_property
+    def openers(self) -> tuple[str, ...]:
+        return spellings(self.opener, self.call_opener)
 
     @cached_property
     def call_openers(self) -> tuple[str, ...]:
@@ -129,6 +138,9 @@ class Format:
     reasoning: tuple[tuple[str, str], ...]
     answer_tags: tuple[str, ...]
     end_of_turn: tuple[str, ...]
+    framing: tuple[str, ...]
+    no_reasoning: tuple[str, ...]
+    always_splits: bool
 
     def __init__(
         self,
@@ -138,10 +150,15 @@ class Format:
         reasoning: Iterable[tuple[str, str]] = (("<think>", "</think>"),),
         answer_tags: Spellings = (),
         end_of_turn: Spellings = (),
+        framing: Spellings = (),
+        no_reasoning: Spellings = (),
+        always_splits: bool = False,
     ) -> None:
         """
         `reasoning` has the opener and closer of each kind of think block. `answer_tags` wrap the answer,
-        and are dropped when reasoning is split off. `end_of_turn` is dropped where it follows a call.
+        and are dropped when reasoning is split off. `end_of_turn` is dropped where it follows a call,
+        `framing` anywhere in the answer, and `no_reasoning` at the start of the reply. With `always_splits`,
+        every reply has markup, so it is parsed even without tools, and its reasoning is split off.
         """
         pairs = tuple(reasoning)
         if not all(isinstance(form, Form) for form in forms):
@@ -149,6 +166,7 @@ class Format:
         if not all(isinstance(pair, tuple) and len(pair) == 2 and all(pair) for pair in pairs):
             raise ValueError("reasoning must be a list of (opener, closer) pairs")
         check_markers(aliases=aliases, answer_tags=answer_tags, end_of_turn=end_of_turn)
+        check_markers(framing=framing, no_reasoning=no_reasoning)
         for pair in pairs:
             check_markers(reasoning=pair)
         vars(self).update(
@@ -158,20 +176,73 @@ class Format:
             reasoning=pairs,
             answer_tags=spellings(answer_tags),
             end_of_turn=spellings(end_of_turn),
+            framing=spellings(framing),
+            no_reasoning=spellings(no_reasoning),
+            always_splits=always_splits,
         )
 
     def __repr__(self) -> str:
         return f"<Format {self.name}>"
 
-    @property
-    def always_splits(self) -> bool:
-        """Whether every reply has markup, as in harmony, and must be parsed even without tools."""
-        return False
-
 
 class ChannelFormat(Format):
-    """A format of harmony messages. If it also has forms, the start of the reply decides which is read."""
+    """A format of harmony messages. A recipient that begins with `tool_prefix` is a client's tool."""
 
-    @property
-    def always_splits(self) -> bool:
-        return not self.forms
+    tool_prefix: str
+
+    def __init__(self, name: str, tool_prefix: str, aliases: Spellings = ()) -> None:
+        super().__init__(name, aliases=aliases, always_splits=True)
+        vars(self).update(tool_prefix=tool_prefix)
+
+
+class MessageKind(Enum):
+    """What a message holds. Only in one of `CALLS` is a call's markup a call; its other text is prose."""
+
+    THINKING = auto()
+    PROSE = auto()
+    CALLS = auto()
+
+
+class Header(NamedTuple):
+    """What begins one kind of message. If the pattern has a group, the header ends where that begins."""
+
+    pattern: Lookahead
+    kind: MessageKind
+
+
+class MessageFormat(Format):
+    """A format whose reply is a run of messages. Each header but the first begins with one of `starts`."""
+
+    headers: tuple[Header, ...]
+    starts: tuple[str, ...]
+    ends: tuple[str, ...]
+    prompt_opens_call: bool  # the prompt ends with the form's opener
+
+    def __init__(
+        self,
+        name: str,
+        form: Form,
+        headers: tuple[Header, ...],
+        starts: Spellings,
+        ends: Spellings,
+        *,
+        prompt_opens_call: bool = False,
+        aliases: Spellings = (),
+    ) -> None:
+        super().__init__(name, form, aliases=aliases, reasoning=(), always_splits=True)
+        vars(self).update(
+            headers=headers,
+            starts=spellings(starts),
+            ends=spellings(ends),
+            prompt_opens_call=prompt_opens_call,
+        )
+
+
+class AutoFormat(Format):
+    """Many formats' forms at once. A reply whose start matches one of `by_opening` is read as that format."""
+
+    by_opening: tuple[tuple[Lookahead, Format], ...]
+
+    def __init__(self, name: str, *forms: Form, by_opening: dict[Lookahead, Format], **options: Any) -> None:
+        super().__init__(name, *forms, **options)
+        vars(self).update(by_opening=tuple(by_opening.items()))

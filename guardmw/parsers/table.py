@@ -2,10 +2,13 @@
 
 from dataclasses import replace
 
+from guardmw.parsers import headers
+from guardmw.parsers.bodies.either import Either
+from guardmw.parsers.bodies.elements import NestedElements
 from guardmw.parsers.bodies.json import JsonEnvelope, NameThenJson
 from guardmw.parsers.bodies.literal import LiteralCall
 from guardmw.parsers.bodies.tagged import TaggedValues
-from guardmw.parsers.rows import ChannelFormat, Form, Format
+from guardmw.parsers.rows import AutoFormat, ChannelFormat, Form, Format, MessageFormat
 
 _THINK = ("<think>", "</think>")
 _MISTRAL_THINK = ("[THINK]", "[/THINK]")
@@ -14,9 +17,12 @@ _COHERE_THINK = ("<|START_THINKING|>", "<|END_THINKING|>")
 _APERTUS_THINK = ("<|inner_prefix|>", "<|inner_suffix|>")
 _PLAMO_THINK = ("<|plamo:begin_think:plamo|>", "<|plamo:end_think:plamo|>")
 _SEED_THINK = ("<seed:think>", "</seed:think>")
+_K2_THINK = tuple((f"<ifm|{tag}>", f"</ifm|{tag}>") for tag in ("think", "think_fast", "think_faster"))
+_M3_THINK = ("<mm:think>", "</mm:think>")
 _RESPONSE = ("<response>", "</response>")
 _CHATML_END = "<|im_end|>"
 _LLAMA_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|eom|>")
+_GLM_ENDS = ("<|observation|>", "<|role_end|>", "</assistant>")
 _DEEPSEEK_END = "<｜end▁of▁sentence｜>"
 
 # JSON that holds both the name and the arguments
@@ -32,7 +38,25 @@ _INTERNLM = Form(_JSON, ("<|action_start|><|plugin|>", "<|action_start|> <|plugi
 _LONGCAT = Form(_JSON, "<longcat_tool_call>", "</longcat_tool_call>")
 _COHERE = Form(JsonEnvelope(name_key=("tool_name", "name")), "<|START_ACTION|>", "<|END_ACTION|>")
 _APERTUS = Form(JsonEnvelope(name_is_key=True), "<|tools_prefix|>", "<|tools_suffix|>")
-_GIGACHAT3 = Form(_JSON, ("<|function_call|>", "function call<|role_sep|>"), "<|message_sep|>")
+_GIGACHAT3_SEPARATOR = "<|message_sep|>"
+_GIGACHAT3 = Form(
+    _JSON,
+    tuple(
+        before + opener
+        for before in ("", *(_GIGACHAT3_SEPARATOR + "\n" * newlines for newlines in range(3)))
+        for opener in ("<|function_call|>", "function call<|role_sep|>")
+    ),
+    _GIGACHAT3_SEPARATOR,
+)
+_NEMOTRON = Form(_JSON, "<TOOLCALL>", "</TOOLCALL>")
+_COMMAND_R = Form(
+    _COHERE.body,
+    tuple(f"Action:{gap}```{label}" for gap in ("\n", " ", "\n\n") for label in ("json", "")),
+    ("]```", "]\n```", "```"),
+    needs_list=True,
+)
+_INKLING_ENDS = ("<|end_message|>", "<|content_model_end_sampling|>")
+_INKLING = Form(JsonEnvelope(arguments_key=("args", "arguments")), headers.INKLING_CALL, _INKLING_ENDS)
 
 # A name, then JSON
 
@@ -58,6 +82,15 @@ _KIMI = Form(
     call_closer="<|tool_call_end|>",
     ids="kimi",
 )
+_SOLAR = Form(
+    NameThenJson("<|tool_call:args|>", name_marker="<|tool_call:name|>"),
+    "<|tool_calls|>",
+    "<|calls|>",
+    call_opener="<|tool_call:begin|>",
+    call_closer="<|tool_call:end|>",
+)
+_FUNCTIONARY_V31 = Form(NameThenJson(">"), "<function=", "</function>")
+_FUNCTIONARY_V32 = Form(NameThenJson(), headers.FUNCTIONARY_START)
 
 
 def _plamo(name: str) -> str:
@@ -80,7 +113,52 @@ _QWEN_VALUES = TaggedValues(
     "<parameter=", "</parameter>", trims_newlines=True, ends_value="</function>", python_words=True
 )
 _QWEN = Form(_QWEN_VALUES, "<tool_call>", "</tool_call>", call_opener="<function=", call_closer="</function>")
-_SEED = replace(_QWEN, opener="<seed:tool_call>", closer="</seed:tool_call>")
+_SEED = replace(
+    _QWEN,
+    body=replace(_QWEN_VALUES, inline_values=True),
+    opener="<seed:tool_call>",
+    closer="</seed:tool_call>",
+)
+_MINICPM = Form(
+    TaggedValues("<param name=", "</param>", python_words=True, cdata=True),
+    call_opener="<function name=",
+    call_closer="</function>",
+)
+_MUSE = Form(
+    TaggedValues("<atem:parameter name=", "</atem:parameter>"),
+    "<atem:function_calls>",
+    "</atem:function_calls>",
+    call_opener="<atem:invoke name=",
+    call_closer="</atem:invoke>",
+    doubles_names=True,
+)
+_MUSE_ENDS = ("<|eom|>", "<|eot|>")
+_K2 = Form(
+    Either(
+        _JSON,
+        TaggedValues(
+            "<ifm|arg_key>",
+            "</ifm|arg_value>",
+            name_closer="",
+            key_closer="</ifm|arg_key>",
+            value_opener="<ifm|arg_value>",
+            type_tags=("<ifm|arg_type>", "</ifm|arg_type>"),
+            refuses_repeats=True,
+        ),
+    ),
+    "<ifm|tool_calls>",
+    "</ifm|tool_calls>",
+    call_opener="<ifm|tool_call>",
+    call_closer="</ifm|tool_call>",
+)
+_M3_PREFIX = "]<]minimax[>["
+_M3 = Form(
+    NestedElements(_M3_PREFIX),
+    _M3_PREFIX + "<tool_call>",
+    _M3_PREFIX + "</tool_call>",
+    call_opener=_M3_PREFIX + "<invoke name=",
+    call_closer=_M3_PREFIX + "</invoke>",
+)
 _MINIMAX = Form(
     TaggedValues("<parameter name=", "</parameter>"),
     "<minimax:tool_call>",
@@ -105,6 +183,26 @@ _STEP3 = Form(
     ),
     call_closer=("</steptml:invoke>", "<｜tool_call_end｜>"),
 )
+
+
+def _k3_tags(name: str) -> tuple[str, str]:
+    return f"<|open|>{name}<|sep|>", f"<|close|>{name}<|sep|>"
+
+
+_K3 = Form(
+    TaggedValues(
+        "<|open|>argument key=",
+        _k3_tags("argument")[1],
+        name_closer="<|sep|>",
+        key_closer="<|sep|>",
+        attributes=True,
+    ),
+    *_k3_tags("tools"),
+    call_opener="<|open|>call tool=",
+    call_closer=_k3_tags("call")[1],
+)
+_K3_THINK = _k3_tags("think")
+_K3_FRAMING = (_K3_THINK[1], *_k3_tags("response"), _k3_tags("message")[1], "<|end_of_msg|>")
 
 
 def _glm_values(suffix: str = "") -> TaggedValues:
@@ -155,11 +253,28 @@ _LFM2_END = "<|tool_call_end|>"
 _PYTHONIC = (
     Form(LiteralCall(), "<|python_start|>", "<|python_end|>", unmarked="["),
     Form(LiteralCall(), "<function_calls>", "</function_calls>"),
-    Form(LiteralCall(stray_quotes_until=_LFM2_END), "<|tool_call_start|>", _LFM2_END),
-    Form(_JSON, "<|tool_call_start|>", _LFM2_END),
+    Form(LiteralCall(stray_quotes_until=_LFM2_END), "<|tool_call_start|>", _LFM2_END, echoes=True),
+    Form(_JSON, "<|tool_call_start|>", _LFM2_END, echoes=True),
 )
 _GEMMA4 = Form(LiteralCall(("call:", ":"), '<|"|>'), "<|tool_call>", "<tool_call|>")
-_FUNCTIONGEMMA = Form(LiteralCall("call:", "<escape>"), "<start_function_call>", "<end_function_call>")
+_FUNCTIONGEMMA = Form(
+    LiteralCall("call:", "<escape>", delimits_all=True), "<start_function_call>", "<end_function_call>"
+)
+
+# Replies that are runs of messages
+
+_HARMONY_FORMAT = ChannelFormat("harmony", "functions.", aliases=("openai", "gpt-oss"))
+_INKLING_FORMAT = MessageFormat("inkling", _INKLING, headers.INKLING, headers.INKLING_START, _INKLING_ENDS)
+_MUSE_FORMAT = MessageFormat(
+    "muse", _MUSE, headers.MUSE, headers.MUSE_START, _MUSE_ENDS, aliases="musespark1x"
+)
+_SOLAR_FORMAT = Format(
+    "solar_open",
+    _SOLAR,
+    reasoning=[("<|think|>", "<|end|>")],
+    framing=("<|begin|>assistant", "<|content|>", "<|end|>", "<|flush|>"),
+    always_splits=True,
+)
 
 FORMATS = (
     Format(
@@ -184,10 +299,10 @@ FORMATS = (
     Format("deepseek_v32", _DSML, aliases="deepseekv32", end_of_turn=_DEEPSEEK_END),
     Format("deepseek_v4", _DSML, aliases="deepseekv4", end_of_turn=_DEEPSEEK_END),
     Format("kimi_k2", _KIMI, end_of_turn=_CHATML_END),
-    Format("glm45", _GLM, aliases=("glm", "poolside_v1", "spark25")),
-    Format("glm47", _GLM, aliases="ling3"),
+    Format("glm45", _GLM, aliases=("glm", "poolside_v1", "spark25"), end_of_turn=(*_GLM_ENDS, _DEEPSEEK_END)),
+    Format("glm47", _GLM, aliases="ling3", end_of_turn=_GLM_ENDS),
     Format("minimax_m2", _MINIMAX, aliases="minimax-m2", end_of_turn="[e~["),
-    ChannelFormat("harmony", aliases=("openai", "gpt-oss")),
+    _HARMONY_FORMAT,
     Format("gemma4", _GEMMA4, reasoning=_GEMMA_THINK),
     Format(
         "granite",
@@ -217,7 +332,7 @@ FORMATS = (
         answer_tags=("<|START_RESPONSE|>", "<|END_RESPONSE|>", "<|START_TEXT|>", "<|END_TEXT|>"),
     ),
     Format("apertus", _APERTUS, aliases="apertus2509", reasoning=[_APERTUS_THINK]),
-    Format("gigachat3", _GIGACHAT3, answer_tags="<|message_sep|>", end_of_turn="</s>"),
+    Format("gigachat3", _GIGACHAT3, answer_tags=_GIGACHAT3_SEPARATOR, end_of_turn="</s>"),
     Format("plamo3", _PLAMO, reasoning=[_PLAMO_THINK], end_of_turn="<|plamo:tag|>"),
     Format("deepseek_v41", _SPACED_DSML, aliases="deepseekv41", end_of_turn=_DEEPSEEK_END),
     Format("gigachat35", _GCML, end_of_turn=("<|message_sep|>", "</s>")),
@@ -228,28 +343,63 @@ FORMATS = (
     Format("dots", _DOTS, _DOTS_JSON),
     Format("step3", _STEP3, end_of_turn=_DEEPSEEK_END),
     Format("functiongemma", _FUNCTIONGEMMA),
+    _INKLING_FORMAT,
+    Format("k2_horizon", _K2, reasoning=_K2_THINK, end_of_turn="<|ifm|im_end|>"),
+    Format(
+        "kimi_k3",
+        _K3,
+        reasoning=[_K3_THINK, (_K3_THINK[0], _k3_tags("response")[0])],
+        framing=_K3_FRAMING,
+        always_splits=True,
+    ),
+    Format("minicpm5", _MINICPM, end_of_turn=_CHATML_END),
+    Format(
+        "minimax_m3",
+        _M3,
+        aliases="minimax-m3",
+        reasoning=[_M3_THINK],
+        no_reasoning=_M3_THINK[1],
+        end_of_turn="[e~[",
+    ),
+    _MUSE_FORMAT,
+    MessageFormat("muse_glimmer", _MUSE, headers.MUSE_GLIMMER, headers.MUSE_START, _MUSE_ENDS),
+    ChannelFormat("beam", tool_prefix=""),
+    Format("nemotron_json", _NEMOTRON, end_of_turn="<SPECIAL_12>"),
+    Format("functionary_v31", _FUNCTIONARY_V31, end_of_turn=_LLAMA_ENDS),
+    MessageFormat(
+        "functionary_v32",
+        _FUNCTIONARY_V32,
+        headers.FUNCTIONARY,
+        headers.FUNCTIONARY_START,
+        _LLAMA_ENDS,
+        prompt_opens_call=True,
+    ),
+    _SOLAR_FORMAT,
+    Format("command_r", _COMMAND_R, end_of_turn="<|END_OF_TURN_TOKEN|>"),
     # Only markers that prose is unlikely to hold, and none that two forms read differently.
-    ChannelFormat(
+    AutoFormat(
         "auto",
         *(_HERMES, _JAMBA, _GRANITE, _MISTRAL_ARRAY, _INTERNLM, _LONGCAT, _COHERE, _APERTUS),
         *(_MISTRAL_NAMED, _DEEPSEEK_V3, _DEEPSEEK_V31, _KIMI, _PLAMO),
         *(_QWEN, _SEED, _DOTS, _DOTS_JSON, _STEP3, _GLM, _IQUEST, _DSML, _SPACED_DSML, _GCML),
-        *(_GEMMA4, _FUNCTIONGEMMA),
+        *(_GEMMA4, _FUNCTIONGEMMA, _INKLING, _K2, _K3, _M3, _MUSE, _NEMOTRON, _SOLAR),
+        replace(_MINICPM, needs_declared=True),
         *(replace(form, unmarked="") for form in (_LLAMA, *_PYTHONIC)),
         *(replace(form, needs_opener=True) for form in (_MINIMAX, *_HUNYUAN)),
         reasoning=(
             *(_THINK, _MISTRAL_THINK, _COHERE_THINK, _APERTUS_THINK, _PLAMO_THINK, _SEED_THINK),
             *_GEMMA_THINK,
             *_HUNYUAN_THINK,
+            *(*_K2_THINK, _K3_THINK, _M3_THINK),
         ),
-        end_of_turn=(_CHATML_END, *_LLAMA_ENDS, _DEEPSEEK_END, "</s>", "[e~["),
+        end_of_turn=(_CHATML_END, *_LLAMA_ENDS, *_GLM_ENDS, _DEEPSEEK_END, "</s>", "[e~["),
+        framing=_K3_FRAMING,
+        no_reasoning=_M3_THINK[1],
+        by_opening={
+            headers.OPENS_MUSE: _MUSE_FORMAT,
+            headers.OPENS_HARMONY: _HARMONY_FORMAT,
+            headers.OPENS_INKLING: _INKLING_FORMAT,
+            headers.OPENS_SOLAR: _SOLAR_FORMAT,
+        },
     ),
-)
-
-# Names of parsers in vLLM or SGLang whose formats need more than a row.
-UNSUPPORTED = frozenset(
-    {
-        *("inkling", "k2_horizon", "minicpm5", "kimi_k3", "muse", "muse_glimmer", "musespark1x"),
-        *("minimax_m3", "minimax-m3", "hf", "beam", "response_template"),
-    }
 )

@@ -12,6 +12,7 @@ from typing import Any, Self, TypeVar, cast
 from guardmw import logs
 from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.settings import values
+from guardmw.settings.formats import OF_THE_TOKENIZER, format_of_checkpoint
 from guardmw.settings.values import ParserSpec, Reader, count, duration, flag, one_of, size
 from guardmw.tokens import Tokenizer, TokenizerSpec, load_tokenizer
 from guardmw.violations import Reason
@@ -181,6 +182,12 @@ class Settings:
                 object.__setattr__(self, setting.name, setting.metadata["read"](given))
             except ValueError as error:
                 raise SettingsError(f"{variable(setting.name)}={given!r}: {error}") from error.__cause__
+        if any(parser is OF_THE_TOKENIZER for _, parser in self.format):
+            own = _format_of(self.tokenizer)
+            rules = tuple(
+                (glob, own if parser is OF_THE_TOKENIZER else parser) for glob, parser in self.format
+            )
+            object.__setattr__(self, "format", rules)
         for budget in ("max_prompt_tokens", "max_completion_tokens"):
             if getattr(self, budget) and not self.tokenizer:
                 raise SettingsError(f"{variable(budget)} needs {variable('tokenizer')} to count with")
@@ -208,6 +215,17 @@ class Settings:
 
 
 NAMES = tuple(setting.name for setting in fields(Settings))
+
+
+def _format_of(tokenizer: object) -> ParserSpec:
+    try:
+        if not isinstance(tokenizer, str) or tokenizer.startswith("tiktoken:"):
+            raise ValueError(
+                f"name the checkpoint, as in hf:FOLDER or hf:REPO, or in {variable('tokenizer')}"
+            )
+        return format_of_checkpoint(tokenizer)
+    except ValueError as error:
+        raise SettingsError(f"{variable('format')}=hf: {error}") from None
 
 
 def _is_importable(parser: type) -> bool:

@@ -15,9 +15,9 @@ from typing import Any, TypeVar
 
 from guardmw.dialects import DIALECTS, find_dialect
 from guardmw.dialects.routes import compile_route
-from guardmw.parsers.registry import find_format
 from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.parsers.rows import Format
+from guardmw.settings.formats import OF_THE_TOKENIZER, load_format, names_a_checkpoint
 from guardmw.tokens import Tokenizer
 from guardmw.violations import FATAL, Reason
 
@@ -198,8 +198,10 @@ def _parser(value: Any) -> ParserSpec:
         return value if isinstance(value, Format) else None
     if isinstance(value, str):
         name = clean(value)
+        if names_a_checkpoint(name):
+            return load_format(name) if ":" in name else OF_THE_TOKENIZER
         if ":" not in name:
-            return None if name.lower() == "none" else find_format(name)
+            return None if name.lower() == "none" else load_format(name)
         value = _imported(name)
     if not (isinstance(value, type) and hasattr(value, "feed") and hasattr(value, "close")):
         raise ValueError("expected a format's name, or a parser class that has feed() and close()")

@@ -6,6 +6,7 @@ from guardmw.formats import Form, Format, NameThenJson
 from guardmw.parsers.events import IncompleteCall, MalformedCall
 from guardmw.parsers.registry import find_format
 from tests.parsers.reading import read
+from tests.parsers.test_properties import WITH_HEADERS
 from tests.parsers.writing import WRITERS, render
 
 VIK = [("tide_at", {"port": "Vik"})]
@@ -99,7 +100,7 @@ def broken(format, note):
 
 
 def has_closer(format):
-    return format == "harmony" or find_format(format).forms[0].sure_closers
+    return format in ("harmony", "beam") or find_format(format).forms[0].sure_closers
 
 
 @pytest.mark.parametrize("format", [format for format in WRITERS if has_closer(format)])
@@ -108,7 +109,7 @@ def test_an_example_in_a_failed_call_is_not_run(format):
     result = read(format, text)
     assert result.calls == []
     assert len(result.only(MalformedCall)) == 1
-    assert format == "harmony" or result.content == text
+    assert format in WITH_HEADERS or result.content == text
 
 
 @pytest.mark.parametrize("format", ["hermes", "qwen3_coder", "glm47", "gemma4", "kimi_k2", "harmony", "dots"])

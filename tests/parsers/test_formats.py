@@ -12,8 +12,8 @@ from guardmw.formats import (
     register_format,
 )
 from guardmw.parsers import registry
-from guardmw.parsers.registry import find_format
-from guardmw.parsers.table import FORMATS, UNSUPPORTED
+from guardmw.parsers.registry import FROM_CHECKPOINT, find_format
+from guardmw.parsers.table import FORMATS
 from tests.parsers.reading import read
 from tests.parsers.writing import WRITERS, render
 
@@ -42,6 +42,7 @@ SERVER_NAMES = {
     "gemma4": "gemma4",
 }
 UNDETECTED = {"llama3_json", "pythonic", "xlam", "phi4_mini_json", "granite-20b-fc", "gigachat3"}
+UNDETECTED |= {"functionary_v31", "functionary_v32", "command_r"}
 
 
 @pytest.fixture
@@ -59,12 +60,13 @@ def test_the_servers_names_are_aliases():
 def test_a_bad_name_is_explained():
     with pytest.raises(ValueError, match="unknown format 'qwen3-coder'; did you mean 'qwen3_coder'"):
         find_format("qwen3-coder")
-    with pytest.raises(ValueError, match="'kimi_k3' is not supported"):
-        find_format("kimi_k3")
+    with pytest.raises(ValueError, match="needs a checkpoint, as in hf:FOLDER"):
+        find_format("hf")
 
 
-def test_only_harmony_always_splits():
-    assert [format.name for format in FORMATS if format.always_splits] == ["harmony"]
+def test_only_formats_with_markup_in_every_reply_always_split():
+    names = "harmony inkling kimi_k3 muse muse_glimmer beam functionary_v32 solar_open"
+    assert [format.name for format in FORMATS if format.always_splits] == names.split()
 
 
 @pytest.mark.parametrize("format", WRITERS)
@@ -114,5 +116,5 @@ def test_a_bad_row_is_explained(own_table, make, message):
 
 
 def test_the_page_lists_every_name():
-    names = {name for format in FORMATS for name in (format.name, *format.aliases)} | UNSUPPORTED
+    names = {name for format in FORMATS for name in (format.name, *format.aliases)} | {*FROM_CHECKPOINT}
     assert {name for name in names if f"`{name}`" not in PAGE} == set()

@@ -21,8 +21,25 @@ FRAGMENTS = [*"\"'\\\n\t\r\0 {}[](),:=<>|/`éя潮🌊\u2028\ud800", "true", "No
 KINDS = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 # Where strings have no escapes, these cannot be told from their end.
 UNDECIDABLE = re.compile(
-    r"""</[^<>]*parameter>|</arg_value>|<\|"\|>|<escape>|(^|\n)(</function>|<parameter=)"""
+    r"""</[^<>]*(param|parameter|arg_value)>|<\|"\|>|<escape>|(^|\n)(</function>|<parameter=)"""
 )
+_CHANNELS = (
+    "<|channel|>analysis<|message|>§ §<|end|><|start|>assistant",
+    "<|start|>assistant<|channel|>final<|message|>§ §<|return|>",
+)
+_MUSE = " to=self<|message|>§ §<|eom|><|start|>assistant", "<|start|>assistant to=user<|message|>§ §<|eot|>"
+# Messages to go before and after the calls.
+WITH_HEADERS = {
+    "harmony": _CHANNELS,
+    "beam": _CHANNELS,
+    "muse": _MUSE,
+    "muse_glimmer": _MUSE,
+    "inkling": (
+        "<|content_thinking|>§ §<|end_message|>",
+        "<|message_model|><|content_text|>§ §<|end_message|>",
+    ),
+    "functionary_v32": ("all\n§ §>>>", ">>>all\n§ §"),
+}
 QUOTING = {format for format in WRITERS if "\\n" in render(format, [("a", {"b": "\n"})])}
 
 
@@ -46,7 +63,7 @@ def random_string(rng, format):
 
 def random_value(rng, format, depth):
     def key(index):
-        bare = depth == 0 or "gemma" in format
+        bare = depth == 0 or "gemma" in format or format == "minimax_m3"
         return (
             rng.choice(["name", "from", "größe", "k_"]) + str(index) if bare else random_string(rng, format)
         )
@@ -64,13 +81,14 @@ def random_value(rng, format, depth):
 def random_calls(rng, format):
     names = rng.sample(["tide_at", "log-entry", "fs.read", "a"], rng.randint(1, 3))
     calls = [(name, random_value(rng, format, 0)) for name in names]
-    tools = {
-        name: {
-            "properties": {key: {"type": KINDS.get(type(value), "null")} for key, value in arguments.items()}
-        }
-        for name, arguments in calls
-    }
-    return calls, tools
+    return calls, {name: schema_of(arguments) for name, arguments in calls}
+
+
+def schema_of(value):
+    schema = {"type": KINDS.get(type(value), "null")}
+    if isinstance(value, dict):
+        return schema | {"properties": {key: schema_of(member) for key, member in value.items()}}
+    return schema | {"prefixItems": list(map(schema_of, value))} if isinstance(value, list) else schema
 
 
 def random_chunks(rng, text):
@@ -142,11 +160,19 @@ def test_mutated_cases_give_one_result_however_they_are_chunked(case):
         assert_chunking_does_not_matter(rng, rng.choice([format, format, "auto"]), text, tools_of(case))
 
 
-@pytest.mark.parametrize("format", [format for format in WRITERS if format != "harmony"])
+@pytest.mark.parametrize("format", [format for format in WRITERS if format not in WITH_HEADERS])
 def test_no_mutated_text_disappears(format):
     """The text is the events' texts and the finished calls, in order, with only framing between them."""
     rng = random.Random(format)
-    closers = [*markers_of(format), "</｜DSML｜ invoke>", "</｜DSML｜ calls>", "```", *"],;"]
+    row = find_format(format)
+    closers = [
+        *markers_of(format),
+        "</｜DSML｜ invoke>",
+        "</｜DSML｜ calls>",
+        "```",
+        *"],;",
+        *row.forms[0].closers.texts,
+    ]
     framing = rb"(?:\s|%s)*" % b"|".join(re.escape(closer.encode()) for closer in closers)
     halves = b"|".join(
         re.escape(closer[:end].encode()) for closer in closers for end in range(2, len(closer))
@@ -165,15 +191,15 @@ def test_no_mutated_text_disappears(format):
         assert re.fullmatch(pattern, text.encode("utf-8", "surrogatepass"), re.DOTALL)
 
 
-def test_only_headers_and_terminators_disappear_from_mutated_harmony():
-    rng = random.Random(0)
+@pytest.mark.parametrize("format", WITH_HEADERS)
+def test_only_headers_and_terminators_disappear_from_mutated_messages(format):
+    rng, (before, after) = random.Random(0), WITH_HEADERS[format]
     for _ in range(ROUNDS * 10):
-        calls, tools = random_calls(rng, "harmony")
-        text = "<|channel|>analysis<|message|>§ §<|end|><|start|>assistant" + render("harmony", calls)
-        text = mutated(rng, "harmony", text + "<|start|>assistant<|channel|>final<|message|>§ §<|return|>")
+        calls, tools = random_calls(rng, format)
+        text = mutated(rng, format, before + render(format, calls) + after)
         # No header can hold this character, so each must come out as text or in a finished call.
         text = "".join(character + "§" * (rng.random() < 0.01) for character in text)
-        result = read_chunks("harmony", random_chunks(rng, text), tools)
+        result = read_chunks(format, random_chunks(rng, text), tools)
         kept = result.joined(Text | Reasoning | IncompleteCall) + repr(result.raw_calls)
         assert kept.count("§") == text.count("§")
 

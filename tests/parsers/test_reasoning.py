@@ -11,6 +11,7 @@ from guardmw.parsers.events import (
 )
 from guardmw.parsers.registry import find_format
 from tests.parsers.reading import parser_for, read, read_chunks
+from tests.parsers.test_properties import WITH_HEADERS
 from tests.parsers.writing import WRITERS, render
 
 BELL = '<tool_call>{"name": "ring_bell", "arguments": {}}</tool_call>'
@@ -117,7 +118,7 @@ def test_a_think_marker_in_an_argument_of_the_answer_is_data():
     assert read("hermes", call, split_reasoning=True).calls == [("a", {"b": "<think></think>"})]
 
 
-@pytest.mark.parametrize("format", [format for format in WRITERS if format != "harmony"])
+@pytest.mark.parametrize("format", [format for format in WRITERS if format not in WITH_HEADERS])
 def test_a_think_closer_ends_a_draft_wherever_it_stands(format):
     opener, closer = find_format(format).reasoning[0]
     draft, answer = render(format, [("tide_at", {"port": "Vik", "days": 2})]), render(format, RUNG)

@@ -40,6 +40,8 @@ def _writer(call, arguments=_json, *, before="", between="", after=""):
 
 
 _ENVELOPE = '{"name": "NAME", "arguments": ARGUMENTS}'
+_KINDS = {str: "string", bool: "boolean", list: "array", dict: "object", type(None): "null"}
+_M3 = "]<]minimax[>["
 _LLAMA_ENVELOPE = '{"name": "NAME", "parameters": ARGUMENTS}'
 
 
@@ -50,9 +52,9 @@ def _array(before, after="", call=_ENVELOPE):
 def _tags(template, other=_json):
     def write_one(key, value):
         is_string = isinstance(value, str)
-        return template.format(
-            key=key, value=value if is_string else other(value), is_string=_json(is_string)
-        )
+        kind = _KINDS.get(type(value), "number")
+        text = value if is_string else other(value)
+        return template.format(key=key, value=text, is_string=_json(is_string), kind=kind)
 
     return lambda arguments: "".join(write_one(*item) for item in arguments.items())
 
@@ -98,12 +100,33 @@ def _gemma(delimiter, value):
     return delimiter + value + delimiter if isinstance(value, str) else _json(value)
 
 
+def _minicpm(arguments):
+    def spelt(value):
+        return f"<![CDATA[{value}]]>" if isinstance(value, str) and re.search("[<&\n]", value) else value
+
+    return "".join(f'<param name="{key}">{spelt(value)}</param>' for key, value in arguments.items())
+
+
+def _elements(value):
+    if not isinstance(value, dict | list):
+        return value if isinstance(value, str) else _json(value)
+    children = value.items() if isinstance(value, dict) else (("item", item) for item in value)
+    return "".join(f"{_M3}<{tag}>{_elements(child)}{_M3}</{tag}>" for tag, child in children)
+
+
 def _plamo(name, inside):
     return f"<|plamo:begin_{name}:plamo|>{inside}<|plamo:end_{name}:plamo|>"
 
 
 _DEEPSEEK_SECTION = {"before": "<｜tool▁calls▁begin｜>", "after": "<｜tool▁calls▁end｜>"}
 _HERMES = _writer(f"<tool_call>\n{_ENVELOPE}\n</tool_call>", between="\n")
+_MUSE = _writer(
+    ' to=NAME<|message|><atem:function_calls>\n<atem:invoke name="NAME">\n'
+    "ARGUMENTS</atem:invoke>\n</atem:function_calls>",
+    _tags('<atem:parameter name="{key}">{value}</atem:parameter>\n'),
+    between="<|eom|><|start|>assistant",
+    after="<|eot|>",
+)
 
 WRITERS = {
     "hermes": _HERMES,
@@ -181,6 +204,45 @@ WRITERS = {
     "functiongemma": _writer(
         "<start_function_call>call:NAMEARGUMENTS<end_function_call>", partial(_gemma, "<escape>")
     ),
+    "inkling": _writer(
+        '<|message_model|>NAME<|content_invoke_tool_json|>{"name": "NAME", "args": ARGUMENTS}<|end_message|>'
+    ),
+    "k2_horizon": _writer(
+        "<ifm|tool_call>NAME\nARGUMENTS</ifm|tool_call>\n",
+        _tags("<ifm|arg_key>{key}</ifm|arg_key>\n<ifm|arg_value>{value}</ifm|arg_value>\n"),
+        before="<ifm|tool_calls>\n",
+        after="</ifm|tool_calls>",
+    ),
+    "kimi_k3": _writer(
+        '<|open|>call tool="NAME" index="NUMBER"<|sep|>ARGUMENTS<|close|>call<|sep|>',
+        _tags('<|open|>argument key="{key}" type="{kind}"<|sep|>{value}<|close|>argument<|sep|>'),
+        before="<|open|>tools<|sep|>",
+        after="<|close|>tools<|sep|>",
+    ),
+    "minicpm5": _writer('<function name="NAME">ARGUMENTS</function>', _minicpm, between="\n"),
+    "minimax_m3": _writer(
+        f'{_M3}<invoke name="NAME">ARGUMENTS{_M3}</invoke>\n',
+        _elements,
+        before=f"{_M3}<tool_call>\n",
+        after=f"{_M3}</tool_call>",
+    ),
+    "muse": _MUSE,
+    "muse_glimmer": _MUSE,
+    "beam": _writer(
+        " to=NAME<|channel|>analysis <|constrain|>xml<|message|>ARGUMENTS",
+        _tags('<rfl:parameter name="{key}">\n{value}\n</rfl:parameter>\n'),
+        between="<|end|><|start|>assistant",
+        after="<|call|>",
+    ),
+    "nemotron_json": _array("<TOOLCALL>", "</TOOLCALL>"),
+    "functionary_v31": _writer("<function=NAME>ARGUMENTS</function>"),
+    "functionary_v32": _writer("NAME\nARGUMENTS", between=">>>"),
+    "solar_open": _writer(
+        "<|tool_call:begin|>idNUMBER<|tool_call:name|>NAME<|tool_call:args|>ARGUMENTS<|tool_call:end|>",
+        before="<|tool_calls|>",
+        after="<|calls|>",
+    ),
+    "command_r": _array("Action:\n```json\n", "```", '{"tool_name": "NAME", "parameters": ARGUMENTS}'),
     "auto": _HERMES,
 }
 
@@ -188,6 +250,6 @@ WRITERS = {
 def near_misses(format, size):
     """Prose in which calls keep beginning, and always stop before a name."""
     call = render(format, [("write_file", {})])
-    opening = call[: call.index("write_file")]
+    opening = call[: call.index("write_file")] or ">>>"
     misses = "".join(f"{opening[:end]}~ " for end in range(1, len(opening) + 1)).replace('"~', '"\\~')
     return misses * (size // len(misses) + 1)

@@ -10,7 +10,7 @@ from guardmw.cli.replay.recording import FileKind, Recording
 from guardmw.cli.replay.request import SavedRequest
 from guardmw.cli.replay.result import LIMITS, Malformed, Nearness, Repair, Result, Tripped
 from guardmw.cli.replay.saved import Text, Unreadable
-from guardmw.core.actions import Action, RepairedCall, SentCall
+from guardmw.core.actions import Action, RepairedCall, SentCall, UnparsedCall
 from guardmw.core.admission import Admission
 from guardmw.core.budget import Account, MemoryBudget
 from guardmw.core.deadlines import Times
@@ -83,6 +83,7 @@ class Player:
         )
         self._peaks: Peaks = {}
         self._reply.limits.peaks = self._peaks
+        self._reply.limits.formats_seen = set()
 
     async def run(self, jobs: JobRunner) -> None:
         reply = self._reply
@@ -152,6 +153,8 @@ class Player:
             self._largest_call = max(self._largest_call, action.size)
         elif isinstance(action, RepairedCall):
             result.repairs.append(Repair(action.tool, action.kind.value))
+        elif isinstance(action, UnparsedCall):
+            result.notes.append(f"Its text has a call in another format. Set GUARDMW_FORMAT={action.format}.")
         elif isinstance(action, Violation):
             event = self._pieces_fed or None if self._recording.kind is FileKind.STREAM else None
             result.trips.append(Tripped.of(action, event))
@@ -170,6 +173,8 @@ class Player:
         )
         result.model, result.tools = self._request.model, list(self._request.tools)
         result.format = spell_parser(self._parser) if self._parser else None
+        if result.format == "auto":
+            result.matched_format = min(reply.limits.formats_seen or (), default=None)
         result.request = self._saved.file if self._saved else None
         if result.status:
             result.ending = "refusal" if self._refused else "error" if reply.state is FAILED else "soft"

@@ -107,6 +107,7 @@ class Result:
     dialect: str | None = None
     model: str | None = None
     format: str | None = None
+    matched_format: str | None = None  # under `auto`
     request: str | None = None
     tools: list[str] = field(default_factory=list)
     ending: str | None = None  # the guard's, if it gave one: soft, error or refusal

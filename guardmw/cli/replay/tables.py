@@ -82,6 +82,7 @@ def verdict(result: Result) -> Text:
 def description(result: Result) -> str:
     kinds = {"raw": "raw model text", "stream": f"{result.dialect} stream"}
     facts = [kinds.get(result.kind, f"{result.dialect} reply"), f"format {result.format or 'none'}"]
+    facts += [f"which matched {result.matched_format}"] if result.matched_format else []
     if result.model:
         facts.append(f"model {result.model[:_PREVIEW]}")
     return ", ".join(facts)

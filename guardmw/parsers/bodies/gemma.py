@@ -3,10 +3,12 @@
 from json.encoder import encode_basestring
 
 from guardmw.parsers.bodies.python_text import CONSTANTS, escaped, is_json_number
+from guardmw.parsers.bodies.raw_values import RawValue
 from guardmw.parsers.bodies.sloppy_json import QUOTES, QuotedString
 from guardmw.parsers.bodies.transcoder import KEY, Transcoder
 from guardmw.parsers.cursor import Cursor, Mismatch
 from guardmw.parsers.emitter import CallCandidate
+from guardmw.parsers.parameters import Types
 from guardmw.parsers.scanner import WHITESPACE, run_of
 
 
@@ -19,13 +21,16 @@ class GemmaTranscoder(Transcoder):
     _KEY_RUN = staticmethod(run_of(r"[^,:{}<\n]*+"))
     _VALUE_RUN = staticmethod(run_of(r"[^,{}\[\])<\n]*+"))
 
-    def __init__(self, cursor: Cursor, call: CallCandidate, delimiter: str) -> None:
+    def __init__(self, cursor: Cursor, call: CallCandidate, delimiter: str, delimits_all: bool) -> None:
         super().__init__(cursor.raw.stats, is_arguments=True)
         self._call = call
         self._delimiter = delimiter
         self._delimiters = cursor.markers(delimiter)
         self._quoted: QuotedString | None = None  # a string in plain quotes
         self._unopened = ""  # a bare word that a delimiter may be about to close
+        self._delimits_all = delimits_all
+        self._types: Types | None = None  # of the latest argument, if it is delimited and yet no string
+        self._raw_value: RawValue | None = None  # such an argument, until its end
         self._is_key_declared = True
         self._follows_bare_string = False
         self.has_bare_string = False
@@ -37,16 +42,32 @@ class GemmaTranscoder(Transcoder):
         if found is None:
             if self._unopened:
                 raise Mismatch("expected a comma or a closing bracket")
-            self._word_run = self._KEY_RUN if self._expected == KEY else self._VALUE_RUN
+            if self._expected == KEY:
+                return self._begin_key(text, at)
+            self._word_run = self._VALUE_RUN
             return self._begin_word(text, at)
         if found[0] != self._delimiter:
             return at
         if self._unopened:
             self._close_unopened()
+        elif self._types and self._expected != KEY and len(self._open) == 1:
+            self._quote, self._raw_value = self._delimiter, RawValue()
         else:
             self._write_scalar('"')
             self._quote, self.end_lead = self._delimiter, self._delimiter[0]
         return found.end()
+
+    def _begin_key(self, text: str, at: int) -> int:
+        """A colon ends a bare key, unless the tool declares a key that goes on."""
+        for key in self._call.parameters.keys_with_colons:
+            ahead = text[at : at + len(key) + 1]
+            if ahead == key + ":":
+                self._write_key(key)
+                return at + len(key)
+            if key.startswith(ahead):
+                return at
+        self._word_run = self._KEY_RUN
+        return self._begin_word(text, at)
 
     def _begin_quoted(self, text: str, at: int) -> int:
         self._call.mend("a string has quotes in place of delimiters")
@@ -74,11 +95,19 @@ class GemmaTranscoder(Transcoder):
             return stop
         found = self._delimiters.search(text, at)
         stop = found.start() if found else len(text)
-        self._json.append(escaped(text[at:stop]))
+        if self._raw_value:
+            self._raw_value.write(text[at:stop])
+        else:
+            self._json.append(escaped(text[at:stop]))
         if found is None or found[0] != self._delimiter:
             return stop
-        self._json.append('"')
-        self._quote = self.end_lead = ""
+        if self._raw_value and self._types:
+            json, depth = self._raw_value.as_json(self._types, python_words=True)
+            self._write_scalar(json)
+            self._stats.depth = max(self._stats.depth, depth + 1)
+        else:
+            self._json.append('"')
+        self._quote, self.end_lead, self._raw_value, self._types = "", "", None, None
         return found.end()
 
     def _write_word(self, word: str, following: str) -> None:
@@ -101,5 +130,7 @@ class GemmaTranscoder(Transcoder):
             self._is_key_declared = parameters.declares(key) or not parameters.declares_any
             if self._follows_bare_string and not self._is_key_declared:
                 raise Mismatch("a string without delimiters seems to go on after a comma")
+            types = parameters.types(key) if self._delimits_all else None
+            self._types = types if types and "string" not in types.kinds else None
         self._follows_bare_string = False
         self._write_scalar(encode_basestring(key))

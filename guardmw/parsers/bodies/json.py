@@ -137,11 +137,17 @@ class NameThenJson(CallSyntax):
     separator: Spellings = ()
     # A marker that is followed by an id of the model's, which is skipped.
     id_marker: str = ""
+    # A marker that comes before the name, after an id of the model's, which is skipped.
+    name_marker: str = ""
 
     def __post_init__(self) -> None:
-        check_markers(separator=self.separator, id_marker=self.id_marker)
+        check_markers(separator=self.separator, id_marker=self.id_marker, name_marker=self.name_marker)
 
     def read(self, cursor: Cursor, call: CallCandidate, closers: Markers) -> Reading[None]:
+        if self.name_marker:
+            yield from cursor.take_run(NAME_RUN)
+            yield from cursor.expect(self.name_marker)
+            yield from cursor.skip_space()
         header = yield from call.read_name()
         allowed = list(spellings(self.separator, self.id_marker))
         separators = cursor.markers(*allowed)

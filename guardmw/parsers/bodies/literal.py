@@ -27,6 +27,8 @@ class LiteralCall(CallSyntax):
     delimiter: str = ""
     # The closer of a template that writes Python strings without escaping their quotes.
     stray_quotes_until: str = ""
+    # Whether a template may put the delimiter around any argument, so that the schema must give the type.
+    delimits_all: bool = False
 
     def __post_init__(self) -> None:
         check_markers(
@@ -72,7 +74,7 @@ class LiteralCall(CallSyntax):
         yield from read_literal(cursor, transcoder, call.write, is_arguments=True)
 
     def _read_gemma(self, cursor: Cursor, call: CallCandidate) -> Reading[None]:
-        transcoder = GemmaTranscoder(cursor, call, self.delimiter)
+        transcoder = GemmaTranscoder(cursor, call, self.delimiter, self.delimits_all)
         yield from read_literal(cursor, transcoder, call.write, is_arguments=True)
         if not transcoder.has_bare_string:
             return

@@ -38,6 +38,10 @@ class RawValue:
         if len(self._batch) > _BATCH_CHARACTERS:
             self._check_batch()
 
+    @property
+    def is_blank(self) -> bool:
+        return not (self._text.read() + self._batch).strip(WHITESPACE)
+
     def _check_batch(self) -> None:
         text, self._batch = self._batch, ""
         if self._is_json:

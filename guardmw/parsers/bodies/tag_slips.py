@@ -3,15 +3,20 @@
 import re
 from difflib import SequenceMatcher
 
-from guardmw.parsers.cursor import MAX_NAME_CHARACTERS, Cursor, Markers, Reading
+from guardmw.parsers.cursor import MAX_NAME_CHARACTERS, Cursor, Ended, Markers, Reading
 from guardmw.parsers.emitter import CallCandidate
 from guardmw.parsers.lookahead import SPACE, WORD, Lookahead, literally
+from guardmw.parsers.scanner import run_of
 
 # Enough of a value's end to hold a closing tag.
 TAG_BYTES = 2 * MAX_NAME_CHARACTERS
 # `</param>` and `</value>` are near enough to `</parameter>` and `</arg_value>`. `</span>` is not.
 _LEAST_LIKENESS = 0.65
 _CLOSING_TAG = re.compile(r"<(?:\\?/ ?([^<>\n]++)>?+|([^<>/\n]++)/>)\s*+").fullmatch
+_GAP_RUN = run_of(SPACE)
+# A name, perhaps in quotes and with attributes, as far as it has come.
+_NAME_RUN = run_of(rf"""["']?+[\w$@.:/-]{{0,{MAX_NAME_CHARACTERS}}}+(?:["'][^<>\n]{{0,64}}+)?+{SPACE}""")
+_MAX_MARKERS_BETWEEN_CALLS = 6
 
 
 def _letters(tag: str) -> str:
@@ -66,6 +71,32 @@ def trailing_closers(value: str, closers: Markers) -> str:
             return value[first.start() :]
         found = closers.match(value, len(value) - len(rest.lstrip())) if len(rest) < TAG_BYTES else None
     return ""
+
+
+def another_call_follows(
+    cursor: Cursor, call: CallCandidate, closers: Markers, after_name: tuple[str, ...]
+) -> Reading[bool]:
+    """Whether an opener, a name, and a closer or one of `after_name` follow the closer at the cursor."""
+    between, tags = cursor.markers(*closers.texts, *call.openers), cursor.markers(*closers.texts, *after_name)
+
+    def verdict() -> bool | None:
+        at, last = cursor.at, ""
+        for _ in range(_MAX_MARKERS_BETWEEN_CALLS):
+            if not (marker := cursor.marker_at(at, between)):
+                break
+            at, last = _GAP_RUN(cursor.text, at + len(marker)).end(), marker
+        if marker is None or last not in call.openers:
+            return None if marker is None else False
+        name = _NAME_RUN(cursor.text, at)
+        tag = cursor.marker_at(name.end(), tags)
+        return None if tag is None else bool(tag and name[0])
+
+    try:
+        while (follows := verdict()) is None:
+            yield None
+    except Ended:
+        return False
+    return follows
 
 
 def glued_key(header: str, call: CallCandidate) -> str:

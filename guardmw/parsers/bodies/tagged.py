@@ -6,29 +6,39 @@ from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from json.encoder import encode_basestring
 
-from guardmw.parsers.bodies.json_values import read_json_arguments, write_no_arguments
+from guardmw.parsers.bodies.json_values import write_no_arguments
+from guardmw.parsers.bodies.members import Members
 from guardmw.parsers.bodies.python_text import escaped
 from guardmw.parsers.bodies.raw_values import RawValue
-from guardmw.parsers.bodies.tag_slips import TAG_BYTES, TagSlips, glued_key, trailing_closers
+from guardmw.parsers.bodies.tag_slips import (
+    TAG_BYTES,
+    TagSlips,
+    another_call_follows,
+    glued_key,
+    trailing_closers,
+)
+from guardmw.parsers.bodies.tags import (
+    ATTRIBUTE_RUN,
+    KEY_IN_TAG_RUN,
+    QUOTED_RUNS,
+    read_attributes,
+    read_label,
+    without_entities,
+)
 from guardmw.parsers.cursor import Cursor, Ended, Markers, Mismatch, Reading, Shortcut
 from guardmw.parsers.emitter import CallCandidate
 from guardmw.parsers.events import Arguments, MeasuredEvent
 from guardmw.parsers.lookahead import SPACE, Lookahead
-from guardmw.parsers.parameters import NOT_STRING, STRING, Types
+from guardmw.parsers.parameters import NOT_STRING, STRING, Types, types_named
 from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.parsers.rows import CallSyntax, Spellings, check_markers, spellings
-from guardmw.parsers.scanner import Run, run_of
+from guardmw.parsers.scanner import run_of
 
-_QUOTED_RUNS = {quote: run_of(rf"[^{quote}\n]*+") for quote in "'\""}
-_ATTRIBUTE_RUN = run_of(r"[^<>\s]*+")
-_KEY_IN_TAG_RUN = run_of(r"[^<>\n]*+")
 _KEY_BETWEEN_TAGS_RUN = run_of(r"[^<]*+")
 _GAP_RUN = run_of(r"\s{0,256}+")
-_TYPE_ATTRIBUTES = {'string="true"': STRING, 'string="false"': NOT_STRING}
 _UNCLOSED_LINE = Lookahead((r"\n", SPACE, "[^>]"))
 _SELF_CLOSING = "/>"
-# Keys in which DeepSeek sometimes nests all the arguments.
-_WRAPPER_KEYS = ("arguments", "input")
+_CDATA_OPENER, _CDATA_CLOSER = "<![CDATA[", "]]>"
 
 
 @dataclass(frozen=True)
@@ -52,6 +62,15 @@ class TaggedValues(CallSyntax):
     python_words: bool = False
     # Whether this is DSML, where a `string` attribute gives the type.
     dsml: bool = False
+    # Whether attributes follow a name or a key, as in XML, and `type` gives the type.
+    attributes: bool = False
+    # The opener and the closer of a type that may stand between a key and its value.
+    type_tags: tuple[str, ...] = ()
+    # Whether a value may be wrapped in CDATA.
+    cdata: bool = False
+    # With `trims_newlines`: whether a value that starts on its tag's line keeps its last newline.
+    inline_values: bool = False
+    refuses_repeats: bool = False
 
     def __post_init__(self) -> None:
         check_markers(
@@ -61,7 +80,10 @@ class TaggedValues(CallSyntax):
             key_closer=self.key_closer,
             value_opener=self.value_opener,
             ends_value=self.ends_value,
+            type_tags=self.type_tags,
         )
+        if not isinstance(self.type_tags, tuple) or len(self.type_tags) not in (0, 2):
+            raise ValueError("type_tags must be an opener and a closer")
         if not (self.key_opener and self.value_closer and self.key_closer.startswith(("<", ">"))):
             raise ValueError("key_opener and value_closer are needed, and key_closer must begin with < or >")
 
@@ -75,30 +97,43 @@ class TaggedValues(CallSyntax):
         on_new_lines = ("\n" + marker for marker in (*framed, *self._implicit_closers))
         return Markers(self.value_closer, self.key_opener, *on_new_lines)
 
+    def _ends(self, cursor: Cursor, closers: Markers) -> Markers:
+        """All that may end a value."""
+        return cursor.markers(*self._value_ends.texts, *closers.texts)
+
+    @property
+    def _has_attributes(self) -> bool:
+        return self.dsml or self.attributes
+
     @cached_property
     def _slips(self) -> TagSlips:
         return TagSlips(self.key_opener, self.key_closer, self.value_opener, self.value_closer)
 
     def read(self, cursor: Cursor, call: CallCandidate, closers: Markers) -> Reading[None]:
-        has_body = yield from self._read_name(cursor, call, closers)
-        cursor.raw.stats.depth = 1
-        if not has_body:
+        if (yield from self._read_name(cursor, call, closers)):
+            yield from self.read_values(cursor, call, closers)
+        else:
             write_no_arguments(cursor, call)
-            return
-        members = _Members(cursor, call)
+
+    def read_values(self, cursor: Cursor, call: CallCandidate, closers: Markers) -> Reading[None]:
+        cursor.raw.stats.depth = 1
+        members = Members(cursor, call)
         while (yield from self._finds_key(cursor, closers, members)):
             yield from self._read_parameter(cursor, closers, members)
         members.close()
 
     def _read_name(self, cursor: Cursor, call: CallCandidate, closers: Markers) -> Reading[bool]:
         """Start the call, and return False if its tag closes itself, as `<invoke name="a"/>` does."""
-        if (yield from cursor.skip_space()) in _QUOTED_RUNS and self.name_closer == ">":
-            name = yield from _read_label(cursor, _ATTRIBUTE_RUN)
+        if (yield from cursor.skip_space()) in QUOTED_RUNS and (self.name_closer == ">" or self.attributes):
+            name = yield from read_label(cursor, ATTRIBUTE_RUN)
         else:
             name = yield from call.read_name()
             if call.mends_syntax and self.value_opener and (key := glued_key(name, call)):
                 cursor.rewind(key)
                 name = name.removesuffix(key)
+        if self.attributes:
+            name = without_entities(name)
+            yield from read_attributes(cursor)
         yield from cursor.skip_space()
         ending = yield from cursor.take(cursor.markers(self.name_closer, _SELF_CLOSING if self.dsml else ""))
         if not ending and (
@@ -114,7 +149,7 @@ class TaggedValues(CallSyntax):
         call.start(name)
         return ending != _SELF_CLOSING
 
-    def _finds_key(self, cursor: Cursor, closers: Markers, members: "_Members") -> Reading[bool]:
+    def _finds_key(self, cursor: Cursor, closers: Markers, members: Members) -> Reading[bool]:
         """Consume the opener of the next key, or return False if the call is whole."""
         call, cause = members.call, f"expected {self.key_opener} or the end of the call"
         while True:
@@ -127,7 +162,7 @@ class TaggedValues(CallSyntax):
                 raise
             if (yield from cursor.take(cursor.markers(self.key_opener))):
                 return True
-            if first == "{" and members.is_empty:
+            if first == "{" and not members.keys:
                 if not self.dsml:
                     call.mend(cause)
                 yield from members.read_json_instead(closers)
@@ -145,20 +180,27 @@ class TaggedValues(CallSyntax):
         cursor.at += wrong_opener
         return True
 
-    def _read_parameter(self, cursor: Cursor, closers: Markers, members: "_Members") -> Reading[None]:
+    def _read_parameter(self, cursor: Cursor, closers: Markers, members: Members) -> Reading[None]:
         call = members.call
         key, types = yield from self._read_key(cursor, call)
-        search, write = self._value_ends.search, call.write
-        if types.kinds == STRING.kinds:
+        if self.refuses_repeats and key in members.keys:
+            raise Mismatch("a key comes twice")
+        in_cdata = self.cdata and bool((yield from cursor.take(cursor.markers(_CDATA_OPENER))))
+        ends = cursor.markers(_CDATA_CLOSER + self.value_closer) if in_cdata else self._ends(cursor, closers)
+        search, write, may_wrap = ends.search, call.write, self.dsml and members.may_be_wrapper(key)
+
+        def read_value(write: Callable[[str], None], shortcut: Shortcut) -> Reading[str]:
+            if in_cdata:
+                return _read_cdata(cursor, ends, write, shortcut)
+            return self._read_value(cursor, call, closers, key, write, shortcut)
+
+        if (types.kinds == STRING.kinds or (in_cdata and "string" in types.kinds)) and not may_wrap:
 
             def stream(token: str) -> list[MeasuredEvent] | None:
                 return None if search(token) else [Arguments(encode_basestring(token)[1:-1])]
 
             members.add(key, '"')
-            tags = yield from self._read_value(
-                cursor, call, closers, key, lambda text: write(escaped(text)), stream
-            )
-            call.take_back(escaped(tags))
+            call.take_back(escaped((yield from read_value(lambda text: write(escaped(text)), stream))))
             write('"')
             return
         value = RawValue()
@@ -169,28 +211,44 @@ class TaggedValues(CallSyntax):
             value.write(token)
             return []
 
-        if tags := (yield from self._read_value(cursor, call, closers, key, value.write, hold)):
+        if tags := (yield from read_value(value.write, hold)):
             value.take_back(tags)
-        json, depth = value.as_json(types, python_words=self.python_words)
-        members.add(key, json, depth, may_wrap=self.dsml and json.startswith("{"))
+        typed = value.as_json(types, python_words=self.python_words)
+        if may_wrap and (contents := value.as_json(NOT_STRING, python_words=False))[0].startswith("{"):
+            members.add_wrapper(key, typed, contents)
+        else:
+            members.add(key, *typed)
 
     def _read_key(self, cursor: Cursor, call: CallCandidate) -> Reading[tuple[str, Types]]:
-        parameters = call.parameters
+        parameters, marked = call.parameters, None
         if self.value_opener:
             key = (yield from cursor.take_run(_KEY_BETWEEN_TAGS_RUN)).strip()
         else:
-            key = yield from _read_label(cursor, _ATTRIBUTE_RUN if self.dsml else _KEY_IN_TAG_RUN)
-        marked = None
-        if self.dsml:
-            yield from cursor.skip_space()
-            marked = _TYPE_ATTRIBUTES.get((yield from cursor.take(cursor.markers(*_TYPE_ATTRIBUTES))))
+            key = yield from read_label(cursor, ATTRIBUTE_RUN if self._has_attributes else KEY_IN_TAG_RUN)
+        if self._has_attributes:
+            key = without_entities(key) if self.attributes else key
+            marked = _types_by_attributes((yield from read_attributes(cursor)))
         if self.trims_newlines and (yield from _UNCLOSED_LINE.peek(cursor)) and parameters.declares(key):
             call.mend(f"expected {self.key_closer}")
         else:
             yield from cursor.expect(self.key_closer)
+        types = marked or parameters.types(key)
+        if self.type_tags:
+            types = yield from self._read_type_tag(cursor, types)
         if self.value_opener:
             yield from self._open_value(cursor, call)
-        return key, marked or parameters.types(key) or (NOT_STRING if self.dsml else STRING)
+        return key, types or (NOT_STRING if self.dsml else STRING)
+
+    def _read_type_tag(self, cursor: Cursor, by_schema: Types | None) -> Reading[Types | None]:
+        """The tag decides only where the schema is silent, or permits its type among others."""
+        opener, closer = self.type_tags
+        yield from cursor.skip_space()
+        if not (yield from cursor.take(cursor.markers(opener))):
+            return by_schema
+        name = yield from cursor.take_run(_KEY_BETWEEN_TAGS_RUN)
+        yield from cursor.expect(closer)
+        tagged = types_named(name.partition("[")[0].strip())
+        return tagged if tagged and (by_schema is None or tagged.kinds <= by_schema.kinds) else by_schema
 
     def _open_value(self, cursor: Cursor, call: CallCandidate) -> Reading[None]:
         cause = f"expected {self.value_opener}"
@@ -220,12 +278,13 @@ class TaggedValues(CallSyntax):
             and (yield from cursor.take(cursor.markers("\n")))
         )
         start, cause = cursor.recorded.size, f"expected {self.value_closer}"
+        ends, after_name = self._ends(cursor, closers), (self.name_closer, self.key_opener)
 
         def written(at_most: float = math.inf) -> str:
             return cursor.recorded.tail(int(min(cursor.recorded.size - start, at_most)))
 
         while True:
-            ending = cursor.copy_until(self._value_ends, write)
+            ending = cursor.copy_until(ends, write)
             if not ending:
                 try:
                     yield shortcut
@@ -243,8 +302,14 @@ class TaggedValues(CallSyntax):
                 )
                 cursor.at += len(ending)
                 if not is_data:
+                    write("\n" if self.inline_values and not has_own_lines and ending[0] == "\n" else "")
                     return ""
                 write(ending)
+            elif ending in closers.texts:
+                if (yield from another_call_follows(cursor, call, closers, after_name)):
+                    raise Mismatch(cause)
+                write(ending)
+                cursor.at += len(ending)
             elif ending != self.key_opener:
                 # The closer is missing, as in `Vik\n</function>`, or misspelt.
                 if tags := self._tags_at_end(written(), key):
@@ -252,11 +317,14 @@ class TaggedValues(CallSyntax):
                 cursor.at += 1
                 return tags
             elif (next_key := (yield from self._slips.next_key(cursor))) and (
-                self._slips.misspelt_closer(written(TAG_BYTES), key)
+                self._has_attributes
+                or self._slips.misspelt_closer(written(TAG_BYTES), key)
                 or (not self.ends_value and next_key != key and call.parameters.declares(next_key))
             ):
-                call.mend(cause)
                 value = written()
+                # Where tags have attributes they are special tokens, which no value holds.
+                if not self._has_attributes or self._tags_at_end(value, key):
+                    call.mend(cause)
                 if closers.search(value.removesuffix("<")):
                     raise Mismatch(cause)  # the key belongs to the next call
                 return self._tags_at_end(value, key) or value[len(value.removesuffix("\n")) :]
@@ -296,57 +364,16 @@ class TaggedValues(CallSyntax):
         return False
 
 
-def _read_label(cursor: Cursor, bare: Run) -> Reading[str]:
-    quote = yield from cursor.skip_space()
-    if quote not in _QUOTED_RUNS:
-        return (yield from cursor.take_run(bare)).rstrip()
-    cursor.at += 1
-    label = yield from cursor.take_run(_QUOTED_RUNS[quote])
-    if not (yield from cursor.take(cursor.markers(quote))):
-        raise Mismatch("a quote is not closed")
-    return label
+def _types_by_attributes(attributes: dict[str, str]) -> Types | None:
+    if "type" in attributes:
+        return STRING if attributes["type"] == "string" else NOT_STRING
+    return {"true": STRING, "false": NOT_STRING}.get(attributes.get("string", ""))
 
 
-class _Members:
-    """Writes the arguments object, a member at a time."""
-
-    def __init__(self, cursor: Cursor, call: CallCandidate) -> None:
-        self._cursor = cursor
-        self.call = call
-        self.parameters = call.parameters
-        self.is_empty = True
-        self._is_whole = False
-        self._wrapper: tuple[str, str, int] | None = None
-
-    def add(self, key: str, json: str, depth: int = 0, *, may_wrap: bool = False) -> None:
-        if self._wrapper is not None:
-            wrapper, self._wrapper = self._wrapper, None
-            self._write("{", *wrapper)
-        elif self.is_empty and may_wrap and self._is_wrapper(key):
-            self._wrapper, self.is_empty = (key, json, depth), False
-            return
-        self._write("{" if self.is_empty else ",", key, json, depth)
-        self.is_empty = False
-
-    def _is_wrapper(self, key: str) -> bool:
-        return key in _WRAPPER_KEYS and self.parameters.declares_any and not self.parameters.declares(key)
-
-    def _write(self, before: str, key: str, json: str, depth: int) -> None:
-        self._deepen(depth + 1)
-        self.call.write(f"{before}{encode_basestring(key)}:{json}")
-
-    def _deepen(self, depth: int) -> None:
-        stats = self._cursor.raw.stats
-        stats.depth = max(stats.depth, depth)
-
-    def read_json_instead(self, closers: Markers) -> Reading[None]:
-        yield from read_json_arguments(self._cursor, self.call, closers)
-        self._is_whole = True
-
-    def close(self) -> None:
-        if self._wrapper is not None:
-            _, json, depth = self._wrapper
-            self._deepen(depth)
-            self.call.write(json)
-        elif not self._is_whole:
-            self.call.write("{}" if self.is_empty else "}")
+def _read_cdata(
+    cursor: Cursor, ends: Markers, write: Callable[[str], None], shortcut: Shortcut
+) -> Reading[str]:
+    while not (ending := cursor.copy_until(ends, write)):
+        yield shortcut
+    cursor.at += len(ending)
+    return ""

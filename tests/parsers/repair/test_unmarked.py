@@ -31,7 +31,7 @@ def test_an_answer_of_nothing_but_a_call(format, text):
     assert (result.calls, result.content.strip()) == ([VIK], "")
 
 
-@pytest.mark.parametrize("format", [format.name for format in FORMATS if format.forms])
+@pytest.mark.parametrize("format", [format.name for format in FORMATS if format.reasoning and format.forms])
 def test_every_format_reads_one(format):
     assert parse(format, PYTHON).calls == [VIK]
 

@@ -1,0 +1,111 @@
+"""Reads sample replies back with each format, and ranks the formats."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from guardmw.cli.detect.probes import SCHEMAS, Call
+from guardmw.parsers.engine import FormatParser
+from guardmw.parsers.events import Arguments, CallEnd, CallStart, Reasoning, Text
+from guardmw.parsers.rows import AutoFormat, Format
+from guardmw.parsers.table import FORMATS
+
+THOUGHT = "The log comes first."  # the reasoning in a sample
+BUILT_IN = [format for format in FORMATS if not isinstance(format, AutoFormat)]
+
+
+class Sample(NamedTuple):
+    """A reply, the calls that it should hold, and the prompt that it goes on from."""
+
+    text: str
+    calls: list[Call]
+    prompt: str = ""
+
+
+class Evidence(NamedTuple):
+    """Samples by their probes' names, and what else there is to go by."""
+
+    samples: dict[str, Sample]
+    thinking: Sample | None = None  # which has THOUGHT
+    prompt: str = ""
+    source: str = ""  # of the template
+
+
+class Reading(NamedTuple):
+    """What one format makes of one sample."""
+
+    calls: list[Call]
+    prose: str
+    reasoning: str
+
+
+@dataclass
+class Fit:
+    """How well one format reads the evidence."""
+
+    format: Format
+    evidence: Evidence
+    readings: dict[str, Reading]
+
+    @property
+    def misread(self) -> list[str]:
+        samples = self.evidence.samples
+        return [
+            name for name, read in self.readings.items() if _spelt(read.calls) != _spelt(samples[name].calls)
+        ]
+
+    @property
+    def right(self) -> int:
+        return len(self.readings) - len(self.misread)
+
+    @property
+    def rank(self) -> tuple[int, ...]:
+        """Many formats read the same calls. Reasoning, text left over and the template's markers decide."""
+        format, (_, thinking, _, source) = self.format, self.evidence
+        calls = sum(bool(reading.calls) for reading in self.readings.values())
+        reads_reasoning = thinking is not None and THOUGHT in read(format, thinking).reasoning
+        left_over = sum(len("".join(reading.prose.split())) for reading in self.readings.values())
+        own_markers = (*format.answer_tags, *format.end_of_turn)
+        return self.right, calls, reads_reasoning, -left_over, any(map(source.__contains__, own_markers))
+
+
+def opens_reasoning(format: Format, prompt: str) -> bool:
+    return prompt.rstrip().endswith(tuple(opener.rstrip() for opener, _ in format.reasoning))
+
+
+def read(format: Format, sample: Sample) -> Reading:
+    starts_in_reasoning = opens_reasoning(format, sample.prompt)
+    parser = FormatParser(format, SCHEMAS, split_reasoning=True, starts_in_reasoning=starts_in_reasoning)
+    events, calls, name, pieces = parser.feed(sample.text) + parser.close(), [], "", list[str]()
+    for event in events:
+        if isinstance(event, CallStart):
+            name, pieces = event.name, []
+        elif isinstance(event, Arguments):
+            pieces.append(event.json_fragment)
+        elif isinstance(event, CallEnd):
+            calls.append((name, _decoded("".join(pieces))))
+    prose = "".join(event.text for event in events if isinstance(event, Text))
+    return Reading(calls, prose, "".join(event.text for event in events if isinstance(event, Reasoning)))
+
+
+def _decoded(arguments: str) -> dict[str, object]:
+    try:
+        return dict(json.loads(arguments))
+    except (ValueError, RecursionError):  # a hostile depth, or a number of thousands of digits
+        return {}
+
+
+def _spelt(calls: list[Call]) -> str:
+    """As text, so that True and 1 differ."""
+    return json.dumps(calls, sort_keys=True)
+
+
+def rank(evidence: Iterable[Evidence], formats: Iterable[Format] = BUILT_IN) -> list[Fit]:
+    """The best first. Among equals, the table's order holds."""
+    fits = [
+        Fit(format, one, {name: read(format, sample) for name, sample in one.samples.items()})
+        for one in evidence
+        for format in formats
+    ]
+    return sorted(fits, key=lambda fit: fit.rank, reverse=True)

@@ -1,0 +1,145 @@
+"""Finds the format, and what the server does to calls, by asking a running model for one."""
+
+import json
+import re
+import urllib.request
+from dataclasses import dataclass
+from http.client import HTTPException
+from typing import Any
+from urllib.error import HTTPError
+
+from guardmw.cli.detect.finding import Finding
+from guardmw.cli.detect.probes import PLAIN, PROBES, TOOLS
+from guardmw.cli.detect.ranking import Evidence, Fit, Sample, rank
+from guardmw.dialects.jsonio import JSON, as_object, as_objects, as_text
+
+_TIMEOUT = 300.0
+_MAX_BYTES = 1 << 20
+_QUESTION = "Call the tool log_tide with the port Vik and 2 days. Answer with that call alone."
+# What BACKEND=vllm puts in a request.
+_BYPASS = {"tool_choice": "none", "skip_special_tokens": False}
+_VLLM_HAS_NO_PARSER = re.compile("enable-auto-tool-choice|tool-call-parser")
+
+
+@dataclass
+class _Answer:
+    """One reply of the server."""
+
+    refusal: str = ""  # the status and the message of an HTTP error
+    text: str = ""
+    has_calls: bool = False
+    was_cut: bool = False
+    fit: Fit | None = None  # the format that reads a call in its text
+
+
+class Server:
+    """An OpenAI-compatible server. Its methods raise ValueError if it gives no HTTP reply."""
+
+    def __init__(self, url: str, headers: dict[str, str]) -> None:
+        self._base = url.rstrip("/").removesuffix("/v1") + "/v1"
+        self._headers = {"Content-Type": "application/json", **headers}
+
+    def only_model(self) -> str:
+        _, reply = self._exchange("/models", None)
+        names = [as_text(model.get("id")) for model in as_objects(reply.get("data"))]
+        if len(names) != 1:
+            raise ValueError(
+                f"name the model with --model; the server lists {', '.join(names[:20]) or 'none'}"
+            )
+        return names[0]
+
+    def ask(self, model: str, **members: Any) -> _Answer:
+        request = {"model": model, "messages": [{"role": "user", "content": _QUESTION}], "tools": TOOLS}
+        options = {"temperature": 0, "max_tokens": 1024}
+        status, reply = self._exchange("/chat/completions", request | options | members)
+        if not (choices := as_objects(reply.get("choices"))):
+            error = reply.get("error", reply)
+            return _Answer(f"{status}: {as_object(error).get('message') or error}"[:300])
+        message = as_object(choices[0].get("message"))
+        text = as_text(message.get("content"))
+        [best, *_] = rank([Evidence({PLAIN: Sample(text, PROBES[PLAIN])})])
+        fit = best if best.readings[PLAIN].calls else None
+        return _Answer(
+            "", text, bool(message.get("tool_calls")), choices[0].get("finish_reason") == "length", fit
+        )
+
+    def _exchange(self, path: str, body: JSON | None) -> tuple[int, JSON]:
+        request = urllib.request.Request(self._base + path, json.dumps(body).encode() if body else None)
+        for name, value in self._headers.items():
+            request.add_unredirected_header(name, value)  # a key must not follow a redirect
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # as the sidecar connects
+        try:
+            try:
+                response = opener.open(request, timeout=_TIMEOUT)
+            except HTTPError as error:
+                response = error
+            with response:
+                status, data = response.status, response.read(_MAX_BYTES)
+        except (OSError, HTTPException) as error:
+            raise ValueError(f"cannot reach {self._base}: {getattr(error, 'reason', error)}") from None
+        try:
+            return status, as_object(json.loads(data))
+        except (ValueError, RecursionError):
+            return status, {"error": data[:200].decode(errors="replace")}
+
+
+def detect_from_server(server: Server, model: str) -> Finding:
+    plain = server.ask(model)
+    if plain.refusal and not _VLLM_HAS_NO_PARSER.search(plain.refusal):
+        raise ValueError(f"the server answered {plain.refusal}")
+    bypassed = server.ask(model, **_BYPASS)
+    if plain.has_calls:
+        return _with_its_own_parser(bypassed)
+    has_markers = bool(plain.fit) and (bypassed.fit is None or len(plain.text) >= len(bypassed.text))
+    if plain.fit and has_markers:
+        return _for_our_parser(
+            plain, "The server's own parser is off, and it leaves calls and markers in the text."
+        )
+    if not bypassed.fit:
+        return Finding(notes=[_why_no_call(bypassed if plain.refusal else plain)])
+    if plain.refusal:
+        habit = "The server's own parser is off, and it refuses tools unless tool_choice is none."
+        plain = server.ask(model, tool_choice="none")
+    else:
+        habit = "The server gives no structured calls."
+    finding = _for_our_parser(bypassed, habit)
+    finding.settings["backend"] = "vllm"
+    if len(plain.text) < len(bypassed.text):
+        lost = "markers" if plain.text.strip() else "calls"
+        finding.notes.append(f"It strips {lost} from the text, which BACKEND=vllm prevents.")
+    return finding
+
+
+def _with_its_own_parser(bypassed: _Answer) -> Finding:
+    notes = ["The server's own parser is on. The guard holds and checks the calls that it gives."]
+    if bypassed.fit:
+        name = bypassed.fit.format.name
+        notes.append(
+            f"The model writes {name}. For the guard to parse, switch that parser off and detect again."
+        )
+    elif not (bypassed.refusal or bypassed.has_calls or bypassed.text.strip()):
+        notes.append("It strips calls from the text when tool_choice is none, so do not set BACKEND=vllm.")
+    return Finding({"format": "none"}, notes)
+
+
+def _for_our_parser(answer: _Answer, habit: str) -> Finding:
+    assert answer.fit
+    format = answer.fit.format
+    finding = Finding({"format": format.name}, [habit, f"{format.name} reads the model's call."])
+    closes_only = any(end in answer.text and start not in answer.text for start, end in format.reasoning[:1])
+    if closes_only and not format.always_splits and not answer.text.startswith(format.no_reasoning):
+        finding.settings["starts_in_reasoning"] = "true"
+    if answer.fit.misread:
+        finding.warnings.append(f"What {format.name} reads is not the call that the model was asked for.")
+    return finding
+
+
+def _why_no_call(answer: _Answer) -> str:
+    if answer.refusal:
+        return f"The server answered {answer.refusal}"
+    if answer.was_cut:
+        return "The model ran out of tokens before it made a call."
+    if not answer.text.strip():
+        return "The reply has no text and no call, so the server seems to strip calls."
+    cause = "The server may strip its markers" if "log_tide" in answer.text else "It may not call tools"
+    return f"No format reads a call in the model's reply. {cause}: {answer.text.strip()[:200]}"

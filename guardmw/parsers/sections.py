@@ -1,0 +1,221 @@
+"""Reads a section: the calls that follow one opener, with the closers and separators between them."""
+
+from guardmw.parsers.compiled import CompiledFormat
+from guardmw.parsers.cursor import Cursor, Ended, Mismatch, Reading
+from guardmw.parsers.echoes import Echo, take_echo
+from guardmw.parsers.emitter import Emitter
+from guardmw.parsers.lookahead import Lookahead
+from guardmw.parsers.repair.kinds import RepairKind
+from guardmw.parsers.rows import Form, Format, spellings
+
+# A model that writes more surplus closers or echoes than this has run away, which should show.
+_MAX_SURPLUS = 8
+_CLOSING_TAG = Lookahead(("<", "/", r"[^<>\s]{1,100}+", ">"))
+
+
+class Sections:
+    """Gives each call to its form's body reader."""
+
+    def __init__(self, format: Format, compiled: CompiledFormat, cursor: Cursor, emitter: Emitter) -> None:
+        self._format = format
+        self._cursor = cursor
+        self._emitter = emitter
+        self._compiled = compiled
+
+    def read_unmarked(self) -> Reading[None]:
+        """At the start of the answer, read calls that have no opener, such as `[tide_at(days=2)]`."""
+        cursor, compiled = self._cursor, self._compiled
+        if not (compiled.unmarked or compiled.bare):
+            return
+        forms = compiled.unmarked.get((yield from self._emitter.read_space()))
+        if marker := (yield from cursor.peek(compiled.in_answer)):
+            if not (compiled.fenced and marker in compiled.fenced[0].triggers):
+                return
+            forms = compiled.forms_by_trigger.get(marker)
+        if forms:
+            yield from self.read_calls(forms, marker, may_be_unmarked=bool(compiled.bare))
+        elif compiled.bare:
+            yield from self._read_unmarked_answer()
+
+    def _read_unmarked_answer(self) -> Reading[None]:
+        """For REPAIR=unmarked. The calls are drafts, which a normal stop right after them makes real."""
+        cursor, emitter, compiled = self._cursor, self._emitter, self._compiled
+        fence = yield from cursor.peek(cursor.markers(*compiled.fenced[0].triggers))
+        emitter.in_unmarked_answer = True
+        try:
+            yield from self._read_section(compiled.fenced if fence else compiled.bare, fence)
+        except Ended:
+            if cursor.unread or (emitter.in_call and cursor.recorded.size):
+                emitter.end_unmarked_answer()
+            raise
+        emitter.end_unmarked_answer()
+
+    def read_calls(self, forms: list[Form], trigger: str, may_be_unmarked: bool = False) -> Reading[None]:
+        """Read the calls that begin at `trigger`. If none does, the text that was read is prose."""
+        cursor = self._cursor
+        while True:
+            if self._emitter.thinking:
+                # Drafts are often unfinished, so `</think>` ends one even in a string: `{"port": "V</think>`.
+                cursor.stop_at(self._compiled.ends_draft, cursor.at + len(trigger))
+            failed = yield from self._read_section(forms, trigger, may_be_unmarked)
+            cursor.clear_stop()
+            if failed is None or not (trigger := (yield from self._read_failed_call(failed))):
+                return
+            forms, may_be_unmarked = [failed], False
+
+    def _read_section(
+        self, forms: list[Form], trigger: str, may_be_unmarked: bool = False
+    ) -> Reading[Form | None]:
+        """Read calls until they end or one fails. If that one was committed, return its form.
+
+        With `may_be_unmarked`, text that shows no call of these forms is read again for REPAIR=unmarked.
+        """
+        cursor, emitter = self._cursor, self._emitter
+        gap, call = "", emitter.begin_call()
+        try:
+            form, brackets = yield from self._choose_form(forms, trigger)
+            needs_declared = form.needs_declared or not trigger
+            is_open, echo = trigger in form.call_openers, Echo(len(trigger)) if form.echoes else None
+            while True:
+                call.needs_declared, call.id_rule = needs_declared, form.ids
+                call.openers, call.doubles_names = form.openers, form.doubles_names
+                if form in self._compiled.slips:
+                    call.note_slip(self._compiled.slips[form])
+                if form.call_openers:
+                    if not is_open:
+                        yield from cursor.take(cursor.markers(*form.call_openers))
+                    yield from cursor.skip_space()
+                yield from form.body.read(cursor, call, form.closers)
+                overrun = self._compiled.overrun(
+                    form.body.punctuation, bool(brackets), bool(form.sure_closers)
+                )
+                yield from overrun.refuse(cursor, call, form.closers)
+                if echo:
+                    echo.add(gap, cursor.recorded)
+                call.end()
+                if not (yield from self._read_gap(form, brackets)):
+                    if echo:
+                        yield from self._drop_echoes(form, echo.text(brackets))
+                    return None
+                gap, call, is_open, may_be_unmarked = emitter.gap, emitter.begin_call(), False, False
+        except Mismatch as mismatch:
+            if call.is_committed or not may_be_unmarked:
+                emitter.fail_call(str(mismatch))
+                return form if call.is_committed else None
+        emitter.rewind_call()
+        yield from self._read_unmarked_answer()
+        return None
+
+    def _drop_echoes(self, form: Form, calls: str) -> Reading[None]:
+        for _ in range(_MAX_SURPLUS if calls else 0):
+            if not (yield from take_echo(self._cursor, self._emitter, calls, spellings(form.closer)[0])):
+                return
+            yield from self._read_gap(form, "")
+
+    def _read_failed_call(self, form: Form) -> Reading[str]:
+        """Emit the rest of a failed call as prose, since an opener in one of its values is only data.
+
+        Return the next call's opener if the form has `needs_opener`, since the outer loop would miss it.
+        """
+        cursor, emitter = self._cursor, self._emitter
+        if not form.sure_closers:
+            return ""
+        ends = (*form.sure_closers, *(self._compiled.think_closers if emitter.thinking else ()))
+        yield from emitter.read_space()
+        restarts = (*self._compiled.forms_by_trigger, *form.call_openers)
+        here = yield from cursor.peek(cursor.markers(*restarts, *ends))
+        if not here or here in ends:
+            end = yield from emitter.read_prose(cursor.markers(*ends))
+            if end not in form.sure_closers:
+                return ""
+            emitter.prose(end)
+            cursor.at += len(end)
+            if end in spellings(form.closer):
+                return ""
+        if not form.needs_opener:
+            return ""
+        yield from emitter.read_space()
+        return (yield from cursor.peek(cursor.markers(*form.call_openers)))
+
+    def _choose_form(self, forms: list[Form], trigger: str) -> Reading[tuple[Form, str]]:
+        """Consume the opener and any brackets around the calls. Return the form, and the closing brackets.
+
+        If forms share the opener, the text after it picks one.
+        """
+        cursor = self._cursor
+        cursor.at += len(trigger)
+        if trigger in forms[0].call_openers:
+            return forms[0], ""
+        first, brackets = (yield from cursor.skip_space()), ""
+        if forms[0].wrapper and (wrapper := (yield from forms[0].wrapper.peek(cursor))):
+            cursor.at, brackets = wrapper.end(), "]}"
+        elif (
+            first == "["
+            and any(form.lists for form in forms)
+            and not (yield from cursor.peek(self._compiled.in_answer))
+        ):
+            cursor.at, brackets = cursor.at + 1, "]"
+        yield from cursor.skip_space()
+        forms = [form for form in forms if (form.lists if brackets else not form.needs_list)]
+        by_lead = {
+            lead: form for form in forms[::-1] for lead in form.call_openers or form.body.leads or ("",)
+        }
+        chosen = by_lead.get((yield from cursor.peek(cursor.markers(*by_lead))))
+        if chosen is None:
+            raise Mismatch("no call follows the opener")
+        return chosen, brackets
+
+    def _read_gap(self, form: Form, brackets: str) -> Reading[bool]:
+        """Consume the closers and separator after a call. Return whether the section may have another."""
+        cursor, emitter = self._cursor, self._emitter
+        section_ends = spellings(form.closer, self._format.end_of_turn, *brackets)
+        # Where a closer is due, a comma is more likely to begin arguments that go on.
+        separators = "" if not form.lists else "," if brackets else ";" if form.sure_closers else ";,"
+        # Each is dropped only once, so that an endless `</tool_call></tool_call>...` shows as prose.
+        allowed = {*spellings(form.call_closer), *separators, *section_ends}
+        among = cursor.markers(*sorted(allowed), *form.call_openers)
+        section_open, surplus = True, 0
+        cursor.start_lookahead()
+        try:
+            while True:
+                yield from cursor.skip_space()
+                marker = yield from cursor.peek(among)
+                is_separator = marker in tuple(separators)
+                if marker in allowed and (section_open or not is_separator):
+                    allowed -= {*separators} if is_separator else {marker}
+                elif surplus < _MAX_SURPLUS and (tag := (yield from self._surplus_closer(form, allowed))):
+                    emitter.report_slips(() if surplus else [RepairKind.SYNTAX])
+                    marker, is_separator, surplus = tag, False, surplus + 1
+                else:
+                    return section_open and (form.lists or marker in form.call_openers)
+                cursor.at += len(marker)
+                if not is_separator:
+                    emitter.framing(cursor.stop_recording().read())
+                    cursor.start_lookahead()
+                    section_open = section_open and marker not in section_ends
+        except Ended:
+            if cursor.unread in allowed or (
+                len(cursor.unread) > 1 and any(closer.startswith(cursor.unread) for closer in allowed)
+            ):
+                cursor.at = len(cursor.text)
+            raise
+        except Mismatch:
+            emitter.prose(cursor.stop_recording().read())
+            return False
+        finally:
+            emitter.gap += cursor.stop_recording().read()
+
+    def _surplus_closer(self, form: Form, allowed: set[str]) -> Reading[str]:
+        """For REPAIR=syntax: one of the form's closers again, or any closing tag while a closer is due."""
+        emitter = self._emitter
+        if RepairKind.SYNTAX not in emitter.repair or emitter.thinking or emitter.in_unmarked_answer:
+            return ""
+        tag = yield from _CLOSING_TAG.peek(self._cursor)
+        is_due = not allowed.isdisjoint(spellings(form.closer))
+        if tag is None or tag[0] in (
+            *self._compiled.think_closers,
+            *self._format.answer_tags,
+            *self._format.framing,
+        ):
+            return ""
+        return tag[0] if is_due or tag[0] in form.sure_closers else ""
