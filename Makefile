@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN = .venv/bin
 
-.PHONY: demo test lint bench bench-peers bench-accuracy bench-model soak fuzz test-oldest test-install test-js test-model test-ray test-vllm
+.PHONY: demo test lint bench bench-peers bench-accuracy bench-model bench-templates soak fuzz test-oldest test-install test-js test-model test-ray test-vllm
 
 define install
 	$(PYTHON) -m venv $(@D)
@@ -32,6 +32,9 @@ lint: .venv/ready
 
 bench: .venv/ready
 	$(BIN)/python -m benchmarks
+
+bench-templates: .venv/ready
+	$(BIN)/python -m benchmarks.templates $(ARGS)
 
 soak: .venv/ready
 	$(BIN)/python -m benchmarks.soak
@@ -86,7 +89,7 @@ test-ray: .venv-ray/ready
 	$(call install,--no-deps vllm==0.33.0 xgrammar==0.2.8)
 
 test-vllm: .venv-vllm/ready
-	.venv-vllm/bin/pytest tests/vllm/rollout.py $(ARGS)
+	.venv-vllm/bin/pytest tests/vllm/rollout.py tests/vllm/detecting.py $(ARGS)
 
 # The peers' own dependencies are for a GPU, so they are installed without them.
 .venv-peers/libraries: pyproject.toml benchmarks/peers-requirements.txt

@@ -1,4 +1,4 @@
-"""Has each chat template in a folder write hard values, and reads them back with the format that fits best."""
+"""Has each chat template in a folder write hard values, and reads them back with the best format."""
 
 import argparse
 import sys
@@ -25,7 +25,7 @@ def check(path, verbose):
         return BROKEN, str(error)
     if not rendered.evidence:
         return NO_CALLS if rendered.offers_tools else NO_TOOLS, ""
-    best = rank(rendered.evidence)[0]
+    best = rank(rendered.evidence, path.name)[0]
     lines = [f"{best.format.name} {best.right}/{len(best.readings)}"]
     for name in best.misread if verbose else ():
         lines.append(

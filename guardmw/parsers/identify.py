@@ -13,6 +13,7 @@ from guardmw.parsers.table import FORMATS
 _SAMPLE_CHARACTERS = 768  # from a marker on: enough for a name and the start of the arguments
 _MAX_SAMPLES = 3
 _LONGEST_MARKER = 100
+_RECIPIENT = re.compile(r"to=\S+\Z")  # which may stand before a header's first marker
 _HARMONY_SIGNS = ("<|channel|>", "to=functions.")
 
 
@@ -51,7 +52,9 @@ class FormatSpotter:
             self._samples.append(("", text.lstrip()[:_SAMPLE_CHARACTERS]))
         text, at = (self._tail or "") + text, 0
         while len(self._samples) < _MAX_SAMPLES and (found := _signs().search(text, at)):
-            self._samples.append((found[0], text[found.start() : found.start() + _SAMPLE_CHARACTERS]))
+            recipient = _RECIPIENT.search(text, max(at, found.start() - _LONGEST_MARKER), found.start())
+            start = (recipient or found).start()
+            self._samples.append((found[0], text[start : start + _SAMPLE_CHARACTERS]))
             at = found.end()
         self._tail = text[max(at, len(text) - _LONGEST_MARKER) :]
 

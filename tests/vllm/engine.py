@@ -23,7 +23,7 @@ class ScriptedEngine:
 
     async def add_request_async(self, request):
         prompt = self._tokenizer.decode(request.prompt_token_ids)
-        script = Script.find(prompt)
+        script = Script.find(prompt) or Script("", self._journal.with_name("unscripted").read_text())
         grammar = request.sampling_params.structured_outputs is not None
         self._note(script, "start", prompt=prompt, grammar=grammar)
         self._running[request.request_id] = script, asyncio.create_task(self._generate(request, script))

@@ -31,4 +31,5 @@ class Script:
 
     @classmethod
     def find(cls, prompt):
-        return cls(**json.loads(base64.b64decode(re.search(r"script\((.*?)\)", prompt)[1])))
+        found = re.search(r"script\((.*?)\)", prompt)
+        return found and cls(**json.loads(base64.b64decode(found[1])))

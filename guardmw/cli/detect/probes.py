@@ -5,6 +5,13 @@ from typing import Any
 Call = tuple[str, dict[str, Any]]
 
 _STRING = {"type": "string"}
+
+
+def _object(**properties: Any) -> dict[str, Any]:
+    """Some templates fail on an object that does not say what else it may hold."""
+    return {"type": "object", "properties": properties, "additionalProperties": _STRING}
+
+
 _PARAMETERS: dict[str, dict[str, Any]] = {
     "log_tide": {
         "port": _STRING,
@@ -13,10 +20,10 @@ _PARAMETERS: dict[str, dict[str, Any]] = {
         "height": {"type": "number"},
         "rising": {"type": "boolean"},
         "buoys": {"type": "array", "items": _STRING},
-        "berth": {"type": "object", "properties": {"quay": _STRING, "place": {"type": "integer"}}},
+        "berth": _object(quay=_STRING, place={"type": "integer"}),
         "readings": {
             "type": "array",
-            "items": {"type": "object", "properties": {"level": {"type": "number"}}},
+            "items": _object(level={"type": "number"}),
         },
     },
     "ring_bell": {},

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from guardmw.cli.detect.probes import SCHEMAS, Call
@@ -29,7 +30,6 @@ class Evidence(NamedTuple):
     samples: dict[str, Sample]
     thinking: Sample | None = None  # which has THOUGHT
     prompt: str = ""
-    source: str = ""  # of the template
 
 
 class Reading(NamedTuple):
@@ -59,15 +59,14 @@ class Fit:
     def right(self) -> int:
         return len(self.readings) - len(self.misread)
 
-    @property
+    @cached_property
     def rank(self) -> tuple[int, ...]:
-        """Many formats read the same calls. Reasoning, text left over and the template's markers decide."""
-        format, (_, thinking, _, source) = self.format, self.evidence
+        """Many formats read the same calls. One that leaves markup over, even an end marker, fits less."""
+        thinking = self.evidence.thinking
         calls = sum(bool(reading.calls) for reading in self.readings.values())
-        reads_reasoning = thinking is not None and THOUGHT in read(format, thinking).reasoning
+        reads_reasoning = thinking is not None and THOUGHT in read(self.format, thinking).reasoning
         left_over = sum(len("".join(reading.prose.split())) for reading in self.readings.values())
-        own_markers = (*format.answer_tags, *format.end_of_turn)
-        return self.right, calls, reads_reasoning, -left_over, any(map(source.__contains__, own_markers))
+        return calls, reads_reasoning, -left_over, self.right
 
 
 def opens_reasoning(format: Format, prompt: str) -> bool:
@@ -101,11 +100,18 @@ def _spelt(calls: list[Call]) -> str:
     return json.dumps(calls, sort_keys=True)
 
 
-def rank(evidence: Iterable[Evidence], formats: Iterable[Format] = BUILT_IN) -> list[Fit]:
-    """The best first. Among equals, the table's order holds."""
+def rank(evidence: Iterable[Evidence], model: str, formats: Iterable[Format] = BUILT_IN) -> list[Fit]:
+    """The best first. Among equals, that is one whose name is in the model's, or else the table's first."""
     fits = [
         Fit(format, one, {name: read(format, sample) for name, sample in one.samples.items()})
         for one in evidence
         for format in formats
     ]
-    return sorted(fits, key=lambda fit: fit.rank, reverse=True)
+    return sorted(fits, key=lambda fit: (fit.rank, _likeness(fit.format, model)), reverse=True)
+
+
+def _likeness(format: Format, model: str) -> int:
+    model, *names = (
+        "".join(filter(str.isalnum, name.lower())) for name in (model, format.name, *format.aliases)
+    )
+    return max((len(name) for name in names if name in model), default=0)

@@ -1,4 +1,4 @@
-"""Has a chat template write the probes, in a child process, and cuts out what the model would have written."""
+"""Has a chat template write the probes, in a child process, and cuts out what a model would write."""
 
 import json
 import re
@@ -41,7 +41,7 @@ def render_probes(template: ChatTemplate) -> Rendered:
         samples = {name: _cut_out(prompt, next(texts), PROBES.get(name, PROBES[PLAIN])) for name in way}
         thinking = samples.pop(THOUGHT)
         if written := {name: sample for name, sample in samples.items() if sample}:
-            evidence.append(Evidence(written, thinking, prompt, template.source))
+            evidence.append(Evidence(written, thinking, prompt))
     return Rendered(evidence, offers_tools="ring_bell" in prompt)
 
 
@@ -60,7 +60,7 @@ def _conversations(spell: Callable[[dict[str, Any]], object]) -> dict[str, list[
             }
             for at, (name, values) in enumerate(calls)
         ]
-        return {"role": "assistant", "content": "", "tool_calls": entries}
+        return {"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": entries}
 
     answers = {name: answer(calls) for name, calls in PROBES.items()}
     answers[THOUGHT] = answers[PLAIN] | _THOUGHTS

@@ -57,7 +57,7 @@ class Server:
             return _Answer(f"{status}: {as_object(error).get('message') or error}"[:300])
         message = as_object(choices[0].get("message"))
         text = as_text(message.get("content"))
-        [best, *_] = rank([Evidence({PLAIN: Sample(text, PROBES[PLAIN])})])
+        [best, *_] = rank([Evidence({PLAIN: Sample(text, PROBES[PLAIN])})], model)
         fit = best if best.readings[PLAIN].calls else None
         return _Answer(
             "", text, bool(message.get("tool_calls")), choices[0].get("finish_reason") == "length", fit
