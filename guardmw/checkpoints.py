@@ -1,4 +1,4 @@
-"""The small files of a model's checkpoint, from a folder or from the Hugging Face Hub."""
+"""Small text files as people save them, and those of a checkpoint in a folder or on the Hugging Face Hub."""
 
 import json
 from pathlib import Path
@@ -17,7 +17,7 @@ def read_text(path: Path) -> str:
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
     if len(data) > _MAX_BYTES:
-        raise ValueError(f"{path} is over {_MAX_BYTES >> 20} MiB, too large for a template or a config")
+        raise ValueError(f"{path} is over {_MAX_BYTES >> 20} MiB, too large for a template or settings")
     try:
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except UnicodeDecodeError:

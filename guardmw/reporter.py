@@ -3,22 +3,24 @@
 import secrets
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from time import monotonic
 from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
 
-from guardmw import logs
+from guardmw import logs, spans
+from guardmw.captures.capture import Capture
 from guardmw.core.actions import RepairedCall, Report, Retried, SentCall, UnparsedCall
-from guardmw.core.http import Headers, header
+from guardmw.core.http import Headers, header, request_id_in
 from guardmw.dialects.jsonio import read_partial
 from guardmw.hook import ToolCall
 from guardmw.metrics import Metrics
 from guardmw.settings import Settings, parser_for, variable
 from guardmw.settings.spelling import spell_parser
 from guardmw.violations import (
+    MALFORMED_CALL,
     NAME_CHARACTERS,
     LogNote,
     Trip,
@@ -42,6 +44,10 @@ _ENCODING_HINTS = {
 
 def _clip(name: str | None) -> str | None:
     return name and name[:NAME_CHARACTERS]
+
+
+def _fields_of(trip: Trip) -> dict[str, Any]:
+    return {**vars(trip), "reason": trip.reason.value, "withheld": list(trip.withheld)}
 
 
 class UnguardedLog:
@@ -97,13 +103,19 @@ class Reporter:
         threads: Threads,
         tasks: TaskGroup,
     ) -> None:
-        self.settings = settings  # this and `model` are brought up to date once the request is read
+        # These four are brought up to date once the request is read.
+        self.settings = settings
         self.model: str | None = None
+        self.metrics = metrics
+        self.capture: Capture | None = None
+
+        given_id = _clip(header(headers, b"x-request-id"))
+        self.request_id = given_id or secrets.token_hex(16)
+        self._is_id_settled = bool(given_id)
+        self._span = spans.current_span()
         self.began = monotonic()
         self._path = path
-        self._headers = headers
         self._dialect = dialect
-        self._metrics = metrics
         self._unguarded = unguarded
         self._on_trip = on_trip
         self._threads = threads
@@ -111,41 +123,49 @@ class Reporter:
 
     def report(self, report: Report) -> None:
         if isinstance(report, SentCall):
-            self._metrics.call_sent(self._dialect, report.size)
+            self.metrics.call_sent(self._dialect, report.size)
         elif isinstance(report, Unguarded):
             self._unguarded.report(self._path, report)
         elif isinstance(report, RepairedCall):
-            self._metrics.repaired(self._dialect, report.kind.value)
-            logs.warning(
-                "guardmw.repaired", **self._context(), tool=_clip(report.tool), kind=report.kind.value
-            )
+            self.metrics.repaired(self._dialect, report.kind.value)
+            fields = self.context() | {"tool": _clip(report.tool), "kind": report.kind.value}
+            logs.warning("guardmw.repaired", **fields)
+            spans.add_event(self._span, "guardmw.repaired", fields)
         elif isinstance(report, UnparsedCall):
             hint = (
                 f"the text has a call in the format {report.format}; set {variable('format')}={report.format}"
             )
-            logs.warning("guardmw.unparsed_call", **self._context(), looks_like=report.format, hint=hint)
+            logs.warning("guardmw.unparsed_call", **self.context(), looks_like=report.format, hint=hint)
         elif isinstance(report, Retried):
             self._report_retry(report)
         elif isinstance(report, LogNote):
             if report.event == "guardmw.malformed_call":
-                self._metrics.call_malformed(self._dialect)
+                self.metrics.call_malformed(self._dialect)
+                self._note_fault(MALFORMED_CALL)
             facts = {"tool": _clip(report.tool), "size": report.size, "detail": report.detail}
-            logs.warning(report.event, **self._context(), **facts)
+            logs.warning(report.event, **self.context(), **facts)
         else:
             self._report_trip(report)
 
-    @cached_property
-    def _request_id(self) -> str:
-        return _clip(header(self._headers, b"x-request-id")) or secrets.token_hex(16)
+    def adopt_id(self, response_headers: Headers) -> None:
+        """Go by the id in the server's own log, unless the client gave one or ours is in use."""
+        if not self._is_id_settled:
+            self.request_id = _clip(request_id_in(response_headers)) or self.request_id
+        self._is_id_settled = True
+
+    def _note_fault(self, reason: str, **facts: Any) -> None:
+        if self.capture:
+            self.capture.note({"reason": reason, **facts})
 
     def tool_call(self, name: str, arguments: dict[str, Any] | str, id: str | None) -> ToolCall:
         """A call as the hook gets it."""
-        return ToolCall(name, arguments, id, self.model, self._path, self._request_id)
+        return ToolCall(name, arguments, id, self.model, self._path, self.request_id)
 
-    def _context(self) -> dict[str, Any]:
-        parser = parser_for(self.settings, self.model)
+    def context(self) -> dict[str, Any]:
+        """The fields of every record about this request."""
+        parser, self._is_id_settled = parser_for(self.settings, self.model), True
         return {
-            "request_id": self._request_id,
+            "request_id": self.request_id,
             "path": _clip(self._path),
             "model": _clip(self.model),
             "dialect": self._dialect,
@@ -154,16 +174,17 @@ class Reporter:
 
     def _report_retry(self, retried: Retried) -> None:
         fault = retried.fault
-        self._metrics.retried(self._dialect, fault.reason)
-        logs.warning(
-            "guardmw.retry",
-            **self._context(),
-            reason=fault.reason,
-            attempt=retried.attempt,
-            tool=_clip(fault.tool),
-            detail=fault.violation.detail_with_hint if fault.violation else fault.detail,
-            withheld=[name[:NAME_CHARACTERS] for name in retried.withheld],
-        )
+        self.metrics.retried(self._dialect, fault.reason)
+        self._note_fault(str(fault.reason))
+        fields = self.context() | {
+            "reason": fault.reason,
+            "attempt": retried.attempt,
+            "tool": _clip(fault.tool),
+            "detail": fault.violation.detail_with_hint if fault.violation else fault.detail,
+            "withheld": [name[:NAME_CHARACTERS] for name in retried.withheld],
+        }
+        logs.warning("guardmw.retry", **fields)
+        spans.add_event(self._span, "guardmw.retry", fields)
 
     def _report_trip(self, violation: Violation) -> None:
         trip = Trip(
@@ -175,9 +196,11 @@ class Reporter:
             elapsed=round(monotonic() - self.began, 3),
             detail=violation.detail_with_hint,
             withheld=tuple(name[:NAME_CHARACTERS] for name in violation.withheld),
-            **self._context(),
+            **self.context(),
         )
-        self._metrics.tripped(self._dialect, trip.reason.value, trip.enforced)
+        self.metrics.tripped(self._dialect, trip.reason.value, trip.enforced)
+        self._note_fault(trip.reason.value, limit=trip.limit, seen=trip.seen)
+        spans.add_event(self._span, "guardmw.trip", _fields_of(trip))
         log_later = self.settings.log_arguments and bool(violation.arguments)
         if not log_later:
             self._log(trip, violation)
@@ -185,7 +208,7 @@ class Reporter:
             self._tasks.start_soon(self._follow_up, trip, violation, log_later)
 
     def _log(self, trip: Trip, violation: Violation) -> None:
-        fields = {**vars(trip), "reason": trip.reason.value, "withheld": list(trip.withheld)}
+        fields = _fields_of(trip)
         if not self.settings.log_arguments:
             del fields["partial_arguments"]
         write = logs.error if violation.traceback else logs.warning
@@ -211,4 +234,4 @@ class Reporter:
                     await call_back(self._threads, Work.CALLBACK, self._on_trip, trip)
             except Exception as error:
                 fields = self._error_fields(violation_from(trip.reason, error))
-                logs.error("guardmw.on_trip_failed", **self._context(), **fields)
+                logs.error("guardmw.on_trip_failed", **self.context(), **fields)

@@ -35,9 +35,10 @@ class Reason(StrEnum):
     REQUEST_TOOLS = auto()
     UNKNOWN_REPLY = auto()
     REPEATED_TURNS = auto()
+    SHUTDOWN = auto()
 
 
-# Going on after one of these would take unbounded memory, release half a call or need a lost parser.
+# Going on after one of these would take unbounded memory, release half a call or need what is gone.
 FATAL = frozenset(
     {
         Reason.TOOL_CALL_BYTES,
@@ -49,6 +50,7 @@ FATAL = frozenset(
         Reason.INCOMPLETE_CALL,
         Reason.PARSER_ERROR,
         Reason.INTERNAL_ERROR,
+        Reason.SHUTDOWN,
     }
 )
 
@@ -115,9 +117,8 @@ class Violation(Exception):
     traceback: str | None = None  # for the log alone
     error_message: str | None = None  # may quote values
     enforced: bool = True  # false if the request went on as it would have without the guard
-    is_retryable: bool = (
-        True  # false where the reason is one that a model could put right, but this case is not
-    )
+    is_retryable: bool = True  # false if a model could put the reason right, but not this case of it
+    request_id: str | None = None
 
     @property
     def detail_with_hint(self) -> str | None:
@@ -126,12 +127,24 @@ class Violation(Exception):
     def wire_details(self) -> dict[str, Any]:
         """The `guardmw` member of an ending."""
         tool = self.tool and self.tool[:NAME_CHARACTERS]
-        return {"reason": self.reason.value, "limit": self.limit, "seen": self.seen, "tool": tool}
+        return wire_details(self.reason.value, self.request_id, limit=self.limit, seen=self.seen, tool=tool)
 
     def __str__(self) -> str:
-        facts = [f"{key} {value}" for key, value in self.wire_details().items() if key != "reason" and value]
+        details = self.wire_details()
+        facts = [f"{key} {details[key]}" for key in ("limit", "seen", "tool") if details[key]]
         summary = f"{self.reason} ({', '.join(facts)})" if facts else self.reason
-        return f"Stopped by guardmw: {summary}" + (f": {self.detail}" if self.detail else "")
+        message = f"Stopped by guardmw: {summary}" + (f": {self.detail}" if self.detail else "")
+        return with_request_id(message, self.request_id)
+
+
+def wire_details(reason: str, request_id: str | None, **facts: Any) -> dict[str, Any]:
+    details = {"reason": reason, "limit": None, "seen": None, "tool": None, **facts}
+    return details | {"request_id": request_id} if request_id else details
+
+
+def with_request_id(message: str, request_id: str | None) -> str:
+    """SDKs and gateways drop the `guardmw` member of an error, but show its message."""
+    return f"{message} [request {request_id}]" if request_id else message
 
 
 @dataclass(frozen=True)

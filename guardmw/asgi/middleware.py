@@ -1,6 +1,7 @@
 """The middleware: it holds the settings, and hands each request of ours to a responder."""
 
 import inspect
+import os
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -15,15 +16,20 @@ from guardmw.asgi.client import as_message
 from guardmw.asgi.request import RequestReader
 from guardmw.asgi.responder import Responder
 from guardmw.asgi.unguarded import Sniffer
+from guardmw.captures.capture import Capture
+from guardmw.captures.folder import CaptureFolder
 from guardmw.core.admission import Admission
 from guardmw.core.budget import MemoryBudget
 from guardmw.dialects.base import Dialect
 from guardmw.dialects.routes import Routes, is_below_a_route
 from guardmw.reporter import OnTrip, Reporter, UnguardedLog
 from guardmw.request import Request
-from guardmw.settings import Settings, SettingsError, tokenizer_for, variable, with_hook
+from guardmw.settings import Settings, SettingsError, Sources, or_infinity, variable, with_hook
+from guardmw.settings.profiles import Profiles
 from guardmw.violations import Unguarded, UnguardedCause, Violation
 from guardmw.workers.runner import Workers
+
+REQUEST_ID_KEY = "guardmw.request_id"  # in the scope of a guarded request
 
 SettingsFor = Callable[[Scope, str | None], Settings | Awaitable[Settings | None] | None]
 
@@ -45,11 +51,11 @@ class GuardMiddleware:
         **settings: Any,
     ) -> None:
         self.app = app
-        self._on_trip = on_trip
-        self._settings_for = settings_for
         self._error: SettingsError | None = None
+        self._responders: set[Responder] = set()
+        callbacks = {"on_trip": on_trip, "settings_for": settings_for}
         try:
-            self._configure(Settings.from_env(**settings))
+            self._start(self._load_profiles(settings | {k: v for k, v in callbacks.items() if v is not None}))
         except SettingsError as error:
             # Starlette builds middleware on the first call, which is the lifespan's. There uvicorn
             # takes an exception for "lifespan unsupported" and starts anyway.
@@ -58,13 +64,11 @@ class GuardMiddleware:
             logs.error("guardmw.bad_settings", detail=str(error))
             self._error = error
 
-    def _configure(self, settings: Settings) -> None:
-        for name, callback in (("on_trip", self._on_trip), ("settings_for", self._settings_for)):
-            if callback is not None and not callable(callback):
-                raise SettingsError(f"{name}={callback!r}: expected a function")
-        tokenizer_for(settings)
-        self._settings = settings
-        self._routes = Routes(settings.routes)
+    def _load_profiles(self, keywords: dict[str, Any]) -> Profiles:
+        return Profiles.load(Sources.read(os.environ, keywords), keywords)
+
+    def _start(self, profiles: Profiles) -> None:
+        settings = profiles.default.settings
         try:
             self._metrics = metrics.prometheus() if settings.metrics else metrics.Metrics()
         except ImportError as error:
@@ -72,6 +76,15 @@ class GuardMiddleware:
         self._budget = MemoryBudget(settings.max_held_bytes, self._metrics.held_changed)
         self._workers = Workers(settings.max_workers, self._metrics)
         self._unguarded = UnguardedLog(self._metrics)
+        self._use(profiles)
+
+    def _use(self, profiles: Profiles) -> None:
+        """Take the settings that may change while the middleware runs."""
+        self._profiles, self._settings = profiles, profiles.default.settings
+        self._routes = Routes(self._settings.routes)
+        self._budget.limit = or_infinity(self._settings.max_held_bytes)
+        folder = self._settings.capture_dir
+        self._captures = CaptureFolder(folder, self._settings.max_capture_bytes) if folder else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan" and not self._error:
@@ -122,7 +135,7 @@ class GuardMiddleware:
             self._settings,
             metrics=self._metrics,
             unguarded=self._unguarded,
-            on_trip=self._on_trip,
+            on_trip=self._settings.on_trip,
             threads=threads,
             tasks=tasks,
         )
@@ -132,7 +145,7 @@ class GuardMiddleware:
         try:
             request = await self._admit(dialect, admission, reader, reporter)
         except Violation as violation:
-            refusal = admission.refuse(violation)
+            refusal = admission.refuse(violation, reporter.request_id)
         finally:
             reader.free()
         for report in admission.reports:
@@ -157,7 +170,8 @@ class GuardMiddleware:
                 workers=self._workers,
                 tasks=tasks,
             )
-            return await self._respond(responder, dialect, scope, _at_most_asgi_2_3(reader.scope))
+            reader.scope[REQUEST_ID_KEY] = reporter.request_id
+            return await self._respond(responder, reporter, dialect, scope, _at_most_asgi_2_3(reader.scope))
         return None
 
     async def _admit(
@@ -169,35 +183,49 @@ class GuardMiddleware:
         request = await reader.read(admission)
         if request is None:
             return None
-        reporter.model = request.model
-        reporter.settings = settings = await self._choose_settings(reader.scope, request.model)
+        profile = self._profiles.for_model(request.model)
+        reporter.model, reporter.metrics = request.model, self._metrics.for_profile(profile.name)
+        reporter.settings = settings = await self._choose_settings(
+            reader.scope, request.model, profile.settings
+        )
         if not settings.enabled:
             return None
         await reader.admit(admission, request, settings)
+        if folder := self._captures:
+            reporter.capture = Capture(folder, await reader.body_for_capture(admission))
         return request
 
     async def _respond(
-        self, responder: Responder, dialect: Dialect, scope: Scope, inner: Scope
+        self, responder: Responder, reporter: Reporter, dialect: Dialect, scope: Scope, inner: Scope
     ) -> Exception | None:
-        self._metrics.reply_began()
+        reporter.metrics.reply_began()
+        self._responders.add(responder)
         try:
-            return await responder.run(self.app, inner)
+            error = await responder.run(self.app, inner)
+            if reporter.capture:
+                context = reporter.context() | {"dialect": dialect.name + dialect.option}
+                await reporter.capture.save(self._workers.threads, context)
+            return error
         finally:
+            self._responders.discard(responder)
+            if reporter.capture:
+                reporter.capture.free()
             reply = responder.reply
-            self._metrics.reply_ended(dialect.name, reply.limits.parse_seconds, not reply.passed_unguarded)
+            reporter.metrics.reply_ended(dialect.name, reply.limits.parse_seconds, not reply.passed_unguarded)
             # Outer middleware reads what the router leaves in the scope, such as the route.
             if inner is not scope:
                 scope.update({key: value for key, value in inner.items() if key not in ("asgi", "headers")})
 
-    async def _choose_settings(self, scope: Scope, model: str | None) -> Settings:
-        chosen = self._settings_for(scope, model) if self._settings_for else None
+    async def _choose_settings(self, scope: Scope, model: str | None, by_profile: Settings) -> Settings:
+        settings_for = self._settings.settings_for
+        chosen = settings_for(scope, model) if settings_for else None
         if inspect.isawaitable(chosen):
             chosen = await chosen
         if not isinstance(chosen, Settings | None):
             raise TypeError(f"settings_for must return Settings or None, not {type(chosen).__name__}")
-        if chosen and self._settings.on_call and not chosen.on_call:  # or it would be silently off
-            return with_hook(chosen, self._settings.on_call)
-        return chosen or self._settings
+        if chosen and by_profile.on_call and not chosen.on_call:  # or it would be silently off
+            return with_hook(chosen, by_profile.on_call)
+        return chosen or by_profile
 
 
 def _in_event_loop() -> bool:

@@ -87,6 +87,9 @@ class RequestReader:
             self.scope = {**self.scope, "headers": http.for_another_request(self.scope["headers"], len(body))}
         self._check_eviction()
 
+    async def body_for_capture(self, admission: Admission) -> bytes:
+        return await self._run(admission.body_for_capture, Work.REQUEST if admission.is_heavy else None)
+
     async def build(self, build_body: Callable[[], bytes], size: int) -> bytes:
         return await self._run(build_body, Work.REQUEST if size > INLINE_BYTES else None)
 

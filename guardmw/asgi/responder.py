@@ -25,7 +25,7 @@ from guardmw.dialects.base import Dialect
 from guardmw.reporter import Reporter
 from guardmw.request import Request
 from guardmw.settings import or_infinity
-from guardmw.violations import Violation
+from guardmw.violations import Reason, Violation
 from guardmw.workers.runner import JobRunner, Workers
 
 _FILES = ("http.response.pathsend", "http.response.zerocopysend")
@@ -61,6 +61,7 @@ class Responder:
             stopwatch=perf_counter,
             body=reader.body_for_retries,
         )
+        self.reply.limits.request_id = reporter.request_id
         self._may_rerun, reader.body_for_retries = bool(reader.body_for_retries), None
         self._reruns: Reruns | None = None
         self._reader = reader
@@ -93,7 +94,8 @@ class Responder:
             self._end_timer_tasks()
 
     async def _run_app(self, app: AppRunner, scope: Scope) -> None:
-        error = await app.run(self._asgi_app, scope, partial(self.send, app))
+        send, capture = partial(self.send, app), self._reporter.capture
+        error = await app.run(self._asgi_app, scope, capture.recording(send) if capture else send)
         self._error = self._error or error
         if app is self._app:
             await self._wait_for_job()
@@ -133,7 +135,10 @@ class Responder:
         reply, kind = self.reply, message["type"]
         if kind == "http.response.start" and not app.has_responded:
             app.has_responded, self._client.start = True, message
-            reply.receive_head(Head(message["status"], list(message.get("headers", ()))), now)
+            head = Head(message["status"], list(message.get("headers", ())))
+            self._reporter.adopt_id(head.headers)
+            reply.limits.request_id = self._reporter.request_id
+            reply.receive_head(head, now)
         elif kind == "http.response.body" and message.get("more_body"):
             reply.receive(bytes(message.get("body", b"")), now)
         elif kind == "http.response.body" and reply.state is not DONE:
@@ -296,6 +301,9 @@ class Responder:
     def _wake(self) -> None:
         if self._nap:
             self._nap.cancel()
+
+    def shut_down(self) -> None:
+        self._evict(Violation(Reason.SHUTDOWN))
 
     def _evict(self, violation: Violation) -> None:
         self.reply.interrupt(violation)

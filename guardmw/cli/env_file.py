@@ -4,7 +4,7 @@ import argparse
 import io
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from pathlib import Path
 
 from guardmw.cli.errors import CommandError
@@ -23,11 +23,21 @@ def add_argument(parser: argparse.ArgumentParser) -> None:
 
 def load(paths: Sequence[Path]) -> dict[str, Path]:
     """Set the variables that the environment leaves unset or empty, and return the file of each."""
+    return _fill(os.environ, paths)
+
+
+def environment_with(paths: Sequence[Path], real: Mapping[str, str]) -> dict[str, str]:
+    """The same for a copy of the `real` environment, with the files as they are now."""
+    _fill(environment := dict(real), paths)
+    return environment
+
+
+def _fill(environment: MutableMapping[str, str], paths: Sequence[Path]) -> dict[str, Path]:
     origins: dict[str, Path] = {}
     for path in paths:
         for name, value in read(path).items():
-            if name in origins or not os.environ.get(name, "").strip():
-                os.environ[name] = value
+            if name in origins or not environment.get(name, "").strip():
+                environment[name] = value
                 origins[name] = path
     return origins
 

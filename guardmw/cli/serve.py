@@ -1,19 +1,28 @@
 """Guard another server from outside, as a reverse proxy.
 
-Settings come from GUARDMW_* variables.
+Settings come from GUARDMW_* variables, and from the file that GUARDMW_CONFIG names.
+SIGHUP reads the files again.
 """
 
 import argparse
-from urllib.parse import urlsplit
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+from guardmw.cli import env_file
+from guardmw.settings import values
+
+T = TypeVar("T")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--upstream",
-        required=True,
         type=upstream_url,
         metavar="URL",
-        help="the server to guard, such as http://127.0.0.1:8000; each request's path is appended to it",
+        help="the server to guard, such as http://127.0.0.1:8000; each request's path is appended to it "
+        "(default: GUARDMW_UPSTREAM)",
     )
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     parser.add_argument(
@@ -22,25 +31,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--workers", default=1, type=count, metavar="N", help="processes (default: %(default)s)"
     )
+    parser.add_argument(
+        "--drain-timeout",
+        type=_drain_timeout,
+        metavar="TIME",
+        help="after SIGTERM, end the streams that are still open after this long, such as 25s (default: off)",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
-    from guardmw.cli import sidecar
+    from guardmw.sidecar.logs import log_as_json
+    from guardmw.sidecar.server import serve
+    from guardmw.sidecar.sources import SidecarSources
 
-    return sidecar.serve(args.upstream, args.host, args.port, args.workers)
+    log_as_json()
+    real = {name: value for name, value in os.environ.items() if name not in args.from_env_file}
+    sources = SidecarSources.read(partial(env_file.environment_with, args.env_file, real), args.upstream)
+    return serve(sources, args.host, args.port, args.workers, args.drain_timeout)
 
 
-def upstream_url(text: str) -> str:
-    try:
-        url = urlsplit(text.strip())
-        usable = url.scheme in ("http", "https") and url.hostname and url.port != 0
-    except ValueError:
-        usable = False
-    if not usable:
-        raise argparse.ArgumentTypeError("expected an http or https URL, such as http://127.0.0.1:8000")
-    if "@" in url.netloc or url.query or url.fragment:
-        raise argparse.ArgumentTypeError("leave out credentials and the query: each client sends its own")
-    return url.geturl()
+def _option(read: Callable[[str], T]) -> Callable[[str], T]:
+    def read_option(text: str) -> T:
+        try:
+            return read(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return read_option
+
+
+upstream_url = _option(values.upstream)
+_drain_timeout = _option(lambda text: 0.0 if text.strip() in ("0", "0s") else values.duration(text))
 
 
 def port(text: str) -> int:

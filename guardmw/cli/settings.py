@@ -10,10 +10,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from guardmw.cli.replay.terminal import printable, tolerant_stdout
-from guardmw.settings import NAMES, Settings, SettingsError, find_variables, tokenizer_for, variable
+from guardmw.settings import NAMES, SettingsError, Sources, variable
+from guardmw.settings.file import heading
+from guardmw.settings.profiles import Profile, Profiles
 from guardmw.settings.spelling import spell
 
 
@@ -22,22 +23,22 @@ class Row:
     """A setting's value, and where it came from."""
 
     value: str
-    source: str  # default, environment or file
+    source: str  # default, config, environment, file or profile
     file: str | None = None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", metavar="NAME", help="show what a request for this model gets")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def run(args: argparse.Namespace) -> int:
-    variables = find_variables(os.environ)
-    given: dict[str, Any] = {name: os.environ[key] for name, key in variables.items()}
-    settings = Settings(**given)
-    tokenizer_for(settings)
-    if settings.metrics and not find_spec("prometheus_client"):
+    sources = Sources.read(os.environ)
+    profiles = Profiles.load(sources, {})
+    if profiles.default.settings.metrics and not find_spec("prometheus_client"):
         raise SettingsError(f"{variable('metrics')} needs the metrics extra: pip install 'guardmw[metrics]'")
-    rows = dict(describe(settings, variables, args.from_env_file))
+    profile = profiles.default if args.model is None else profiles.for_model(args.model)
+    rows = dict(describe(profile, sources, args.from_env_file))
     with tolerant_stdout():
         if args.json:
             print(json.dumps({name: vars(row) for name, row in rows.items()}, indent=2))
@@ -46,15 +47,19 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def describe(
-    settings: Settings, variables: Mapping[str, str], files: Mapping[str, Path]
-) -> Iterator[tuple[str, Row]]:
+def describe(profile: Profile, sources: Sources, env_files: Mapping[str, Path]) -> Iterator[tuple[str, Row]]:
+    files = {key.upper(): str(path) for key, path in env_files.items()}
     for name in NAMES:
-        value, key = spell(name, getattr(settings, name)), variables.get(name)
-        if key and key in files:
-            yield variable(name), Row(value, "file", str(files[key]))
+        key, value = variable(name), spell(name, getattr(profile.settings, name))
+        if name in sources.file.models.get(profile.name, ()):
+            yield key, Row(value, "profile", f"{sources.path} {heading(profile.name)}")
+        elif name in sources.variables:
+            yield key, Row(value, "file", files[key]) if key in files else Row(value, "environment")
         else:
-            yield variable(name), Row(value, "environment" if key else "default")
+            yield (
+                key,
+                Row(value, "config", sources.path) if name in sources.file.top else Row(value, "default"),
+            )
 
 
 def show(rows: Mapping[str, Row]) -> None:

@@ -18,7 +18,6 @@ from guardmw.tokens import count_until
 from guardmw.violations import Reason, Unguarded, UnguardedCause, Violation
 
 INLINE_BYTES = 32 * 1024  # skipping over this much JSON takes less than a hop to a thread
-_INFLATABLE = ("gzip", "x-gzip", "deflate")
 _BEFORE_JSON = b" \t\r\n\0\xef\xbb\xbf\xfe\xff"  # whitespace, any BOM, and the zeros of UTF-16
 
 
@@ -45,7 +44,7 @@ class Admission:
         self._path = path
         self._headers = headers
         self._compression = http.compression(headers)
-        self._is_json = self._compression in _INFLATABLE
+        self._is_json = self._compression in http.INFLATABLE
         self.body: RequestBody | None = None
 
     @property
@@ -92,7 +91,7 @@ class Admission:
 
     def _inflated(self) -> Data:
         """For us to read. The app gets the request as it came."""
-        if self._compression not in _INFLATABLE:
+        if self._compression not in http.INFLATABLE:
             return self.data
         limit = self.limits.settings.max_request_bytes
         try:
@@ -126,6 +125,13 @@ class Admission:
         is_wanted = settings.retries and request.may_be_retried and not only_watches(settings)
         return self.body.data if is_wanted else None
 
+    def body_for_capture(self) -> bytes:
+        """As JSON in UTF-8. Without LOG_ARGUMENTS it has only what the guard reads, and no prompt."""
+        assert self.body
+        if self.limits.settings.log_arguments:
+            return self.body.replace()
+        return self._dialect.without_prompts(self.body)
+
     def rewrite_for_backend(self, request: Request) -> bytes | None:
         """Another body for the app, if that makes its server leave the calls to us."""
         assert self.body
@@ -144,8 +150,9 @@ class Admission:
             request.prompt_tokens = self._dialect.prompt_ids(body) + count_until(tokenizer, texts, stop_at)
             self.limits.check(Reason.PROMPT_TOKENS, request.prompt_tokens, limit)
 
-    def refuse(self, violation: Violation) -> tuple[Head, End] | None:
+    def refuse(self, violation: Violation, request_id: str | None = None) -> tuple[Head, End] | None:
         """Report a violation, and return the client's answer. None: the request goes on, unguarded."""
+        self.limits.request_id = request_id
         self.limits.report_trip(violation)
         status = 413 if violation.reason in (Reason.REQUEST_BYTES, Reason.HELD_BYTES) else 400
         return http.refusal(self._dialect, violation, status) if violation.enforced else None

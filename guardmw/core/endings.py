@@ -8,9 +8,15 @@ from guardmw.core.http import End, Head
 from guardmw.dialects.base import Dialect
 from guardmw.events import Ending
 from guardmw.states import ReplyState
-from guardmw.violations import APP_ERROR, APP_ERROR_MESSAGE, Reason, Violation, violation_from
-
-_APP_ERROR_DETAILS = {"reason": APP_ERROR, "limit": None, "seen": None, "tool": None}
+from guardmw.violations import (
+    APP_ERROR,
+    APP_ERROR_MESSAGE,
+    Reason,
+    Violation,
+    violation_from,
+    wire_details,
+    with_request_id,
+)
 
 
 class EarlyEnding(NamedTuple):
@@ -21,8 +27,8 @@ class EarlyEnding(NamedTuple):
     end: End
 
 
-def refusal(dialect: Dialect, violation: Violation) -> EarlyEnding:
-    return EarlyEnding(ReplyState.FAILED, *http.refusal(dialect, violation))
+def refusal(dialect: Dialect, violation: Violation, apps_head: Head | None) -> EarlyEnding:
+    return EarlyEnding(ReplyState.FAILED, *http.refusal(dialect, violation, apps_head=apps_head))
 
 
 def after_trip(dialect: Dialect, violation: Violation, attempt: Attempt) -> EarlyEnding:
@@ -41,15 +47,17 @@ def after_trip(dialect: Dialect, violation: Violation, attempt: Attempt) -> Earl
             violation = violation_from(Reason.INTERNAL_ERROR, error)
             attempt.guard.limits.report_trip(violation)
     if not attempt.streamed:
-        return refusal(dialect, violation)
+        return refusal(dialect, violation, attempt.head)
     return _error(attempt, Ending(violation.wire_details(), usage, str(violation)))
 
 
 def after_app_failure(dialect: Dialect, attempt: Attempt) -> EarlyEnding:
     """The app has raised, or has left a whole reply unfinished."""
+    request_id = attempt.guard.limits.request_id
     if not attempt.streamed:
-        return EarlyEnding(ReplyState.FAILED, *http.broken_off(dialect))
-    return _error(attempt, Ending(_APP_ERROR_DETAILS, attempt.guard.counted_usage(), APP_ERROR_MESSAGE))
+        return EarlyEnding(ReplyState.FAILED, *http.broken_off(dialect, request_id, attempt.head))
+    details, message = wire_details(APP_ERROR, request_id), with_request_id(APP_ERROR_MESSAGE, request_id)
+    return _error(attempt, Ending(details, attempt.guard.counted_usage(), message))
 
 
 def _error(attempt: Attempt, ending: Ending) -> EarlyEnding:

@@ -157,6 +157,7 @@ class Guard:
         # The app is ending by itself. Reading on keeps its usage, and any other choices.
         if violation and self._cut_a_call:
             self.limits.note_withheld(violation.tool, "another choice was cut too")
+            violation.request_id = self.limits.request_id
         elif violation:
             self.limits.report_trip(violation)
             self._cut_a_call = True

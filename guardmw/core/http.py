@@ -12,9 +12,12 @@ from guardmw.violations import APP_ERROR, APP_ERROR_MESSAGE, Reason, Violation
 Headers = list[tuple[bytes, bytes]]
 
 EVENT_STREAM = "text/event-stream"
+INFLATABLE = ("gzip", "x-gzip", "deflate")
 GZIP_OR_ZLIB = zlib.MAX_WBITS | 32  # tells zlib to take either
 
 _TIMEOUTS = (Reason.FIRST_TOKEN_TIMEOUT, Reason.IDLE_TIMEOUT, Reason.TOTAL_TIMEOUT)
+_STATUSES = dict.fromkeys(_TIMEOUTS, 504) | {Reason.SHUTDOWN: 503}
+_REQUEST_IDS = (b"x-request-id", b"request-id")  # the second is Anthropic's
 _ABOUT_THE_BODY = frozenset({b"content-length", b"content-md5", b"content-digest", b"repr-digest", b"etag"})
 _ABOUT_THE_REQUEST_BODY = _ABOUT_THE_BODY | {b"transfer-encoding", b"content-encoding"}
 _ATTEMPT = b"x-guardmw-attempt"
@@ -87,19 +90,41 @@ def for_another_request(headers: Headers, length: int, attempt: int | None = Non
     return [*(pair for pair in headers if pair[0].lower() not in dropped), *added]
 
 
-def refusal(dialect: Dialect, violation: Violation, status: int | None = None) -> tuple[Head, End]:
+def request_id_in(headers: Iterable[tuple[bytes, bytes]]) -> str:
+    return next(
+        (value.decode("latin-1").strip() for key, value in headers if key.lower() in _REQUEST_IDS), ""
+    )
+
+
+def with_request_id(headers: Headers, request_id: str | None) -> Headers:
+    """Unless they have one already."""
+    if not request_id or request_id_in(headers):
+        return headers
+    return [*headers, (_REQUEST_IDS[0], request_id.encode("latin-1"))]
+
+
+def refusal(
+    dialect: Dialect, violation: Violation, status: int | None = None, apps_head: Head | None = None
+) -> tuple[Head, End]:
     """The HTTP error for a trip that comes before the headers."""
-    status = status or (504 if violation.reason in _TIMEOUTS else 502)
+    status = status or _STATUSES.get(violation.reason, 502)
     body = dialect.error_body(status, violation.reason.value, str(violation), violation.wire_details())
-    # The SDKs would retry a 5xx, and run into the same limit twice more.
-    return _json_response(status, body, (b"x-should-retry", b"false"))
+    # The SDKs would retry a 5xx, and run into the same limit twice more. After a shutdown they should.
+    no_retry = [] if violation.reason is Reason.SHUTDOWN else [(b"x-should-retry", b"false")]
+    return _json_response(status, body, [*no_retry, *_request_ids(violation.request_id, apps_head)])
 
 
-def broken_off(dialect: Dialect) -> tuple[Head, End]:
+def broken_off(dialect: Dialect, request_id: str | None, apps_head: Head) -> tuple[Head, End]:
     """The HTTP error for an app that failed in the middle of a reply that is not streamed."""
-    return _json_response(502, dialect.error_body(502, APP_ERROR, APP_ERROR_MESSAGE))
+    body = dialect.error_body(502, APP_ERROR, APP_ERROR_MESSAGE)
+    return _json_response(502, body, _request_ids(request_id, apps_head))
 
 
-def _json_response(status: int, body: bytes, *more_headers: tuple[bytes, bytes]) -> tuple[Head, End]:
+def _request_ids(ours: str | None, apps_head: Head | None) -> Headers:
+    apps = [pair for pair in (apps_head.headers if apps_head else ()) if pair[0].lower() in _REQUEST_IDS]
+    return with_request_id(apps, ours)
+
+
+def _json_response(status: int, body: bytes, more_headers: Headers) -> tuple[Head, End]:
     head = Head(status, [(b"content-type", b"application/json"), *more_headers])
     return for_another_body(head, len(body)), End(body)

@@ -35,6 +35,7 @@ class Limits:
         self.depth = or_infinity(settings.max_depth)
         self.whitespace = or_infinity(settings.max_whitespace_run)
         self.parse_seconds = 0.0  # whoever runs a parser adds to this
+        self.request_id: str | None = None  # the shell gives it
         self.attempt = 1
         self.may_retry = False  # a fault now could still lead to another attempt
         self.holds_calls = request.may_fall_back  # until their choice ends, as they may yet be void
@@ -59,7 +60,7 @@ class Limits:
 
     def report_trip(self, violation: Violation) -> None:
         """Report a violation that has been acted on."""
-        violation.enforced = not only_watches(self.settings)
+        violation.enforced, violation.request_id = not only_watches(self.settings), self.request_id
         self.emit(violation.with_traceback(None))  # whose frames would keep the reply's text
 
     @cached_property

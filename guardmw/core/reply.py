@@ -392,7 +392,9 @@ class Reply:
         if attempt := self._attempt_to_end():
             self._end_early(endings.after_trip(self._dialect, violation, attempt))
         else:
-            self._end_early(endings.refusal(self._dialect, violation))
+            self._end_early(
+                endings.refusal(self._dialect, violation, self._opening.head if self._opening else None)
+            )
 
     def _attempt_to_end(self) -> Attempt | None:
         """None if there is still time for an HTTP error, which serves better than an empty reply."""

@@ -6,6 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
+from msgspec import Raw
+
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.framing import EventStream, Frame, StreamFraming
 from guardmw.dialects.history import Turn
@@ -103,6 +105,7 @@ class Dialect(ABC):
     """One API: how to read its requests, and the readers and writers of its replies."""
 
     name: str
+    option = ""  # what follows the name in ROUTES
     # The members of a request that are read. With none, any request counts and its body is left alone.
     members: tuple[str, ...] = ()
     prompt_members: tuple[str, ...] = ()
@@ -138,6 +141,12 @@ class Dialect(ABC):
             yield from message_texts(body.values(member))
         for member in self.tool_members:
             yield from tool_texts(body.values(member))
+
+    def without_prompts(self, body: RequestBody) -> bytes:
+        """A request that reads as this one does, apart from its prompts and the members that we ignore."""
+        members: JSON = {name: Raw(body.json(name)) for name in self.members if body.has(name)}
+        emptied = {name: [] if body.is_array(name) else "" for name in self.prompt_members if name in members}
+        return dumps(members | emptied)
 
     def prompt_ids(self, body: RequestBody) -> int:
         """How many tokens of the prompt came as ids, not as text."""

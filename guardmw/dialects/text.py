@@ -176,6 +176,7 @@ class PlainText(Dialect):
     unknown_hint = "if its tokens are inside JSON, say where, as in {route}=text:token.text"
 
     def __init__(self, path: str | None = None) -> None:
+        self.option = "" if path is None else f":{path}"
         self._path = None if path is None else () if path == "." else tuple(path.removeprefix(".").split("."))
         if self._path and not all(key and not re.search(r"[\s\[\]$]", key) for key in self._path):
             raise ValueError("expected keys with dots between them, as in text:choices.0.text, or text:.")

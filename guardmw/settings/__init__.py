@@ -7,11 +7,13 @@ from copy import copy
 from dataclasses import dataclass, field, fields
 from fnmatch import fnmatchcase
 from importlib import import_module
+from pathlib import Path
 from typing import Any, Self, TypeVar, cast
 
-from guardmw import logs
+from guardmw import checkpoints, logs
 from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.settings import values
+from guardmw.settings.file import ConfigFile, parse_config
 from guardmw.settings.formats import OF_THE_TOKENIZER, format_of_checkpoint
 from guardmw.settings.values import ParserSpec, Reader, count, duration, flag, one_of, size
 from guardmw.tokens import Tokenizer, TokenizerSpec, load_tokenizer
@@ -173,6 +175,21 @@ class Settings:
     log_arguments: bool = _setting(flag, "false", "Let argument values and error messages into the log.")
     metrics: bool = _setting(flag, "false", "Keep Prometheus metrics. Needs the `metrics` extra.")
 
+    config: str | None = _setting(
+        values.path, None, "A TOML file of settings, with a table for each family of models."
+    )
+    upstream: str | None = _setting(values.upstream, None, "The sidecar's server, as `serve --upstream`.")
+    capture_dir: str | None = _setting(values.path, None, "Where to save replies that went wrong.")
+    max_capture_bytes: int | None = _setting(
+        size, "256MiB", "The most that the folder may hold. The oldest go first."
+    )
+    on_trip: Callable[..., Any] | None = _setting(
+        values.function, None, "What hears of each trip: `package.module:function`."
+    )
+    settings_for: Callable[..., Any] | None = _setting(
+        values.function, None, "What chooses a request's settings: `package.module:function`."
+    )
+
     def __post_init__(self) -> None:
         for setting in fields(self):
             given = getattr(self, setting.name)
@@ -206,15 +223,47 @@ class Settings:
 
     @classmethod
     def from_env(cls, **overrides: Any) -> Self:
-        """Read the `GUARDMW_` variables. A keyword wins over its variable."""
-        for name in overrides.keys() - NAMES:
-            raise SettingsError(f"there is no setting {name}{values.did_you_mean(name, NAMES)}")
-        variables = {name: os.environ[key] for name, key in find_variables(os.environ).items()}
-        given = {name: value for name, value in overrides.items() if not _is_empty(value)}
-        return cls(**{**variables, **given})
+        """Read the `GUARDMW_` variables, and the top of the file that CONFIG names.
+
+        A keyword wins over its variable, and that over the file.
+        """
+        return cls(**Sources.read(os.environ, overrides).merged(overrides))
 
 
 NAMES = tuple(setting.name for setting in fields(Settings))
+_READERS = {setting.name: setting.metadata["read"] for setting in fields(Settings)}
+
+
+@dataclass(frozen=True)
+class Sources:
+    """What the environment and the file say, as plain values."""
+
+    variables: dict[str, str]  # by the names of their fields
+    path: str | None
+    file: ConfigFile
+
+    @classmethod
+    def read(cls, environment: Mapping[str, str], keywords: Mapping[str, Any] | None = None) -> Self:
+        """Of the `keywords`, only `config` matters here. Raises SettingsError."""
+        variables = {name: environment[key] for name, key in find_variables(environment).items()}
+        try:
+            path = values.path((variables | _without_empty(keywords or {})).get("config"))
+            text = checkpoints.read_text(Path(path).expanduser()) if path else ""
+        except ValueError as error:
+            raise SettingsError(f"{variable('config')}: {error}") from None
+        try:
+            return cls(variables, path, parse_config(text, _READERS))
+        except ValueError as error:
+            raise SettingsError(f"{path}: {error}") from None
+
+    def merged(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
+        for name in keywords.keys() - NAMES:
+            raise SettingsError(f"there is no setting {name}{values.did_you_mean(name, NAMES)}")
+        return {**self.file.top, **self.variables, **_without_empty(keywords)}
+
+
+def _without_empty(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in keywords.items() if not _is_empty(value)}
 
 
 def _format_of(tokenizer: object) -> ParserSpec:

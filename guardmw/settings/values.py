@@ -12,6 +12,7 @@ from difflib import get_close_matches
 from fractions import Fraction
 from pkgutil import resolve_name
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 from guardmw.dialects import DIALECTS, find_dialect
 from guardmw.dialects.routes import compile_route
@@ -43,7 +44,7 @@ _SECONDS: dict[str, int | Fraction] = {
     "h": 3600,
 }
 # A list of every reason means `all`, also if it was written before these existed.
-_OPTIONAL_IN_ALL = {Reason.REQUEST_TOOLS, Reason.UNKNOWN_REPLY, Reason.REPEATED_TURNS}
+_OPTIONAL_IN_ALL = {Reason.REQUEST_TOOLS, Reason.UNKNOWN_REPLY, Reason.REPEATED_TURNS, Reason.SHUTDOWN}
 _FLAGS = dict.fromkeys(["true", "1", "yes", "on"], True) | dict.fromkeys(["false", "0", "no", "off"], False)
 
 
@@ -134,6 +135,29 @@ def tokenizer(value: Any) -> Any:
         return None
     library = _LIBRARY.match(name)
     return f"{library[1].lower()}:{name[library.end() :]}" if library else name
+
+
+def path(value: Any) -> str | None:
+    if _is_off(value):
+        return None
+    if not isinstance(value, str | os.PathLike) or "\0" in str(value):
+        raise ValueError("expected a path")
+    return clean(os.fsdecode(value))
+
+
+def upstream(value: Any) -> str | None:
+    if _is_off(value):
+        return None
+    try:
+        url = urlsplit(clean(str(value)))
+        usable = url.scheme in ("http", "https") and url.hostname and url.port != 0
+    except ValueError:
+        usable = False
+    if not usable:
+        raise ValueError("expected an http or https URL, such as http://127.0.0.1:8000")
+    if "@" in url.netloc or url.query or url.fragment:
+        raise ValueError("leave out credentials and the query: each client sends its own")
+    return url.geturl()
 
 
 def _items(value: Any) -> list[Any]:

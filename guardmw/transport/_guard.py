@@ -12,7 +12,8 @@ from guardmw.asgi.middleware import GuardMiddleware
 from guardmw.asgi.unguarded import Sniffer
 from guardmw.core import http
 from guardmw.dialects.routes import SIGNATURE_BYTES
-from guardmw.settings import variable
+from guardmw.settings import Sources
+from guardmw.settings.profiles import Profiles
 from guardmw.transport._library import Request, Response, library_of, with_body
 from guardmw.violations import UnguardedCause
 
@@ -27,11 +28,14 @@ class Guard(GuardMiddleware):
     """Each request brings its own app."""
 
     def __init__(self, options: dict[str, Any]) -> None:
-        # The reader is the program itself, which may rightly pause in mid-stream for as long as it likes.
-        is_set = any(key.upper() == variable("send_timeout") and value for key, value in os.environ.items())
-        super().__init__(_app_in_scope, **(options if is_set else {"send_timeout": None} | options))
+        super().__init__(_app_in_scope, **options)
         if self._error:
             raise self._error
+
+    def _load_profiles(self, keywords: dict[str, Any]) -> Profiles:
+        # The reader is the program itself, which may rightly pause in mid-stream for as long as it likes.
+        sources = Sources.read(os.environ, keywords)
+        return Profiles.load(sources, {"send_timeout": None} | sources.merged(keywords))
 
     def takes(self, request: Request) -> bool:
         """Whether the request is on a guarded route. No other goes through the middleware."""

@@ -32,11 +32,12 @@ class Work(Enum):
     PROCESS = auto()
     CALLBACK = auto()
     HOOK = auto()
+    CAPTURE = auto()
 
 
-# These hold the GIL, so more threads would finish no sooner and only keep the loop waiting longer.
-# The second one lets short work pass a long piece.
-_GIL_BOUND = {Work.SCAN: 2, Work.REQUEST: 2}
+# The first two hold the GIL, so more threads would finish no sooner and only keep the loop waiting longer.
+# A second thread lets short work pass a long piece. Captures take turns at their folder anyway.
+_MOST_THREADS = {Work.SCAN: 2, Work.REQUEST: 2, Work.CAPTURE: 1}
 
 
 class _TimedCall(Generic[T]):
@@ -77,7 +78,7 @@ class Threads:
         if (limiters := self._limiters.get(None)) is None:
             self._limiters.set(limiters := {})
         if kind not in limiters:
-            limiters[kind] = CapacityLimiter(min(self._size, _GIL_BOUND.get(kind, self._size)))
+            limiters[kind] = CapacityLimiter(min(self._size, _MOST_THREADS.get(kind, self._size)))
         return limiters[kind]
 
     @asynccontextmanager

@@ -23,7 +23,8 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response, StreamingResponse
 
 from guardmw.cli import build_parser
-from guardmw.cli.sidecar import create_app
+from guardmw.sidecar.app import Sidecar
+from guardmw.sidecar.sources import SidecarSources
 from guardmw.testing import Arguments, Call, Crash, RunAway, ScriptedModel, Sleep, Stall
 from tests.servers import free_port, is_listening, serve, serve_command, wait_until
 
@@ -33,6 +34,10 @@ ASK = {"model": "m", "messages": [{"role": "user", "content": "Hi"}]}
 TOOLS = [{"type": "function", "function": {"name": "weather"}}]
 RAW_CALL = '<tool_call>{"name": "weather", "arguments": {"city": "Paris"}}</tool_call>'
 RUNAWAY = (Call("write", '{"text": "'), RunAway(Arguments("123 ")))
+
+
+def create_app(upstream):
+    return Sidecar(SidecarSources.read(os.environ.copy, upstream))
 
 
 @contextmanager
@@ -125,12 +130,10 @@ class TestForwarding:
         kept = [["authorization", "Bearer k"], ["cookie", "a=1; b"], ["x-tag", "1"], ["x-tag", "2"]]
         dropped = [("connection", "X-Hop"), ("x-hop", "1"), ("te", "trailers"), ("proxy-authorization", "p")]
         replaced = [("accept-encoding", "br"), ("x-forwarded-for", "client.test")]
-        host, *rest, connection = json.loads(send_raw(echo_url, "GET", "/", kept + dropped + replaced)[1])[
-            "headers"
-        ]
+        host, *rest, via = json.loads(send_raw(echo_url, "GET", "/", kept + dropped + replaced)[1])["headers"]
         assert re.fullmatch(r"127\.0\.0\.1:\d+", host[1])
         assert rest[:-1] == [*kept, ["accept-encoding", "identity"]]
-        assert connection == ["connection", "close"]
+        assert via == ["via", "1.1 guardmw"]
         assert rest[-1][1].startswith("client.test, ")
 
     @pytest.mark.parametrize("chunked", [False, True])
@@ -206,13 +209,6 @@ class TestForwarding:
 
         with sidecar(StreamingResponse(chunks())) as url, pytest.raises(httpx2.RemoteProtocolError):
             httpx2.get(f"{url}/v1/files/1/content")
-
-    def test_no_request_goes_out_on_a_connection_that_the_upstream_may_have_closed(self):
-        async def app(scope, receive, send):
-            await JSONResponse(scope["client"][1])(scope, receive, send)
-
-        with sidecar(app) as url, httpx2.Client() as client:
-            assert len({client.post(url).json() for _ in range(3)}) == 3
 
     def test_there_is_no_ceiling_on_connections(self):
         model = ScriptedModel(Stall())

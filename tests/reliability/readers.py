@@ -87,7 +87,7 @@ class _JsonReader:
         data = json.loads(text)
         assert name == data.get("type")
         if "guardmw" in data:
-            assert set(data["guardmw"]) == {"reason", "limit", "seen", "tool"}
+            assert set(data["guardmw"]) - {"request_id"} == {"reason", "limit", "seen", "tool"}
             self.view.reasons.add(data["guardmw"]["reason"])
         if "error" in data:
             assert data["error"]["message"] and data["error"]["type"]

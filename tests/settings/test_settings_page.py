@@ -20,6 +20,7 @@ HEADINGS = {
     "repair": "Recovery",
     "tokenizer": "Tokens",
     "offload": "Workers, logs and metrics",
+    "config": "Operating",
 }
 # Any other setting's trip reason, if it has one, is its name without `max_`.
 REASONS = {

@@ -5,6 +5,7 @@ enforced, and 2 if a file could not be replayed.
 """
 
 import argparse
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
@@ -20,7 +21,8 @@ from guardmw.cli.replay.saved import STDIN, Unreadable, open_saved
 from guardmw.cli.replay.terminal import Progress, printable, tolerant_stdout
 from guardmw.dialects import DIALECTS, find_dialect
 from guardmw.metrics import Metrics
-from guardmw.settings import Settings, tokenizer_for
+from guardmw.settings import Sources
+from guardmw.settings.profiles import Profiles
 from guardmw.workers.runner import Workers
 
 
@@ -54,13 +56,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if [*args.files, args.request].count(STDIN) > 1:
         raise CommandError("standard input can be read only once")
-    settings = Settings.from_env()
-    tokenizer_for(settings)
+    profiles = Profiles.load(Sources.read(os.environ), {"capture_dir": None})
     try:
         request = None if args.request is None else read_request(args.request)
     except Unreadable as error:
         raise CommandError(printable(f"{args.request}: {error}")) from None
-    workers = Workers(settings.max_workers, Metrics())  # a replay must not add to a server's metrics
+    workers = Workers(profiles.default.settings.max_workers, Metrics())  # which are not a server's
     statuses = [0]
 
     def results() -> Iterator[Result]:
@@ -68,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
             with Result(name) as result:
                 try:
                     with redirect_stdout(sys.stderr):  # a custom parser may print
-                        replay(result, request, args.dialect, settings, workers)
+                        replay(result, request, args.dialect, profiles, workers)
                 except Unreadable as error:
                     result.error = str(error)
                     print(printable(f"guardmw replay: {name}: {error}"), file=sys.stderr)
@@ -100,8 +101,11 @@ def holds_request(name: str) -> bool:
 
 
 def replay(
-    result: Result, request: SavedRequest | None, dialect: str | None, settings: Settings, workers: Workers
+    result: Result, request: SavedRequest | None, dialect: str | None, profiles: Profiles, workers: Workers
 ) -> None:
     with Progress(result.file) as progress, open_saved(result.file, progress.update) as text:
-        recording = identify(text, dialect, settings.max_event_bytes)
-        play(recording, request or request_beside(result.file), settings, workers, result)
+        request = request or request_beside(result.file)
+        dialect = dialect or (request.captured_dialect if request else None)
+        recording = identify(text, dialect, profiles.default.settings.max_event_bytes)
+        model = (request and request.model) or recording.model
+        play(recording, request, profiles.for_model(model).settings, workers, result)

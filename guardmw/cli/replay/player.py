@@ -67,7 +67,7 @@ class Player:
         if recording.kind is FileKind.STREAM and not dialect.members:
             self._request, self._request_dialect = Request(), None  # the guard never reads such a request
         request = self._request
-        request.model = request.model or recording.model
+        request.model = request.model or (saved and saved.model) or recording.model
         request.stream = recording.kind is not FileKind.DOCUMENT
         request.expects_calls |= not request.tools
         self._parser = parser_for(settings, request.model)
@@ -104,6 +104,8 @@ class Player:
                     break
                 if self._pieces_fed % _PIECES_PER_TURN == 0:
                     await checkpoint()
+            if self._saved and (interruption := self._saved.captured_interruption):
+                reply.interrupt(interruption)
             if reply.is_open and not self._stopped:
                 reply.receive_end(b"", AppExit.ENDED, 0)
             await self._act(jobs)

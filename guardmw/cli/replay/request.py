@@ -2,21 +2,27 @@
 
 import json
 import math
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from os.path import isfile
 from pathlib import Path
 from typing import Any
 
 from guardmw.cli.replay.saved import STDIN, Unreadable, open_saved
-from guardmw.dialects import DIALECTS
+from guardmw.dialects import DIALECTS, find_dialect
 from guardmw.dialects.base import Dialect
 from guardmw.dialects.body import RequestBody
-from guardmw.dialects.jsonio import as_object, dumps
+from guardmw.dialects.jsonio import JSON, as_object, as_text, dumps
 from guardmw.dialects.tools import read_tools
 from guardmw.request import Request
+from guardmw.violations import Reason, Violation
 
 _MAX_CHARACTERS = 256 * 2**20
 _PROMPTS = ("messages", "input", "prompt", "previous_response_id", "conversation")
+_NOT_IN_THE_BYTES = (
+    *(Reason.FIRST_TOKEN_TIMEOUT, Reason.IDLE_TIMEOUT, Reason.TOTAL_TIMEOUT, Reason.SEND_TIMEOUT),
+    *(Reason.HELD_BYTES, Reason.SHUTDOWN),
+)
 _REPLIES = ("choices", "output", "content", "candidates", "done")
 
 
@@ -30,6 +36,26 @@ class SavedRequest:
 
     file: str
     data: bytes  # a JSON object
+    model: str | None = None
+    capture: JSON = field(default_factory=dict)  # what the guard knew, if it saved this
+
+    @property
+    def captured_dialect(self) -> str | None:
+        """Only that of a token stream, which its content may not tell."""
+        name = as_text(self.capture.get("dialect"))
+        with suppress(ValueError):
+            return name if name.startswith("text") and find_dialect(name) else None
+        return None
+
+    @property
+    def captured_interruption(self) -> Violation | None:
+        """A trip that came from outside the reply's bytes, so that they cannot show it."""
+        if (reason := self.capture.get("reason")) not in _NOT_IN_THE_BYTES:
+            return None
+        limit, seen = (
+            n if isinstance(n, int | float) else None for n in map(self.capture.get, ("limit", "seen"))
+        )
+        return Violation(Reason(reason), limit, seen, detail="as the capture records")
 
     def read(self, dialect: Dialect) -> tuple[Request, Dialect | None]:
         """The request, and the dialect that it is a whole body of. That need not be the reply's."""
@@ -61,14 +87,17 @@ def read_request(name: str) -> SavedRequest:
         if isinstance(value, list):
             value = {"tools": value}
         value = as_object(as_object(value).get("request")) or as_object(value)
-        saved = SavedRequest(name, dumps(value))
+        capture = as_object(value.pop("guardmw", None))
+        saved = SavedRequest(
+            name, dumps(value), as_text(capture.get("model") or value.get("model")) or None, capture
+        )
         request, dialect = saved.read(DIALECTS["chat"])
     except json.JSONDecodeError as error:
         raise Unreadable(f"it is not JSON: line {error.lineno}, column {error.colno}: {error.msg}") from None
     except (ValueError, RecursionError):
         raise Unreadable("its JSON is nested too deeply, or has a number too long to read") from None
     if any(key in value for key in _REPLIES) or not (
-        dialect or request.tools or request.model or value.get("tools") == []
+        dialect or capture or request.tools or request.model or value.get("tools") == []
     ):
         raise NotARequest("expected a request's body, or a list of tools that have names")
     return saved

@@ -35,7 +35,7 @@ _CANDIDATE_KEYS = frozenset({"index", "content", "finishReason", "finishMessage"
 _PIECE_KEYS = ("partialArgs", "willContinue")
 _SIGNATURE = "thoughtSignature"
 _IDENTITY = ("modelVersion", "responseId")
-_STATUSES = {400: "INVALID_ARGUMENT", 413: "INVALID_ARGUMENT", 504: "DEADLINE_EXCEEDED"}
+_STATUSES = {400: "INVALID_ARGUMENT", 413: "INVALID_ARGUMENT", 503: "UNAVAILABLE", 504: "DEADLINE_EXCEEDED"}
 
 
 def error_object(status: int, message: str, details: JSON | None) -> JSON:

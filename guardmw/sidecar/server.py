@@ -1,28 +1,23 @@
-"""The sidecar: the guard around the proxy, with its own routes, logs and processes."""
+"""Runs the sidecar under uvicorn, in one process or several."""
 
-import logging
+import math
 import os
 import signal
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 
-import structlog
 import uvicorn
-from starlette.responses import JSONResponse
-from starlette.routing import Router
-from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.supervisors import Multiprocess
 
-from guardmw import GuardMiddleware, Settings, metrics_app
-from guardmw.cli.proxy import Proxy
-from guardmw.dialects.routes import Routes
+from guardmw.sidecar.app import Beside, Sidecar, reload_or_log
+from guardmw.sidecar.logs import log_as_json
+from guardmw.sidecar.signals import ENDING_SECONDS, handling_signals
+from guardmw.sidecar.sources import SidecarSources
+from guardmw.sidecar.stalls import WatchedProtocol
 
-# Under a prefix of our own, since model servers have a /health and a /metrics too.
-HEALTH_PATH = "/guardmw/health"
-METRICS_PATH = "/guardmw/metrics"
 METRICS_DIRECTORY = "PROMETHEUS_MULTIPROC_DIR"
 
 # Longer than the 60 s of nginx and most load balancers, so that they close an idle connection first.
@@ -30,43 +25,31 @@ KEEP_ALIVE_SECONDS = 75
 STARTUP_FAILURE = 3  # as uvicorn's own command reports it
 
 
-def create_app(upstream: str) -> ASGIApp:
-    settings = Settings.from_env()
-    proxy = Proxy(upstream, Routes(settings.routes))
-    own_routes: dict[str, ASGIApp] = {HEALTH_PATH: JSONResponse({"status": "ok"})}
-
-    @asynccontextmanager
-    async def lifespan(app: object) -> AsyncIterator[None]:
-        if settings.metrics:
-            own_routes[METRICS_PATH] = metrics_app()
-        async with proxy:
-            yield
-
-    async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
-        await own_routes.get(scope["path"], proxy)(scope, receive, send)
-
-    return GuardMiddleware(Router(default=dispatch, redirect_slashes=False, lifespan=lifespan))
-
-
-def create_worker_app(upstream: str) -> ASGIApp:
+def create_worker_app(sources: SidecarSources, beside: Beside) -> Sidecar:
     log_as_json()  # a worker is a new interpreter
-    return create_app(upstream)
+    return Sidecar(sources, beside)
 
 
-def serve(upstream: str, host: str, port: int, workers: int) -> int:
-    log_as_json()
+def serve(sources: SidecarSources, host: str, port: int, workers: int, drain_timeout: float | None) -> int:
     allow_all_open_files()
-    # Also for several workers, so that a bad setting is reported before they start.
-    app = create_app(upstream)
+    supervisor_id = os.getpid() if workers > 1 else None
+    beside = partial(handling_signals, drain_timeout=drain_timeout, supervisor=supervisor_id)
+    app = Sidecar(sources, beside)  # also for several workers, so that a bad setting is reported here
     config = uvicorn.Config(
-        app if workers == 1 else partial(create_worker_app, upstream),
+        app if workers == 1 else partial(create_worker_app, sources, beside),
         factory=workers > 1,
+        interface="asgi3",
         host=host,
         port=port,
         workers=workers,
+        http=WatchedProtocol,
         lifespan="on",
         ws="none",
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        # By then every connection is gone. This cancels what outlives one, such as a slow `on_trip`.
+        timeout_graceful_shutdown=None
+        if drain_timeout is None
+        else math.ceil(drain_timeout + ENDING_SECONDS),
         log_config=None,
         access_log=False,  # it would record queries, which may hold keys
         proxy_headers=False,
@@ -79,16 +62,26 @@ def serve(upstream: str, host: str, port: int, workers: int) -> int:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
         server.run()
         return 0 if server.started else STARTUP_FAILURE
-    with shared_metrics(Settings.from_env().metrics):
-        supervisor = Supervisor(config, sockets=[config.bind_socket()])
+    with shared_metrics(sources.load().default.settings.metrics):
+        supervisor = Supervisor(config, sources)
         supervisor.run()
-    return (
-        STARTUP_FAILURE if any(worker.exitcode == STARTUP_FAILURE for worker in supervisor.processes) else 0
-    )
+    has_failed = any(worker.exitcode == STARTUP_FAILURE for worker in supervisor.processes)
+    return STARTUP_FAILURE if has_failed else 0
 
 
 class Supervisor(Multiprocess):
     """uvicorn's supervisor of several workers."""
+
+    def __init__(self, config: uvicorn.Config, sources: SidecarSources) -> None:
+        super().__init__(config, sockets=[config.bind_socket()])
+        self._sources = sources
+
+    def handle_hup(self) -> None:
+        """Each worker reloads in place, so no stream is lost. Our own copy is for workers yet to start."""
+        if reload_or_log(self._sources):
+            for pid in filter(None, (worker.pid for worker in self.processes)):
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGHUP)
 
     def terminate_all(self) -> None:
         # Left open, this copy of the socket would accept connections during the drain that nobody answers.
@@ -136,33 +129,3 @@ def allow_all_open_files() -> None:
         wanted = 10_240 if hard == resource.RLIM_INFINITY else hard
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(wanted, soft), hard))
-
-
-def log_as_json() -> None:
-    """One JSON object a line on stderr, for our records, uvicorn's and Python's warnings alike."""
-    common: list[structlog.typing.Processor] = [
-        structlog.stdlib.add_log_level,
-        structlog.stdlib.add_logger_name,
-        structlog.processors.TimeStamper(fmt="iso"),
-    ]
-    structlog.configure(
-        processors=[
-            structlog.stdlib.filter_by_level,
-            *common,
-            structlog.stdlib.ProcessorFormatter.wrap_for_formatter,
-        ],
-        logger_factory=structlog.stdlib.LoggerFactory(),
-        wrapper_class=structlog.stdlib.BoundLogger,
-    )
-    formatter = structlog.stdlib.ProcessorFormatter(
-        foreign_pre_chain=common,
-        processors=[
-            structlog.stdlib.ProcessorFormatter.remove_processors_meta,
-            structlog.processors.format_exc_info,  # without local variables, which hold prompts
-            structlog.processors.JSONRenderer(),
-        ],
-    )
-    handler = logging.StreamHandler()
-    handler.setFormatter(formatter)
-    logging.basicConfig(level=logging.INFO, handlers=[handler], force=True)
-    logging.captureWarnings(True)

@@ -1,0 +1,1 @@
+"""CAPTURE_DIR: replies that went wrong, saved for `guardmw replay`. Nothing here may harm a stream."""

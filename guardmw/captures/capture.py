@@ -1,0 +1,64 @@
+"""What is captured of one request: its body, and a recording of each attempt."""
+
+from functools import partial
+from typing import Any
+
+from starlette.types import Message, Send
+
+from guardmw import logs
+from guardmw.captures.folder import OPENING, CaptureFolder
+from guardmw.captures.recording import Recording
+from guardmw.dialects.jsonio import dumps
+from guardmw.workers.threads import Threads, Work
+
+VERSION = 1  # of the `guardmw` member in a capture's JSON
+
+
+class Capture:
+    """Records every attempt, and saves those that went wrong."""
+
+    def __init__(self, folder: CaptureFolder, request: bytes) -> None:
+        self._folder = folder
+        self._request = request
+        self._recordings: list[Recording] = []
+
+    def recording(self, send: Send) -> Send:
+        """A `send` for the next run of the app."""
+        self._recordings.append(recording := Recording(self._folder.room, len(self._recordings) + 1))
+        is_a_reply = False
+
+        async def record_and_send(message: Message) -> None:
+            nonlocal is_a_reply
+            if message["type"] == "http.response.start":
+                is_a_reply = 200 <= message["status"] < 300
+            elif is_a_reply and (body := message.get("body")):
+                recording.add(body)
+            await send(message)
+
+        return record_and_send
+
+    def note(self, fault: dict[str, Any]) -> None:
+        """Something went wrong in the latest attempt. The last such thing is what ended it."""
+        if self._recordings:
+            self._recordings[-1].fault = fault
+
+    async def save(self, threads: Threads, context: dict[str, Any]) -> None:
+        """`context` has the fields that the request's log records have."""
+        for recording in self._recordings:
+            if recording.fault and recording.size:
+                facts = {"version": VERSION, **context, "attempt": recording.attempt, **recording.fault}
+                try:
+                    await threads.run(Work.CAPTURE, partial(self._write, recording, facts))
+                except OSError as error:
+                    logs.error("guardmw.capture_failed", **context, detail=error.strerror)
+
+    def _write(self, recording: Recording, facts: dict[str, Any]) -> None:
+        if not recording.is_whole:
+            raise OSError(0, "there was too little memory to keep the reply")
+        members = self._request.strip().removeprefix(b"{").lstrip()
+        request = OPENING + dumps(facts) + (b"" if members == b"}" else b",") + members
+        self._folder.save(facts["request_id"], request, recording.pieces(), recording.size)
+
+    def free(self) -> None:
+        for recording in self._recordings:
+            recording.free()

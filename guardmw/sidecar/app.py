@@ -1,0 +1,116 @@
+"""The sidecar as an ASGI app: its own routes, and the guard around the proxy."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+
+from starlette.responses import JSONResponse
+from starlette.routing import Router
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from guardmw import logs
+from guardmw.asgi.middleware import GuardMiddleware
+from guardmw.metrics import metrics_app
+from guardmw.settings import Settings, variable
+from guardmw.settings.profiles import Profiles
+from guardmw.sidecar import stalls
+from guardmw.sidecar.connections import open_session
+from guardmw.sidecar.proxy import Proxy
+from guardmw.sidecar.sources import SidecarSources
+
+# Under a prefix of our own, since model servers have a /health and a /metrics too.
+HEALTH_PATH = "/guardmw/health"
+READY_PATH = "/guardmw/ready"
+METRICS_PATH = "/guardmw/metrics"
+
+_NEEDS_A_RESTART = ("metrics", "max_workers")
+_SWEEP_SECONDS = 0.5
+
+Beside = Callable[["Sidecar"], AbstractAsyncContextManager[object]]
+
+
+class Sidecar(GuardMiddleware):
+    """One worker's app. `beside` gives a context that is open while it serves."""
+
+    def __init__(self, sources: SidecarSources, beside: Beside = nullcontext) -> None:
+        self._sources = sources
+        self._beside = beside
+        self._reloading = asyncio.Lock()
+        super().__init__(self._forward)
+        if self._error:
+            raise self._error
+        self._lifespan = Router(lifespan=self._serving)
+        self._own_routes: dict[str, ASGIApp] = {
+            HEALTH_PATH: JSONResponse({"status": "ok"}),
+            READY_PATH: self._say_if_ready,
+        }
+
+    def _load_profiles(self, keywords: dict[str, object]) -> Profiles:
+        return self._sources.load()
+
+    @asynccontextmanager
+    async def _serving(self, app: object) -> AsyncIterator[None]:
+        if self._settings.metrics:
+            self._own_routes[METRICS_PATH] = metrics_app()
+        async with open_session() as self._session, self._beside(self):
+            self._point_at_upstream()
+            sweeper = asyncio.create_task(self._sweep())
+            try:
+                yield
+            finally:
+                sweeper.cancel()
+
+    def _point_at_upstream(self) -> None:
+        assert self._settings.upstream
+        self._proxy = Proxy(self._settings.upstream, self._routes, self._session, self._metrics)
+
+    async def _sweep(self) -> None:
+        while True:
+            await asyncio.sleep(_SWEEP_SECONDS)
+            timeouts = [profile.settings.send_timeout for profile in self._profiles.all]
+            if None not in timeouts:  # a little longer than the guard waits, so that it logs the trip
+                stalls.drop_stalled_readers(max(filter(None, timeouts)) + _SWEEP_SECONDS)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self._lifespan(scope, receive, send)
+        elif own_route := self._own_routes.get(scope["path"]):
+            await own_route(scope, receive, send)
+        else:
+            await stalls.with_upload_timer(
+                super().__call__, self._settings.send_timeout, scope, receive, send
+            )
+
+    async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._proxy(scope, receive, send)
+
+    async def _say_if_ready(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_ready = await self._proxy.is_ready()
+        status = {"status": "ready" if is_ready else "upstream_unavailable"}
+        await JSONResponse(status, 200 if is_ready else 503)(scope, receive, send)
+
+    async def reload(self) -> None:
+        """New requests get what the files say now. Those under way keep what they have."""
+        async with self._reloading:
+            if profiles := await asyncio.to_thread(reload_or_log, self._sources):
+                before = self._settings
+                self._use(profiles)
+                self._point_at_upstream()
+                logs.warning("guardmw.reloaded", detail=_waiting_for_a_restart(before, self._settings))
+
+    def end_replies(self) -> None:
+        for responder in self._responders:
+            responder.shut_down()
+
+
+def reload_or_log(sources: SidecarSources) -> Profiles | None:
+    try:
+        return sources.reload()
+    except Exception as error:  # a hook's module may raise anything
+        logs.error("guardmw.reload_failed", detail=f"{error}; the old settings stay")
+        return None
+
+
+def _waiting_for_a_restart(before: Settings, after: Settings) -> str | None:
+    names = [variable(name) for name in _NEEDS_A_RESTART if getattr(before, name) != getattr(after, name)]
+    return f"a change to {' and '.join(names)} takes effect at the next start" if names else None

@@ -1,0 +1,86 @@
+"""Connections to the upstream. They are reused, and yet no request is sent twice.
+
+Some servers, such as llama.cpp, close a connection just after a stream without saying so. A request that
+meets that close fails, and may not be sent again, since the server may have begun on it. So a request waits
+a moment before it reuses a connection, until the upstream has been seen to keep one open after that kind
+of reply.
+"""
+
+import asyncio
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import aiohttp
+from aiohttp.connector import Connection
+
+_CONNECT_SECONDS = 10.0
+_IDLE_SECONDS = 1.5  # servers close an idle connection after 2 s (gunicorn) or more
+_TRIAL_SECONDS = 0.025
+_MAX_HEADER_BYTES = 64 * 1024
+
+# For each connection that has had a reply, whether the latest was a stream.
+_was_streamed: WeakKeyDictionary[object, bool] = WeakKeyDictionary()
+
+
+class ConnectionLost(aiohttp.ClientError):
+    """Before the reply began. aiohttp would answer the errors that this replaces by sending a GET again."""
+
+
+class _Response(aiohttp.ClientResponse):
+    """Notes its kind for the connector."""
+
+    async def start(self, connection: Connection) -> aiohttp.ClientResponse:
+        protocol = connection.protocol  # which a short reply lets go of at once
+        await super().start(connection)
+        _was_streamed[protocol] = "content-length" not in self.headers
+        return self
+
+
+class _Connector(aiohttp.TCPConnector):
+    """Has no limit on connections, since each stream needs its own."""
+
+    def __init__(self) -> None:
+        super().__init__(limit=0, keepalive_timeout=_IDLE_SECONDS)
+        self._kept_open_after: set[bool] = set()
+
+    async def connect(self, *arguments: Any, **options: Any) -> Connection:
+        connection = await super().connect(*arguments, **options)
+        while (kind := _was_streamed.get(connection.protocol or self)) not in (None, *self._kept_open_after):
+            try:
+                await asyncio.sleep(_TRIAL_SECONDS)
+            except BaseException:
+                connection.close()
+                raise
+            if connection.closed:
+                connection.close()
+                connection = await super().connect(*arguments, **options)
+            else:
+                self._kept_open_after.add(bool(kind))
+        return connection
+
+    async def send_once(
+        self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+    ) -> aiohttp.ClientResponse:
+        try:
+            return await send(request)
+        except aiohttp.ClientConnectorError:
+            raise
+        except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
+            self._kept_open_after.clear()
+            raise ConnectionLost from error
+
+
+def open_session() -> aiohttp.ClientSession:
+    connector = _Connector()
+    return aiohttp.ClientSession(
+        connector=connector,
+        response_class=_Response,
+        middlewares=[connector.send_once],
+        timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),  # the guard times the rest
+        cookie_jar=aiohttp.DummyCookieJar(),  # a jar would hand one client's cookies to the next
+        skip_auto_headers=["accept", "content-type", "user-agent"],
+        auto_decompress=False,  # it takes gzip that stops short for whole
+        trust_env=False,
+        max_line_size=_MAX_HEADER_BYTES,
+        max_field_size=_MAX_HEADER_BYTES,
+    )
