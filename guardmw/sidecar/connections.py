@@ -22,6 +22,11 @@ _MAX_HEADER_BYTES = 64 * 1024
 _was_streamed: WeakKeyDictionary[object, bool] = WeakKeyDictionary()
 
 
+def _latest_kind(connection: Connection) -> bool | None:
+    """None for a new connection."""
+    return None if connection.protocol is None else _was_streamed.get(connection.protocol)
+
+
 class ConnectionLost(aiohttp.ClientError):
     """Before the reply began. aiohttp would answer the errors that this replaces by sending a GET again."""
 
@@ -45,7 +50,7 @@ class _Connector(aiohttp.TCPConnector):
 
     async def connect(self, *arguments: Any, **options: Any) -> Connection:
         connection = await super().connect(*arguments, **options)
-        while (kind := _was_streamed.get(connection.protocol or self)) not in (None, *self._kept_open_after):
+        while (kind := _latest_kind(connection)) is not None and kind not in self._kept_open_after:
             try:
                 await asyncio.sleep(_TRIAL_SECONDS)
             except BaseException:
@@ -55,7 +60,7 @@ class _Connector(aiohttp.TCPConnector):
                 connection.close()
                 connection = await super().connect(*arguments, **options)
             else:
-                self._kept_open_after.add(bool(kind))
+                self._kept_open_after.add(kind)
         return connection
 
     async def send_once(

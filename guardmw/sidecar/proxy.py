@@ -23,6 +23,7 @@ from guardmw.sidecar.inflating import inflated
 _READY_PATH = "/v1/models"
 _READY_TIMEOUT = aiohttp.ClientTimeout(total=2)
 _WITHOUT_A_WHOLE_BODY = (204, 206, 304)
+_MOST_AT_ONCE = 1 << 20  # aiohttp warns of a larger body that is not streamed
 
 
 class Proxy:
@@ -42,7 +43,8 @@ class Proxy:
         first = await receive()
         if first["type"] == "http.disconnect":
             return
-        upload = _Upload() if first.get("more_body") else None
+        is_long = first.get("more_body") or len(first.get("body", b"")) > _MOST_AT_ONCE
+        upload = _Upload() if is_long else None
         exchange = asyncio.create_task(
             self._exchange(scope, upload or first.get("body") or None, receive, send)
         )
@@ -142,7 +144,7 @@ class Proxy:
 
 
 class _Upload:
-    """A request's body that comes in several messages, on its way from the client to the upstream."""
+    """A request's body that is large or comes in pieces, on its way from the client to the upstream."""
 
     def __init__(self) -> None:
         self.messages: asyncio.Queue[Message] = asyncio.Queue(1)

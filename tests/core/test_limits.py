@@ -62,6 +62,7 @@ def test_a_runaway_call_gets_the_soft_ending(write, opening, more, settings, rea
     assert (chat.finish, chat.done, result.complete, model.replies[0].stopped) == ("length", True, True, True)
     if reason != "parse_budget":
         assert (chat.content, chat.calls) == ("Text. ", [("ls", {})])
+        assert chat.note.pop("request_id") == trip.request_id
         assert chat.note == {"reason": reason, "limit": trip.limit, "seen": trip.seen, "tool": "rm"}
 
 

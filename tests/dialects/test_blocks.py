@@ -155,6 +155,7 @@ def test_a_call_cut_by_the_token_limit_is_nowhere(api, cut, stream):
     reply = api.reply(Call("ls", {"a": 1}), "Now.", cut, OutOfTokens(), format="hermes", stream=stream)
     assert api.outline(reply) == [("ls", {"a": 1}), "Now."]
     assert api.is_cut(reply)
+    assert reply["guardmw"].pop("request_id")
     assert reply["guardmw"] == {"reason": "incomplete_call", "limit": None, "seen": None, "tool": "rm"}
     assert reply["usage"]["output_tokens"] > 0
     assert "/a" not in json.dumps(reply)

@@ -225,6 +225,7 @@ def test_the_json_decides_whether_a_call_was_cut(finish):
     chat = result.chat
     assert (chat.calls, result.reasons) == ([], ["incomplete_call"])
     assert chat.finish == ("content_filter" if finish == "content_filter" else "length")
+    assert chat.note.pop("request_id") == result.trips[0].request_id
     assert chat.note == {"reason": "incomplete_call", "limit": None, "seen": None, "tool": "rm"}
     assert result.body.endswith(USAGE + DONE)
 
