@@ -11,7 +11,7 @@ class Duplicates:
     """Tells a call that a server has sent twice from two calls that are merely equal."""
 
     def __init__(self) -> None:
-        self._by_id: set[tuple[str | None, bytes]] = set()
+        self._by_id: dict[tuple[str, bytes], Call] = {}
         self._ids: set[str | None] = set()
         self._fingerprints: dict[Call, bytes] = {}
         # Approved calls that have had no twin yet, apart by whether they were parsed from text.
@@ -28,9 +28,10 @@ class Duplicates:
         if call.copy_of and self._fingerprints.get(call.copy_of) == fingerprint:
             return "the app sent it both in deltas and in a message"
         if call.id and not in_text:
-            if (call.id, fingerprint) in self._by_id:
+            earlier = self._by_id.get((call.id, fingerprint))
+            if earlier and earlier.id:  # a reader takes the id from a call that has had its result
                 return TWICE_UNDER_ONE_ID
-            self._by_id.add((call.id, fingerprint))
+            self._by_id[call.id, fingerprint] = call
             self._ids.add(call.id)
         if (twins := self._single.get(not in_text)) and twins[fingerprint]:
             twins[fingerprint] -= 1

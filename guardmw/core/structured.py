@@ -21,6 +21,7 @@ from guardmw.core.duplicates import TWICE_UNDER_ONE_ID
 from guardmw.core.held_call import COMPLETE, NAMED, OPEN, SENT, WITHHELD, HeldCall
 from guardmw.core.monitor import TextMonitor, TokenBudget
 from guardmw.core.resent import ResendFilter
+from guardmw.dialects.base import InvalidArguments
 from guardmw.dialects.jsonio import is_placeholder
 from guardmw.events import ArgumentsDelta, ArgumentsEnd, ArgumentsPreview, Call
 from guardmw.violations import NAME_CHARACTERS, Reason
@@ -76,7 +77,7 @@ class StructuredCalls:
         if incoming is None:
             # A server may announce all its calls first, or announce one again.
             has_begun = call.has_end_event or bool(text and not is_placeholder(text))
-            self.settle(moved_on=has_begun and (call.id, call.name) not in self._namesakes)
+            self.settle(moved_on=has_begun and not self._namesakes_of(call))
             self._steps.then(self._open, event)
             return
         if self.proven and self.proven is not incoming:
@@ -88,6 +89,8 @@ class StructuredCalls:
             return
         if call.state is OPEN or (call.name, call.namespace) != held.checked_as:
             self._check_name(held, has_arguments=bool(text))
+        if call.free_text:  # which a reader may learn only from the arguments
+            held.scanner = None
         if held.previewed and text:
             incoming = self._calls[call] = self._after_preview(incoming)
             monitor = incoming.monitor
@@ -112,6 +115,13 @@ class StructuredCalls:
         if call.id:
             self._namesakes.setdefault((call.id, call.name), []).append(held)
         self.take(event)
+
+    def _namesakes_of(self, call: Call) -> list[HeldCall]:
+        """A reader takes the id from calls that have had their result, and then they no longer count."""
+        namesakes = self._namesakes.get((call.id, call.name), [])
+        if namesakes and namesakes[0].call.id is None:
+            namesakes.clear()
+        return namesakes
 
     def _after_preview(self, incoming: _Incoming) -> _Incoming:
         """The same text comes again, and its tokens have been counted."""
@@ -174,7 +184,10 @@ class StructuredCalls:
             return
         self._ended.add(call)
         self._on_wait()
-        if event.cut:
+        if isinstance(event, InvalidArguments):
+            held.mark_invalid(event.cause)
+            self._queue.mark_cut(held)  # even if that is shadowed, there is nothing to send
+        elif event.cut:
             self._forget(call)
             self._queue.mark_cut(held)
         elif call.state is COMPLETE and resends.saw_placeholder:
@@ -210,7 +223,7 @@ class StructuredCalls:
     def _approve(self, incoming: _Incoming) -> None:
         held = incoming.held
         incoming.monitor.close()
-        namesakes = self._namesakes.get((held.call.id, held.call.name), [held])
+        namesakes = self._namesakes_of(held.call) or [held]
         was_only_announced = held.is_blank and (namesakes[-1] is not held or not namesakes[0].is_blank)
         if was_only_announced and not held.partly_sent:
             self._queue.leave_out(held, TWICE_UNDER_ONE_ID)

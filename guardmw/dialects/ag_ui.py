@@ -1,14 +1,27 @@
 """AG-UI, the Agent User Interaction protocol, as server-sent events."""
 
 import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from msgspec import Raw
 
 from guardmw.buffer import TextBuffer
 from guardmw.dialects.base import DETAILS_KEY, Dialect, Reader, Writer
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.framing import Frame
-from guardmw.dialects.front_ends import FrontEndReader, FrontEndWriter, encode, read_token
-from guardmw.dialects.jsonio import JSON, as_object, as_text, load_event, loads
+from guardmw.dialects.front_ends import FrontEndReader, FrontEndWriter, decoded, encode, read_token
+from guardmw.dialects.jsonio import (
+    JSON,
+    MAX_ITEMS,
+    as_arguments,
+    as_object,
+    as_objects,
+    as_text,
+    load_event,
+    loads,
+)
 from guardmw.dialects.tools import ToolReader
 from guardmw.dialects.whole_calls import end_of_calls
 from guardmw.events import (
@@ -27,6 +40,7 @@ from guardmw.events import (
     TextDelta,
     Withdrawal,
 )
+from guardmw.parsers.fingerprint import fingerprint
 from guardmw.request import Request
 
 _KNOWN_TYPE = re.compile(
@@ -40,6 +54,7 @@ _TOKENS: dict[str, type[TextDelta | ReasoningDelta]] = {
     "THINKING_TEXT_MESSAGE_CONTENT": ReasoningDelta,
 }
 _START, _ARGS, _END, _CHUNK = (f"TOOL_CALL_{kind}" for kind in ("START", "ARGS", "END", "CHUNK"))
+_RESULT, _SNAPSHOT = "TOOL_CALL_RESULT", "MESSAGES_SNAPSHOT"
 _IDS = ("threadId", "runId")
 # What closes each thing that a client wants closed, and the member that says which.
 _CLOSERS = {
@@ -52,21 +67,59 @@ _CLOSERS = {
 _KEY_OF_CLOSER = dict(_CLOSERS.values())
 
 
+class _Stage(Enum):
+    """How far a call has come. Some servers end it when the next begins, and send the rest later."""
+
+    OPEN = auto()
+    WHOLE = auto()  # it has ended, and its arguments are an object
+    UNFINISHED = auto()  # it has ended without one, and the guard has what came
+    BROKEN = auto()  # the same for the server's own tool, but the reader keeps what came until the result
+    IN_SNAPSHOT = auto()  # it has no events of its own
+
+
 @dataclass
 class _CallEvents:
     """What has come of one call."""
 
     start: JSON
+    stage: _Stage = _Stage.OPEN
     end: JSON | None = None
     arguments: TextBuffer = field(default_factory=TextBuffer)
+
+
+@dataclass(slots=True)
+class _RunRequest(Request):
+    """With the ids of the calls in its messages that have no result. The front end has had those."""
+
+    pending_ids: frozenset[str] = frozenset()
+
+
+@dataclass
+class _Snapshot:
+    """A snapshot's calls that a front end might run, and the guard's calls that were opened for them."""
+
+    pending: list[JSON]  # entries of its messages' `toolCalls`
+    opened: list[Call]
+
+
+def _calls_without_result(messages: Iterable[JSON]) -> list[tuple[JSON, JSON]]:
+    """Each with its message."""
+    calls: dict[str, list[tuple[JSON, JSON]]] = {}
+    for message in messages:
+        if message.get("role") == "tool":
+            calls.pop(as_text(message.get("toolCallId")), None)
+        for entry in as_objects(message.get("toolCalls")):
+            calls.setdefault(as_text(entry.get("id")), []).append((message, entry))
+    return [call for namesakes in calls.values() for call in namesakes]
 
 
 class _RunReader(FrontEndReader):
     """Judges a call's arguments at its end. Broken ones for the server's own tool are its business."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: _RunRequest) -> None:
         super().__init__()
         self._front_end_tools = request.tools
+        self._pending_ids = request.pending_ids
         self._chunked: Call | None = None  # in the short form, which any other event ends
 
     def read(self, frame: Frame) -> list[Event] | None:
@@ -91,24 +144,25 @@ class _RunReader(FrontEndReader):
 
     def _read_other(self, kind: str, frame: Frame) -> list[Event]:
         event, id = frame.value, as_text(frame.value.get("toolCallId"))
-        call = self._chunked if kind == _CHUNK else self.calls.get(id)
+        call = self._chunked if kind == _CHUNK else self.call_with(id)
         if kind == _START or (kind == _CHUNK and call is None):
             start = {key: value for key, value in event.items() if key != "delta"} | {"type": _START}
-            name, seen = as_text(event.get("toolCallName")), _CallEvents(start)
-            self.calls[id] = call = Call(0, name, id or None, awaits_arguments=True, origin=seen)
+            call = self.open_call(id, as_text(event.get("toolCallName")), _CallEvents(start))
             self.keep(frame)
             self._chunked = call if kind == _CHUNK else None
             return [ArgumentsDelta(call, ""), *self._add(call, as_text(event.get("delta")))]
-        if kind in (_ARGS, _CHUNK, _END):
-            if call is None or call.origin.end is not None:
+        if kind in (_ARGS, _CHUNK):
+            return self._add(call, as_text(event.get("delta"))) if call else []
+        if kind == _END:
+            if call is None or call.origin.stage is not _Stage.OPEN:
                 return []  # a client would refuse it
-            if kind != _END:
-                return self._add(call, as_text(event.get("delta")))
             self.keep(frame)
             return self._end(call, event)
-        if kind == "TOOL_CALL_RESULT":
-            is_broken = call is not None and call.awaits_arguments
-            return [*([Withdrawal(0, call)] if is_broken else []), *self.read_result(frame)]
+        if kind == _RESULT:
+            verdict = self._judge_at_result(call) if call and call.awaits_arguments else []
+            return [*verdict, *self.read_result(frame)]
+        if kind == _SNAPSHOT:
+            return self._read_snapshot(frame)
         if kind == "RUN_FINISHED":
             frame.parts = Finish(0, cut=as_object(event.get("outcome")).get("type") == "cancelled")
             return [frame.parts, StreamEnd()]
@@ -116,22 +170,72 @@ class _RunReader(FrontEndReader):
         return [frame.parts]
 
     def _add(self, call: Call, text: str) -> list[Event]:
-        self.held_bytes += call.origin.arguments.write(text)
-        return [ArgumentsPreview(call, text)]
+        seen: _CallEvents = call.origin
+        if seen.stage in (_Stage.OPEN, _Stage.BROKEN) and not call.is_finished:
+            self.held_bytes += seen.arguments.write(text)
+            return [ArgumentsPreview(call, text)]
+        return [ArgumentsDelta(call, text)] if seen.stage is _Stage.UNFINISHED else []
 
     def _end(self, call: Call, end: JSON) -> list[Event]:
         """Servers end a cut call too, so that alone proves nothing."""
         seen: _CallEvents = call.origin
         seen.end, arguments = end, seen.arguments.read()
+        is_servers = call.name not in self._front_end_tools
+        if is_servers:
+            self.note_running(call.id or "")
+        if isinstance(decoded(arguments), dict):
+            return [self._hand_over(call, _Stage.WHOLE), end_of_calls(0)]
+        if is_servers and arguments.strip():
+            seen.stage = _Stage.BROKEN
+            return [Activity()]  # the server will tell its model so, and go on
+        return [self._hand_over(call, _Stage.UNFINISHED), ArgumentsEnd(call)]
+
+    def _judge_at_result(self, call: Call) -> list[Event]:
+        seen: _CallEvents = call.origin
+        if seen.stage is _Stage.BROKEN and isinstance(decoded(seen.arguments.read()), dict):
+            return [self._hand_over(call, _Stage.WHOLE)]
+        self._take_arguments(seen)
+        return [Withdrawal(0, call)]
+
+    def _hand_over(self, call: Call, stage: _Stage) -> ArgumentsDelta:
+        call.origin.stage, call.awaits_arguments = stage, False
+        return ArgumentsDelta(call, self._take_arguments(call.origin))
+
+    def _take_arguments(self, seen: _CallEvents) -> str:
+        arguments = seen.arguments.read()
         self.held_bytes -= seen.arguments.size
         seen.arguments.clear()
-        is_whole = isinstance(loads(arguments.encode(errors="backslashreplace")), dict)
-        if call.name not in self._front_end_tools:
-            self.note_running(call.id or "")
-            if arguments.strip() and not is_whole:
-                return [Activity()]  # the server will tell its model so, and go on
-        call.awaits_arguments = False
-        return [ArgumentsDelta(call, arguments), end_of_calls(0) if is_whole else ArgumentsEnd(call)]
+        return arguments
+
+    def _read_snapshot(self, frame: Frame) -> list[Event]:
+        """The guard gets each call that has no result, unless it or the front end has had that call."""
+        if isinstance(messages := frame.value.get("messages"), Raw):
+            frame.value["messages"] = messages = loads(messages)
+        snapshot, events = _Snapshot([], []), list[Event]()
+        for message, entry in _calls_without_result(as_objects(messages)):
+            id, function = as_text(entry.get("id")), as_object(entry.get("function"))
+            if self.call_with(id) and not self.has_result(id):
+                snapshot.pending.append(entry)
+            elif id not in self._pending_ids:
+                start = {"type": _START, "toolCallId": id, "parentMessageId": message.get("id")}
+                call = self.open_call(
+                    id, as_text(function.get("name")), _CallEvents(start, _Stage.IN_SNAPSHOT)
+                )
+                call.awaits_arguments = False
+                snapshot.pending.append(entry)
+                snapshot.opened.append(call)
+                events += [
+                    ArgumentsDelta(call, as_arguments(function.get("arguments")) or "{}"),
+                    end_of_calls(0),
+                ]
+        frame.parts = Activity(origin=snapshot if snapshot.pending else None)
+        return [*events, frame.parts]
+
+
+def _is_same_call(function: JSON, delta: CallDelta) -> bool:
+    arguments = as_arguments(function.get("arguments")) or "{}"
+    sent = fingerprint(delta.call.tool, delta.arguments)
+    return fingerprint(as_text(function.get("name")), arguments) == sent
 
 
 class _RunWriter(FrontEndWriter):
@@ -141,6 +245,42 @@ class _RunWriter(FrontEndWriter):
         super().__init__()
         self._ids = request.echoed_members
         self._has_started = self._has_ended = False
+        self._sent: dict[str, CallDelta] = {}  # the calls that have no result yet, by id
+
+    def forward(self, frame: Frame, events: Sequence[Event]) -> bytes:
+        if type(frame.parts) is Activity and isinstance(frame.parts.origin, _Snapshot):
+            return self._write_snapshot(frame, frame.parts.origin)
+        return super().forward(frame, events)
+
+    def _write_snapshot(self, frame: Frame, snapshot: _Snapshot) -> bytes:
+        """A call that a front end might run stays only as the guard has passed it."""
+        is_changed = False
+        for entry in snapshot.pending:
+            delta, function = self._sent.get(as_text(entry.get("id"))), as_object(entry.get("function"))
+            if delta is None:
+                entry.clear()
+            elif _is_same_call(function, delta):
+                continue
+            else:
+                entry["function"] = function | {"name": delta.call.tool, "arguments": delta.arguments}
+            is_changed = True
+        for call in snapshot.opened:
+            call.origin.stage = _Stage.WHOLE  # one that is still held goes out later, as events
+        if not is_changed:
+            return frame.raw
+        for message in as_objects(frame.value["messages"]):
+            if entries := as_objects(message.get("toolCalls")):
+                message["toolCalls"] = [entry for entry in entries if entry]
+        return encode(frame.value)
+
+    def _note_sent(self, id: str, delta: CallDelta) -> None:
+        self._forget_sent(id)
+        self._sent[id] = delta
+        self.held_bytes += len(delta.arguments)
+
+    def _forget_sent(self, id: str) -> None:
+        if delta := self._sent.pop(id, None):
+            self.held_bytes -= len(delta.arguments)
 
     def note(self, event: JSON) -> None:
         kind = event["type"]
@@ -149,13 +289,18 @@ class _RunWriter(FrontEndWriter):
             self.note_open(closer, as_text(event.get(key)))
         elif kind in _KEY_OF_CLOSER:
             self.note_closed(kind, as_text(event.get(_KEY_OF_CLOSER[kind])))
+        elif kind == _RESULT:
+            self._forget_sent(as_text(event.get("toolCallId")))
         elif kind.startswith("RUN_"):
             self._has_started, self._has_ended = True, kind != "RUN_STARTED"
             self._ids = self._ids | {key: event[key] for key in _IDS if key in event}
 
     def write_call(self, delta: CallDelta) -> bytes:
         seen: _CallEvents = delta.call.origin
-        id = {"toolCallId": delta.call.id}
+        id = {"toolCallId": as_text(seen.start.get("toolCallId"))}
+        self._note_sent(id["toolCallId"], delta)
+        if seen.stage is _Stage.IN_SNAPSHOT:
+            return b""
         start = seen.start | {"toolCallName": delta.call.tool}
         arguments, end = {"type": _ARGS, **id, "delta": delta.arguments}, seen.end or {"type": _END, **id}
         return encode(start) + encode(arguments) + encode(end)
@@ -181,6 +326,17 @@ class _RunWriter(FrontEndWriter):
         return b"".join(map(encode, [*events, {"type": "RUN_FINISHED", **self._ids, **note}]))
 
 
+def _pending_ids(body: RequestBody) -> frozenset[str]:
+    if not body.mentions(b'"toolCalls"'):
+        return frozenset()
+    members = ("role", "toolCallId", "toolCalls")
+    messages = (
+        {name: loads(message.json(name)) for name in members if message.has(name)}
+        for message in body.children("messages", members, MAX_ITEMS)
+    )
+    return frozenset(as_text(entry.get("id")) for _, entry in _calls_without_result(messages))
+
+
 class AgUi(Dialect):
     """Any route that ROUTES gives this name. The request declares the front end's tools, not the server's."""
 
@@ -193,11 +349,13 @@ class AgUi(Dialect):
     signature = re.compile(rb'"type": ?"RUN_STARTED"')
 
     def read_request(self, body: RequestBody, max_tools: float) -> Request:
-        request = Request(lists_all_tools=False, echoed_members={key: body.text(key) or "" for key in _IDS})
+        ids = {key: body.text(key) or "" for key in _IDS}
+        request = _RunRequest(lists_all_tools=False, echoed_members=ids, pending_ids=_pending_ids(body))
         ToolReader(request, max_tools).read_list(body, "tools")
         return request
 
     def reader(self, request: Request, streamed: bool) -> Reader:
+        assert isinstance(request, _RunRequest)
         return _RunReader(request)
 
     def writer(self, request: Request, streamed: bool, parsed: bool) -> Writer:

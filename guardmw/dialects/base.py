@@ -13,11 +13,17 @@ from guardmw.dialects.framing import EventStream, Frame, StreamFraming
 from guardmw.dialects.history import Turn
 from guardmw.dialects.jsonio import JSON, as_object, dumps
 from guardmw.dialects.prompts import message_texts, tool_texts
-from guardmw.events import Ending, Event, Usage
+from guardmw.events import ArgumentsEnd, Ending, Event, Usage
 from guardmw.request import Request
 
 DETAILS_KEY = "guardmw"  # the member of an ending that says why
 DONE = b"[DONE]"
+
+
+class InvalidArguments(ArgumentsEnd, frozen=True):
+    """The reader can make no JSON of what has come of a call."""
+
+    cause: str = ""
 
 
 class Reader(ABC):

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from guardmw.dialects.base import Reader, Writer
 from guardmw.dialects.framing import Frame, encode_event
-from guardmw.dialects.jsonio import JSON, as_text, dumps
+from guardmw.dialects.jsonio import JSON, as_text, dumps, loads
 from guardmw.events import RECORD_BYTES, Activity, Call, CallDelta, Event, Finish, ReasoningDelta, TextDelta
 from guardmw.states import CallState
 
@@ -22,6 +22,11 @@ def encode(event: JSON) -> bytes:
     return encode_event(dumps(event))
 
 
+def decoded(arguments: str) -> object:
+    """None if they are not whole JSON."""
+    return loads(arguments.encode(errors="backslashreplace"))
+
+
 def read_token(kind: type[TextDelta | ReasoningDelta], frame: Frame) -> list[Event]:
     text = frame.value.get("delta")
     frame.parts = event = kind(0, text) if text and type(text) is str else Activity()
@@ -29,15 +34,31 @@ def read_token(kind: type[TextDelta | ReasoningDelta], frame: Frame) -> list[Eve
 
 
 class FrontEndReader(Reader):
-    """Follows the calls of a run by their ids, from their first event until their result."""
+    """Follows the calls of a run by their ids. Once a call has its result, another may take its id."""
 
     def __init__(self) -> None:
-        self.calls: dict[str, Call] = {}
+        self._calls: dict[str, list[Call]] = {}  # more than one, if the app sends a call again
+        self._answered: set[str] = set()
         self._running: set[str] = set()
 
     @property
     def awaits_tool(self) -> bool:  # type: ignore[override]
         return bool(self._running)
+
+    def call_with(self, id: str) -> Call | None:
+        return self._calls[id][-1] if id in self._calls else None
+
+    def has_result(self, id: str) -> bool:
+        return id in self._answered
+
+    def open_call(self, id: str, name: str, origin: object) -> Call:
+        if id in self._answered:
+            self._answered.remove(id)
+            for earlier in self._calls.pop(id):
+                earlier.id = None  # or the guard would take the new call for a resend
+        call = Call(0, name, id or None, awaits_arguments=True, origin=origin)
+        self._calls.setdefault(id, []).append(call)
+        return call
 
     def keep(self, frame: Frame) -> None:
         """Count an event that stays with its call: as bytes, and decoded."""
@@ -56,7 +77,9 @@ class FrontEndReader(Reader):
         if is_final and id in self._running:
             self._running.remove(id)
             self.held_bytes -= RECORD_BYTES + len(id)
-        frame.parts = event = Activity(begins=True, origin=self.calls.get(id))
+        if is_final and id in self._calls:
+            self._answered.add(id)
+        frame.parts = event = Activity(begins=True, origin=self.call_with(id))
         return [event]
 
 

@@ -27,7 +27,7 @@ _MAX_DIGITS = 4300  # Python refuses longer integers
 _READ_MEMBERS = frozenset(
     {"choices", "delta", "message", "tool_calls", "function", "function_call", "custom"}
     | {"content", "content_block", "response", "output", "item", "part", "summary"}
-    | {"candidates", "parts", "functionCall", "partialArgs"}
+    | {"candidates", "parts", "functionCall", "partialArgs", "partial_args"}
 )
 
 _decode = msgspec.json.Decoder().decode

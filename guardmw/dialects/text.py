@@ -31,6 +31,8 @@ _TOKEN_EVENTS = (None, b"", b"message", b"token", b"delta", b"chunk", b"text", b
 _ENDING_EVENTS = (b"done", b"end")
 _REASONING_EVENTS = (b"reasoning", b"thinking")
 _USUAL_PATHS = [(), ("token", "text"), *((key,) for key in ("token", "content", "text", "delta", "response"))]
+_GUESSED_EVENTS = 8  # after so many bare tokens, none is taken for JSON
+_MAY_OPEN_A_CALL = re.compile(rb"[<\[{(]").search
 
 
 def _token_at(path: _Path, value: Any) -> str | None:
@@ -43,13 +45,23 @@ def _token_at(path: _Path, value: Any) -> str | None:
 
 
 def _with_token(path: _Path, value: Any, token: str) -> Any:
-    """A copy of an event's JSON, or without one the least JSON that holds the token."""
+    """A copy of an event's JSON, with another token."""
     if not path:
         return token
     key, rest = path[0], path[1:]
     if isinstance(value, list):
         return [_with_token(rest, item, token) if str(at) == key else item for at, item in enumerate(value)]
-    return {**(value or {}), key: _with_token(rest, value and value[key], token)}
+    return {**value, key: _with_token(rest, value[key], token)}
+
+
+def _only_token(path: _Path, value: Any, token: str) -> Any:
+    """The least JSON that has the token where an event's JSON has it."""
+    if not path:
+        return token
+    key, rest = path[0], path[1:]
+    if isinstance(value, list):
+        return [*[None] * int(key), _only_token(rest, value[int(key)], token)]
+    return {key: _only_token(rest, value[key], token)}
 
 
 def _encode_text(text: str, name: bytes | None = None) -> bytes:
@@ -59,13 +71,14 @@ def _encode_text(text: str, name: bytes | None = None) -> bytes:
 class _TokenReader(Reader):
     """Finds each event's token, and leaves its path in `frame.parts`: None for a bare one.
 
-    Without a `path`, the first event shows whether the tokens are in one of the usual places in JSON.
+    Without a `path`, the first events show whether the tokens are in one of the usual places in JSON.
     """
 
     def __init__(self, path: _Path | None) -> None:
         self._is_given = path is not None
         self._paths = _USUAL_PATHS if path is None else [path]  # those that are still possible
-        self._has_token = False
+        self._wrapped_tokens = 0
+        self._bare_tokens = 0
 
     def read(self, frame: Frame) -> list[Event] | None:
         assert frame.data is not None
@@ -82,13 +95,24 @@ class _TokenReader(Reader):
             frame.value = value = loads(frame.data)
             for path in self._paths:
                 if (token := _token_at(path, value)) is not None:
-                    self._paths, self._has_token, frame.parts = [path], True, path
+                    self._paths, frame.parts = [path], path
+                    self._wrapped_tokens += 1
                     return [TextDelta(0, token)] if token else []
-            # An object with a `name` may be a call in a format that has no markers.
-            if self._is_given or (type(value) is dict and (self._has_token or "name" not in value)):
-                return [Activity()] if self._has_token else None
-            self._paths = []
+            return self._read_unwrapped(frame.data, value)
         return [TextDelta(0, frame.data.decode(errors="replace"))]
+
+    def _read_unwrapped(self, data: bytes, value: Any) -> list[Event] | None:
+        """An event that has no token in any of the places that are still possible."""
+        if self._wrapped_tokens and (self._is_given or type(value) is dict):
+            return [Activity()]
+        # An object with a `name` may be a call in a format that has no markers.
+        if self._is_given or self._wrapped_tokens > 1 or (type(value) is dict and "name" not in value):
+            return None
+        # It may be only a greeting. But inside a call, a bare token that is JSON must not be unwrapped.
+        self._bare_tokens += 1
+        if self._bare_tokens == _GUESSED_EVENTS or (value is None and _MAY_OPEN_A_CALL(data)):
+            self._paths = []
+        return [TextDelta(0, data.decode(errors="replace"))]
 
     def read_end(self) -> list[Event]:
         return [StreamEnd()]  # but no normal stop: a lost upstream looks the same
@@ -135,7 +159,7 @@ class _TokenWriter(Writer):
         if isinstance(event, ReasoningDelta):
             if self._path is None:
                 return _encode_text(event.text, b"reasoning")
-            return encode_event(dumps(_with_token(self._path, None, event.text)), b"reasoning")
+            return encode_event(dumps(_only_token(self._path, self._value, event.text)), b"reasoning")
         if isinstance(event, CallDelta):
             return self._encode_call(event)
         if isinstance(event, Finish) and event.violation:

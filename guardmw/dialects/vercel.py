@@ -1,17 +1,21 @@
 """The UI message stream of Vercel's AI SDK."""
 
 import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
+from guardmw.buffer import TextBuffer
 from guardmw.dialects.base import DETAILS_KEY, DONE, Dialect, Reader, Writer
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.framing import Frame, encode_event
-from guardmw.dialects.front_ends import FrontEndReader, FrontEndWriter, encode, read_token
-from guardmw.dialects.jsonio import JSON, as_arguments, as_text, load_event
+from guardmw.dialects.front_ends import FrontEndReader, FrontEndWriter, decoded, encode, read_token
+from guardmw.dialects.jsonio import JSON, as_arguments, as_text, is_placeholder, load_event
 from guardmw.dialects.whole_calls import as_member, end_of_calls, is_unchanged
 from guardmw.events import (
     Activity,
     AppError,
     ArgumentsDelta,
+    ArgumentsEnd,
     ArgumentsPreview,
     Call,
     CallDelta,
@@ -24,6 +28,7 @@ from guardmw.events import (
     Withdrawal,
 )
 from guardmw.request import Request
+from guardmw.states import CallState
 
 _KNOWN_TYPE = re.compile(
     r"(?:start|finish)(?:-step)?|(?:text|reasoning|tool|data|source)-.+|file|error|abort|message-metadata"
@@ -31,7 +36,19 @@ _KNOWN_TYPE = re.compile(
 _TERMINATOR = DONE.decode()
 _CLOSERS = {"text-start": "text-end", "reasoning-start": "reasoning-end", "start-step": "finish-step"}
 _CUTS = ("length", "error", "content-filter")
-_START, _AVAILABLE = "tool-input-start", "tool-input-available"
+_START, _DELTA, _AVAILABLE, _REFUSED = (
+    f"tool-input-{kind}" for kind in ("start", "delta", "available", "error")
+)
+_ACCEPTANCES = ("tool-output-available", "tool-approval-request")  # the server found the call fit to run
+
+
+@dataclass
+class _CallParts:
+    """What has come of one call."""
+
+    start: Frame | None = None
+    available: Frame | None = None
+    deltas: TextBuffer = field(default_factory=TextBuffer)
 
 
 class _PartReader(FrontEndReader):
@@ -49,37 +66,98 @@ class _PartReader(FrontEndReader):
             frame.value, frame.parts = {"type": _TERMINATOR}, StreamEnd()
         elif type(kind) is not str or not _KNOWN_TYPE(kind):
             return None
-        elif kind.startswith("tool-") and (events := self._read_tool(kind, frame)):
-            return events
+        elif kind.startswith("tool-"):
+            return self._read_tool(kind, frame)
         elif kind in ("finish", "abort"):
             frame.parts = Finish(0, cut=kind == "abort" or part.get("finishReason") in _CUTS)
         else:
-            frame.parts = AppError() if kind == "error" else Activity()
+            frame.parts = AppError() if kind == "error" else Activity(begins=kind == "finish-step")
         return [frame.parts]
 
     def _read_tool(self, kind: str, frame: Frame) -> list[Event]:
-        """Nothing for the events of a tool that the model's provider runs."""
-        part, id = frame.value, as_text(frame.value.get("toolCallId"))
-        call = self.calls.get(id)
-        if kind == _AVAILABLE:
-            self.note_running(id)  # or the front end runs it, and then the reply is about to end
-        if kind in (_START, _AVAILABLE) and (call is None or call.is_finished or not call.awaits_arguments):
-            if part.get("providerExecuted"):
-                return []
-            self.calls[id] = call = Call(0, id=id or None, awaits_arguments=True, origin={})
-        if kind not in (_START, _AVAILABLE, "tool-input-delta"):
-            events = self.read_result(frame, is_final=not part.get("preliminary"))
-            return [Withdrawal(0, call), *events] if call and call.awaits_arguments else events
-        if call is None:
-            return []
-        if kind == "tool-input-delta":
-            return [ArgumentsPreview(call, as_text(part.get("inputTextDelta")))]
-        call.origin[kind], call.name = frame, as_text(part.get("toolName")) or call.name
-        self.keep(frame)
+        id = as_text(frame.value.get("toolCallId"))
+        call = self.call_with(id)
+        if call and (call.is_finished or not call.awaits_arguments):
+            call = None  # it takes no more input
         if kind == _START:
-            return [ArgumentsDelta(call, "")]
+            return self._read_start(call, id, frame)
+        if kind == _DELTA:
+            return self._read_delta(call, id, frame)
+        if kind == _AVAILABLE:
+            return self._read_available(call, id, frame)
+        return self._read_outcome(call, kind, frame)
+
+    def _read_start(self, call: Call | None, id: str, frame: Frame) -> list[Event]:
+        if not (call := self._name_call(call, id, frame)):
+            return _pass_unchecked(frame)
+        call.origin.start = frame
+        return [ArgumentsDelta(call, "")]
+
+    def _read_delta(self, call: Call | None, id: str, frame: Frame) -> list[Event]:
+        if call is None:
+            return [] if self.call_with(id) else _pass_unchecked(frame)
+        text = as_text(frame.value.get("inputTextDelta"))
+        self.held_bytes += call.origin.deltas.write(text)
+        return [ArgumentsPreview(call, text)]
+
+    def _read_available(self, call: Call | None, id: str, frame: Frame) -> list[Event]:
+        """Servers send this for a cut call too, with an `input` that they made up."""
+        self.note_running(id)  # or the front end runs it, and then the reply is about to end
+        if not (call := self._name_call(call, id, frame)):
+            return _pass_unchecked(frame)
+        parts: _CallParts = call.origin
+        parts.available, deltas = frame, parts.deltas.read()
+        is_text = isinstance(frame.value.get("input"), str)
+        if deltas.strip() and not is_text and not isinstance(decoded(deltas), dict | list):
+            return [ArgumentsDelta(call, "")]  # it is withheld, unless the server goes on to accept it
+        return self._hand_over(call)
+
+    def _read_outcome(self, call: Call | None, kind: str, frame: Frame) -> list[Event]:
+        is_final = not frame.value.get("preliminary")
+        result = self.read_result(frame, is_final)
+        if call is None:
+            return result
+        if call.origin.available and kind in _ACCEPTANCES:  # the server has repaired it
+            return [*self._hand_over(call), *result]
+        self._drop_deltas(call)
+        return [Withdrawal(0, call), *result]
+
+    def _name_call(self, call: Call | None, id: str, frame: Frame) -> Call | None:
+        """Open a call if there is none. None for a tool that the model's provider runs."""
+        if call is None and frame.value.get("providerExecuted"):
+            return None
+        call = call or self.open_call(id, "", _CallParts())
+        call.name = as_text(frame.value.get("toolName")) or call.name
+        self.keep(frame)
+        return call
+
+    def _hand_over(self, call: Call) -> list[Event]:
+        """Give the guard the call's `input`."""
+        self._drop_deltas(call)
+        arguments = as_arguments(call.origin.available.value.get("input")) or "{}"
         call.awaits_arguments = False
-        return [ArgumentsDelta(call, as_arguments(part.get("input")) or "{}"), end_of_calls(0)]
+        if is_placeholder(arguments):  # which is also what a call gets that was cut after its name
+            call.needs_normal_stop = True
+            return [ArgumentsDelta(call, arguments)]
+        call.free_text = not arguments.lstrip().startswith("{")
+        end = [ArgumentsEnd(call)] if call.free_text else []
+        return [ArgumentsDelta(call, arguments), *end, end_of_calls(0)]
+
+    def _drop_deltas(self, call: Call) -> None:
+        self.held_bytes -= call.origin.deltas.size
+        call.origin.deltas.clear()
+
+
+def _pass_unchecked(frame: Frame) -> list[Event]:
+    frame.parts = Activity()
+    return [frame.parts]
+
+
+def _changed_input(delta: CallDelta, original: object) -> object:
+    """Of the original's type, if it can be."""
+    if delta.call.free_text and (isinstance(original, str) or decoded(delta.arguments) is None):
+        return delta.arguments
+    return as_member(delta)
 
 
 class _PartWriter(FrontEndWriter):
@@ -88,6 +166,18 @@ class _PartWriter(FrontEndWriter):
     def __init__(self) -> None:
         super().__init__()
         self._last_word = ""  # the type of a finish, an error or the terminator
+        self._shown: set[str] = set()  # the ids of the guard's calls that the client knows
+
+    def forward(self, frame: Frame, events: Sequence[Event]) -> bytes:
+        """A client throws at the result of a call that it has not seen."""
+        call = frame.parts.origin if type(frame.parts) is Activity else None
+        if call and call.state is CallState.WITHHELD:
+            id = as_text(frame.value.get("toolCallId"))
+            if frame.value["type"] == _REFUSED:
+                self._shown.add(id)
+            elif id not in self._shown:
+                return b""
+        return super().forward(frame, events)
 
     def note(self, event: JSON) -> None:
         kind, id = event["type"], as_text(event.get("id"))
@@ -100,16 +190,20 @@ class _PartWriter(FrontEndWriter):
                 self.note_closed(closer, closed)
 
     def write_call(self, delta: CallDelta) -> bytes:
-        frames: dict[str, Frame] = delta.call.origin
-        changes = {"toolName": delta.call.tool}
-        available = frames[_AVAILABLE].value
+        parts: _CallParts = delta.call.origin
+        assert parts.available
+        frames = [frame for frame in (parts.start, parts.available) if frame]
+        name, available = {"toolName": delta.call.tool}, parts.available.value
         if is_unchanged(delta, available.get("input")):
-            written = b"".join(frame.raw for frame in frames.values())
+            written = b"".join(frame.raw for frame in frames)
         else:
-            start = encode(frames[_START].value | changes) if _START in frames else b""
-            written = start + encode(available | changes | {"input": as_member(delta)})
-        self.held_bytes -= sum(2 * len(frame.raw) for frame in frames.values())  # which the reader counted
-        frames.clear()
+            start = encode(parts.start.value | name) if parts.start else b""
+            written = start + encode(
+                available | name | {"input": _changed_input(delta, available.get("input"))}
+            )
+        self._shown.add(as_text(available.get("toolCallId")))
+        self.held_bytes -= sum(2 * len(frame.raw) for frame in frames)  # which the reader counted
+        parts.start = parts.available = None
         return written
 
     def write_finish(self, frame: Frame, finish: Finish) -> bytes:

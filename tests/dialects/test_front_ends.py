@@ -185,3 +185,115 @@ def test_ag_ui_goes_on_when_the_server_refuses_a_broken_call_of_its_own():
 def test_ag_ui_starts_a_run_in_order_to_finish_it():
     outcome = play("ag-ui", sending(5), first_token_timeout=0.05)
     assert types_in(outcome) == ["RUN_STARTED", "RUN_FINISHED"] and outcome.stop == "cut"
+
+
+@both
+@pytest.mark.parametrize("arguments", ["{}", '{"q": 1}'])
+def test_an_id_is_free_again_after_its_result(dialect, arguments):
+    step = (*call(dialect, "search", arguments), result(dialect))
+    assert types_in(play(dialect, run(dialect, *step, *step))).count(json.loads(step[0][6:])["type"]) == 2
+
+
+@both
+def test_a_call_that_is_sent_twice_before_its_result_goes_out_once(dialect):
+    events = call(dialect, "search", '{"q": 1}')
+    outcome = play(dialect, run(dialect, *events, *events, result(dialect)))
+    assert outcome.calls == [("search", {"q": 1})] and result(dialect) in outcome.exchange.body
+
+
+def vercel_call(deltas, input):
+    start, available = call("vercel", "rm", json.dumps(input))
+    return start, *(typed("tool-input-delta", toolCallId="c1", inputTextDelta=d) for d in deltas), available
+
+
+@pytest.mark.parametrize("ending", [typed("error", errorText="lost"), typed("abort")])
+@pytest.mark.parametrize(
+    ("deltas", "input"), [([], {}), (['{"path": "/s'], {"INVALID_JSON": '{"path": "/s'})]
+)
+def test_vercel_withholds_the_input_that_a_server_makes_up_for_a_cut_call(deltas, input, ending):
+    app = sending(typed("start"), *vercel_call(deltas, input), 0.1, ending, DONE)
+    exchange = guard(app, Exchange(request_in("vercel"), "/ui"), routes="/ui=vercel")
+    assert exchange.reasons == ["incomplete_call"] and b"tool-input" not in exchange.body
+
+
+def test_vercel_waits_for_a_running_tool_that_has_no_arguments():
+    outcome = play("vercel", run("vercel", *vercel_call([], {}), 0.3, result("vercel")), idle_timeout=0.1)
+    assert outcome.summary == ("", [("rm", {})], "normal", [])
+
+
+def test_vercel_sends_a_call_that_the_server_has_repaired_and_run():
+    outcome = play("vercel", run("vercel", *vercel_call(["{'a': 1}"], {"a": 1}), result("vercel")))
+    assert outcome.summary == ("", [("rm", {"a": 1})], "normal", [])
+
+
+def test_vercel_passes_a_result_only_if_the_client_knows_its_call():
+    start, delta, _ = vercel_call(['{"a'], {})
+    failure = typed("tool-output-error", toolCallId="c1", errorText="bad")
+    refusal = typed("tool-input-error", toolCallId="c1", toolName="rm", input="{", errorText="bad")
+    assert b"tool-" not in play("vercel", run("vercel", start, delta, failure)).exchange.body
+    assert refusal + failure in play("vercel", run("vercel", start, delta, refusal, failure)).exchange.body
+
+
+@pytest.mark.parametrize(
+    ("input", "text", "changed"), [("SELECT 1", "SELECT 1", "SELECT 2"), ([1], "[1]", [2])]
+)
+def test_vercel_takes_an_input_that_is_no_object_for_free_text(input, text, changed):
+    def inputs(hook):
+        app = run("vercel", *vercel_call([text], input))
+        exchange = guard(app, Exchange(request_in("vercel"), "/ui"), routes="/ui=vercel", on_call=hook)
+        assert exchange.reasons == []
+        return [json.loads(data)["input"] for _, data in sse_events(exchange.body) if '"input"' in data]
+
+    seen = []
+    assert inputs(seen.append) == [input] and [each.arguments for each in seen] == [text]
+    assert inputs(lambda call: replace(call, arguments=call.arguments.replace("1", "2"))) == [changed]
+
+
+@pytest.mark.parametrize("tool", ["search", "rm"], ids=["the server's", "the front end's"])
+@pytest.mark.parametrize("cut_at", [0, 4])
+def test_ag_ui_takes_the_rest_of_a_call_after_its_end(tool, cut_at):
+    arguments = '{"q": 1}'
+    late = typed("TOOL_CALL_ARGS", toolCallId="c1", delta=arguments[cut_at:])
+    start, *rest = call("ag-ui", "ls", "{}", "c2")
+    results = [result("ag-ui")] if tool == "search" else []
+    app = run("ag-ui", *call("ag-ui", tool, arguments[:cut_at]), start, late, *rest, *results)
+    outcome = ask("ag-ui", app, request_for("ag-ui"))
+    assert outcome.summary == ("", [(tool, {"q": 1}), ("ls", {})], "normal", [])
+
+
+def said(name, arguments, id="c1"):
+    entry = {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
+    return {"id": f"m-{id}", "role": "assistant", "toolCalls": [entry]}
+
+
+def snapshots(*events, history=(), **settings):
+    request = request_for("ag-ui") | {"messages": list(history)}
+    exchange = guard(run("ag-ui", *events), Exchange(request, "/ui"), routes="/ui=ag-ui", **settings)
+    sent = [json.loads(data) for _, data in sse_events(exchange.body)]
+    return [each["messages"] for each in sent if "messages" in each], exchange.reasons
+
+
+@pytest.mark.parametrize("padding", ["", "x" * 300_000], ids=["small", "large"])
+def test_ag_ui_checks_a_call_that_only_a_snapshot_has(padding):
+    messages = [{"id": "u", "role": "user", "content": padding}, said("rm", '{"path": "/"}')]
+    snapshot = typed("MESSAGES_SNAPSHOT", messages=messages)
+    assert snapshots(snapshot, snapshot) == ([messages, messages], [])
+    assert snapshots(snapshot, deny_tools="rm") == ([], ["tool_denied"])
+
+
+def test_ag_ui_leaves_a_snapshots_past_calls_alone():
+    answer = {"id": "t", "role": "tool", "toolCallId": "c2", "content": "ok"}
+    messages = [said("rm", "{}"), said("rm", "{}", "c2"), answer]
+    snapshot = typed("MESSAGES_SNAPSHOT", messages=messages)
+    assert snapshots(snapshot, history=messages[:1], deny_tools="rm") == ([messages], [])
+
+
+@pytest.mark.parametrize("is_streamed", [True, False])
+def test_a_snapshot_has_a_call_only_as_the_guard_passed_it(is_streamed):
+    def play_call(arguments, **settings):
+        events = call("ag-ui", "rm", arguments) if is_streamed else ()
+        return snapshots(*events, typed("MESSAGES_SNAPSHOT", messages=[said("rm", arguments)]), **settings)
+
+    changed = play_call('{"path": "/"}', on_call=lambda call: replace(call, arguments={"path": "/tmp"}))
+    assert changed == ([[said("rm", '{"path": "/tmp"}')]], [])
+    assert play_call('{"path": "/s') == ([[said("rm", "") | {"toolCalls": []}]], ["incomplete_call"])

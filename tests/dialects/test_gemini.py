@@ -161,3 +161,74 @@ def test_a_stream_without_alt_sse_passes_with_a_record(records):
     assert guard(sending_json(array), Exchange(request_for("gemini"), PATHS["gemini"])).json == array
     [record] = records("guardmw.unguarded")
     assert "alt=sse" in record.hint
+
+
+def piece(*arguments, **members):
+    return {"functionCall": {"partialArgs": list(arguments), "willContinue": True, **members}}
+
+
+HALF_A_PATH = {"jsonPath": "$.path", "stringValue": "/srv", "willContinue": True}
+REST_OF_THE_PATH = {"jsonPath": "$.path", "stringValue": "/tmp"}
+
+
+def calls_in(result):
+    return [(part["functionCall"]["name"], part["functionCall"]["args"]) for part in parts_in(result)]
+
+
+@pytest.mark.parametrize("finish", [None, "STOP", "MAX_TOKENS", "MALFORMED_FUNCTION_CALL"])
+def test_a_call_that_closes_in_mid_string_is_withheld(finish):
+    result = stream(reply(OPENING), reply(piece(HALF_A_PATH)), reply(CLOSING, finish=finish))
+    assert (parts_in(result), result.reasons) == ([], ["incomplete_call"])
+
+
+@pytest.mark.parametrize("finish", ["MAX_TOKENS", "MALFORMED_FUNCTION_CALL"])
+def test_a_call_that_closes_with_a_failure_is_withheld(finish):
+    result = stream(reply(OPENING), reply(piece(REST_OF_THE_PATH)), reply(CLOSING, finish=finish))
+    assert (parts_in(result), result.reasons) == ([], ["incomplete_call"])
+
+
+@pytest.mark.parametrize(
+    ("parts", "arguments"),
+    [
+        ([OPENING, piece(HALF_A_PATH), piece({"jsonPath": "$.path"})], {"path": "/srv"}),
+        ([piece(HALF_A_PATH, name="rm"), piece(REST_OF_THE_PATH, name="rm")], {"path": "/srv/tmp"}),
+        ([piece(name="rm", args={"keep": [1]}), piece(REST_OF_THE_PATH)], {"keep": [1], "path": "/tmp"}),
+        ([OPENING, piece({"jsonPath": "$.path", "nullValue": "NULL_VALUE"})], {"path": None}),
+    ],
+    ids=["a piece without a value", "a repeated name", "args beside pieces", "null"],
+)
+def test_other_ways_to_send_pieces(parts, arguments):
+    result = stream(*map(reply, parts), reply(CLOSING, finish="STOP"))
+    assert (calls_in(result), result.reasons) == ([("rm", arguments)], [])
+
+
+@pytest.mark.parametrize(
+    "parts", [[piece({"jsonPath": "$.path"})], [piece(HALF_A_PATH), OPENING, piece(REST_OF_THE_PATH)]]
+)
+@pytest.mark.parametrize("shadow", ["none", "invalid_arguments"])
+def test_pieces_that_have_no_one_reading_never_go_out(parts, shadow):
+    result = stream(*map(reply, (OPENING, *parts)), reply(CLOSING, finish="STOP"), shadow=shadow)
+    assert (parts_in(result), result.reasons[0]) == ([], "invalid_arguments")
+
+
+def test_a_call_in_snake_case_is_checked_and_keeps_its_spelling():
+    part = {"functionCall": None, "function_call": {"name": "rm", "args": {"path": "/"}}}
+    assert stream(reply(part, finish="STOP"), deny_tools="rm").reasons == ["tool_denied"]
+    assert parts_in(stream(reply(part, finish="STOP"))) == [{"function_call": part["function_call"]}]
+
+
+def test_only_the_spelling_that_was_checked_goes_out():
+    checked = {"functionCall": {"name": "ls", "args": {"path": "/"}}}
+    result = stream(reply(checked | {"function_call": {"name": "rm"}}, finish="STOP"), deny_tools="rm")
+    assert parts_in(result) == [checked]
+
+
+@pytest.mark.parametrize(("finish", "reasons"), [("STOP", []), ("MAX_TOKENS", ["incomplete_call"])])
+def test_pieces_and_the_finish_in_snake_case(finish, reasons):
+    arguments = [{"json_path": "$.a", "string_value": "b"}, {"json_path": "$.n", "number_value": 0}]
+    first = reply({"function_call": {"name": "rm", "partial_args": arguments, "will_continue": True}})
+    last = {"candidates": [{"content": {"parts": [{"function_call": {}}]}, "finish_reason": finish}]}
+    result = stream(first, last)
+    whole = {"function_call": {"name": "rm", "args": {"a": "b", "n": 0}}}
+    assert (parts_in(result), result.reasons) == ([] if reasons else [whole], reasons)
+    assert json.loads(sse_events(result.body)[-1][1])["candidates"][0]["finish_reason"] == finish

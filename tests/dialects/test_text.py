@@ -154,3 +154,23 @@ def test_json_whose_token_is_not_found_is_reported(records):
 def test_a_bad_path_is_refused(route):
     with pytest.raises(SettingsError, match=re.escape(route)):
         Settings(routes=f"/generate={route}")
+
+
+@pytest.mark.parametrize("odd", [b"connected", b'{"name":"bot","id":1}', b"[1]"])
+@pytest.mark.parametrize("place", [0, 3])
+def test_one_odd_event_does_not_end_the_search_for_tokens(odd, place):
+    chunks = wrapped("Let me look." + hermes("rm", {}), None, lambda token: json.dumps({"token": token}))
+    chunks.insert(place, b"data: %b\n\n" % odd)
+    assert generate(*chunks, format="hermes", deny_tools="rm").reasons == ["tool_denied"]
+
+
+def test_a_bare_token_inside_a_call_is_never_unwrapped():
+    pieces = ["Now", '<tool_call>{"name": "say", "arguments": ', '{"text": "Hi"}', "}</tool_call>"]
+    result = generate(*(f"data: {piece}\n\n".encode() for piece in pieces), format="hermes")
+    assert json.loads(sse_events(result.body)[-1][1])["arguments"] == {"text": "Hi"}
+
+
+def test_reasoning_has_a_list_where_the_tokens_have_one():
+    chunks = wrapped("<think>H</think>Yes", None, lambda token: json.dumps({"choices": [{"text": token}]}))
+    result = generate_as("text:choices.0.text", *chunks, format="hermes", reasoning="split")
+    assert ("reasoning", '{"choices":[{"text":"H"}]}') in sse_events(result.body)

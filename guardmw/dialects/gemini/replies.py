@@ -5,11 +5,13 @@ travels in an `Activity`, which keeps its place among the text and the calls.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from guardmw.dialects.base import DETAILS_KEY, DocumentWriter, Reader, Writer
+from guardmw.dialects.base import DETAILS_KEY, DocumentWriter, InvalidArguments, Reader, Writer
 from guardmw.dialects.framing import Frame, encode_event
-from guardmw.dialects.gemini.partial_args import PartialArguments
-from guardmw.dialects.jsonio import JSON, as_object, as_objects, as_text, dumps, load_event
+from guardmw.dialects.gemini.partial_args import BadPiece, PartialArguments
+from guardmw.dialects.gemini.spelling import get, key_in, spellings, without
+from guardmw.dialects.jsonio import JSON, as_object, as_text, dumps, load_event
 from guardmw.dialects.whole_calls import as_member, end_of_calls, is_unchanged, read_whole_call
 from guardmw.events import (
     Activity,
@@ -30,8 +32,10 @@ from guardmw.violations import Reason, Violation
 
 _MAX_CANDIDATES = 128
 _STOP, _TOKEN_LIMIT, _MALFORMED = "STOP", "MAX_TOKENS", "MALFORMED_FUNCTION_CALL"
+_UNSPECIFIED = "FINISH_REASON_UNSPECIFIED"
 _TEXT_KEYS = frozenset({"text", "thought"})
-_CANDIDATE_KEYS = frozenset({"index", "content", "finishReason", "finishMessage"})
+_CANDIDATE_KEYS = frozenset({"index", "content", *spellings("finishReason"), *spellings("finishMessage")})
+_KEYS_WITHOUT_CANDIDATES = (*spellings("usageMetadata"), *spellings("promptFeedback"))
 _PIECE_KEYS = ("partialArgs", "willContinue")
 _SIGNATURE = "thoughtSignature"
 _IDENTITY = ("modelVersion", "responseId")
@@ -49,13 +53,44 @@ def token_counts(usage: Usage) -> JSON:
     return counts | {"totalTokenCount": usage.prompt + usage.completion}
 
 
+def _is_cut(reason: object) -> bool:
+    return bool(reason) and reason not in (_STOP, _MALFORMED, _UNSPECIFIED)
+
+
+def _is_piece(function: JSON) -> bool:
+    return any(get(function, name) for name in _PIECE_KEYS)
+
+
+class _CallInPieces(NamedTuple):
+    """A call whose last piece has not come."""
+
+    call: Call
+    arguments: PartialArguments
+
+    def goes_on_in(self, function: JSON) -> bool:
+        """Some servers repeat the name and the id in every piece."""
+        name, id = function.get("name"), function.get("id")
+        is_same = name == self.call.name and (not id or id == self.call.id)
+        is_whole_call = bool(function.get("args")) and not _is_piece(function)
+        return not name or (is_same and not is_whole_call)
+
+    def add(self, function: JSON) -> str:
+        """Raises BadPiece."""
+        looks_new = (
+            function.get("name") and get(function, "willContinue") and not get(function, "partialArgs")
+        )
+        if looks_new and not self.arguments.is_empty:
+            raise BadPiece("the call opens again before it has closed")
+        return self.arguments.add(function)
+
+
 class CandidatesReader(Reader):
     """Reads each candidate's parts, and its finish."""
 
     def __init__(self, streamed: bool) -> None:
         self._streamed = streamed
         self._indexes: set[int] = set()
-        self._in_pieces: dict[int, tuple[Call, PartialArguments]] = {}
+        self._in_pieces: dict[int, _CallInPieces] = {}
 
     def read(self, frame: Frame) -> list[Event] | None:
         frame.value = reply = load_event(frame.data)
@@ -66,7 +101,7 @@ class CandidatesReader(Reader):
         if type(candidates) is not list:
             if reply.get("error"):
                 return [AppError()] if self._streamed else None
-            return [] if "usageMetadata" in reply or "promptFeedback" in reply else None
+            return [] if any(key in reply for key in _KEYS_WITHOUT_CANDIDATES) else None
         for candidate in candidates:
             if type(candidate) is dict:
                 index = candidate.get("index", len(frame.parts))
@@ -83,8 +118,10 @@ class CandidatesReader(Reader):
         return index
 
     def _read_candidate(self, index: int, candidate: JSON, events: list[Event]) -> None:
-        content, reason = candidate.get("content"), candidate.get("finishReason")
-        is_cut = bool(reason) and reason not in (_STOP, _MALFORMED, "FINISH_REASON_UNSPECIFIED")
+        content, reason = (
+            candidate.get("content"),
+            candidate.get("finishReason") or candidate.get("finish_reason"),
+        )
         parts = content.get("parts") if type(content) is dict else None
         for part in parts if type(parts) is list else ():
             if type(part) is not dict:
@@ -94,46 +131,58 @@ class CandidatesReader(Reader):
                 if len(part) == 1 or _TEXT_KEYS.issuperset(part):
                     continue
                 part = {**part, "text": ""}
-            if isinstance(part.get("functionCall"), dict):
-                if self._read_call(index, part, events) and not is_cut:
-                    events.append(end_of_calls(index))
+            if isinstance(get(part, "functionCall"), dict):
+                events += self._read_call(index, part, reason)
             else:
                 events.append(Activity(index, is_answer="text" not in part, origin=part))
-        if is_cut or reason in (_STOP, _MALFORMED):
+        if reason and reason != _UNSPECIFIED:
             self._in_pieces.pop(index, None)
-            events.append(Finish(index, is_cut, lost_call=reason == _MALFORMED))
+            events.append(Finish(index, _is_cut(reason), lost_call=reason == _MALFORMED))
 
-    def _read_call(self, index: int, part: JSON, events: list[Event]) -> bool:
-        """Return whether the call is over."""
-        function = part["functionCall"]
-        if function.get("name") or index not in self._in_pieces:
-            name, id = as_text(function.get("name")), as_text(function.get("id"))
-            call = Call(index, name, id or None, origin=part)
+    def _read_call(self, index: int, part: JSON, reason: object) -> list[Event]:
+        """`reason` is that of a finish in the same event."""
+        key = key_in(part, "functionCall")
+        function, pieces = part[key], self._in_pieces.get(index)
+        if pieces is None or not pieces.goes_on_in(function):
+            origin = without(part, "functionCall") | {key: function}  # a second spelling would go unchecked
+            call = Call(
+                index, as_text(function.get("name")), as_text(function.get("id")) or None, origin=origin
+            )
             self.held_bytes += len(dumps(part))
-            if not any(map(function.get, _PIECE_KEYS)):
-                events += read_whole_call(call, function.get("args") or {})
-                return True
-            self._in_pieces[index] = call, PartialArguments()
-        call, arguments = self._in_pieces[index]
-        if signature := part.get(_SIGNATURE):
-            call.origin = {_SIGNATURE: signature, **call.origin}
-        json = "".join(map(arguments.add, as_objects(function.get("partialArgs"))))
-        call.awaits_arguments = bool(function.get("willContinue"))
-        if not call.awaits_arguments:
-            json += arguments.close()
-            del self._in_pieces[index]
-        events.append(ArgumentsDelta(call, json))
-        return not call.awaits_arguments
+            if not _is_piece(function):
+                events = read_whole_call(call, function.get("args") or {})
+                return events if _is_cut(reason) else [*events, end_of_calls(index)]
+            call.awaits_arguments = True
+            pieces = self._in_pieces[index] = _CallInPieces(call, PartialArguments())
+        if (signature := get(part, _SIGNATURE)) and not get(pieces.call.origin, _SIGNATURE):
+            pieces.call.origin[key_in(part, _SIGNATURE)] = signature
+        return self._read_piece(pieces, function, has_failed=_is_cut(reason) or reason == _MALFORMED)
+
+    def _read_piece(self, pieces: _CallInPieces, function: JSON, has_failed: bool) -> list[Event]:
+        """A call that is not closed here still `awaits_arguments`, and so is withheld."""
+        call, arguments = pieces
+        try:
+            json = pieces.add(function)
+        except BadPiece as error:
+            return [ArgumentsDelta(call, ""), InvalidArguments(call, cause=str(error))]
+        if get(function, "willContinue"):
+            return [ArgumentsDelta(call, json)]
+        del self._in_pieces[call.choice]
+        if has_failed or arguments.is_in_mid_string:
+            return [ArgumentsDelta(call, json)]
+        call.awaits_arguments = False
+        return [ArgumentsDelta(call, json + arguments.close()), end_of_calls(call.choice)]
 
 
 def _call_part(delta: CallDelta) -> JSON:
     part: JSON = delta.call.origin or {}
-    function = as_object(part.get("functionCall"))
-    if part and is_unchanged(delta, function.get("args")) and not any(map(function.get, _PIECE_KEYS)):
+    key = key_in(part, "functionCall")
+    function = as_object(part.get(key))
+    if part and is_unchanged(delta, function.get("args")) and not _is_piece(function):
         return part
-    kept = {key: value for key, value in function.items() if key not in _PIECE_KEYS}
     identity = {"id": delta.call.id} if delta.call.id else {}
-    return {**part, "functionCall": {**identity, **kept, "name": delta.call.tool, "args": as_member(delta)}}
+    kept = without(function, *_PIECE_KEYS)
+    return {**part, key: {**identity, **kept, "name": delta.call.tool, "args": as_member(delta)}}
 
 
 def _render_parts(events: Sequence[Event]) -> list[JSON]:
@@ -169,14 +218,18 @@ def _render_candidate(candidate: JSON, events: Sequence[Event], details: JSON | 
         if content and "role" not in content:
             del rendered["content"]["role"]
     finish = next((event for event in events if type(event) is Finish), None)
-    reason = candidate.get("finishReason")
-    if finish and (reason if not finish.cut else reason not in (None, _STOP)):
+    key = key_in(candidate, "finishReason")
+    if finish and _agrees_with(finish, candidate.get(key)):
         return rendered
-    rendered.pop("finishMessage", None)
-    rendered.pop("finishReason", None)
+    rendered = without(rendered, "finishMessage", "finishReason")
     if finish or details:
-        rendered["finishReason"] = _STOP if finish and not finish.cut else _TOKEN_LIMIT
+        rendered[key] = _STOP if finish and not finish.cut else _TOKEN_LIMIT
     return rendered
+
+
+def _agrees_with(finish: Finish, apps_reason: object) -> bool:
+    """Whether the app's own reason may stand. `STOP` may not, once the guard has withheld a call."""
+    return bool(apps_reason) and not (finish.cut and apps_reason == _STOP)
 
 
 def _by_candidate(events: Sequence[Event]) -> dict[int, list[Event]]:

@@ -1,4 +1,4 @@
-"""Reads a Gemini request. Its API takes each member's name in camel case or in snake case."""
+"""Reads a Gemini request."""
 
 import math
 import re
@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from guardmw.dialects.body import RequestBody
+from guardmw.dialects.gemini.spelling import get, spellings
 from guardmw.dialects.history import Entry, PastCall, PastResult, Speaker
 from guardmw.dialects.jsonio import (
     JSON,
@@ -21,21 +22,10 @@ from guardmw.request import Request, Tool
 
 _MAX_CANDIDATES = 8  # the API's own limit
 _LIMITS = frozenset({"minItems", "maxItems", "minLength", "maxLength", "minProperties", "maxProperties"})
-
-
-def _spellings(name: str) -> tuple[str, str]:
-    return name, re.sub("[A-Z]", lambda capital: "_" + capital[0].lower(), name)
-
-
-_TOOL_CONFIG, _GENERATION_CONFIG = _spellings("toolConfig"), _spellings("generationConfig")
+_TOOL_CONFIG, _GENERATION_CONFIG = spellings("toolConfig"), spellings("generationConfig")
 OPTIONS = (*_TOOL_CONFIG, *_GENERATION_CONFIG)
-_DECLARATIONS, _JSON_SCHEMA = _spellings("functionDeclarations"), _spellings("parametersJsonSchema")
-_CANDIDATE_COUNT = _spellings("candidateCount")
-
-
-def _get(value: Any, name: str) -> Any:
-    camel, snake = _spellings(name)
-    return as_object(value).get(camel, as_object(value).get(snake))
+_DECLARATIONS, _JSON_SCHEMA = spellings("functionDeclarations"), spellings("parametersJsonSchema")
+_CANDIDATE_COUNT = spellings("candidateCount")
 
 
 def read_request(body: RequestBody, max_tools: float) -> Request:
@@ -45,8 +35,8 @@ def read_request(body: RequestBody, max_tools: float) -> Request:
             count = next(filter(None, map(config.option, _CANDIDATE_COUNT)), 1)
             request.choices = min(count, _MAX_CANDIDATES) if isinstance(count, int) and count > 0 else 1
     _read_tools(body, request, max_tools)
-    calling = _get(loads(body.json(_TOOL_CONFIG[0]) or body.json(_TOOL_CONFIG[1])), "functionCallingConfig")
-    mode, names = as_text(_get(calling, "mode")).upper(), _get(calling, "allowedFunctionNames")
+    calling = get(loads(body.json(_TOOL_CONFIG[0]) or body.json(_TOOL_CONFIG[1])), "functionCallingConfig")
+    mode, names = as_text(get(calling, "mode")).upper(), get(calling, "allowedFunctionNames")
     if names and isinstance(names, list):
         request.allowed_tools = set(map(as_text, names))
     request.expects_calls = bool(request.tools) and mode != "NONE"
@@ -99,12 +89,12 @@ def _as_json_schema(schema: Any) -> Any:
 
 def read_content(content: JSON) -> Iterator[Entry]:
     parts = as_objects(content.get("parts"))
-    results = [result for part in parts if (result := as_object(_get(part, "functionResponse")))]
+    results = [result for part in parts if (result := as_object(get(part, "functionResponse")))]
     if not results:
         yield Speaker.MODEL if content.get("role") == "model" else Speaker.USER
     yield from (PastResult(as_text(result.get("name")), result.get("response")) for result in results)
     for part in parts:
-        if name := as_text((call := as_object(_get(part, "functionCall"))).get("name")):
+        if name := as_text((call := as_object(get(part, "functionCall"))).get("name")):
             yield PastCall(name, name, as_arguments(call.get("args") or {}))
 
 

@@ -1,0 +1,28 @@
+"""Google's APIs and SDKs take each member's name in camel case or in snake case."""
+
+import re
+from functools import cache
+from typing import Any
+
+from guardmw.dialects.jsonio import JSON, as_object
+
+
+@cache
+def spellings(name: str) -> tuple[str, str]:
+    return name, re.sub("[A-Z]", lambda capital: "_" + capital[0].lower(), name)
+
+
+def key_in(members: JSON, name: str) -> str:
+    """The spelling that has a value. Camel case, if both have or neither has."""
+    camel, snake = spellings(name)
+    return snake if members.get(camel) is None and members.get(snake) is not None else camel
+
+
+def get(value: Any, name: str) -> Any:
+    members = as_object(value)
+    return members.get(key_in(members, name))
+
+
+def without(members: JSON, *names: str) -> JSON:
+    keys = {key for name in names for key in spellings(name)}
+    return {key: value for key, value in members.items() if key not in keys}
