@@ -6,6 +6,7 @@ from os.path import commonprefix
 from guardmw.events import Event, TextDelta
 
 _MAX_CHARACTERS = 16384  # of each attempt's text, which is all that a later one is compared with
+_MAX_INDENTATION = 128
 _WHOLE_SENTENCES = re.compile(r".*(?:[.!?:]\s|[\n。！？])", re.DOTALL)
 
 
@@ -53,11 +54,20 @@ class Preamble:
         text = self._text = self._text.lstrip()
         repeated = max(_repeated(text, earlier) for earlier in self._earlier)
         if not (new := text[repeated:].lstrip()):
-            self._text = text[: repeated + 2]  # of the whitespace after it, a blank line is enough
+            self._text = text[:repeated] + _shortened(text[repeated:])
             return ""
+        line_so_far = text.removesuffix(new).rpartition("\n")[2]
+        indented = line_so_far + new if line_so_far.isspace() else new
+        if self._last_shown.endswith("\n"):
+            return indented
         if self._last_shown[-1:].isspace():
             return new
-        return text[repeated:] if text[:repeated] == self._earlier[-1] else "\n\n" + new
+        return text[repeated:] if text[:repeated] == self._earlier[-1] else "\n\n" + indented
+
+
+def _shortened(whitespace: str) -> str:
+    """A blank line is enough, and the indentation after it."""
+    return "\n" * min(whitespace.count("\n"), 2) + whitespace.rpartition("\n")[2][:_MAX_INDENTATION]
 
 
 def _repeated(text: str, earlier: str) -> int:

@@ -83,13 +83,17 @@ class FailedAttempt:
 
     def take_up_again(self, was_stopped: bool) -> None:
         """Let the attempt go on from its fault. `was_stopped`: nothing more of it will come."""
-        attempt, how = self.attempt, self.exit
-        if attempt.exit:
+        attempt, tail = self.attempt, bytes(self._tail)
+        if attempt.exit:  # it had been given all of its reply before the fault
             return
-        attempt.feed_later(
-            bytes(self._tail), how or (AppExit.ENDED if was_stopped and self._endings else None)
-        )
-        if was_stopped and not attempt.exit:
+        if self.exit:  # the app left while we drained it
+            attempt.feed_later(tail, self.exit)
+        elif not was_stopped:  # the app goes on sending
+            attempt.feed_later(tail, None)
+        elif self._endings:  # we stopped the app after its finish
+            attempt.feed_later(tail, AppExit.ENDED)
+        else:  # we stopped it in mid-reply
+            attempt.feed_later(tail, None)
             attempt.steps.at_last(partial(_cut_short, self.fault.tool))
 
 

@@ -1,17 +1,19 @@
 """Calls the user's own functions, sync or async."""
 
+import asyncio
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import anyio
+from anyio import from_thread
 
 from guardmw.core.jobs import HookJob
 from guardmw.dialects.jsonio import loads
 from guardmw.hook import Deny, ToolCall
-from guardmw.settings import Settings
+from guardmw.settings import Settings, or_infinity
 from guardmw.violations import Reason, Violation, violation_from
 from guardmw.workers.threads import Threads, Work
 
@@ -42,8 +44,9 @@ async def run_hook(
     assert settings.on_call
     call = make_call(job.name, await convert(partial(_decoded, job)), job.id)
     try:
-        with anyio.move_on_after(settings.on_call_timeout):
-            answer = await call_back(threads, Work.HOOK, settings.on_call, call)
+        with anyio.CancelScope() as scope:
+            hook = _timed(settings.on_call, scope, or_infinity(settings.on_call_timeout))
+            answer = await call_back(threads, Work.HOOK, hook, call)
             if isinstance(answer, Deny):
                 job.denial = Violation(Reason.TOOL_DENIED, detail=str(answer.why)[:_MAX_WORDS] or None)
             else:
@@ -52,10 +55,35 @@ async def run_hook(
         job.denial = Violation(
             Reason.TOOL_DENIED, settings.on_call_timeout, detail="the hook ran out of time"
         )
-    except Exception as error:
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
+        if isinstance(error, asyncio.CancelledError) and _is_being_cancelled():
+            raise
         job.denial = violation_from(Reason.TOOL_DENIED, error)
         job.denial.detail = f"the hook failed with {type(error).__name__}"
     job.denial.is_retryable = False
+
+
+def _timed(hook: Callable[[T], object], scope: anyio.CancelScope, seconds: float) -> Callable[[T], object]:
+    """Sets the scope's deadline when the hook starts, since a sync one may first wait for a worker."""
+
+    def start_clock() -> None:
+        scope.deadline = anyio.current_time() + seconds
+
+    async def on_the_loop(argument: T) -> object:
+        start_clock()
+        return await cast(Awaitable[object], hook(argument))
+
+    def in_a_thread(argument: T) -> object:
+        from_thread.run_sync(start_clock)
+        return hook(argument)
+
+    return on_the_loop if inspect.iscoroutinefunction(hook) else in_a_thread
+
+
+def _is_being_cancelled() -> bool:
+    """If not, a CancelledError comes from something that the hook has awaited."""
+    task = asyncio.current_task() if anyio.get_cancelled_exc_class() is asyncio.CancelledError else None
+    return task is not None and task.cancelling() > 0
 
 
 def _decoded(job: HookJob) -> Any:
@@ -74,12 +102,9 @@ def _change_in(answer: object, job: HookJob) -> tuple[str, str] | None:
     expected = str if job.is_free_text else dict
     if not (answer.name and isinstance(answer.name, str) and isinstance(answer.arguments, expected)):
         raise TypeError(f"this ToolCall needs a name, and a {expected.__name__} as its arguments")
-    text = answer.arguments if isinstance(answer.arguments, str) else _encoded(answer.arguments)
-    if text == (job.arguments if job.is_free_text else _encoded(_decoded(job))):
+    # As JSON, since Python takes `True` for `1`.
+    if json.dumps(answer.arguments) == json.dumps(_decoded(job)):
         return None if answer.name == job.name else (answer.name, job.arguments)
-    return answer.name, text
-
-
-def _encoded(arguments: object) -> str:
-    """Raises for NaN, and for whatever else JSON has no form for."""
-    return json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+    if isinstance(answer.arguments, str):
+        return answer.name, answer.arguments
+    return answer.name, json.dumps(answer.arguments, ensure_ascii=False, allow_nan=False)

@@ -1,13 +1,15 @@
 """The `on_call` hook."""
 
+import asyncio
 import json
 import threading
+import time
 from dataclasses import replace
 
 import anyio
 import pytest
 
-from guardmw import Deny, Settings, SettingsError, ToolCall
+from guardmw import Deny, GuardMiddleware, Settings, SettingsError, ToolCall
 from guardmw.testing import Call, OutOfTokens
 from tests.harness import Exchange, event, guard, hermes, sending
 from tests.recovering import GOOD, ask, attempts, both_forms, both_kinds_of_call, every_dialect, request_for
@@ -206,3 +208,41 @@ def test_the_variable_names_a_function(monkeypatch):
         with pytest.raises(SettingsError, match=f"GUARDMW_ON_CALL.*{cause}"):
             Settings(on_call=value)
     assert Settings(on_call="json:dumps").on_call is json.dumps
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_the_wait_for_a_worker_is_not_the_hooks_time(backend):
+    def app(*asgi):
+        return attempts([Call(*GOOD)])(*asgi)
+
+    middleware = GuardMiddleware(
+        app, on_call=lambda call: time.sleep(0.1), on_call_timeout=0.5, max_workers=1
+    )
+    exchanges = [Exchange(request_for("chat")) for _ in range(8)]
+
+    async def run_all():
+        async with anyio.create_task_group() as tasks:
+            for exchange in exchanges:
+                tasks.start_soon(exchange.run, middleware)
+
+    anyio.run(run_all, backend=backend)
+    assert all(b"tool_calls" in each.body and b"tool_denied" not in each.body for each in exchanges)
+
+
+@pytest.mark.parametrize("error", [SystemExit, asyncio.CancelledError])
+@pytest.mark.parametrize("is_async", [True, False])
+def test_a_hook_that_exits_or_awaits_something_cancelled_denies(error, is_async):
+    def hook(call):
+        raise error
+
+    async def async_hook(call):
+        hook(call)
+
+    outcome = ask("chat", attempts([Call(*GOOD)]), on_call=async_hook if is_async else hook)
+    assert outcome.summary == ("", [], "error", ["tool_denied"])
+    assert outcome.exchange.trips[0].detail == f"the hook failed with {error.__name__}"
+
+
+def test_a_call_with_a_huge_number_may_be_returned_unchanged():
+    outcome = ask("chat", attempts([Call("ls", '{"depth": 1e400}')]), on_call=lambda call: call)
+    assert outcome.exchange.reasons == [] and b"1e400" in outcome.exchange.body
