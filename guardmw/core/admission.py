@@ -7,6 +7,7 @@ from guardmw.core import http
 from guardmw.core.actions import Report
 from guardmw.core.http import End, Head, Headers
 from guardmw.core.limits import Limits
+from guardmw.core.unknown import UnknownFrames
 from guardmw.dialects.base import Dialect
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.history import Turn
@@ -18,6 +19,7 @@ from guardmw.tokens import count_until
 from guardmw.violations import Reason, Unguarded, UnguardedCause, Violation
 
 INLINE_BYTES = 32 * 1024  # skipping over this much JSON takes less than a hop to a thread
+_BACKGROUND_HINT = "a background response is fetched past the guard; have clients stream it"
 _BEFORE_JSON = b" \t\r\n\0\xef\xbb\xbf\xfe\xff"  # whitespace, any BOM, and the zeros of UTF-16
 
 
@@ -112,6 +114,9 @@ class Admission:
             self.limits = Limits(settings, request, self.reports.append)
             self._check_size(self.size)
             self.limits.check(Reason.REQUEST_TOOLS, request.tool_count, settings.max_request_tools)
+        if request.resumable and not request.stream:
+            UnknownFrames(self.limits).refuse_if_asked()
+            self.reports.append(Unguarded(UnguardedCause.UNKNOWN_REPLY, hint=_BACKGROUND_HINT))
         self._count_prompt(self.body, request, counts_all)
         if turns := settings.max_repeated_turns:
             request.repeated_calls = _repeated_calls(

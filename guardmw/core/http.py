@@ -62,8 +62,9 @@ def may_be_a_reply(media: str) -> bool:
 
 
 def compression(headers: Iterable[tuple[bytes, bytes]]) -> str:
-    """The compressions that `Content-Encoding` names, with commas between them."""
-    codings = header(headers, b"content-encoding").lower()
+    """The compressions that any `Content-Encoding` header names, with commas between them."""
+    values = [value for key, value in headers if key.lower() == b"content-encoding"]
+    codings = b",".join(values).decode("latin-1").lower()
     return codings and ",".join(
         coding for coding in map(str.strip, codings.split(",")) if coding in _COMPRESSIONS
     )

@@ -11,7 +11,16 @@ from typing import Any, Self
 
 from guardmw.transport._exchange import start_exchange
 from guardmw.transport._guard import Guard
-from guardmw.transport._library import AsyncBody, Pools, Request, Response, SyncBody, library_of, with_body
+from guardmw.transport._library import (
+    AsyncBody,
+    Pools,
+    Request,
+    Response,
+    SyncBody,
+    check_same_library,
+    library_of,
+    with_body,
+)
 from guardmw.transport._loop import close_in_shared_loop, run_in_shared_loop
 from guardmw.transport._upstream import AsyncUpstream, SyncUpstream, Upstream
 
@@ -39,6 +48,7 @@ class GuardTransport(_AnyTransport):  # type: ignore[misc]
         self._inner = inner or Pools()
 
     def handle_request(self, request: Request) -> Response:
+        check_same_library(self._inner, request)
         if not self._guard.takes(request):
             return self._guard.watch(request, self._inner.handle_request(request))
         request.read()
@@ -74,6 +84,7 @@ class AsyncGuardTransport(_AnyTransport):  # type: ignore[misc]
         self._inner = inner or Pools()
 
     async def handle_async_request(self, request: Request) -> Response:
+        check_same_library(self._inner, request)
         if not self._guard.takes(request):
             return self._guard.watch(request, await self._inner.handle_async_request(request))
         await request.aread()

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 import anyio
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -42,7 +43,7 @@ class Exchange:
         self._writer, self._reader = anyio.create_memory_object_stream[Message]()
         self.head: Message = {}
         self._is_complete = False
-        self._error: Exception | None = None
+        self._guard_error: Exception | None = None  # that the middleware has raised
         self._reader_has_left = anyio.Event()
         self._has_ended = anyio.Event()
         self._call_soon = start_task(self._run)
@@ -69,7 +70,8 @@ class Exchange:
     async def next_message(self) -> Message:
         with suppress(anyio.EndOfStream, anyio.ClosedResourceError):
             return await self._reader.receive()
-        raise self._error or library_of(self._request).ReadError("guardmw stopped reading this reply")
+        error = self._app.upstream_error or self._guard_error
+        raise error or library_of(self._request).ReadError("guardmw stopped reading this reply")
 
     async def close(self) -> None:
         self._leave()
@@ -86,7 +88,7 @@ class Exchange:
         try:
             await self._guard({**_scope_of(self._request), APP_KEY: self._app}, self._receive, self._send)
         except Exception as error:
-            self._error = self._app.failure or error
+            self._guard_error = error
         finally:
             self._writer.close()
             self._has_ended.set()
@@ -99,9 +101,7 @@ class Exchange:
 
     async def _send(self, message: Message) -> None:
         # The SDK knows what to make of its own library's errors, so it gets those and not our ending.
-        if self._app.failure and not message.get("more_body"):
-            self._error = self._app.failure
-        else:
+        if message.get("more_body") or not self._app.upstream_error:
             with suppress(anyio.BrokenResourceError):
                 await self._writer.send(message)
 
@@ -126,49 +126,63 @@ def _in_lower_case(headers: http.Headers) -> http.Headers:
     return [(name.lower(), value) for name, value in headers]
 
 
+class _Failure(NamedTuple):
+    """What broke an attempt, and how many chunks of its body had come."""
+
+    error: Exception
+    chunks: int
+
+
 class _UpstreamApp:
     """An ASGI app that sends the request on, once for each attempt, and stops at a disconnect."""
 
     def __init__(self, request: Request, new_upstream: Callable[[], Upstream]) -> None:
         self.response: Response = None  # the latest
-        self.failure: Exception | None = None  # that ended the attempt which the client is reading
+        self.upstream_error: Exception | None = None  # that broke the reply which the client is reading
         self._request = request
         self._new_upstream = new_upstream
         self._attempts = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._attempts, self.failure = self._attempts + 1, None
+        self._attempts, self.upstream_error = self._attempts + 1, None
         attempt, upstream, body = self._attempts, self._new_upstream(), await receive()
         if body["type"] != "http.request":
             return
-        error, has_begun = None, attempt == 1
+        failure = None
 
-        async def listen() -> None:
+        async def stop_at_disconnect() -> None:
             await receive()
             tasks.cancel_scope.cancel()
 
         try:
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(listen)
-                try:
-                    self.response = await upstream.send(self._request_for(scope, body["body"]))
-                    await send(_start_of(self.response))
-                    while (chunk := await upstream.read()) is not None:
-                        has_begun = True
-                        await send({"type": "http.response.body", "body": chunk, "more_body": True})
-                    await send({"type": "http.response.body"})
-                except Exception as raised:
-                    error = raised  # which the task group would wrap
+                tasks.start_soon(stop_at_disconnect)
+                failure = await self._relay(upstream, scope, body["body"], send)
                 tasks.cancel_scope.cancel()
         finally:
             with anyio.move_on_after(_CLOSING_SECONDS, shield=True):
                 await upstream.close()
-        if error and attempt == self._attempts:
-            if has_begun:
-                self.failure = error
-            else:  # the reply ends as the attempt before would have
-                logs.error("guardmw.upstream_unreachable", path=scope["path"], cause=type(error).__name__)
-            raise error
+        if failure is None or attempt < self._attempts:  # a later attempt has taken over
+            return
+        if attempt > 1 and not failure.chunks:  # the reply ends as the attempt before would have
+            logs.error("guardmw.upstream_unreachable", path=scope["path"], cause=type(failure.error).__name__)
+            raise failure.error
+        # With the body left open and nothing raised, the guard sends its whole calls and no ending.
+        self.upstream_error = failure.error
+
+    async def _relay(self, upstream: Upstream, scope: Scope, body: bytes, send: Send) -> _Failure | None:
+        """A failure is returned, since the task group would wrap an exception."""
+        chunks = 0
+        try:
+            self.response = await upstream.send(self._request_for(scope, body))
+            await send(_start_of(self.response))
+            while (chunk := await upstream.read()) is not None:
+                chunks += 1
+                await send({"type": "http.response.body", "body": chunk, "more_body": True})
+            await send({"type": "http.response.body"})
+        except Exception as error:
+            return _Failure(error, chunks)
+        return None
 
     def _request_for(self, scope: Scope, body: bytes) -> Request:
         first, library = self._request, library_of(self._request)

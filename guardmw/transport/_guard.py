@@ -15,9 +15,12 @@ from guardmw.dialects.routes import SIGNATURE_BYTES
 from guardmw.settings import Sources
 from guardmw.settings.profiles import Profiles
 from guardmw.transport._library import Request, Response, library_of, with_body
-from guardmw.violations import UnguardedCause
+from guardmw.violations import Unguarded, UnguardedCause
 
 APP_KEY = "guardmw.app"  # in the scope
+
+_BEDROCK_STREAM = "application/vnd.amazon.eventstream"
+_BEDROCK_HINT = "Bedrock's binary stream cannot be read; with {route}=messages, either accept this record"
 
 
 async def _app_in_scope(scope: Scope, receive: Receive, send: Send) -> None:
@@ -45,6 +48,8 @@ class Guard(GuardMiddleware):
         """Notice a model's reply on another route, as it is read."""
         path = request.url.path
         if self._settings.enabled and self._is_worth_watching(request.method, path):
+            if http.media_type(response.headers.raw) == _BEDROCK_STREAM:
+                self._unguarded.report(path, Unguarded(UnguardedCause.UNKNOWN_ROUTE, hint=_BEDROCK_HINT))
             sniffer = self._sniffer(path, UnguardedCause.UNKNOWN_ROUTE)
             sniffer.begin(response.status_code, response.headers.raw)
             if sniffer.is_looking:

@@ -24,6 +24,16 @@ def library_of(request: Request) -> Library:
     raise TypeError(f"expected a request of httpx2 or httpx, not {type(request).__name__}")
 
 
+def check_same_library(inner: object, request: Request) -> None:
+    """Each library's transports assert that a request is their own, and say no more."""
+    library = library_of(request)
+    for other in filter(None, map(sys.modules.get, _LIBRARIES)):
+        if other is not library and isinstance(inner, other.BaseTransport | other.AsyncBaseTransport):
+            raise TypeError(
+                f"the client is from {library.__name__}, but the inner transport is from {other.__name__}"
+            )
+
+
 def with_body(library: Library, body: type[Body]) -> type[Body]:
     """A client takes only bodies that descend from its own library's classes."""
     return cast(type[Body], _subclass(library, cast(type, body)))

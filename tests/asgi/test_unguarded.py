@@ -8,6 +8,7 @@ import pytest
 from prometheus_client import REGISTRY
 
 from guardmw import GuardMiddleware, Settings, SettingsError
+from guardmw.core import http
 from guardmw.testing import Replay, ScriptedModel
 from tests.dialects.apis import CHAT, Calls, Says, each_api, either_form, payloads, wire
 from tests.harness import DATA, Exchange, event, guard, sending, sending_json
@@ -240,3 +241,20 @@ def test_a_reply_that_passed_wholly_unguarded_is_not_counted_as_guarded(app, cau
     after = counted("streams", dialect="chat"), counted("unguarded", cause=cause)
     assert after == (before[0] + streams, before[1] + 1)
     assert REGISTRY.get_sample_value("guardmw_active_streams") == 0
+
+
+def test_a_background_response_that_does_not_stream_is_reported_or_refused(records):
+    def ask(**settings):
+        app = sending_json({"id": "r", "object": "response", "status": "queued", "output": []})
+        return guard(app, Exchange({"input": "Hi", "background": True}, "/v1/responses"), **settings)
+
+    assert ask().status == 200
+    [record] = records("guardmw.unguarded")
+    assert "background" in record.hint
+    refused = ask(on_unknown="refuse")
+    assert (refused.status, refused.reasons) == (400, ["unknown_reply"])
+
+
+def test_compression_counts_in_any_of_several_headers():
+    headers = [(b"content-encoding", b"identity"), (b"Content-Encoding", b"GZIP")]
+    assert http.compression(headers) == "gzip"

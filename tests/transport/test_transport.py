@@ -11,13 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import anyio
+import httpx
 import httpx2
 import pytest
 
 from guardmw import Deny, Settings, SettingsError
 from guardmw.testing import Arguments, Call, Crash, Drop, RunAway, ScriptedModel, Sleep, Stall
 from guardmw.transport import AsyncGuardTransport, GuardTransport
-from tests.harness import CHAT, DONE, ChatView, chat_request, chunk, hermes, sending, sending_json
+from tests.harness import CHAT, DONE, ChatView, chat_request, chunk, hermes, piece, sending, sending_json
 from tests.recovering import attempts
 from tests.servers import ROOT, free_port, serve, wait_until
 from tests.transport.ways import WAYS
@@ -180,6 +181,27 @@ def test_a_broken_connection_is_the_clients_own_error(connect, way, body):
         connect(half_a_document if body else ScriptedModel(Call("rm", "{"), Crash())).post(body)
 
 
+def test_a_whole_call_arrives_before_the_error_of_a_broken_connection(connect, way):
+    async def app(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200, "headers": []})
+        await send({"type": "http.response.body", "body": piece('{"a": 1}', "ls", id="a"), "more_body": True})
+        raise RuntimeError
+
+    got = []
+    with pytest.raises(way.library.RemoteProtocolError), connect(app).stream() as (_, chunks):
+        for data in chunks:
+            got.append(data)
+    view = ChatView(b"".join(got))
+    assert (view.calls, view.finish, view.error) == ([("ls", {"a": 1})], None, None)
+
+
+@pytest.mark.parametrize(("ours", "other"), [(httpx2, httpx), (httpx, httpx2)])
+def test_an_inner_transport_of_the_other_library_is_named(ours, other):
+    client = ours.Client(transport=GuardTransport(other.HTTPTransport()))
+    with client, pytest.raises(TypeError, match=f"from {ours.__name__}, but .* from {other.__name__}$"):
+        client.post(f"http://127.0.0.1:{free_port()}{CHAT}", json=chat_request())
+
+
 def test_a_refused_connection_is_the_clients_own_error(way):
     with way.connect(f"http://127.0.0.1:{free_port()}") as client, pytest.raises(way.library.ConnectError):
         client.post()
@@ -205,6 +227,21 @@ def test_if_a_retry_cannot_connect_the_reply_ends_as_it_would_have(records):
 
 
 # Other traffic
+
+
+def test_bedrocks_binary_stream_passes_with_a_record_or_is_refused(records):
+    path, frames = "/model/claude/invoke-with-response-stream", b"\0\0\0\x10\0\0\0\0\x05\xc2H\xeb"
+    headers = {"content-type": "application/vnd.amazon.eventstream"}
+
+    def post(**options):
+        inner = httpx2.MockTransport(lambda request: httpx2.Response(200, headers=headers, content=frames))
+        with httpx2.Client(transport=GuardTransport(inner, **options)) as client:
+            return client.post(f"http://127.0.0.1{path}", json={"max_tokens": 9, "messages": []})
+
+    assert post().content == frames
+    [record] = records("guardmw.unguarded")
+    assert "Bedrock" in record.hint and f"{path}=messages" in record.hint
+    assert post(routes=f"{path}=messages", on_unknown="refuse").status_code == 502
 
 
 @pytest.mark.parametrize("wrap", [lambda app: app, compressing], ids=["plain", "gzip"])
