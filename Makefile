@@ -1,8 +1,10 @@
 # Every target sets up what it needs, in a virtual environment of its own.
 PYTHON ?= python3
 BIN = .venv/bin
+# Ray and LiteLLM reach for outside addresses, so they get a network namespace with no route out. Linux only.
+OFFLINE = unshare --user --map-root-user --net --pid --fork --mount-proc --kill-child sh -c
 
-.PHONY: demo test lint bench bench-peers bench-accuracy bench-model bench-templates soak fuzz test-oldest test-install test-js test-model test-ray test-vllm
+.PHONY: demo test lint bench bench-peers bench-accuracy bench-model bench-sidecar bench-templates soak fuzz test-oldest test-install test-js test-litellm test-model test-ray test-vllm
 
 define install
 	$(PYTHON) -m venv $(@D)
@@ -32,6 +34,9 @@ lint: .venv/ready
 
 bench: .venv/ready
 	$(BIN)/python -m benchmarks
+
+bench-sidecar: .venv/ready
+	$(BIN)/python -m benchmarks.sidecar
 
 bench-templates: .venv/ready
 	$(BIN)/python -m benchmarks.templates $(ARGS)
@@ -73,13 +78,17 @@ fuzz: .venv-fuzz/ready
 test-model: .venv/ready .venv-model/ready
 	MODEL_ENV=.venv-model $(BIN)/pytest tests/model/real_model.py
 
+.venv-litellm/ready: pyproject.toml
+	$(call install,--editable . 'litellm[proxy]')
+
+test-litellm: .venv/ready .venv-litellm/ready
+	$(OFFLINE) 'ip link set lo up && LITELLM_ENV=.venv-litellm $(BIN)/pytest tests/gateways/litellm_recipes.py'
+
 .venv-ray/ready: pyproject.toml
 	$(call install,--editable . 'ray[serve]' --group test)
 
-# Ray probes outside addresses, so it gets a network namespace with no route out. Linux only.
 test-ray: .venv-ray/ready
-	unshare --user --map-root-user --net --pid --fork --mount-proc --kill-child \
-		sh -c 'ip link set lo up && .venv-ray/bin/python -m pytest tests/model/ray_replicas.py'
+	$(OFFLINE) 'ip link set lo up && .venv-ray/bin/python -m pytest tests/model/ray_replicas.py'
 
 .venv-vllm/libraries: pyproject.toml tests/vllm/requirements.txt benchmarks/peers-requirements.txt
 	$(call install,--editable '.[server]' --requirement tests/vllm/requirements.txt --group test)

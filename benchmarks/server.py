@@ -47,6 +47,7 @@ def hostile_reply(kind):
 
 HOSTILE = ("megabyte chunks", "megabytes of events", "near-miss markers", "deep nesting", "4 MiB requests")
 RECORDED = {}
+SHORT = [chunk("Hello"), chunk("", "stop") + b"data: [DONE]\n\n"]
 
 
 async def paced(events, offset):
@@ -80,6 +81,8 @@ async def chat(request):
     kind, offset = request.query_params["kind"], float(request.query_params.get("offset", 0))
     if kind in RECORDED:
         events = paced(RECORDED[kind].events, offset)
+    elif kind == "short":
+        events = at_once(SHORT)
     elif kind in HOSTILE:
         events = at_once(hostile_reply(kind))
     else:

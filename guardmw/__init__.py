@@ -1,6 +1,6 @@
 """ASGI middleware that parses, bounds and safely ends the replies of a language model.
 
-These names, and those of `guardmw.formats` and `guardmw.testing`, are the whole public API.
+These names, and those of `guardmw.transport`, `guardmw.formats` and `guardmw.testing`, are the public API.
 """
 
 from guardmw.asgi.middleware import GuardMiddleware

@@ -103,8 +103,9 @@ def test_only_the_dialects_know_the_wire():
         for file, node in nodes(*layers)
         if isinstance(node, ast.Constant) and node.value in WIRE_FIELDS
     }
-    # The table's words are the models' own markers.
-    assert {(file, field) for file, field in found if file != "parsers/table.py"} == set()
+    # These name the models' own markers, and the fields of a checkpoint's template.
+    exempt = ("parsers/table.py", "parsers/response_template.py")
+    assert {(file, field) for file, field in found if file not in exempt} == set()
 
 
 def test_every_class_has_a_docstring():
@@ -132,9 +133,10 @@ def test_the_traced_call_gives_the_bytes_on_the_page():
         assert masked(reply.feed(f"{sent}\n\n".encode()).decode()) == masked(expected)
 
 
-def test_the_page_names_every_make_target():
+def test_contributing_names_every_make_target():
     [targets] = re.findall(r"^\.PHONY: (.*)", (ROOT / "Makefile").read_text(encoding="utf-8"), re.MULTILINE)
-    assert set(re.findall(r"`make ([\w-]+)`", PAGE)) == set(targets.split())
+    page = (ROOT / "CONTRIBUTING.md").read_text(encoding="utf-8")
+    assert set(re.findall(r"`make ([\w-]+)`", page)) == set(targets.split())
 
 
 def test_every_public_name_is_documented():

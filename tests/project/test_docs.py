@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from importlib import import_module
 
 import pytest
 
@@ -10,7 +11,7 @@ from guardmw.violations import UnguardedCause
 from tests.servers import ROOT
 from tests.tokenizers import real_tokenizer
 
-PAGES = [ROOT / "README.md", ROOT / "examples" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), ROOT / "examples" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
@@ -55,3 +56,9 @@ def test_the_logs_page_names_every_record_and_cause():
     assert "guardmw.trip" in records
     page = text_of(ROOT / "docs" / "logs.md")
     assert [name for name in (*records, *UnguardedCause) if f"`{name}`" not in page] == []
+
+
+@pytest.mark.parametrize("module", ["guardmw", "guardmw.transport", "guardmw.formats", "guardmw.testing"])
+def test_the_api_page_names_everything_public(module):
+    section = text_of(ROOT / "docs" / "api.md").split(f"## `{module}`\n")[1].split("\n## ")[0]
+    assert [name for name in import_module(module).__all__ if not re.search(f"`{name}[`(]", section)] == []
