@@ -1,8 +1,8 @@
 """Calls the user's own functions, sync or async."""
 
-import asyncio
 import inspect
 import json
+import math
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, TypeVar, cast
@@ -36,13 +36,15 @@ async def run_hook(
     job: HookJob, settings: Settings, threads: Threads, make_call: Callable[..., ToolCall]
 ) -> None:
     """`make_call` adds what is known of the request."""
+    call = make_call(job.name, await _convert(job, threads, partial(_decoded, job)), job.id)
+    # In a task of its own, any cancellation from outside shows in a cancel scope.
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(_ask, job, call, settings, threads)
 
-    async def convert(function: Callable[[], T]) -> T:
-        is_large = len(job.arguments) > _INLINE_CHARACTERS
-        return await threads.run(Work.SCAN, function) if is_large else function()
 
+async def _ask(job: HookJob, call: ToolCall, settings: Settings, threads: Threads) -> None:
     assert settings.on_call
-    call = make_call(job.name, await convert(partial(_decoded, job)), job.id)
+    cancelled = anyio.get_cancelled_exc_class()
     try:
         with anyio.CancelScope() as scope:
             hook = _timed(settings.on_call, scope, or_infinity(settings.on_call_timeout))
@@ -50,17 +52,23 @@ async def run_hook(
             if isinstance(answer, Deny):
                 job.denial = Violation(Reason.TOOL_DENIED, detail=str(answer.why)[:_MAX_WORDS] or None)
             else:
-                job.change, job.denial = await convert(partial(_change_in, answer, job)), None
+                job.change, job.denial = await _convert(job, threads, partial(_change_in, answer, job)), None
             return
         job.denial = Violation(
             Reason.TOOL_DENIED, settings.on_call_timeout, detail="the hook ran out of time"
         )
-    except (Exception, SystemExit, asyncio.CancelledError) as error:
-        if isinstance(error, asyncio.CancelledError) and _is_being_cancelled():
+    except (Exception, SystemExit, cancelled) as error:
+        # The hook may also have awaited something that was cancelled.
+        if isinstance(error, cancelled) and anyio.current_effective_deadline() == -math.inf:
             raise
         job.denial = violation_from(Reason.TOOL_DENIED, error)
         job.denial.detail = f"the hook failed with {type(error).__name__}"
     job.denial.is_retryable = False
+
+
+async def _convert(job: HookJob, threads: Threads, function: Callable[[], T]) -> T:
+    is_large = len(job.arguments) > _INLINE_CHARACTERS
+    return await threads.run(Work.SCAN, function) if is_large else function()
 
 
 def _timed(hook: Callable[[T], object], scope: anyio.CancelScope, seconds: float) -> Callable[[T], object]:
@@ -78,12 +86,6 @@ def _timed(hook: Callable[[T], object], scope: anyio.CancelScope, seconds: float
         return hook(argument)
 
     return on_the_loop if inspect.iscoroutinefunction(hook) else in_a_thread
-
-
-def _is_being_cancelled() -> bool:
-    """If not, a CancelledError comes from something that the hook has awaited."""
-    task = asyncio.current_task() if anyio.get_cancelled_exc_class() is asyncio.CancelledError else None
-    return task is not None and task.cancelling() > 0
 
 
 def _decoded(job: HookJob) -> Any:

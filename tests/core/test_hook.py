@@ -246,3 +246,18 @@ def test_a_hook_that_exits_or_awaits_something_cancelled_denies(error, is_async)
 def test_a_call_with_a_huge_number_may_be_returned_unchanged():
     outcome = ask("chat", attempts([Call("ls", '{"depth": 1e400}')]), on_call=lambda call: call)
     assert outcome.exchange.reasons == [] and b"1e400" in outcome.exchange.body
+
+
+def test_cancelling_the_request_is_not_the_hooks_failure(records):
+    async def cancel_in_mid_hook():
+        async def hook(call):
+            task.cancel()
+            await anyio.sleep_forever()
+
+        middleware = GuardMiddleware(attempts([Call(*GOOD)]), on_call=hook)
+        task = asyncio.create_task(Exchange(request_for("chat")).run(middleware))
+        await asyncio.wait([task])
+        return task.cancelled()
+
+    assert asyncio.run(cancel_in_mid_hook())
+    assert "tool_denied" not in [record.reason for record in records("guardmw.trip")]
