@@ -61,6 +61,10 @@ def _is_piece(function: JSON) -> bool:
     return any(get(function, name) for name in _PIECE_KEYS)
 
 
+def _only_opens(function: JSON) -> bool:
+    return bool(function.get("name") and get(function, "willContinue") and not get(function, "partialArgs"))
+
+
 class _CallInPieces(NamedTuple):
     """A call whose last piece has not come."""
 
@@ -72,14 +76,12 @@ class _CallInPieces(NamedTuple):
         name, id = function.get("name"), function.get("id")
         is_same = name == self.call.name and (not id or id == self.call.id)
         is_whole_call = bool(function.get("args")) and not _is_piece(function)
-        return not name or (is_same and not is_whole_call)
+        starts_over = _only_opens(function) and self.arguments.is_empty
+        return not name or (is_same and not is_whole_call and not starts_over)
 
     def add(self, function: JSON) -> str:
         """Raises BadPiece."""
-        looks_new = (
-            function.get("name") and get(function, "willContinue") and not get(function, "partialArgs")
-        )
-        if looks_new and not self.arguments.is_empty:
+        if _only_opens(function) and not self.arguments.is_empty:  # what follows may be of either call
             raise BadPiece("the call opens again before it has closed")
         return self.arguments.add(function)
 
