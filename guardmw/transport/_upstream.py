@@ -15,6 +15,8 @@ from guardmw.transport._library import Request, Response
 
 T = TypeVar("T")
 
+_MAX_BUFFERED_CHUNKS = 4096  # that a read gives without waiting. A mock may never wait
+
 
 class Upstream(Protocol):
     """`read` gives None at the end. `close` may come at any point."""
@@ -46,8 +48,17 @@ class AsyncUpstream:
 
     async def close(self) -> None:
         if self._response is not None:
+            await self._unwind()
             await self._chunks.aclose()
             await self._response.aclose()
+
+    async def _unwind(self) -> None:
+        """Closing the outermost generator leaves those inside it open. A cancelled read ends them all."""
+        with anyio.CancelScope() as scope, suppress(Exception):
+            scope.cancel()
+            for _ in range(_MAX_BUFFERED_CHUNKS):
+                if await self.read() is None:
+                    return
 
 
 async def _call_either_way(function: Callable[..., object], *arguments: object) -> None:
