@@ -9,6 +9,19 @@ HUB_PREFIX = "hf:"
 _MAX_BYTES = 16 << 20  # some configs list 100,000 special tokens
 
 
+def local_path(name: str | Path) -> Path:
+    """A path that can be asked what it is, though it need not exist. Raises ValueError, which names it."""
+    try:
+        path = Path(name).expanduser()
+    except (RuntimeError, ValueError):
+        raise ValueError(f"cannot read {name}: there is no such home folder") from None
+    try:
+        path.exists()
+    except OSError as error:
+        raise ValueError(f"cannot read {name}: {error.strerror}") from None
+    return path
+
+
 def read_text(path: Path) -> str:
     """Raises ValueError, which names the file."""
     try:
@@ -26,10 +39,13 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    text = read_text(path)
     try:
-        value = json.loads(read_text(path))
+        value = json.loads(text)
     except (json.JSONDecodeError, RecursionError) as error:
         raise ValueError(f"{path} is not JSON: {error}") from None
+    except ValueError:
+        raise ValueError(f"{path} has a number with too many digits") from None
     if not isinstance(value, dict):
         raise ValueError(f"{path} is not a JSON object")
     return value
@@ -39,10 +55,10 @@ def find_file(checkpoint: str, name: str) -> Path | None:
     """`checkpoint` is a folder, or `hf:REPO`. Raises ValueError if that itself cannot be had."""
     if checkpoint.startswith(HUB_PREFIX):
         return _download(checkpoint.removeprefix(HUB_PREFIX).strip(), name)
-    folder = Path(checkpoint).expanduser()
+    folder = local_path(checkpoint)
     if not folder.is_dir():
         raise ValueError(f"there is no file or folder {checkpoint}")
-    return folder / name if (folder / name).is_file() else None
+    return folder / name if local_path(folder / name).is_file() else None
 
 
 def _download(repository: str, name: str) -> Path | None:

@@ -7,7 +7,7 @@ from guardmw.parsers.cursor import Markers
 from guardmw.parsers.overrun import Overrun
 from guardmw.parsers.repair.forms import misspelt_forms, unmarked_forms
 from guardmw.parsers.repair.kinds import RepairKind
-from guardmw.parsers.rows import Form, Format
+from guardmw.parsers.rows import AutoFormat, Form, Format
 
 
 class CompiledFormat:
@@ -33,8 +33,9 @@ class CompiledFormat:
         self.unmarked = _index([(text, form) for form in forms if has_tools for text in form.unmarked])
         self.think_openers = [opener for opener, _ in format.reasoning]
         self.think_closers = [closer for _, closer in format.reasoning]
-        # A `</think>` with no `<think>` is prose, but an unmarked call may follow it.
-        stray_closers = self.think_closers if self.unmarked or reads_unmarked else []
+        # A `</think>` with no `<think>` is prose, but an unmarked call or the sign of framing may follow it.
+        minds_closers = self.unmarked or reads_unmarked or isinstance(format, AutoFormat)
+        stray_closers = self.think_closers if minds_closers else []
         self.framing = (*format.framing, *(format.answer_tags if split else ()))  # dropped from the answer
         self.in_answer = markers(*self.forms_by_trigger, *self.think_openers, *stray_closers, *self.framing)
         self.in_thinking = markers(*self.forms_by_trigger, *self.think_closers)

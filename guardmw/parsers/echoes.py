@@ -39,8 +39,8 @@ def take_echo(cursor: Cursor, emitter: Emitter, calls: str, closer: str) -> Read
     if is_echo := matched == len(echo) or (matched >= len(calls) and not cursor.unread):
         emitter.drop_gap()
         emitter.framing(echo[:matched])
-    elif matched > MAX_NAME_CHARACTERS:
-        emitter.prose(echo[:matched])
-    else:  # so little may be the start of a marker
-        cursor.put_back(echo[:matched])
+    else:
+        settled = max(matched - MAX_NAME_CHARACTERS, 0)  # the rest may hold the start of a marker
+        emitter.prose(echo[:settled])
+        cursor.put_back(echo[settled:matched])
     return is_echo

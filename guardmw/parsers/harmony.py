@@ -20,7 +20,11 @@ _MAX_HEADER_PARTS = 16
 
 # What Beam writes in place of JSON, in a message that is constrained to `xml`.
 _TAGS = TaggedValues(
-    "<rfl:parameter name=", "</rfl:parameter>", trims_newlines=True, ends_value="<rfl:parameter name="
+    "<rfl:parameter name=",
+    "</rfl:parameter>",
+    trims_newlines=True,
+    ends_value="<rfl:parameter name=",
+    in_messages=True,
 )
 _HEADER_STARTS = Markers(_START, _CHANNEL, _RECIPIENT, *_ENDS)
 _HEADER_PARTS = Markers(_START, _CHANNEL, _CONSTRAIN, _MESSAGE, _RECIPIENT)

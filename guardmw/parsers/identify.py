@@ -1,9 +1,11 @@
 """Tells which built-in format some text has calls in, whatever format it was read as."""
 
 import re
+from collections import deque
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from guardmw.parsers.engine import FormatParser
 from guardmw.parsers.events import CallEnd, CallStart, MalformedCall, Text
@@ -11,20 +13,22 @@ from guardmw.parsers.rows import AutoFormat, ChannelFormat, Format
 from guardmw.parsers.table import FORMATS
 
 _SAMPLE_CHARACTERS = 768  # from a marker on: enough for a name and the start of the arguments
-_MAX_SAMPLES = 3
+_MAX_SAMPLES = 3  # at each end of the text
 _LONGEST_MARKER = 100
 _RECIPIENT = re.compile(r"to=\S+\Z")  # which may stand before a header's first marker
 _HARMONY_SIGNS = ("<|channel|>", "to=functions.")
+_UNMARKED = ""  # the sign of a call that has no marker
+_THINK_CLOSER = "</think>"  # after which such a call may begin, as at the start
 
 
 @cache
 def _formats_by_sign() -> dict[str, list[Format]]:
-    """By each marker that prose is unlikely to hold. The empty one is for calls that have none."""
+    """By each marker that prose is unlikely to hold."""
     index: dict[str, list[Format]] = {}
     for format in (format for format in FORMATS if not isinstance(format, AutoFormat)):
         signs = {text for form in format.forms for text in form.triggers if "<" in text or text[0] == "["}
         signs.update(_HARMONY_SIGNS if isinstance(format, ChannelFormat) else ())
-        signs.update("" for form in format.forms if form.unmarked)
+        signs.update(_UNMARKED for form in format.forms if form.unmarked)
         for sign in signs:
             index.setdefault(sign, []).append(format)
     return index
@@ -32,46 +36,85 @@ def _formats_by_sign() -> dict[str, list[Format]]:
 
 @cache
 def _signs() -> re.Pattern[str]:
-    return re.compile(
-        "|".join(map(re.escape, sorted(filter(None, _formats_by_sign()), key=len, reverse=True)))
-    )
+    signs = filter(None, (*_formats_by_sign(), _THINK_CLOSER))
+    return re.compile("|".join(map(re.escape, sorted(signs, key=len, reverse=True))))
+
+
+@dataclass(slots=True)
+class _Sample:
+    """The text from a sign on."""
+
+    sign: str
+    text: str = ""
+
+    @property
+    def may_be_a_call(self) -> bool:
+        text = self.text.lstrip()
+        return self.sign != _UNMARKED or (text.startswith(("{", "[")) and not _signs().match(text))
+
+
+class _Fit(NamedTuple):
+    """How well a format reads a sample. Greater is better."""
+
+    begins_call: bool  # to a declared tool if there are any, and it does not fail
+    ends_call: bool
+    characters_used: int  # that are not left as prose
+
+    def finds_as_much_as(self, other: "_Fit") -> bool:
+        return (self.begins_call, self.ends_call) >= (other.begins_call, other.ends_call)
 
 
 class FormatSpotter:
-    """Keeps a little of a text after the first few markers in it. Feed it large pieces, which is cheaper."""
+    """Keeps a little of a text after its first and last few markers. Large pieces are cheaper to feed."""
 
     def __init__(self) -> None:
-        self._samples: list[tuple[str, str]] = []  # each sign, and the text from there on
-        self._tail: str | None = None  # in which a marker may have begun; None before any text
+        self._opening = _Sample(_UNMARKED)
+        self._first: list[_Sample] = []
+        self._last: deque[_Sample] = deque(maxlen=_MAX_SAMPLES)
+        self._tail = ""  # in which a marker may have begun
+
+    @property
+    def _samples(self) -> tuple[_Sample, ...]:
+        return self._opening, *self._first, *self._last
 
     def feed(self, text: str) -> None:
-        self._samples = [
-            (sign, sample + text[: _SAMPLE_CHARACTERS - len(sample)]) for sign, sample in self._samples
-        ]
-        if self._tail is None and text.lstrip()[:1] in ("{", "["):
-            self._samples.append(("", text.lstrip()[:_SAMPLE_CHARACTERS]))
-        text, at = (self._tail or "") + text, 0
-        while len(self._samples) < _MAX_SAMPLES and (found := _signs().search(text, at)):
-            recipient = _RECIPIENT.search(text, max(at, found.start() - _LONGEST_MARKER), found.start())
-            start = (recipient or found).start()
-            self._samples.append((found[0], text[start : start + _SAMPLE_CHARACTERS]))
-            at = found.end()
-        self._tail = text[max(at, len(text) - _LONGEST_MARKER) :]
+        for sample in self._samples:
+            sample.text += text[: _SAMPLE_CHARACTERS - len(sample.text)]
+        text = self._tail + text
+        found = list(_signs().finditer(text))
+        room = _MAX_SAMPLES - len(self._first)
+        self._first += map(_sample_at, found[:room])
+        self._last += map(_sample_at, found[room:][-_MAX_SAMPLES:])
+        self._tail = text[max(found[-1].end() if found else 0, len(text) - _LONGEST_MARKER) :]
 
     def best_format(self, tools: Mapping[str, Any], unless: Format | None = None) -> Format | None:
         """The first that reads a call best. None if there is none, or if `unless` reads it as well."""
-        for sign, sample in self._samples:
-            fits = {format: _fit(format, sample, tools) for format in _formats_by_sign()[sign]}
+        for sample in self._samples:
+            if not sample.may_be_a_call:
+                continue
+            fits = {format: _fit(format, sample.text, tools) for format in _formats_by_sign()[sample.sign]}
             best = max(fits, key=fits.__getitem__)
-            if fits[best][0]:
-                return None if unless and _fit(unless, sample, tools)[:2] >= fits[best][:2] else best
+            if fits[best].begins_call:
+                is_read = unless and _fit(unless, sample.text, tools).finds_as_much_as(fits[best])
+                return None if is_read else best
         return None
 
 
-def _fit(format: Format, sample: str, tools: Mapping[str, Any]) -> tuple[bool, bool, int]:
-    """Whether a call begins and does not fail, whether one ends, and how little is left as prose."""
+def _sample_at(sign: re.Match[str]) -> _Sample:
+    text = sign.string
+    if sign[0] == _THINK_CLOSER:
+        return _Sample(_UNMARKED, text[sign.end() : sign.end() + _SAMPLE_CHARACTERS])
+    recipient = _RECIPIENT.search(text, max(0, sign.start() - _LONGEST_MARKER), sign.start())
+    start = (recipient or sign).start()
+    return _Sample(sign[0], text[start : start + _SAMPLE_CHARACTERS])
+
+
+def _fit(format: Format, sample: str, tools: Mapping[str, Any]) -> _Fit:
     parser = FormatParser(format, tools)
     events = parser.feed(sample) + parser.close(cut=True)
     kinds = set(map(type, events))
+    names_a_tool = any(
+        isinstance(event, CallStart) and (event.name in tools or not tools) for event in events
+    )
     prose = sum(len(event.text) for event in events if isinstance(event, Text))
-    return CallStart in kinds and MalformedCall not in kinds, CallEnd in kinds, -prose
+    return _Fit(names_a_tool and MalformedCall not in kinds, CallEnd in kinds, len(sample) - prose)

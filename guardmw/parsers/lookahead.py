@@ -3,7 +3,8 @@
 import re
 from typing import TypeAlias
 
-from guardmw.parsers.cursor import MAX_NAME_CHARACTERS, Cursor, Reading
+from guardmw.parsers.cursor import MAX_NAME_CHARACTERS, Cursor, Markers, Reading
+from guardmw.parsers.scanner import Run, run_of
 
 # A pattern in pieces, each a character or a run, so that text which stops between two can match so far.
 Steps: TypeAlias = tuple[str, ...]
@@ -11,6 +12,7 @@ Steps: TypeAlias = tuple[str, ...]
 # Bounded, because the text stays unread until it is judged.
 SPACE = r"[ \t\r\n]{0,256}+"
 WORD = rf"[\w$@.-]{{1,{MAX_NAME_CHARACTERS}}}+"
+_GAP_RUN = run_of(SPACE)
 
 
 def literally(text: str) -> Steps:
@@ -36,3 +38,35 @@ class Lookahead:
                 return found
             yield None
         return None
+
+
+class Scout:
+    """Reads markers ahead of the cursor without moving it. Whitespace may come before each."""
+
+    __slots__ = ("_ahead", "_cursor")
+
+    def __init__(self, cursor: Cursor, ahead: int = 0) -> None:
+        self._cursor = cursor
+        self._ahead = ahead
+
+    def _after_gap(self) -> int:
+        return _GAP_RUN(self._cursor.text, self._cursor.at + self._ahead).end()
+
+    def take(self, among: Markers) -> Reading[str]:
+        """Pass and return the next marker, if there is one."""
+        while (marker := self._cursor.marker_at(self._after_gap(), among)) is None:
+            yield None
+        if marker:
+            self._ahead = self._after_gap() + len(marker) - self._cursor.at
+        return marker
+
+    def take_run(self, run: Run) -> Reading[re.Match[str]]:
+        """The run must have a bounded length."""
+        while (found := run(self._cursor.text, self._after_gap())).end() == len(self._cursor.text):
+            yield None
+        self._ahead = found.end() - self._cursor.at
+        return found
+
+    def bring_cursor(self) -> None:
+        """Consume what has been passed."""
+        self._cursor.at, self._ahead = self._cursor.at + self._ahead, 0

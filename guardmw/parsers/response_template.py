@@ -11,6 +11,7 @@ _LITERAL_PATTERN = re.compile(r"(?:\\s\*)?((?:[^\\.^$*+?{}\[\]|()]|\\[^\w]|\\n)+
 _ESCAPE = re.compile(r"\\(.)", re.DOTALL)
 _PLACEHOLDER = re.compile(r"\{(?:content\.)?(\w+)\}")
 _MAX_PATTERN_CHARACTERS = 256
+_BRACKET = re.compile(r"[<>\[\]{}|]")  # a marker without one is a plain word, which prose may hold
 
 
 def format_from_template(name: str, template: Any) -> Format:
@@ -33,10 +34,15 @@ def format_from_template(name: str, template: Any) -> Format:
     if not openers:
         raise ValueError("it has no tool_calls with an opener")
     think_openers, think_closers = markers.get("thinking") or markers.get("reasoning_content") or ((), ())
+    if not (think_openers and think_closers) and ("thinking" in fields or "reasoning_content" in fields):
+        raise ValueError("thinking needs both an opener and a closer")
+    if not {*think_openers, *think_closers}.isdisjoint(openers):
+        raise ValueError("a marker of thinking also opens tool_calls")
     answer_openers, answer_closers = markers.get("content", ((), ()))
+    is_common = not all(map(_BRACKET.search, openers))
     return Format(
         name,
-        Form(_envelope(fields["tool_calls"]), openers, closers),
+        Form(_envelope(fields["tool_calls"]), openers, closers, needs_declared=is_common),
         reasoning=[(opener, closer) for opener in think_openers for closer in think_closers],
         framing=answer_openers + answer_closers,
     )
@@ -54,7 +60,16 @@ def _markers(name: str, field: dict[str, Any], side: str) -> tuple[str, ...]:
     markers = [markers] if isinstance(markers, str) else markers
     if not (isinstance(markers, list) and all(isinstance(marker, str) for marker in markers)):
         raise ValueError(f"the {side} of {name} is not a string or a list of strings")
-    return tuple(filter(None, map(str.strip, markers)))
+    return tuple(_trimmed(name, marker) for marker in markers if marker.strip())
+
+
+def _trimmed(name: str, marker: str) -> str:
+    """A row's markers cannot begin with whitespace. A plain word keeps the whitespace at its end."""
+    if _BRACKET.search(marker):
+        return marker.strip()
+    if marker[0].isspace() and name != "tool_calls":  # where a declared name tells a call from prose
+        raise ValueError(f"the marker {marker!r} of {name} is a plain word that begins with whitespace")
+    return marker.lstrip()
 
 
 def _envelope(field: dict[str, Any]) -> JsonEnvelope:
@@ -67,6 +82,6 @@ def _envelope(field: dict[str, Any]) -> JsonEnvelope:
         return JsonEnvelope()
     parts = [function.get(key) for key in ("name", "arguments")] if isinstance(function, dict) else [None]
     keys = [found[1] for part in parts if (found := _PLACEHOLDER.fullmatch(str(part)))]
-    if len(keys) != 2 or "content" in keys:
+    if len(set(keys)) != 2 or "content" in keys:
         raise ValueError("the transform of tool_calls does not take the name and the arguments from the JSON")
     return JsonEnvelope(name_key=keys[0], arguments_key=keys[1])

@@ -76,6 +76,8 @@ class Form:
     echoes: bool = False
     # Whether it may write `tide_at.tide_at` for `tide_at`.
     doubles_names: bool = False
+    # Whether whitespace after the opener shows that it is prose.
+    touches_opener: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.body, CallSyntax):
@@ -196,18 +198,20 @@ class ChannelFormat(Format):
 
 
 class MessageKind(Enum):
-    """What a message holds. Only in one of `CALLS` is a call's markup a call; its other text is prose."""
+    """What a message holds. In `THINKING` and `PROSE`, a call's markup is not a call."""
 
     THINKING = auto()
     PROSE = auto()
-    CALLS = auto()
+    PROSE_AND_CALLS = auto()
+    CALLS = auto()  # it is addressed to a tool, so without a call it is malformed
 
 
 class Header(NamedTuple):
-    """What begins one kind of message. If the pattern has a group, the header ends where that begins."""
+    """What begins one kind of message."""
 
     pattern: Lookahead
     kind: MessageKind
+    body_opener: str = ""  # the end of the pattern, if that belongs to the body
 
 
 class MessageFormat(Format):
@@ -239,10 +243,27 @@ class MessageFormat(Format):
 
 
 class AutoFormat(Format):
-    """Many formats' forms at once. A reply whose start matches one of `by_opening` is read as that format."""
+    """Many formats' forms at once."""
 
+    # A reply whose start matches one of these is read as that format.
     by_opening: tuple[tuple[Lookahead, Format], ...]
+    # So is one that begins with a declared name and then one of these markers.
+    by_marker_after_name: dict[str, Format]
+    # `framing` is prose until this has matched at one of its markers, or at a think block's closer.
+    framing_sign: Lookahead
 
-    def __init__(self, name: str, *forms: Form, by_opening: dict[Lookahead, Format], **options: Any) -> None:
+    def __init__(
+        self,
+        name: str,
+        *forms: Form,
+        by_opening: dict[Lookahead, Format],
+        by_marker_after_name: dict[str, Format],
+        framing_sign: Lookahead,
+        **options: Any,
+    ) -> None:
         super().__init__(name, *forms, **options)
-        vars(self).update(by_opening=tuple(by_opening.items()))
+        vars(self).update(
+            by_opening=tuple(by_opening.items()),
+            by_marker_after_name=by_marker_after_name,
+            framing_sign=framing_sign,
+        )

@@ -3,10 +3,11 @@
 from guardmw.parsers.compiled import CompiledFormat
 from guardmw.parsers.cursor import Cursor, Ended, Mismatch, Reading
 from guardmw.parsers.echoes import Echo, take_echo
-from guardmw.parsers.emitter import Emitter
+from guardmw.parsers.emitter import CallCandidate, Emitter
 from guardmw.parsers.lookahead import Lookahead
 from guardmw.parsers.repair.kinds import RepairKind
-from guardmw.parsers.rows import Form, Format, spellings
+from guardmw.parsers.rows import Form, Format, MessageFormat, spellings
+from guardmw.parsers.scanner import WHITESPACE
 
 # A model that writes more surplus closers or echoes than this has run away, which should show.
 _MAX_SURPLUS = 8
@@ -50,28 +51,41 @@ class Sections:
             raise
         emitter.end_unmarked_answer()
 
-    def read_calls(self, forms: list[Form], trigger: str, may_be_unmarked: bool = False) -> Reading[None]:
-        """Read the calls that begin at `trigger`. If none does, the text that was read is prose."""
+    def read_calls(
+        self,
+        forms: list[Form],
+        trigger: str,
+        may_be_unmarked: bool = False,
+        announced: CallCandidate | None = None,
+    ) -> Reading[None]:
+        """Read the calls that begin at `trigger`. If none does, the text that was read is prose.
+
+        `announced` is a call that a header has begun. Such text makes it malformed instead.
+        """
         cursor = self._cursor
         while True:
             if self._emitter.thinking:
                 # Drafts are often unfinished, so `</think>` ends one even in a string: `{"port": "V</think>`.
                 cursor.stop_at(self._compiled.ends_draft, cursor.at + len(trigger))
-            failed = yield from self._read_section(forms, trigger, may_be_unmarked)
+            failed = yield from self._read_section(forms, trigger, may_be_unmarked, announced)
             cursor.clear_stop()
             if failed is None or not (trigger := (yield from self._read_failed_call(failed))):
                 return
-            forms, may_be_unmarked = [failed], False
+            forms, may_be_unmarked, announced = [failed], False, None
 
     def _read_section(
-        self, forms: list[Form], trigger: str, may_be_unmarked: bool = False
+        self,
+        forms: list[Form],
+        trigger: str,
+        may_be_unmarked: bool = False,
+        announced: CallCandidate | None = None,
     ) -> Reading[Form | None]:
         """Read calls until they end or one fails. If that one was committed, return its form.
 
         With `may_be_unmarked`, text that shows no call of these forms is read again for REPAIR=unmarked.
         """
         cursor, emitter = self._cursor, self._emitter
-        gap, call = "", emitter.begin_call()
+        gap, call, form = "", announced or emitter.begin_call(), forms[0]
         try:
             form, brackets = yield from self._choose_form(forms, trigger)
             needs_declared = form.needs_declared or not trigger
@@ -123,6 +137,8 @@ class Sections:
         ends = (*form.sure_closers, *(self._compiled.think_closers if emitter.thinking else ()))
         yield from emitter.read_space()
         restarts = (*self._compiled.forms_by_trigger, *form.call_openers)
+        if isinstance(self._format, MessageFormat):
+            restarts, ends = restarts + self._format.starts, ends + self._format.ends
         here = yield from cursor.peek(cursor.markers(*restarts, *ends))
         if not here or here in ends:
             end = yield from emitter.read_prose(cursor.markers(*ends))
@@ -144,6 +160,8 @@ class Sections:
         """
         cursor = self._cursor
         cursor.at += len(trigger)
+        if trigger and forms[0].touches_opener and (yield from cursor.peek(cursor.markers(*WHITESPACE))):
+            raise Mismatch("no call follows the opener")
         if trigger in forms[0].call_openers:
             return forms[0], ""
         first, brackets = (yield from cursor.skip_space()), ""

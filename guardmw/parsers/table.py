@@ -50,7 +50,7 @@ _GIGACHAT3 = Form(
 )
 _NEMOTRON = Form(_JSON, "<TOOLCALL>", "</TOOLCALL>")
 _COMMAND_R = Form(
-    _COHERE.body,
+    JsonEnvelope(name_key="tool_name"),
     tuple(f"Action:{gap}```{label}" for gap in ("\n", " ", "\n\n") for label in ("json", "")),
     ("]```", "]\n```", "```"),
     needs_list=True,
@@ -90,7 +90,9 @@ _SOLAR = Form(
     call_closer="<|tool_call:end|>",
 )
 _FUNCTIONARY_V31 = Form(NameThenJson(">"), "<function=", "</function>")
-_FUNCTIONARY_V32 = Form(NameThenJson(), headers.FUNCTIONARY_START)
+_FUNCTIONARY_V32 = Form(
+    NameThenJson(name_ends_line=True), headers.FUNCTIONARY_START, needs_declared=True, touches_opener=True
+)
 
 
 def _plamo(name: str) -> str:
@@ -125,7 +127,7 @@ _MINICPM = Form(
     call_closer="</function>",
 )
 _MUSE = Form(
-    TaggedValues("<atem:parameter name=", "</atem:parameter>"),
+    TaggedValues("<atem:parameter name=", "</atem:parameter>", in_messages=True),
     "<atem:function_calls>",
     "</atem:function_calls>",
     call_opener="<atem:invoke name=",
@@ -202,7 +204,8 @@ _K3 = Form(
     call_closer=_k3_tags("call")[1],
 )
 _K3_THINK = _k3_tags("think")
-_K3_FRAMING = (_K3_THINK[1], *_k3_tags("response"), _k3_tags("message")[1], "<|end_of_msg|>")
+_K3_ENDS = (_k3_tags("message")[1], "<|end_of_msg|>")
+_K3_FRAMING = (*_k3_tags("response"), *_K3_ENDS)
 
 
 def _glm_values(suffix: str = "") -> TaggedValues:
@@ -264,9 +267,17 @@ _FUNCTIONGEMMA = Form(
 # Replies that are runs of messages
 
 _HARMONY_FORMAT = ChannelFormat("harmony", "functions.", aliases=("openai", "gpt-oss"))
-_INKLING_FORMAT = MessageFormat("inkling", _INKLING, headers.INKLING, headers.INKLING_START, _INKLING_ENDS)
+_INKLING_FORMAT = MessageFormat("inkling", _INKLING, headers.INKLING, headers.INKLING_STARTS, _INKLING_ENDS)
 _MUSE_FORMAT = MessageFormat(
-    "muse", _MUSE, headers.MUSE, headers.MUSE_START, _MUSE_ENDS, aliases="musespark1x"
+    "muse", _MUSE, headers.MUSE, headers.ASSISTANT_START, _MUSE_ENDS, aliases="musespark1x"
+)
+_K3_FORMAT = Format(
+    "kimi_k3",
+    _K3,
+    # Either tag of the response also ends the thinking.
+    reasoning=[_K3_THINK, *((_K3_THINK[0], tag) for tag in _k3_tags("response"))],
+    framing=(_K3_THINK[1], *_K3_FRAMING),
+    always_splits=True,
 )
 _SOLAR_FORMAT = Format(
     "solar_open",
@@ -345,13 +356,7 @@ FORMATS = (
     Format("functiongemma", _FUNCTIONGEMMA),
     _INKLING_FORMAT,
     Format("k2_horizon", _K2, reasoning=_K2_THINK, end_of_turn="<|ifm|im_end|>"),
-    Format(
-        "kimi_k3",
-        _K3,
-        reasoning=[_K3_THINK, (_K3_THINK[0], _k3_tags("response")[0])],
-        framing=_K3_FRAMING,
-        always_splits=True,
-    ),
+    _K3_FORMAT,
     Format("minicpm5", _MINICPM, end_of_turn=_CHATML_END),
     Format(
         "minimax_m3",
@@ -362,7 +367,7 @@ FORMATS = (
         end_of_turn="[e~[",
     ),
     _MUSE_FORMAT,
-    MessageFormat("muse_glimmer", _MUSE, headers.MUSE_GLIMMER, headers.MUSE_START, _MUSE_ENDS),
+    MessageFormat("muse_glimmer", _MUSE, headers.MUSE_GLIMMER, headers.ASSISTANT_START, _MUSE_ENDS),
     ChannelFormat("beam", tool_prefix=""),
     Format("nemotron_json", _NEMOTRON, end_of_turn="<SPECIAL_12>"),
     Format("functionary_v31", _FUNCTIONARY_V31, end_of_turn=_LLAMA_ENDS),
@@ -392,14 +397,18 @@ FORMATS = (
             *_HUNYUAN_THINK,
             *(*_K2_THINK, _K3_THINK, _M3_THINK),
         ),
-        end_of_turn=(_CHATML_END, *_LLAMA_ENDS, *_GLM_ENDS, _DEEPSEEK_END, "</s>", "[e~["),
+        end_of_turn=(_CHATML_END, *_LLAMA_ENDS, *_GLM_ENDS, *_K3_ENDS, _DEEPSEEK_END, "</s>", "[e~["),
         framing=_K3_FRAMING,
+        framing_sign=headers.K3_SIGN,
         no_reasoning=_M3_THINK[1],
         by_opening={
+            headers.OPENS_HARMONY_CALL: _HARMONY_FORMAT,
             headers.OPENS_MUSE: _MUSE_FORMAT,
             headers.OPENS_HARMONY: _HARMONY_FORMAT,
             headers.OPENS_INKLING: _INKLING_FORMAT,
             headers.OPENS_SOLAR: _SOLAR_FORMAT,
+            headers.OPENS_K3: _K3_FORMAT,
         },
+        by_marker_after_name={headers.INKLING_CALL: _INKLING_FORMAT},
     ),
 )

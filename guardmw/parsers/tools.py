@@ -21,6 +21,9 @@ class Tools:
     def __contains__(self, name: str) -> bool:
         return name in self._schemas
 
+    def __len__(self) -> int:
+        return len(self._schemas)
+
     def declared_name(self, name: str) -> str | None:
         """The tool that this name stands for, if any."""
         if name in self._schemas:

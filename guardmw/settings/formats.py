@@ -2,7 +2,6 @@
 
 from functools import cache
 from importlib.util import find_spec
-from pathlib import Path
 
 from guardmw import checkpoints
 from guardmw.parsers.registry import FROM_CHECKPOINT, find_format
@@ -28,7 +27,7 @@ def load_format(name: str) -> Format:
 @cache
 def format_of_checkpoint(source: str) -> Format:
     """`source` is a model's folder, a file in that, or a repository on the Hub."""
-    path = Path(source).expanduser()
+    path = checkpoints.local_path(source)
     if path.is_file():
         file = path.with_name(checkpoints.CONFIG) if path.name == "tokenizer.json" else path
     else:

@@ -190,9 +190,18 @@ def test_a_bad_source_is_explained(detect, tmp_path, content, cause):
     assert status == 2 and cause in err
 
 
+def test_an_unreadable_source_is_named(detect, tmp_path):
+    (tmp_path / "config.json").write_text('{"a": ' + "1" * 5000 + "}")
+    for source in ("~nosuchuser/x", "x" * 300, tmp_path / "config.json"):
+        status, _, _, err = detect(source)
+        assert status == 2 and str(source) in err
+
+
 # Servers
 
 MISTRAL = render("mistral", [ASKED])
+UNMARKED = render("llama3_json", [ASKED])
+K3 = "<|close|>response<|sep|>" + render("kimi_k3", [ASKED])
 
 
 def unless_told(stripped):
@@ -235,6 +244,29 @@ def refusing_auto(model):
             ScriptedModel(lambda request: ["" if "tool_choice" in request else Call(*ASKED)]),
             {"FORMAT": "none"},
             "strips calls",
+        ),
+        (ScriptedModel(UNMARKED), {"FORMAT": "llama3_json"}, "has no marker"),
+        (ScriptedModel('log_tide{"port":"Vik","days":2}'), {}, "may strip its markers"),
+        (
+            ScriptedModel(unless_told(UNMARKED + " " * 99)),
+            {"FORMAT": "mistral", "BACKEND": "vllm"},
+            "strips markers",
+        ),
+        (
+            ScriptedModel(lambda request: ["Sure. " * ("tool_choice" in request) + MISTRAL]),
+            {"FORMAT": "mistral"},
+            "leaves calls and markers",
+        ),
+        (ScriptedModel(K3), {"FORMAT": "kimi_k3"}, "is off"),
+        (
+            ScriptedModel("Hm.<|close|>think<|sep|><|open|>response<|sep|>" + K3),
+            {"FORMAT": "kimi_k3", "STARTS_IN_REASONING": "true"},
+            "is off",
+        ),
+        (
+            ScriptedModel("Hm.</ifm|think_fast>" + render("k2_horizon", [ASKED])),
+            {"FORMAT": "k2_horizon", "STARTS_IN_REASONING": "true"},
+            "is off",
         ),
         (ScriptedModel("I cannot."), {}, "It may not call tools"),
         (ScriptedModel("Hm", OutOfTokens()), {}, "ran out of tokens"),

@@ -38,6 +38,16 @@ def test_a_wrong_pick_is_reported_wherever_the_call_stands(records, configured, 
     assert looks_like(records, text, format=configured, token_size=token_size)[1] == [written]
 
 
+@pytest.mark.parametrize("token_size", [1, 9999])
+@pytest.mark.parametrize(
+    ("before", "written"),
+    [("<tool_call>, " * 9, "mistral"), ("<think>Hm.</think>\n", "llama3_json"), ("Hm.</think>", "mistral")],
+)
+def test_what_comes_first_does_not_hide_the_call(records, before, written, token_size):
+    text = before + render(written, CALLS)
+    assert looks_like(records, text, format="hermes", token_size=token_size)[1] == [written]
+
+
 @pytest.mark.parametrize(
     ("steps", "members", "format"),
     [
@@ -48,6 +58,8 @@ def test_a_wrong_pick_is_reported_wherever_the_call_stands(records, configured, 
         ([render("mistral", CALLS), Call("ls", {})], {}, "none"),
         ([f"<think>{hermes(*CALLS[0])}</think>No."], {}, "granite"),
         ([hermes("rm", "{]")], {}, "hermes"),
+        (['Llama writes `<function=name>{"a":1}</function>`.'], {}, "hermes"),
+        (['In XML: <function name="onLoad"></function>'], {}, "auto"),
     ],
 )
 def test_other_text_is_not_reported(records, steps, members, format):

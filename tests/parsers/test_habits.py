@@ -128,7 +128,7 @@ def test_kimi_k3s_attributes_have_entities_and_its_values_none():
 
 
 def test_cdata_may_hold_any_tag():
-    call = ("tide_at", {"port": ']]> </param></function>\n<function name="ring_bell"></function>'})
+    call = ("tide_at", {"port": ']]> a </param></function>\n<function name="other"></function>'})
     assert read("minicpm5", render("minicpm5", [call])).calls == [call]
 
 

@@ -43,6 +43,14 @@ def test_literal_markers_make_a_format(checkpoint, changes, body):
     assert (result.reasoning, result.content, result.calls) == ("Hm.", "Yes.", [("tide_at", {"days": 2})])
 
 
+def test_a_marker_that_is_a_plain_word_leaves_prose_alone(checkpoint):
+    folder = checkpoint(content={"close": "END\n"}, tool_calls={"open": "\nAction\n", "content": "json"})
+    format = parser_for(Settings(format=f"hf:{folder}"), None)
+    prose = f'A LEGEND. Action {ENVELOPE}, or no Action\n{{"name": "Bob"}}\n'
+    result = read(format, f"{prose}Action\n{ENVELOPE}END\n")
+    assert (result.content, result.calls) == (prose, [("tide_at", {"days": 2})])
+
+
 def test_each_way_to_name_the_checkpoint(checkpoint):
     folder = checkpoint(tool_calls=CALLS)
     (folder / "tokenizer.json").touch()
@@ -70,6 +78,10 @@ def test_each_way_to_name_the_checkpoint(checkpoint):
         ({"tool_calls": CALLS | {"open": 3}}, "not a string"),
         ({"tool_calls": CALLS, "citations": {}}, "'citations'"),
         ({"thinking": THINKING}, "no tool_calls"),
+        ({"tool_calls": CALLS, "thinking": {"open": "<hm>"}}, "both an opener and a closer"),
+        ({"tool_calls": CALLS, "thinking": {"close": "</hm>"}}, "both an opener and a closer"),
+        ({"tool_calls": CALLS, "thinking": THINKING | {"close": ["</hm>", "<do>"]}}, "also opens"),
+        ({"tool_calls": CALLS, "content": {"close": "\nEND"}}, "begins with whitespace"),
     ],
 )
 def test_any_other_template_is_refused_with_the_cause(checkpoint, fields, cause):
@@ -83,6 +95,8 @@ def test_a_missing_checkpoint_is_explained(tmp_path):
         "hf": "name the checkpoint",
         f"hf:{tmp_path}": "has no response_template",
         f"hf:{tmp_path}/gone": "no file or folder",
+        "hf:~nosuchuser/x": "~nosuchuser/x",
+        "hf:/" + "x" * 300: "x" * 300,
     }.items():
         with pytest.raises(SettingsError, match=cause):
             Settings(format=format)

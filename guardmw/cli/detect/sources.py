@@ -1,7 +1,6 @@
 """Finds the chat template in whatever the user has named."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from guardmw import checkpoints
@@ -20,7 +19,7 @@ class ChatTemplate:
 
 def load_template(source: str) -> ChatTemplate:
     """`source` is a template, a config, a model's folder or `hf:REPO`. Raises ValueError."""
-    path = Path(source).expanduser()
+    path = checkpoints.local_path(source)
     if not path.is_file():
         return _from_checkpoint(source)
     text = checkpoints.read_text(path)

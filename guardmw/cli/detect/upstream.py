@@ -12,6 +12,7 @@ from guardmw.cli.detect.finding import Finding
 from guardmw.cli.detect.probes import PLAIN, PROBES, TOOLS
 from guardmw.cli.detect.ranking import Evidence, Fit, Sample, rank
 from guardmw.dialects.jsonio import JSON, as_object, as_objects, as_text
+from guardmw.parsers.rows import ChannelFormat, Format
 
 _TIMEOUT = 300.0
 _MAX_BYTES = 1 << 20
@@ -30,6 +31,20 @@ class _Answer:
     has_calls: bool = False
     was_cut: bool = False
     fit: Fit | None = None  # the format that reads a call in its text
+
+    @property
+    def markers(self) -> set[str]:
+        """Those in its text with which that format begins a call."""
+        if self.fit is None:
+            return set()
+        format = self.fit.format
+        markers = {marker for form in format.forms for marker in form.triggers}
+        if isinstance(format, ChannelFormat):
+            markers.add("<|message|>")
+        return {marker for marker in markers if marker in self.text}
+
+    def lacks_markers_of(self, other: "_Answer") -> bool:
+        return any(marker not in self.text for marker in other.markers)
 
 
 class Server:
@@ -90,11 +105,9 @@ def detect_from_server(server: Server, model: str) -> Finding:
     bypassed = server.ask(model, **_BYPASS)
     if plain.has_calls:
         return _with_its_own_parser(bypassed)
-    has_markers = bool(plain.fit) and (bypassed.fit is None or len(plain.text) >= len(bypassed.text))
-    if plain.fit and has_markers:
-        return _for_our_parser(
-            plain, "The server's own parser is off, and it leaves calls and markers in the text."
-        )
+    if plain.fit and not plain.lacks_markers_of(bypassed):
+        kept = "calls and markers" if plain.markers else "calls"
+        return _for_our_parser(plain, f"The server's own parser is off, and it leaves {kept} in the text.")
     if not bypassed.fit:
         return Finding(notes=[_why_no_call(bypassed if plain.refusal else plain)])
     if plain.refusal:
@@ -104,7 +117,7 @@ def detect_from_server(server: Server, model: str) -> Finding:
         habit = "The server gives no structured calls."
     finding = _for_our_parser(bypassed, habit)
     finding.settings["backend"] = "vllm"
-    if len(plain.text) < len(bypassed.text):
+    if plain.lacks_markers_of(bypassed) or not plain.text.strip():
         lost = "markers" if plain.text.strip() else "calls"
         finding.notes.append(f"It strips {lost} from the text, which BACKEND=vllm prevents.")
     return finding
@@ -126,12 +139,24 @@ def _for_our_parser(answer: _Answer, habit: str) -> Finding:
     assert answer.fit
     format = answer.fit.format
     finding = Finding({"format": format.name}, [habit, f"{format.name} reads the model's call."])
-    closes_only = any(end in answer.text and start not in answer.text for start, end in format.reasoning[:1])
-    if closes_only and not format.always_splits and not answer.text.startswith(format.no_reasoning):
+    if _starts_in_reasoning(format, answer.text):
         finding.settings["starts_in_reasoning"] = "true"
+    if not answer.markers:
+        finding.warnings.append(
+            "The call has no marker. If the server has stripped one, the format may be another."
+        )
     if answer.fit.misread:
         finding.warnings.append(f"What {format.name} reads is not the call that the model was asked for.")
     return finding
+
+
+def _starts_in_reasoning(format: Format, text: str) -> bool:
+    """Whether a think block closes before any opener, and before any framing of the answer."""
+    # An opener's first closer is its own. Any other is a tag of the answer.
+    closers = dict(reversed(format.reasoning))
+    markers = (*closers, *closers.values(), *format.framing)
+    first = min((marker for marker in markers if marker in text), key=text.index, default="")
+    return first in closers.values() and not text.lstrip().startswith(format.no_reasoning)
 
 
 def _why_no_call(answer: _Answer) -> str:

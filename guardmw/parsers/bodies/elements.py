@@ -5,6 +5,7 @@ from json.encoder import encode_basestring
 from typing import TypeAlias
 
 from guardmw.parsers.bodies.raw_values import RawValue
+from guardmw.parsers.bodies.tag_slips import refuse_more_arguments
 from guardmw.parsers.bodies.tags import ATTRIBUTE_RUN, KEY_IN_TAG_RUN, read_label
 from guardmw.parsers.cursor import Cursor, Ended, Markers, Mismatch, Reading
 from guardmw.parsers.emitter import CallCandidate
@@ -42,6 +43,9 @@ class NestedElements(CallSyntax):
             call.write(_joined(arguments.json()))
             call.end()
             raise Ended from None
+        yield from refuse_more_arguments(
+            cursor, closers, self.prefix + "<", self.prefix + "</", *call.openers
+        )
         call.write(_joined(arguments.json()))
 
     def _finds_argument(self, cursor: Cursor, closers: Markers) -> Reading[bool]:
@@ -118,9 +122,9 @@ class _Element:
         if self._is_array is not None:
             return self.json(), 0
         types = self._types or STRING
-        if "string" not in types.kinds and self.text.is_blank:
-            for kind in filter(types.kinds.__contains__, _EMPTY):
-                return _EMPTY[kind]
+        empty = next((value for kind, value in _EMPTY.items() if kind in types.kinds), None)
+        if empty and "string" not in types.kinds and self.text.is_blank:
+            return empty
         return self.text.as_json(types, python_words=False)
 
     def json(self) -> _Pieces:

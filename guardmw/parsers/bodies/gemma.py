@@ -1,5 +1,6 @@
 """The strings and bare words of Gemma's literals."""
 
+from dataclasses import dataclass
 from json.encoder import encode_basestring
 
 from guardmw.parsers.bodies.python_text import CONSTANTS, escaped, is_json_number
@@ -8,8 +9,27 @@ from guardmw.parsers.bodies.sloppy_json import QUOTES, QuotedString
 from guardmw.parsers.bodies.transcoder import KEY, Transcoder
 from guardmw.parsers.cursor import Cursor, Mismatch
 from guardmw.parsers.emitter import CallCandidate
-from guardmw.parsers.parameters import Types
+from guardmw.parsers.parameters import Parameters, Types
 from guardmw.parsers.scanner import WHITESPACE, run_of
+
+
+@dataclass(slots=True)
+class _Container:
+    """An open object or list, and the place in it of the value that is being read."""
+
+    schema: Parameters | None
+    key: str | None = None  # None in a list
+    place: int = 0
+
+    def value_schema(self) -> Parameters | None:
+        if self.schema is None:
+            return None
+        return self.schema.item(self.place) if self.key is None else self.schema.member(self.key)
+
+    def value_types(self) -> Types | None:
+        if self.schema and self.key is not None:
+            return self.schema.types(self.key)
+        return item.own_types if (item := self.value_schema()) else None
 
 
 class GemmaTranscoder(Transcoder):
@@ -29,11 +49,32 @@ class GemmaTranscoder(Transcoder):
         self._quoted: QuotedString | None = None  # a string in plain quotes
         self._unopened = ""  # a bare word that a delimiter may be about to close
         self._delimits_all = delimits_all
-        self._types: Types | None = None  # of the latest argument, if it is delimited and yet no string
-        self._raw_value: RawValue | None = None  # such an argument, until its end
+        self._containers: list[_Container] = []  # only with `delimits_all`
+        self._types: Types | None = None  # of the open value, if it is delimited and yet no string
+        self._raw_value: RawValue | None = None  # such a value, until its end
         self._is_key_declared = True
         self._follows_bare_string = False
         self.has_bare_string = False
+
+    def _read_symbol(self, text: str, at: int) -> int:
+        if self._containers and text[at] == ",":
+            self._containers[-1].place += 1
+        return super()._read_symbol(text, at)
+
+    def _open_bracket(self, symbol: str) -> None:
+        super()._open_bracket(symbol)
+        if self._delimits_all:
+            schema = self._containers[-1].value_schema() if self._containers else self._call.parameters
+            self._containers.append(_Container(schema))
+
+    def _close_bracket(self) -> None:
+        super()._close_bracket()
+        del self._containers[-1:]
+
+    def _types_unless_string(self) -> Types | None:
+        """Of the value that begins here."""
+        types = self._containers[-1].value_types() if self._containers and self._expected != KEY else None
+        return types if types and "string" not in types.kinds else None
 
     def _begin_scalar(self, text: str, at: int) -> int:
         if text[at] in QUOTES:
@@ -48,10 +89,14 @@ class GemmaTranscoder(Transcoder):
             return self._begin_word(text, at)
         if found[0] != self._delimiter:
             return at
+        if self._containers and self._expected == KEY:
+            self._containers[
+                -1
+            ].schema = None  # a delimited key is not kept, so nothing is known of its value
         if self._unopened:
             self._close_unopened()
-        elif self._types and self._expected != KEY and len(self._open) == 1:
-            self._quote, self._raw_value = self._delimiter, RawValue()
+        elif types := self._types_unless_string():
+            self._quote, self._raw_value, self._types = self._delimiter, RawValue(), types
         else:
             self._write_scalar('"')
             self._quote, self.end_lead = self._delimiter, self._delimiter[0]
@@ -104,7 +149,7 @@ class GemmaTranscoder(Transcoder):
         if self._raw_value and self._types:
             json, depth = self._raw_value.as_json(self._types, python_words=True)
             self._write_scalar(json)
-            self._stats.depth = max(self._stats.depth, depth + 1)
+            self._stats.depth = max(self._stats.depth, depth + len(self._open))
         else:
             self._json.append('"')
         self._quote, self.end_lead, self._raw_value, self._types = "", "", None, None
@@ -130,7 +175,7 @@ class GemmaTranscoder(Transcoder):
             self._is_key_declared = parameters.declares(key) or not parameters.declares_any
             if self._follows_bare_string and not self._is_key_declared:
                 raise Mismatch("a string without delimiters seems to go on after a comma")
-            types = parameters.types(key) if self._delimits_all else None
-            self._types = types if types and "string" not in types.kinds else None
+        if self._containers:
+            self._containers[-1].key = key
         self._follows_bare_string = False
         self._write_scalar(encode_basestring(key))

@@ -139,6 +139,8 @@ class NameThenJson(CallSyntax):
     id_marker: str = ""
     # A marker that comes before the name, after an id of the model's, which is skipped.
     name_marker: str = ""
+    # Whether a newline must follow the name.
+    name_ends_line: bool = False
 
     def __post_init__(self) -> None:
         check_markers(separator=self.separator, id_marker=self.id_marker, name_marker=self.name_marker)
@@ -151,11 +153,10 @@ class NameThenJson(CallSyntax):
         header = yield from call.read_name()
         allowed = list(spellings(self.separator, self.id_marker))
         separators = cursor.markers(*allowed)
-        first = yield from cursor.skip_space()
-        # Without one of these, the "name" is just the word after a mention of the opener.
-        if not (first == "{" or (yield from cursor.peek(separators)) or (yield from cursor.peek(closers))):
+        if not (yield from self._name_ends(cursor, separators, closers)):
             raise Mismatch("no arguments follow the name")
         call.start(header)
+        yield from cursor.skip_space()
         while (marker := (yield from cursor.peek(separators))) in allowed:
             allowed.remove(marker)
             cursor.at += len(marker)
@@ -163,3 +164,11 @@ class NameThenJson(CallSyntax):
                 yield from cursor.take_run(NAME_RUN)
             yield from cursor.skip_space()
         yield from read_json_arguments(cursor, call, closers)
+
+    def _name_ends(self, cursor: Cursor, separators: Markers, closers: Markers) -> Reading[bool]:
+        """If not, the "name" is just the word after a mention of the opener."""
+        if self.name_ends_line:
+            return bool((yield from cursor.take(cursor.markers("\n", "\r\n"))))
+        if (yield from cursor.skip_space()) == "{":
+            return True
+        return bool((yield from cursor.peek(separators)) or (yield from cursor.peek(closers)))

@@ -1,11 +1,13 @@
 """Recognises slips in the tags around raw values, which would otherwise end up inside a value."""
 
 import re
+from contextlib import suppress
 from difflib import SequenceMatcher
 
-from guardmw.parsers.cursor import MAX_NAME_CHARACTERS, Cursor, Ended, Markers, Reading
+from guardmw.parsers.cursor import MAX_NAME_CHARACTERS, Cursor, Ended, Markers, Mismatch, Reading
 from guardmw.parsers.emitter import CallCandidate
-from guardmw.parsers.lookahead import SPACE, WORD, Lookahead, literally
+from guardmw.parsers.lookahead import SPACE, WORD, Lookahead, Scout, Steps, literally
+from guardmw.parsers.names import is_plausible
 from guardmw.parsers.scanner import run_of
 
 # Enough of a value's end to hold a closing tag.
@@ -13,9 +15,8 @@ TAG_BYTES = 2 * MAX_NAME_CHARACTERS
 # `</param>` and `</value>` are near enough to `</parameter>` and `</arg_value>`. `</span>` is not.
 _LEAST_LIKENESS = 0.65
 _CLOSING_TAG = re.compile(r"<(?:\\?/ ?([^<>\n]++)>?+|([^<>/\n]++)/>)\s*+").fullmatch
-_GAP_RUN = run_of(SPACE)
-# A name, perhaps in quotes and with attributes, as far as it has come.
-_NAME_RUN = run_of(rf"""["']?+[\w$@.:/-]{{0,{MAX_NAME_CHARACTERS}}}+(?:["'][^<>\n]{{0,64}}+)?+{SPACE}""")
+# A name, perhaps in quotes and with attributes.
+_NAME_RUN = run_of(rf"""["']?+([\w$@.:/-]{{0,{MAX_NAME_CHARACTERS}}}+)(?:["'][^<>\n]{{0,64}}+)?+""")
 _MAX_MARKERS_BETWEEN_CALLS = 6
 
 
@@ -23,15 +24,32 @@ def _letters(tag: str) -> str:
     return "".join(filter(str.isalpha, tag)).lower()
 
 
+def _key_without(characters: str) -> str:
+    return rf"([^{characters}\n]{{1,{MAX_NAME_CHARACTERS}}}+)"
+
+
 class TagSlips:
     """The patterns for one spelling of the tags."""
 
-    def __init__(self, key_opener: str, key_closer: str, value_opener: str, value_closer: str) -> None:
+    def __init__(
+        self,
+        name_closer: str,
+        key_opener: str,
+        key_closer: str,
+        after_key: tuple[str, ...],
+        value_closer: str,
+    ) -> None:
+        """`after_key` has the tags that may follow the key's closer, if the key stands between tags."""
+        self.key_opener = key_opener
+        self.value_closer = value_closer
+        self._name_closer = name_closer
         self._key_closer = key_closer
         self._closer = _letters(value_closer)
         key, end_of_key = f"({WORD})", literally(key_closer)
-        after_key = (*end_of_key, SPACE, *literally(value_opener)) if value_opener else ("[\"'>]",)
-        self._next_key = Lookahead((*literally(key_opener), "[\"']?+", key, *after_key))
+        keys: list[Steps] = [(_key_without("<"), *end_of_key, SPACE, *literally(tag)) for tag in after_key]
+        if not after_key:
+            keys = [(key, "[\"'>]"), *((quote, _key_without(quote + ">"), f"[{quote}>]") for quote in "\"'")]
+        self._next_key = Lookahead(*((*literally(key_opener), *steps) for steps in keys))
         self._unopened_key = Lookahead((key, *end_of_key), ("<", r"[^<>]{1,100}+", ">", key, *end_of_key))
 
     def misspelt_closer(self, value: str, key: str) -> str:
@@ -51,7 +69,7 @@ class TagSlips:
     def next_key(self, cursor: Cursor) -> Reading[str]:
         """The key, if all the tags that begin a parameter are at the cursor."""
         found = yield from self._next_key.peek(cursor)
-        return found[1] if found else ""
+        return found[found.lastindex or 0].strip() if found else ""
 
     def unopened_key(self, cursor: Cursor) -> Reading[tuple[str, int]]:
         """A key that has only its closer, as in `days</arg_key>`, and the length of any wrong opener."""
@@ -60,6 +78,41 @@ class TagSlips:
             return "", 0
         group = 1 if found[1] else 2
         return found[group], found.start(group) - found.start()
+
+    def another_call_follows(self, cursor: Cursor, call: CallCandidate, closers: Markers) -> Reading[bool]:
+        """Whether the closer at the cursor is followed by a call that has a parameter or a declared name."""
+        scout, between = Scout(cursor), cursor.markers(*closers.texts, *call.openers)
+        with suppress(Ended):
+            if (yield from _last_in_a_row(scout, between)) not in call.openers:
+                return False
+            name = (yield from scout.take_run(_NAME_RUN))[1]
+            if not (is_plausible(name) or call.is_declared(name)):
+                return False
+            yield from scout.take(cursor.markers(self._name_closer))
+            after_name = yield from scout.take(cursor.markers(self.key_opener, "{", *between.texts))
+            may_be_a_tool = call.is_declared(name) or not call.tools
+            return after_name == self.key_opener or (bool(after_name) and may_be_a_tool)
+        return False
+
+
+def _last_in_a_row(scout: Scout, among: Markers) -> Reading[str]:
+    last = ""
+    for _ in range(_MAX_MARKERS_BETWEEN_CALLS):
+        if not (marker := (yield from scout.take(among))):
+            break
+        last = marker
+    return last
+
+
+def refuse_more_arguments(
+    cursor: Cursor, closers: Markers, key_opener: str, *other_tags: str
+) -> Reading[None]:
+    """Raise `Mismatch` if `key_opener` follows the closers at the cursor, and begins none of `other_tags`."""
+    scout = Scout(cursor)
+    with suppress(Ended):
+        yield from _last_in_a_row(scout, closers)
+        if (yield from scout.take(cursor.markers(key_opener, *other_tags))) == key_opener:
+            raise Mismatch("the arguments go on after their end")
 
 
 def trailing_closers(value: str, closers: Markers) -> str:
@@ -71,32 +124,6 @@ def trailing_closers(value: str, closers: Markers) -> str:
             return value[first.start() :]
         found = closers.match(value, len(value) - len(rest.lstrip())) if len(rest) < TAG_BYTES else None
     return ""
-
-
-def another_call_follows(
-    cursor: Cursor, call: CallCandidate, closers: Markers, after_name: tuple[str, ...]
-) -> Reading[bool]:
-    """Whether an opener, a name, and a closer or one of `after_name` follow the closer at the cursor."""
-    between, tags = cursor.markers(*closers.texts, *call.openers), cursor.markers(*closers.texts, *after_name)
-
-    def verdict() -> bool | None:
-        at, last = cursor.at, ""
-        for _ in range(_MAX_MARKERS_BETWEEN_CALLS):
-            if not (marker := cursor.marker_at(at, between)):
-                break
-            at, last = _GAP_RUN(cursor.text, at + len(marker)).end(), marker
-        if marker is None or last not in call.openers:
-            return None if marker is None else False
-        name = _NAME_RUN(cursor.text, at)
-        tag = cursor.marker_at(name.end(), tags)
-        return None if tag is None else bool(tag and name[0])
-
-    try:
-        while (follows := verdict()) is None:
-            yield None
-    except Ended:
-        return False
-    return follows
 
 
 def glued_key(header: str, call: CallCandidate) -> str:

@@ -1,22 +1,16 @@
 """The body in which tags surround each key and each raw value."""
 
-import math
-from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from json.encoder import encode_basestring
 
+from guardmw.parsers.bodies.cdata import CData, take_cdata_opener
 from guardmw.parsers.bodies.json_values import write_no_arguments
 from guardmw.parsers.bodies.members import Members
 from guardmw.parsers.bodies.python_text import escaped
 from guardmw.parsers.bodies.raw_values import RawValue
-from guardmw.parsers.bodies.tag_slips import (
-    TAG_BYTES,
-    TagSlips,
-    another_call_follows,
-    glued_key,
-    trailing_closers,
-)
+from guardmw.parsers.bodies.tag_slips import TagSlips, glued_key, refuse_more_arguments
+from guardmw.parsers.bodies.tagged_value import TaggedValue
 from guardmw.parsers.bodies.tags import (
     ATTRIBUTE_RUN,
     KEY_IN_TAG_RUN,
@@ -25,20 +19,17 @@ from guardmw.parsers.bodies.tags import (
     read_label,
     without_entities,
 )
-from guardmw.parsers.cursor import Cursor, Ended, Markers, Mismatch, Reading, Shortcut
+from guardmw.parsers.cursor import Cursor, Ended, Markers, Mismatch, Reading
 from guardmw.parsers.emitter import CallCandidate
 from guardmw.parsers.events import Arguments, MeasuredEvent
 from guardmw.parsers.lookahead import SPACE, Lookahead
 from guardmw.parsers.parameters import NOT_STRING, STRING, Types, types_named
-from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.parsers.rows import CallSyntax, Spellings, check_markers, spellings
 from guardmw.parsers.scanner import run_of
 
 _KEY_BETWEEN_TAGS_RUN = run_of(r"[^<]*+")
-_GAP_RUN = run_of(r"\s{0,256}+")
 _UNCLOSED_LINE = Lookahead((r"\n", SPACE, "[^>]"))
 _SELF_CLOSING = "/>"
-_CDATA_OPENER, _CDATA_CLOSER = "<![CDATA[", "]]>"
 
 
 @dataclass(frozen=True)
@@ -71,6 +62,8 @@ class TaggedValues(CallSyntax):
     # With `trims_newlines`: whether a value that starts on its tag's line keeps its last newline.
     inline_values: bool = False
     refuses_repeats: bool = False
+    # Whether calls stand in messages that begin with `<|start|>assistant`, which a value cannot outlast.
+    in_messages: bool = False
 
     def __post_init__(self) -> None:
         check_markers(
@@ -92,22 +85,19 @@ class TaggedValues(CallSyntax):
         return spellings(self.ends_value, self.key_opener) if self.ends_value else ()
 
     @cached_property
-    def _value_ends(self) -> Markers:
+    def value_ends(self) -> Markers:
         framed = [self.value_closer] if self.trims_newlines else []
         on_new_lines = ("\n" + marker for marker in (*framed, *self._implicit_closers))
         return Markers(self.value_closer, self.key_opener, *on_new_lines)
 
-    def _ends(self, cursor: Cursor, closers: Markers) -> Markers:
-        """All that may end a value."""
-        return cursor.markers(*self._value_ends.texts, *closers.texts)
-
     @property
-    def _has_attributes(self) -> bool:
+    def has_attributes(self) -> bool:
         return self.dsml or self.attributes
 
     @cached_property
-    def _slips(self) -> TagSlips:
-        return TagSlips(self.key_opener, self.key_closer, self.value_opener, self.value_closer)
+    def slips(self) -> TagSlips:
+        after_key = (self.value_opener, *self.type_tags[:1]) if self.value_opener else ()
+        return TagSlips(self.name_closer, self.key_opener, self.key_closer, after_key, self.value_closer)
 
     def read(self, cursor: Cursor, call: CallCandidate, closers: Markers) -> Reading[None]:
         if (yield from self._read_name(cursor, call, closers)):
@@ -142,7 +132,7 @@ class TaggedValues(CallSyntax):
                 (yield from cursor.peek(cursor.markers(self.key_opener))) or (yield from cursor.peek(closers))
             )
         ):
-            is_next = cursor.text[cursor.at] in "<{" or (yield from self._slips.unopened_key(cursor))[0]
+            is_next = cursor.text[cursor.at] in "<{" or (yield from self.slips.unopened_key(cursor))[0]
             if not (is_next and call.is_declared(name)):
                 raise Mismatch("no arguments follow the name")
             call.mend("no arguments follow the name")
@@ -168,12 +158,13 @@ class TaggedValues(CallSyntax):
                 yield from members.read_json_instead(closers)
                 return False
             if (yield from cursor.peek(closers)):
+                yield from refuse_more_arguments(cursor, closers, self.key_opener)
                 return False
             if not (yield from cursor.peek(cursor.markers(self.value_closer))):
                 break
             call.mend(cause)
             cursor.at += len(self.value_closer)
-        key, wrong_opener = yield from self._slips.unopened_key(cursor)
+        key, wrong_opener = yield from self.slips.unopened_key(cursor)
         if not members.parameters.declares(key):
             raise Mismatch(cause)
         call.mend(cause)
@@ -185,22 +176,20 @@ class TaggedValues(CallSyntax):
         key, types = yield from self._read_key(cursor, call)
         if self.refuses_repeats and key in members.keys:
             raise Mismatch("a key comes twice")
-        in_cdata = self.cdata and bool((yield from cursor.take(cursor.markers(_CDATA_OPENER))))
-        ends = cursor.markers(_CDATA_CLOSER + self.value_closer) if in_cdata else self._ends(cursor, closers)
-        search, write, may_wrap = ends.search, call.write, self.dsml and members.may_be_wrapper(key)
-
-        def read_value(write: Callable[[str], None], shortcut: Shortcut) -> Reading[str]:
-            if in_cdata:
-                return _read_cdata(cursor, ends, write, shortcut)
-            return self._read_value(cursor, call, closers, key, write, shortcut)
-
+        in_cdata = self.cdata and (yield from take_cdata_opener(cursor))
+        reader = (
+            CData(self.slips, cursor, call, closers, key)
+            if in_cdata
+            else TaggedValue(self, cursor, call, closers, key)
+        )
+        search, write, may_wrap = reader.ends.search, call.write, self.dsml and members.may_be_wrapper(key)
         if (types.kinds == STRING.kinds or (in_cdata and "string" in types.kinds)) and not may_wrap:
 
             def stream(token: str) -> list[MeasuredEvent] | None:
                 return None if search(token) else [Arguments(encode_basestring(token)[1:-1])]
 
             members.add(key, '"')
-            call.take_back(escaped((yield from read_value(lambda text: write(escaped(text)), stream))))
+            call.take_back(escaped((yield from reader.read(lambda text: write(escaped(text)), stream))))
             write('"')
             return
         value = RawValue()
@@ -211,7 +200,7 @@ class TaggedValues(CallSyntax):
             value.write(token)
             return []
 
-        if tags := (yield from read_value(value.write, hold)):
+        if tags := (yield from reader.read(value.write, hold)):
             value.take_back(tags)
         typed = value.as_json(types, python_words=self.python_words)
         if may_wrap and (contents := value.as_json(NOT_STRING, python_words=False))[0].startswith("{"):
@@ -224,8 +213,8 @@ class TaggedValues(CallSyntax):
         if self.value_opener:
             key = (yield from cursor.take_run(_KEY_BETWEEN_TAGS_RUN)).strip()
         else:
-            key = yield from read_label(cursor, ATTRIBUTE_RUN if self._has_attributes else KEY_IN_TAG_RUN)
-        if self._has_attributes:
+            key = yield from read_label(cursor, ATTRIBUTE_RUN if self.has_attributes else KEY_IN_TAG_RUN)
+        if self.has_attributes:
             key = without_entities(key) if self.attributes else key
             marked = _types_by_attributes((yield from read_attributes(cursor)))
         if self.trims_newlines and (yield from _UNCLOSED_LINE.peek(cursor)) and parameters.declares(key):
@@ -262,118 +251,8 @@ class TaggedValues(CallSyntax):
                 raise Mismatch(cause)
             call.mend(cause)
 
-    def _read_value(
-        self,
-        cursor: Cursor,
-        call: CallCandidate,
-        closers: Markers,
-        key: str,
-        write: Callable[[str], None],
-        shortcut: Shortcut,
-    ) -> Reading[str]:
-        """Write a value. Return the end of what was written, if that turned out to be tags."""
-        has_own_lines = (
-            self.trims_newlines
-            and not (yield from cursor.peek(self._value_ends))
-            and (yield from cursor.take(cursor.markers("\n")))
-        )
-        start, cause = cursor.recorded.size, f"expected {self.value_closer}"
-        ends, after_name = self._ends(cursor, closers), (self.name_closer, self.key_opener)
-
-        def written(at_most: float = math.inf) -> str:
-            return cursor.recorded.tail(int(min(cursor.recorded.size - start, at_most)))
-
-        while True:
-            ending = cursor.copy_until(ends, write)
-            if not ending:
-                try:
-                    yield shortcut
-                except Ended:
-                    if cursor.cut or not self._stops_at_closers(written() + cursor.unread, call, closers):
-                        raise
-                    write(cursor.unread)
-                    cursor.at = len(cursor.text)
-                    return self._tags_at_end(written(), key, trailing_closers(written(), closers))
-            elif ending.endswith(self.value_closer):
-                is_data = (
-                    has_own_lines
-                    and ending == self.value_closer
-                    and not (yield from self._tag_follows(cursor, closers))
-                )
-                cursor.at += len(ending)
-                if not is_data:
-                    write("\n" if self.inline_values and not has_own_lines and ending[0] == "\n" else "")
-                    return ""
-                write(ending)
-            elif ending in closers.texts:
-                if (yield from another_call_follows(cursor, call, closers, after_name)):
-                    raise Mismatch(cause)
-                write(ending)
-                cursor.at += len(ending)
-            elif ending != self.key_opener:
-                # The closer is missing, as in `Vik\n</function>`, or misspelt.
-                if tags := self._tags_at_end(written(), key):
-                    call.mend(cause)
-                cursor.at += 1
-                return tags
-            elif (next_key := (yield from self._slips.next_key(cursor))) and (
-                self._has_attributes
-                or self._slips.misspelt_closer(written(TAG_BYTES), key)
-                or (not self.ends_value and next_key != key and call.parameters.declares(next_key))
-            ):
-                value = written()
-                # Where tags have attributes they are special tokens, which no value holds.
-                if not self._has_attributes or self._tags_at_end(value, key):
-                    call.mend(cause)
-                if closers.search(value.removesuffix("<")):
-                    raise Mismatch(cause)  # the key belongs to the next call
-                return self._tags_at_end(value, key) or value[len(value.removesuffix("\n")) :]
-            else:
-                write(ending)
-                cursor.at += len(ending)
-
-    def _stops_at_closers(self, value: str, call: CallCandidate, closers: Markers) -> bool:
-        """Whether a value that was open at a normal stop ends with its call's closers, and may be mended."""
-        if self.key_opener in value or not trailing_closers(value, closers):
-            return False
-        call.note_slip(RepairKind.SYNTAX)
-        return call.mends_syntax
-
-    def _tags_at_end(self, value: str, key: str, closers: str = "") -> str:
-        """The call's `closers` and a misspelt closer of the value, with the newline before them."""
-        rest = value.removesuffix(closers)
-        tags = self._slips.misspelt_closer(rest, key) + closers
-        is_framing = self.trims_newlines or tags == closers
-        return "\n" + tags if tags and is_framing and value.endswith("\n" + tags) else tags
-
-    def _tag_follows(self, cursor: Cursor, closers: Markers) -> Reading[bool]:
-        """Whether the value's closer, which is at the cursor, is followed by a tag or a normal stop."""
-        for tags in (cursor.markers(self.key_opener), closers):
-            while True:
-                after = _GAP_RUN(cursor.text, cursor.at + len(self.value_closer)).end()
-                if (tag := cursor.marker_at(after, tags)) is not None:
-                    break
-                try:
-                    yield None
-                except Ended:
-                    if cursor.cut or after < len(cursor.text):
-                        raise
-                    return True
-            if tag:
-                return True
-        return False
-
 
 def _types_by_attributes(attributes: dict[str, str]) -> Types | None:
     if "type" in attributes:
         return STRING if attributes["type"] == "string" else NOT_STRING
     return {"true": STRING, "false": NOT_STRING}.get(attributes.get("string", ""))
-
-
-def _read_cdata(
-    cursor: Cursor, ends: Markers, write: Callable[[str], None], shortcut: Shortcut
-) -> Reading[str]:
-    while not (ending := cursor.copy_until(ends, write)):
-        yield shortcut
-    cursor.at += len(ending)
-    return ""

@@ -1,0 +1,154 @@
+"""Finds the end of one raw value between tags, though its closer may be quoted, misspelt or lost."""
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from guardmw.parsers import headers
+from guardmw.parsers.bodies.tag_slips import TAG_BYTES, trailing_closers
+from guardmw.parsers.cursor import Cursor, Ended, Markers, Mismatch, Reading, Shortcut
+from guardmw.parsers.emitter import CallCandidate
+from guardmw.parsers.lookahead import Scout
+from guardmw.parsers.repair.kinds import RepairKind
+from guardmw.parsers.scanner import WHITESPACE
+
+if TYPE_CHECKING:
+    from guardmw.parsers.bodies.tagged import TaggedValues
+
+
+class TaggedValue:
+    """One value, after its opener. `closers` are those of its call."""
+
+    def __init__(
+        self, syntax: "TaggedValues", cursor: Cursor, call: CallCandidate, closers: Markers, key: str
+    ) -> None:
+        self._syntax = syntax
+        self._slips = syntax.slips
+        self._cursor = cursor
+        self._call = call
+        self._closers = closers
+        self._key = key
+        self._start = 0  # in the call's text
+        self._has_own_lines = False
+        self._cause = f"expected {syntax.value_closer}"
+        header_starts = (headers.ASSISTANT_START,) if syntax.in_messages else ()
+        self.ends = cursor.markers(*syntax.value_ends.texts, *closers.texts, *header_starts)
+
+    def read(self, write: Callable[[str], None], shortcut: Shortcut) -> Reading[str]:
+        """Write the value. Return the end of what was written, if that turned out to be tags."""
+        cursor, syntax = self._cursor, self._syntax
+        if syntax.trims_newlines and not (yield from cursor.peek(syntax.value_ends)):
+            self._has_own_lines = bool((yield from cursor.take(cursor.markers("\n"))))
+        self._start = cursor.recorded.size
+        while True:
+            try:
+                while not (ending := cursor.copy_until(self.ends, write)):
+                    yield shortcut
+            except Ended:
+                if cursor.cut or not self._stops_at_closers():
+                    raise
+                return self._end_at_stop(write)
+            if ending.endswith(syntax.value_closer):
+                if not (yield from self._closer_is_quoted(ending)):
+                    return self._end_at_closer(ending, write)
+            elif ending == syntax.key_opener:
+                if next_key := (yield from self._next_parameter()):
+                    return self._end_at_parameter(next_key)
+            elif ending.startswith("\n"):
+                return self._end_at_line(ending)
+            elif (yield from self._call_is_over(ending)):
+                raise Mismatch(self._cause)
+            write(ending)
+            cursor.at += len(ending)
+
+    def _written(self, at_most: float = math.inf) -> str:
+        recorded = self._cursor.recorded
+        return recorded.tail(int(min(recorded.size - self._start, at_most)))
+
+    # What a marker in the value means
+
+    def _closer_is_quoted(self, ending: str) -> Reading[bool]:
+        """Within one of the value's own lines, its closer counts only before a tag or a normal stop."""
+        cursor, syntax = self._cursor, self._syntax
+        if not self._has_own_lines or ending != syntax.value_closer:
+            return False
+        tags = cursor.markers(syntax.key_opener, *self._closers.texts)
+        try:
+            return not (yield from Scout(cursor, len(ending)).take(tags))
+        except Ended:
+            if cursor.cut or cursor.unread.rstrip(WHITESPACE) != ending:
+                raise
+            return False
+
+    def _next_parameter(self) -> Reading[str]:
+        """The key at the cursor, unless its tags are part of the value."""
+        syntax = self._syntax
+        key = yield from self._slips.next_key(self._cursor)
+        if not key or syntax.has_attributes:  # such tags are special tokens, which no value holds
+            return key
+        value_end = self._written(TAG_BYTES)
+        if self._slips.misspelt_closer(value_end, self._key):
+            return key
+        is_another = key != self._key or self._holds_opener(value_end)
+        return key if is_another and not syntax.ends_value and self._call.parameters.declares(key) else ""
+
+    def _call_is_over(self, ending: str) -> Reading[bool]:
+        """Whether the next call or the next message begins at the cursor."""
+        if ending in self._closers.texts:
+            return (yield from self._slips.another_call_follows(self._cursor, self._call, self._closers))
+        return bool((yield from headers.WHOLE_HEADER.peek(self._cursor)))
+
+    def _stops_at_closers(self) -> bool:
+        """Whether a value that was open at a normal stop ends with its call's closers, and may be mended."""
+        value = self._written() + self._cursor.unread
+        if self._syntax.key_opener in value or self._holds_opener(value):
+            return False
+        if not trailing_closers(value, self._closers):
+            return False
+        self._call.note_slip(RepairKind.SYNTAX)
+        return self._call.mends_syntax
+
+    def _holds_opener(self, value: str) -> bool:
+        return any(opener in value for opener in self._call.openers)
+
+    # The ways to end. Each returns the tags that were written as part of the value.
+
+    def _end_at_closer(self, ending: str, write: Callable[[str], None]) -> str:
+        is_inline = self._syntax.inline_values and not self._has_own_lines
+        if is_inline and ending.startswith("\n") and self._cursor.recorded.size > self._start:
+            write("\n")
+        self._cursor.at += len(ending)
+        return ""
+
+    def _end_at_line(self, ending: str) -> str:
+        """A tag begins the next line. The closer is missing, as in `Vik\\n</function>`, or misspelt."""
+        value = self._written()
+        if ending.endswith(self._syntax.key_opener) and self._holds_opener(value):
+            raise Mismatch(self._cause)  # the key belongs to the next call
+        if tags := self._tags_at_end(value):
+            self._call.mend(self._cause)
+        self._cursor.at += 1
+        return tags
+
+    def _end_at_parameter(self, next_key: str) -> str:
+        value = self._written()
+        tags = self._tags_at_end(value)
+        if tags or not self._syntax.has_attributes:
+            self._call.mend(self._cause)
+        is_in_next_call = self._holds_opener(value) or self._closers.search(value.removesuffix("<"))
+        if is_in_next_call or next_key == self._key:
+            raise Mismatch(self._cause)
+        return tags or ("\n" if value.endswith("\n") else "")
+
+    def _end_at_stop(self, write: Callable[[str], None]) -> str:
+        cursor = self._cursor
+        write(cursor.unread)
+        cursor.at = len(cursor.text)
+        value = self._written()
+        return self._tags_at_end(value, trailing_closers(value, self._closers))
+
+    def _tags_at_end(self, value: str, closers: str = "") -> str:
+        """The call's `closers` and a misspelt closer of the value, with the newline before them."""
+        tags = self._slips.misspelt_closer(value.removesuffix(closers), self._key) + closers
+        is_framing = self._syntax.trims_newlines or tags == closers
+        return "\n" + tags if tags and is_framing and value.endswith("\n" + tags) else tags
