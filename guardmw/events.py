@@ -87,6 +87,12 @@ class ArgumentsEnd(Struct, frozen=True):
     cut: bool = False  # the app says so, whatever the arguments look like
 
 
+class InvalidArguments(ArgumentsEnd, frozen=True):
+    """The reader can make no JSON of what has come of a call."""
+
+    cause: str = ""
+
+
 class Withdrawal(Struct, frozen=True):
     """The app takes a call back and goes on. With no `call`, another model takes over from all so far."""
 

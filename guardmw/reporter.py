@@ -77,7 +77,8 @@ def _hint(path: str, unguarded: Unguarded) -> str:
     if cause in _ENCODING_HINTS:
         return _ENCODING_HINTS[cause]
     if unguarded.hint and not dialect:
-        return f"{unguarded.hint.format(route=route)}, or {refuse}"
+        hint = unguarded.hint.format(route=route)
+        return hint if cause is UnguardedCause.UNKNOWN_ROUTE else f"{hint}, or {refuse}"
     if cause is UnguardedCause.UNKNOWN_EVENT:
         return f"the rest of the reply was guarded; {refuse}"
     if cause is UnguardedCause.UNKNOWN_REQUEST:

@@ -24,7 +24,7 @@ from guardmw.dialects.base import Dialect
 from guardmw.dialects.routes import Routes, is_below_a_route
 from guardmw.reporter import OnTrip, Reporter, UnguardedLog
 from guardmw.request import Request
-from guardmw.settings import Settings, SettingsError, Sources, or_infinity, variable, with_hook
+from guardmw.settings import Settings, SettingsError, Sources, only_watches, or_infinity, variable, with_hook
 from guardmw.settings.profiles import Profiles
 from guardmw.violations import Unguarded, UnguardedCause, Violation
 from guardmw.workers.runner import Workers
@@ -170,7 +170,8 @@ class GuardMiddleware:
                 workers=self._workers,
                 tasks=tasks,
             )
-            reader.scope[REQUEST_ID_KEY] = reporter.request_id
+            if not only_watches(reporter.settings):  # or the sidecar would add a header
+                reader.scope[REQUEST_ID_KEY] = reporter.request_id
             return await self._respond(responder, reporter, dialect, scope, _at_most_asgi_2_3(reader.scope))
         return None
 

@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from guardmw.cli import env_file
 from guardmw.settings import values
+from guardmw.sidecar import hangups
 
 T = TypeVar("T")
 
@@ -40,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    hangups.hold()
     from guardmw.sidecar.logs import log_as_json
     from guardmw.sidecar.server import serve
     from guardmw.sidecar.sources import SidecarSources

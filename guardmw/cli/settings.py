@@ -6,6 +6,7 @@ It fails as a server would if a value is bad or the tokenizer does not load.
 import argparse
 import json
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -38,6 +39,10 @@ def run(args: argparse.Namespace) -> int:
     if profiles.default.settings.metrics and not find_spec("prometheus_client"):
         raise SettingsError(f"{variable('metrics')} needs the metrics extra: pip install 'guardmw[metrics]'")
     profile = profiles.default if args.model is None else profiles.for_model(args.model)
+    if args.model is not None and profiles.by_model and profile is profiles.default:
+        print(
+            printable(f"No profile matches {args.model}. A glob must match the whole name."), file=sys.stderr
+        )
     rows = dict(describe(profile, sources, args.from_env_file))
     with tolerant_stdout():
         if args.json:

@@ -135,7 +135,7 @@ class Admission:
         assert self.body
         if self.limits.settings.log_arguments:
             return self.body.replace()
-        return self._dialect.without_prompts(self.body)
+        return dumps(self._dialect.without_prompts(self.body))
 
     def rewrite_for_backend(self, request: Request) -> bytes | None:
         """Another body for the app, if that makes its server leave the calls to us."""

@@ -46,7 +46,7 @@ Output = Head | bytes | End | dict[str, Any]  # a dict is the shell's own messag
 def header(headers: Iterable[tuple[bytes, bytes]], name: bytes) -> str:
     for key, value in headers:
         if key.lower() == name:
-            return value.decode("latin-1").strip()
+            return value.strip().decode("latin-1")
     return ""
 
 
@@ -92,16 +92,19 @@ def for_another_request(headers: Headers, length: int, attempt: int | None = Non
 
 
 def request_id_in(headers: Iterable[tuple[bytes, bytes]]) -> str:
-    return next(
-        (value.decode("latin-1").strip() for key, value in headers if key.lower() in _REQUEST_IDS), ""
-    )
+    values = (value.strip() for key, value in headers if key.lower() in _REQUEST_IDS)
+    return next(filter(None, values), b"").decode("latin-1")
 
 
 def with_request_id(headers: Headers, request_id: str | None) -> Headers:
     """Unless they have one already."""
     if not request_id or request_id_in(headers):
         return headers
-    return [*headers, (_REQUEST_IDS[0], request_id.encode("latin-1"))]
+    return with_header(headers, _REQUEST_IDS[0], request_id)
+
+
+def with_header(headers: Headers, name: bytes, value: str) -> Headers:
+    return [*(pair for pair in headers if pair[0].lower() != name), (name, value.encode("latin-1").strip())]
 
 
 def refusal(

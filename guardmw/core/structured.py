@@ -21,9 +21,8 @@ from guardmw.core.duplicates import TWICE_UNDER_ONE_ID
 from guardmw.core.held_call import COMPLETE, NAMED, OPEN, SENT, WITHHELD, HeldCall
 from guardmw.core.monitor import TextMonitor, TokenBudget
 from guardmw.core.resent import ResendFilter
-from guardmw.dialects.base import InvalidArguments
 from guardmw.dialects.jsonio import is_placeholder
-from guardmw.events import ArgumentsDelta, ArgumentsEnd, ArgumentsPreview, Call
+from guardmw.events import ArgumentsDelta, ArgumentsEnd, ArgumentsPreview, Call, InvalidArguments
 from guardmw.violations import NAME_CHARACTERS, Reason
 
 

@@ -87,13 +87,6 @@ class _CallEvents:
     arguments: TextBuffer = field(default_factory=TextBuffer)
 
 
-@dataclass(slots=True)
-class _RunRequest(Request):
-    """With the ids of the calls in its messages that have no result. The front end has had those."""
-
-    pending_ids: frozenset[str] = frozenset()
-
-
 @dataclass
 class _Snapshot:
     """A snapshot's calls that a front end might run, and the guard's calls that were opened for them."""
@@ -116,7 +109,7 @@ def _calls_without_result(messages: Iterable[JSON]) -> list[tuple[JSON, JSON]]:
 class _RunReader(FrontEndReader):
     """Judges a call's arguments at its end. Broken ones for the server's own tool are its business."""
 
-    def __init__(self, request: _RunRequest) -> None:
+    def __init__(self, request: Request) -> None:
         super().__init__()
         self._front_end_tools = request.tools
         self._pending_ids = request.pending_ids
@@ -350,12 +343,11 @@ class AgUi(Dialect):
 
     def read_request(self, body: RequestBody, max_tools: float) -> Request:
         ids = {key: body.text(key) or "" for key in _IDS}
-        request = _RunRequest(lists_all_tools=False, echoed_members=ids, pending_ids=_pending_ids(body))
+        request = Request(lists_all_tools=False, echoed_members=ids, pending_ids=_pending_ids(body))
         ToolReader(request, max_tools).read_list(body, "tools")
         return request
 
     def reader(self, request: Request, streamed: bool) -> Reader:
-        assert isinstance(request, _RunRequest)
         return _RunReader(request)
 
     def writer(self, request: Request, streamed: bool, parsed: bool) -> Writer:

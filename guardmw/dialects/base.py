@@ -6,24 +6,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
-from msgspec import Raw
-
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.framing import EventStream, Frame, StreamFraming
 from guardmw.dialects.history import Turn
 from guardmw.dialects.jsonio import JSON, as_object, dumps
 from guardmw.dialects.prompts import message_texts, tool_texts
-from guardmw.events import ArgumentsEnd, Ending, Event, Usage
+from guardmw.dialects.tools import declarations
+from guardmw.events import Ending, Event, Usage
 from guardmw.request import Request
 
 DETAILS_KEY = "guardmw"  # the member of an ending that says why
 DONE = b"[DONE]"
-
-
-class InvalidArguments(ArgumentsEnd, frozen=True):
-    """The reader can make no JSON of what has come of a call."""
-
-    cause: str = ""
 
 
 class Reader(ABC):
@@ -148,11 +141,11 @@ class Dialect(ABC):
         for member in self.tool_members:
             yield from tool_texts(body.values(member))
 
-    def without_prompts(self, body: RequestBody) -> bytes:
+    def without_prompts(self, body: RequestBody) -> JSON:
         """A request that reads as this one does, apart from its prompts and the members that we ignore."""
-        members: JSON = {name: Raw(body.json(name)) for name in self.members if body.has(name)}
-        emptied = {name: [] if body.is_array(name) else "" for name in self.prompt_members if name in members}
-        return dumps(members | emptied)
+        emptied = {name: [] if body.is_array(name) else "" for name in self.prompt_members if body.has(name)}
+        tools = {name: declarations(body, name) for name in self.tool_members if body.has(name)}
+        return body.only(name for name in self.members if name not in emptied) | emptied | tools
 
     def prompt_ids(self, body: RequestBody) -> int:
         """How many tokens of the prompt came as ids, not as text."""

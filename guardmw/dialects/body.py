@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import Any
 
@@ -59,6 +59,10 @@ class RequestBody:
     def json(self, name: str) -> bytes:
         """A member's own JSON, copied so that it does not keep the request alive. Empty if missing."""
         return bytes(getattr(self._members, name)) if self.has(name) else b""
+
+    def only(self, names: Iterable[str]) -> dict[str, Any]:
+        """Those of these members that it has, undecoded."""
+        return {name: Raw(self.json(name)) for name in names if self.has(name)}
 
     def mentions(self, *words: bytes) -> bool:
         """Whether any of these stands anywhere in the body: a quick test before a slow search."""

@@ -72,6 +72,11 @@ def _toolset_of(kind: str) -> str | None:
     return found[1] if found else None
 
 
+def declarations(body: RequestBody, member: str) -> list[dict[str, Any]]:
+    """A list of tools with only the members that we read. Others can hold an MCP server's credentials."""
+    return [entry.only(_MEMBERS) for entry in body.children(member, _MEMBERS, math.inf)]
+
+
 def read_allowed_tools(body: RequestBody) -> set[str] | None:
     """The names in a `tool_choice` of type `allowed_tools`. Chat nests the list one level deeper."""
     choice = body.child("tool_choice", ("type", "allowed_tools", "tools"))
@@ -100,9 +105,9 @@ def read_tools(body: RequestBody) -> dict[str, Tool]:
 
 def as_chat_tools(tools: Mapping[str, Tool]) -> list[dict[str, Any]]:
     """What a custom parser is built with: one shape, whatever the request's dialect."""
-    declarations = []
+    chat_tools = []
     for name, tool in tools.items():
         function = {"name": name, "description": tool.description, "parameters": loads(tool.schema)}
         given = {key: value for key, value in function.items() if value is not None}
-        declarations.append({"type": "function", "function": given})
-    return declarations
+        chat_tools.append({"type": "function", "function": given})
+    return chat_tools

@@ -7,7 +7,6 @@ from copy import copy
 from dataclasses import dataclass, field, fields
 from fnmatch import fnmatchcase
 from importlib import import_module
-from pathlib import Path
 from typing import Any, Self, TypeVar, cast
 
 from guardmw import checkpoints, logs
@@ -248,7 +247,7 @@ class Sources:
         variables = {name: environment[key] for name, key in find_variables(environment).items()}
         try:
             path = values.path((variables | _without_empty(keywords or {})).get("config"))
-            text = checkpoints.read_text(Path(path).expanduser()) if path else ""
+            text = checkpoints.read_text(checkpoints.local_path(path)) if path else ""
         except ValueError as error:
             raise SettingsError(f"{variable('config')}: {error}") from None
         try:

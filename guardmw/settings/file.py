@@ -1,5 +1,6 @@
 """The file that CONFIG names: settings at the top, and a table of them for each family of models."""
 
+import re
 import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ _NOT_BY_MODEL = frozenset(
     {"routes", "max_held_bytes", "max_workers", "metrics", "upstream", "on_trip", "settings_for"}
     | {"capture_dir", "max_capture_bytes"}
 )
+_OPTIONS_OF_SERVE = ("host", "port", "workers", "drain_timeout")
 
 Table = dict[str, Any]
 Readers = Mapping[str, Callable[[Any], object]]  # by each setting's name
@@ -31,8 +33,7 @@ def parse_config(text: str, readers: Readers) -> ConfigFile:
     try:
         document = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        advice = 'Write one setting a line, with text in quotes: idle_timeout = "90s"'
-        raise ValueError(f"it is not TOML: {error}. {advice}") from None
+        raise ValueError(f"it is not TOML: {error}. {_syntax_advice(text, str(error))}") from None
     keys = [key for key in document if key.lower() == _MODELS]
     models = document.pop(keys[0]) if keys else {}
     if not (isinstance(models, dict) and all(isinstance(table, dict) for table in models.values())):
@@ -41,6 +42,16 @@ def parse_config(text: str, readers: Readers) -> ConfigFile:
         _read_table(document, readers, None),
         {glob: _read_table(table, readers, glob) for glob, table in models.items()},
     )
+
+
+def _syntax_advice(text: str, error: str) -> str:
+    number = re.search(r"at line (\d+)", error)
+    line = text.split("\n")[int(number[1]) - 1 if number else -1].strip()
+    if line.startswith("["):
+        return f"Head each table once, with its glob in quotes: {heading('qwen*')}"
+    if "\\" in line:
+        return "Put text that has backslashes in single quotes"
+    return 'Write each setting once, on a line of its own, with text in quotes: idle_timeout = "90s"'
 
 
 def heading(glob: str) -> str:
@@ -71,6 +82,8 @@ def _read_table(table: Table, readers: Readers, glob: str | None) -> Table:
 def _advice(name: str, value: object, readers: Readers, glob: str | None) -> str:
     if name == "config":
         return " of the file, which cannot name another"
+    if name in _OPTIONS_OF_SERVE:
+        return f", but an option of the command: guardmw serve --{name.replace('_', '-')}"
     if not isinstance(value, dict):
         return values.did_you_mean(name, readers)
     if glob is None:

@@ -142,7 +142,9 @@ def path(value: Any) -> str | None:
         return None
     if not isinstance(value, str | os.PathLike) or "\0" in str(value):
         raise ValueError("expected a path")
-    return clean(os.fsdecode(value))
+    if re.search(r"[\x01-\x1f]", text := clean(os.fsdecode(value))):
+        raise ValueError("expected a path; in TOML, one with backslashes needs single quotes")
+    return text
 
 
 def upstream(value: Any) -> str | None:

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from guardmw import logs
 from guardmw.asgi.middleware import GuardMiddleware
 from guardmw.metrics import metrics_app
-from guardmw.settings import Settings, variable
+from guardmw.settings import variable
 from guardmw.settings.profiles import Profiles
 from guardmw.sidecar import stalls
 from guardmw.sidecar.connections import open_session
@@ -33,6 +33,7 @@ class Sidecar(GuardMiddleware):
     """One worker's app. `beside` gives a context that is open while it serves."""
 
     def __init__(self, sources: SidecarSources, beside: Beside = nullcontext) -> None:
+        self.is_draining = False
         self._sources = sources
         self._beside = beside
         self._reloading = asyncio.Lock()
@@ -67,9 +68,11 @@ class Sidecar(GuardMiddleware):
     async def _sweep(self) -> None:
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
-            timeouts = [profile.settings.send_timeout for profile in self._profiles.all]
-            if None not in timeouts:  # a little longer than the guard waits, so that it logs the trip
-                stalls.drop_stalled_readers(max(filter(None, timeouts)) + _SWEEP_SECONDS)
+            timeouts = [stalls.patience_under(profile.settings) for profile in self._profiles.all]
+            if any(timeouts):  # a little longer than the guard waits, so that it logs the trip
+                stalls.drop_stalled_connections(
+                    max(filter(None, timeouts)) + _SWEEP_SECONDS, self.is_draining
+                )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -77,9 +80,8 @@ class Sidecar(GuardMiddleware):
         elif own_route := self._own_routes.get(scope["path"]):
             await own_route(scope, receive, send)
         else:
-            await stalls.with_upload_timer(
-                super().__call__, self._settings.send_timeout, scope, receive, send
-            )
+            patience = stalls.patience_under(self._settings)
+            await stalls.with_upload_timer(super().__call__, patience, scope, receive, send)
 
     async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._proxy(scope, receive, send)
@@ -93,10 +95,10 @@ class Sidecar(GuardMiddleware):
         """New requests get what the files say now. Those under way keep what they have."""
         async with self._reloading:
             if profiles := await asyncio.to_thread(reload_or_log, self._sources):
-                before = self._settings
+                changed = profiles.changes_from(self._profiles)
                 self._use(profiles)
                 self._point_at_upstream()
-                logs.warning("guardmw.reloaded", detail=_waiting_for_a_restart(before, self._settings))
+                logs.warning("guardmw.reloaded", changed=changed, detail=_waiting_for_a_restart(changed))
 
     def end_replies(self) -> None:
         for responder in self._responders:
@@ -111,6 +113,6 @@ def reload_or_log(sources: SidecarSources) -> Profiles | None:
         return None
 
 
-def _waiting_for_a_restart(before: Settings, after: Settings) -> str | None:
-    names = [variable(name) for name in _NEEDS_A_RESTART if getattr(before, name) != getattr(after, name)]
+def _waiting_for_a_restart(changed: list[str]) -> str | None:
+    names = [variable(name) for name in _NEEDS_A_RESTART if name in changed]
     return f"a change to {' and '.join(names)} takes effect at the next start" if names else None

@@ -7,6 +7,7 @@ of reply.
 """
 
 import asyncio
+from enum import Enum, auto
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -18,13 +19,30 @@ _IDLE_SECONDS = 1.5  # servers close an idle connection after 2 s (gunicorn) or 
 _TRIAL_SECONDS = 0.025
 _MAX_HEADER_BYTES = 64 * 1024
 
-# For each connection that has had a reply, whether the latest was a stream.
-_was_streamed: WeakKeyDictionary[object, bool] = WeakKeyDictionary()
+
+class _Kind(Enum):
+    """Of a reply. A server may keep its connection open after one kind, and not after another."""
+
+    STREAM = auto()
+    WHOLE = auto()
+    FAILURE = auto()  # uvicorn closes after an app's exception, and not after its other errors
 
 
-def _latest_kind(connection: Connection) -> bool | None:
+_latest_kinds: WeakKeyDictionary[object, _Kind] = WeakKeyDictionary()  # by each connection's protocol
+
+
+def _latest_kind(connection: Connection) -> _Kind | None:
     """None for a new connection."""
-    return None if connection.protocol is None else _was_streamed.get(connection.protocol)
+    return None if connection.protocol is None else _latest_kinds.get(connection.protocol)
+
+
+async def _stays_open(connection: Connection) -> bool:
+    try:
+        await asyncio.sleep(_TRIAL_SECONDS)
+    except BaseException:
+        connection.close()
+        raise
+    return not connection.closed
 
 
 class ConnectionLost(aiohttp.ClientError):
@@ -37,7 +55,8 @@ class _Response(aiohttp.ClientResponse):
     async def start(self, connection: Connection) -> aiohttp.ClientResponse:
         protocol = connection.protocol  # which a short reply lets go of at once
         await super().start(connection)
-        _was_streamed[protocol] = "content-length" not in self.headers
+        kind = _Kind.WHOLE if "content-length" in self.headers else _Kind.STREAM
+        _latest_kinds[protocol] = _Kind.FAILURE if self.status >= 500 else kind
         return self
 
 
@@ -46,21 +65,16 @@ class _Connector(aiohttp.TCPConnector):
 
     def __init__(self) -> None:
         super().__init__(limit=0, keepalive_timeout=_IDLE_SECONDS)
-        self._kept_open_after: set[bool] = set()
+        self._kept_open_after: set[_Kind] = set()
 
     async def connect(self, *arguments: Any, **options: Any) -> Connection:
         connection = await super().connect(*arguments, **options)
         while (kind := _latest_kind(connection)) is not None and kind not in self._kept_open_after:
-            try:
-                await asyncio.sleep(_TRIAL_SECONDS)
-            except BaseException:
-                connection.close()
-                raise
-            if connection.closed:
+            if kind is not _Kind.FAILURE and await _stays_open(connection):
+                self._kept_open_after.add(kind)
+            else:
                 connection.close()
                 connection = await super().connect(*arguments, **options)
-            else:
-                self._kept_open_after.add(kind)
         return connection
 
     async def send_once(

@@ -34,7 +34,9 @@ def for_upstream(scope: Scope, request_id: str | None) -> list[tuple[str, str]]:
     if client := scope.get("client"):
         hops = [value for name, value in scope["headers"] if name == b"x-forwarded-for"]
         headers.append((b"x-forwarded-for", b", ".join([*hops, client[0].encode()])))
-    headers = http.with_request_id([*headers, _via(scope["http_version"])], request_id)
+    headers.append(_via(scope["http_version"]))
+    if request_id and not http.header(headers, b"x-request-id"):
+        headers = http.with_header(headers, b"x-request-id", request_id)
     return [(name.decode("latin-1"), value.decode(errors="replace")) for name, value in headers]
 
 

@@ -12,6 +12,7 @@ from functools import partial
 import uvicorn
 from uvicorn.supervisors import Multiprocess
 
+from guardmw.sidecar import hangups
 from guardmw.sidecar.app import Beside, Sidecar, reload_or_log
 from guardmw.sidecar.logs import log_as_json
 from guardmw.sidecar.signals import ENDING_SECONDS, handling_signals
@@ -75,6 +76,10 @@ class Supervisor(Multiprocess):
     def __init__(self, config: uvicorn.Config, sources: SidecarSources) -> None:
         super().__init__(config, sockets=[config.bind_socket()])
         self._sources = sources
+
+    def init_processes(self) -> None:
+        super().init_processes()
+        hangups.release()
 
     def handle_hup(self) -> None:
         """Each worker reloads in place, so no stream is lost. Our own copy is for workers yet to start."""

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from types import FrameType
 
-from guardmw.sidecar import stalls
+from guardmw.sidecar import hangups, stalls
 from guardmw.sidecar.app import Sidecar
 
 ENDING_SECONDS = 0.5  # after the drain timeout, for clients to be sent their endings
@@ -33,11 +33,13 @@ async def handling_signals(
 ) -> AsyncIterator[None]:
     """`supervisor` is the id of the parent process, if there are several workers."""
 
-    async def drain(timeout: float) -> None:
-        await asyncio.sleep(timeout)
-        sidecar.end_replies()
-        await asyncio.sleep(ENDING_SECONDS)
-        stalls.drop_all_connections()
+    async def drain() -> None:
+        sidecar.is_draining = True
+        if drain_timeout is not None:
+            await asyncio.sleep(drain_timeout)
+            sidecar.end_replies()
+            await asyncio.sleep(ENDING_SECONDS)
+            stalls.drop_all_connections()
 
     async def follow_supervisor() -> None:
         while os.getppid() == supervisor:
@@ -47,9 +49,9 @@ async def handling_signals(
     tasks = {asyncio.create_task(follow_supervisor())} if supervisor else set()
     if hasattr(signal, "SIGHUP"):
         _also_on(signal.SIGHUP, lambda: tasks.add(asyncio.create_task(sidecar.reload())))
-    if (timeout := drain_timeout) is not None:
-        for number in (signal.SIGTERM, signal.SIGINT):
-            _also_on(number, lambda: tasks.add(asyncio.create_task(drain(timeout))))
+        hangups.release()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        _also_on(number, lambda: tasks.add(asyncio.create_task(drain())))
     try:
         yield
     finally:

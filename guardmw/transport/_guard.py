@@ -20,7 +20,7 @@ from guardmw.violations import Unguarded, UnguardedCause
 APP_KEY = "guardmw.app"  # in the scope
 
 _BEDROCK_STREAM = "application/vnd.amazon.eventstream"
-_BEDROCK_HINT = "Bedrock's binary stream cannot be read; with {route}=messages, either accept this record"
+_BEDROCK_HINT = "Bedrock's binary stream cannot be read; set {route}=off to silence this"
 
 
 async def _app_in_scope(scope: Scope, receive: Receive, send: Send) -> None:

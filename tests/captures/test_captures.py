@@ -89,6 +89,55 @@ def test_a_captured_trip_replays_to_the_same_trip(reason, path, stream, tmp_path
     assert [facts(replayed) for replayed in result["trips"]] == [facts(trip)]
 
 
+RESPONSES_TOOL = {"type": "function", "name": "rm", "parameters": SCHEMA}
+ADDITION = {"type": "tool_addition", "tool": {"definition": {"name": "rm", "input_schema": SCHEMA}}}
+MCP = {"type": "mcp", "server_label": "wiki", "authorization": "a secret", "headers": {"key": "a secret"}}
+
+
+@pytest.mark.parametrize(
+    ("path", "members"),
+    [
+        (
+            "/responses",
+            {"prompt": {"id": "p", "variables": {"q": "a secret"}}, "tools": [MCP, RESPONSES_TOOL]},
+        ),
+        ("/responses", {"input": [*PROMPT, {"type": "additional_tools", "tools": [MCP, RESPONSES_TOOL]}]}),
+        (
+            "/responses",
+            {"input": [{"type": "configuration_update", "tools": {"add": [MCP, RESPONSES_TOOL]}}]},
+        ),
+        ("/messages", {"messages": [*PROMPT, {"role": "system", "content": [ADDITION]}]}),
+        (
+            "/models/m:streamGenerateContent",
+            {
+                "contents": [],
+                "generationConfig": {"responseSchema": {"description": "a secret"}},
+                "tools": [{"mcpServers": [MCP]}, *REQUESTS["/models/m:streamGenerateContent"]["tools"]],
+            },
+        ),
+    ],
+)
+def test_a_saved_request_has_all_its_tools_and_no_secret(path, members, tmp_path, replay, set_variables):
+    set_variables(validate_arguments="true", capture_dir=tmp_path)
+    request = {"model": "m", "stream": True, **members}
+    assert guard(ScriptedModel(Call("rm", {"n": "x"})), Exchange(request, path)).reasons == ["schema"]
+    assert b"secret" not in next(tmp_path.glob("*.json")).read_bytes()
+    assert [trip["reason"] for trip in replay(*tmp_path.iterdir())[0]["trips"]] == ["schema"]
+
+
+@pytest.mark.parametrize(
+    ("app", "reason"),
+    [
+        (ScriptedModel(hermes("rm", {}), RunAway("la ")), "repetition"),
+        (sending(b'data: {"other": 1}\n\n'), "unknown_reply"),
+    ],
+)
+def test_a_replay_guesses_nothing_that_the_capture_says(app, reason, tmp_path, replay, set_variables):
+    set_variables(format="hermes", deny_tools="rm", shadow="none", on_unknown="refuse", capture_dir=tmp_path)
+    assert guard(app, chat_request(tools=[])).reasons == [reason]
+    assert [trip["reason"] for trip in replay(*tmp_path.iterdir())[0]["trips"]] == [reason]
+
+
 def test_a_timeout_replays_as_it_was_recorded(tmp_path, replay):
     (trip,) = guard(ScriptedModel("Hi", Stall()), idle_timeout="50ms", capture_dir=tmp_path).trips
     (result,) = replay(*tmp_path.iterdir())

@@ -433,7 +433,7 @@ UNREADABLE = {
     "no body": [HEADERS.encode()],
     "it is an error": [b'{"error": {"message": "no such model"}}'],
     "a request, not a reply": [b'{"model": "m", "messages": []}'],
-    "no known dialect": [b'data: {"token": "a"}\n\ndata: [DONE]\n\n'],
+    "no known dialect": [b'data: {"piece": "a"}\n\ndata: [DONE]\n\n'],
     "one JSON": [
         text.encode()
         for text in (DOCUMENT[:-5], f"```json\n{DOCUMENT}\n```", f"// saved\n{DOCUMENT}", f"[{DOCUMENT}]")

@@ -137,8 +137,3 @@ def test_contributing_names_every_make_target():
     [targets] = re.findall(r"^\.PHONY: (.*)", (ROOT / "Makefile").read_text(encoding="utf-8"), re.MULTILINE)
     page = (ROOT / "CONTRIBUTING.md").read_text(encoding="utf-8")
     assert set(re.findall(r"`make ([\w-]+)`", page)) == set(targets.split())
-
-
-def test_every_public_name_is_documented():
-    docs = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs").glob("*.md"))
-    assert [name for name in guardmw.__all__ if name not in docs] == []

@@ -106,6 +106,11 @@ def test_files_as_people_save_them(save, text, encoding):
     ("text", "message"),
     [
         ("idle_timeout = 90s", "it is not TOML: .*line 1.*in quotes"),
+        ("[models.qwen*]", "glob in quotes"),
+        ('capture_dir = "C:\\Users"\nmax_depth = 1', "single quotes"),
+        ('capture_dir = "C:\\temp"', "single quotes"),
+        ("port = 80", "guardmw serve --port"),
+        ('[models."m"]\nmax_request_bytes = "off"', "can only be lowered"),
         ("idle_timout = 9", "idle_timout is not a setting.*idle_timeout"),
         ('idle_timeout = "soon"', "idle_timeout = 'soon': expected"),
         ('deny_tools = \'["a", "b"]\'', "expected tool names or globs with commas between them"),
@@ -128,7 +133,7 @@ def test_a_bad_file_is_explained(save, text, message):
         GuardMiddleware(RM, config=path)
 
 
-@pytest.mark.parametrize("name", ["absent.toml", "."])
+@pytest.mark.parametrize("name", ["absent.toml", ".", "x" * 300])
 def test_a_file_that_cannot_be_read_is_named(tmp_path, name):
     with pytest.raises(SettingsError, match=f"GUARDMW_CONFIG: .*{re.escape(str(tmp_path))}"):
         GuardMiddleware(RM, config=tmp_path / name)

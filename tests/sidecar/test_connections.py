@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import httpx2
 import pytest
+from starlette.responses import Response
 
 from guardmw.testing import ScriptedModel
 from tests.harness import DONE, chunk
@@ -91,3 +92,16 @@ def test_a_request_whose_connection_dies_is_not_sent_again(method, monkeypatch):
         responses = [client.request(method, CHAT, json={**ASK, "stream": True}) for _ in range(3)]
     assert [response.status_code for response in responses] == [200, 502, 200]
     assert len(requests) == 3
+
+
+def test_no_connection_is_reused_after_a_servers_failure():
+    ports = []
+
+    async def app(scope, receive, send):
+        ports.append(scope["client"][1])
+        await Response(status_code=int(scope["path"][1:]))(scope, receive, send)
+
+    with sidecar(app) as url, httpx2.Client(base_url=url) as client:
+        statuses = [client.get(f"/{status}").status_code for status in (200, 200, 500, 200)]
+    assert statuses == [200, 200, 500, 200]
+    assert ports[3] != ports[2]

@@ -19,6 +19,7 @@ from tests.sidecar.running import (
     TOOLS,
     anthropic_client,
     create_app,
+    echo,
     openai_client,
     send_raw,
     sidecar,
@@ -135,3 +136,21 @@ class TestGuarding:
         assert messages.value.body["error"]["type"] == "api_error"
         assert (other.status_code, other.json()["error"]["code"]) == (502, "upstream_unreachable")
         assert (health.status_code, health.json()) == (200, {"status": "ok"})
+
+
+@pytest.mark.parametrize(
+    "given", [[], [("x-request-id", "")], [("request-id", "a")], [("x-request-id", "voilà")]]
+)
+def test_the_upstream_and_the_client_get_one_id(given):
+    headers = [(name, value.encode()) for name, value in given]
+    with sidecar(echo) as url:
+        response = httpx2.post(url + CHAT, json=ASK, headers=headers)
+    (sent,) = [value for name, value in response.json()["headers"] if name == "x-request-id"]
+    assert sent == response.headers["x-request-id"] == (dict(given).get("x-request-id") or sent) != ""
+
+
+def test_a_guard_that_only_watches_adds_no_id(monkeypatch):
+    monkeypatch.setenv("GUARDMW_SHADOW", "all")
+    with sidecar(echo) as url:
+        response = httpx2.post(url + CHAT, json=ASK)
+    assert "x-request-id" not in {*response.headers, *dict(response.json()["headers"])}

@@ -5,7 +5,7 @@ import json
 import os
 import signal
 import socket
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import aiohttp
 import anyio
@@ -13,6 +13,7 @@ import httpx2
 import pytest
 from starlette.responses import Response, StreamingResponse
 
+from guardmw.sidecar.stalls import WatchedProtocol
 from guardmw.testing import Call, ScriptedModel, Stall
 from tests.harness import DONE, ChatView, chunk
 from tests.servers import free_port, is_listening, serve, serve_command, wait_until
@@ -169,6 +170,19 @@ def test_a_reload_can_change_the_upstream_and_says_what_needs_a_restart(tmp_path
             reload(server)
             assert httpx2.get(server.url).text == "two"
             assert "GUARDMW_MAX_WORKERS takes effect at the next start" in log_records(server)[-1]["detail"]
+            assert log_records(server)[-1]["changed"] == ["max_workers", "upstream"]
+
+
+@pytest.mark.parametrize("workers", ["1", "2"])
+def test_a_reload_during_the_start_waits_for_it(workers, tmp_path):
+    """The hook's module sends the signal, while the settings are being loaded."""
+    (tmp_path / "hanging_up.py").write_text(
+        "import os, signal\nos.kill(os.getpid(), signal.SIGHUP)\nhook = print"
+    )
+    env = {"GUARDMW_ON_CALL": "hanging_up:hook", "PYTHONPATH": str(tmp_path)}
+    with sidecar_process("http://127.0.0.1:1", "--workers", workers, **env) as server:
+        wait_until(lambda: count(server, "guardmw.reloaded") >= int(workers), timeout=60)
+        assert "died" not in server.output()
 
 
 @pytest.mark.parametrize(
@@ -198,6 +212,33 @@ def test_a_stalled_upload_gets_a_408(monkeypatch):
         raw_client(url, HEAD % (CHAT.encode(), len(BODY) + 1) + BODY) as client,
     ):
         assert client.recv(99).startswith(b"HTTP/1.1 408")
+
+
+def test_a_request_whose_headers_never_end_is_dropped(monkeypatch):
+    monkeypatch.setenv("GUARDMW_SEND_TIMEOUT", "100ms")
+    with (
+        serve(create_app("http://127.0.0.1:1"), http=WatchedProtocol) as url,
+        raw_client(url, b"POST / HTTP/1.1\r\ncontent-ty") as client,
+    ):
+        assert client.recv(99) == b""
+
+
+@pytest.mark.parametrize(
+    ("path", "shadow", "is_dropped"),
+    [(CHAT, "none", True), (CHAT, "send_timeout", False), ("/x", "none", False)],
+)
+def test_only_an_enforced_timeout_drops_a_reader(path, shadow, is_dropped, monkeypatch, records):
+    monkeypatch.setenv("GUARDMW_SEND_TIMEOUT", "100ms")
+    monkeypatch.setenv("GUARDMW_SHADOW", shadow)
+    monkeypatch.setattr("guardmw.sidecar.app._SWEEP_SECONDS", 0.05)
+    with (
+        serve(flood := Flood(), lifespan="off") as upstream,
+        serve(create_app(upstream), http=WatchedProtocol) as url,
+        raw_client(url, HEAD % (path.encode(), len(BODY)) + BODY),
+    ):
+        with nullcontext() if is_dropped else pytest.raises(TimeoutError):
+            wait_until(lambda: records("guardmw.client_stalled"), timeout=20 if is_dropped else 1.5)
+        wait_until(lambda: flood.open == (0 if is_dropped else 1))
 
 
 def test_a_reply_that_has_not_begun_gets_a_503_that_sdks_retry():

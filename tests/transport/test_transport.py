@@ -240,7 +240,7 @@ def test_bedrocks_binary_stream_passes_with_a_record_or_is_refused(records):
 
     assert post().content == frames
     [record] = records("guardmw.unguarded")
-    assert "Bedrock" in record.hint and f"{path}=messages" in record.hint
+    assert "Bedrock" in record.hint and f"{path}=off" in record.hint
     assert post(routes=f"{path}=messages", on_unknown="refuse").status_code == 502
 
 

@@ -69,7 +69,8 @@ class Player:
         request = self._request
         request.model = request.model or (saved and saved.model) or recording.model
         request.stream = recording.kind is not FileKind.DOCUMENT
-        request.expects_calls |= not request.tools
+        if not (saved and saved.capture):  # which shows for certain whether there were tools
+            request.expects_calls |= not request.tools
         self._parser = parser_for(settings, request.model)
         self._reply = Reply(
             DIALECTS["chat"] if recording.kind is FileKind.RAW else dialect,

@@ -14,7 +14,7 @@ from guardmw.dialects.base import Dialect
 from guardmw.dialects.framing import EventStream, Frame, JsonLines
 from guardmw.dialects.jsonio import as_object, as_text, dumps, loads, read_partial
 from guardmw.dialects.routes import identify_reply
-from guardmw.events import ArgumentsDelta, ReasoningDelta, TextDelta
+from guardmw.events import AppError, ArgumentsDelta, ReasoningDelta, TextDelta
 from guardmw.request import Request
 
 RAW = "raw"
@@ -225,7 +225,8 @@ def _best_dialect(frames: list[Frame], streamed: bool) -> Dialect | None:
                 tokens += sum(
                     isinstance(event, TextDelta | ReasoningDelta | ArgumentsDelta) for event in events
                 )
-                recognised += frame.data != b"[DONE]"
+                is_only_an_error = not streamed and AppError in map(type, events)
+                recognised += not (frame.data == b"[DONE]" or is_only_an_error)
         return tokens, recognised
 
     if frames and (name := identify_reply(frames[0].data or b"")) == "ollama-generate":

@@ -41,10 +41,9 @@ class SavedRequest:
 
     @property
     def captured_dialect(self) -> str | None:
-        """Only that of a token stream, which its content may not tell."""
         name = as_text(self.capture.get("dialect"))
         with suppress(ValueError):
-            return name if name.startswith("text") and find_dialect(name) else None
+            return name if find_dialect(name) else None
         return None
 
     @property

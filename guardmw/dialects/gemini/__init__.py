@@ -42,6 +42,9 @@ class Gemini(Dialect):
     def read_request(self, body: RequestBody, max_tools: float) -> Request | None:
         return requests.read_request(body, max_tools) if body.has("contents") else None
 
+    def without_prompts(self, body: RequestBody) -> JSON:
+        return requests.without_prompts(body)
+
     def read_path(self, path: str, request: Request) -> None:
         found = _MODEL_IN_PATH.search(path[-512:])
         request.model = found[1] if found else None

@@ -7,7 +7,7 @@ travels in an `Activity`, which keeps its place among the text and the calls.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from guardmw.dialects.base import DETAILS_KEY, DocumentWriter, InvalidArguments, Reader, Writer
+from guardmw.dialects.base import DETAILS_KEY, DocumentWriter, Reader, Writer
 from guardmw.dialects.framing import Frame, encode_event
 from guardmw.dialects.gemini.partial_args import BadPiece, PartialArguments
 from guardmw.dialects.gemini.spelling import get, key_in, spellings, without
@@ -22,6 +22,7 @@ from guardmw.events import (
     Ending,
     Event,
     Finish,
+    InvalidArguments,
     ReasoningDelta,
     StreamEnd,
     TextDelta,

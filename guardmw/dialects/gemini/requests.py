@@ -25,7 +25,7 @@ _LIMITS = frozenset({"minItems", "maxItems", "minLength", "maxLength", "minPrope
 _TOOL_CONFIG, _GENERATION_CONFIG = spellings("toolConfig"), spellings("generationConfig")
 OPTIONS = (*_TOOL_CONFIG, *_GENERATION_CONFIG)
 _DECLARATIONS, _JSON_SCHEMA = spellings("functionDeclarations"), spellings("parametersJsonSchema")
-_CANDIDATE_COUNT = spellings("candidateCount")
+_CANDIDATE_COUNT, _CALLING_CONFIG = spellings("candidateCount"), spellings("functionCallingConfig")
 
 
 def read_request(body: RequestBody, max_tools: float) -> Request:
@@ -43,6 +43,14 @@ def read_request(body: RequestBody, max_tools: float) -> Request:
     request.requires_call = bool(request.tools) and mode == "ANY"
     request.may_be_retried = request.choices == 1 and body.is_array("contents")
     return request
+
+
+def without_prompts(body: RequestBody) -> JSON:
+    tools = [tool.only(_DECLARATIONS) for tool in body.children("tools", _DECLARATIONS, math.inf)]
+    kept: JSON = {"contents": [], "tools": tools}
+    for names, members in ((_GENERATION_CONFIG, _CANDIDATE_COUNT), (_TOOL_CONFIG, _CALLING_CONFIG)):
+        kept |= {name: config.only(members) for name in names if (config := body.child(name, members))}
+    return kept
 
 
 def _read_tools(body: RequestBody, request: Request, limit: float) -> None:

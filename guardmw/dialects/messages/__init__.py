@@ -19,14 +19,16 @@ from guardmw.request import Request
 _BLOCK_MEMBERS = ("type", "tool", "tool_changes")
 
 
-def _read_added_tools(body: RequestBody, tools: ToolReader) -> None:
-    """Read the `tool_addition` blocks of the messages, also those that a compaction has kept."""
+def _added_tools(body: RequestBody) -> Iterator[RequestBody]:
+    """Those of the messages' `tool_addition` blocks, also of the ones that a compaction has kept."""
+    if not body.mentions(b'"tool_addition"'):
+        return
     for message in body.children("messages", ("content",), MAX_ITEMS):
         for block in message.children("content", _BLOCK_MEMBERS, MAX_ITEMS):
             for change in (block, *block.children("tool_changes", _BLOCK_MEMBERS, MAX_ITEMS)):
                 tool = change.child("tool", ("definition",))
                 if tool and change.text("type") == "tool_addition":
-                    tools.read_one(tool, "definition")
+                    yield tool
 
 
 def _read_message(message: JSON) -> Iterator[Entry]:
@@ -68,11 +70,16 @@ class Messages(Dialect):
         )
         tools = ToolReader(request, max_tools)
         tools.read_list(body, "tools")
-        if body.mentions(b'"tool_addition"'):
-            _read_added_tools(body, tools)
+        for tool in _added_tools(body):
+            tools.read_one(tool, "definition")
         request.expects_calls = tools.found_named and choice.get("type") != "none"
         request.requires_call = tools.found_named and choice.get("type") in ("any", "tool")
         return request
+
+    def without_prompts(self, body: RequestBody) -> JSON:
+        kept = super().without_prompts(body)
+        added = [tool.only(["definition"]) for tool in _added_tools(body)]
+        return kept | {"tools": [*kept.get("tools", ()), *added]} if added else kept
 
     def reader(self, request: Request, streamed: bool) -> Reader:
         return MessagesReader(streamed)

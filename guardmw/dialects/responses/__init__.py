@@ -11,7 +11,7 @@ from guardmw.dialects.body import RequestBody
 from guardmw.dialects.history import Entry, PastCall, PastResult, Turn, speaker_of
 from guardmw.dialects.jsonio import JSON, MAX_ITEMS, as_arguments, as_object, as_text
 from guardmw.dialects.responses.builder import ResponsesBuilder, usage_member
-from guardmw.dialects.responses.items import CALL_TYPES, TOOL_ITEMS, read_item_tools
+from guardmw.dialects.responses.items import CALL_TYPES, TOOL_ITEMS, only_declarations, read_item_tools
 from guardmw.dialects.responses.reader import ResponsesReader
 from guardmw.dialects.tools import ToolReader, read_allowed_tools, requires_call
 from guardmw.events import Usage
@@ -29,6 +29,12 @@ def _read_item(item: JSON) -> Iterator[Entry]:
         yield PastResult(call_id, item.get("output"))
     elif "role" in item:
         yield speaker_of(item)
+
+
+def _tool_items(body: RequestBody) -> Iterator[RequestBody]:
+    if body.mentions(*_TOOL_ITEM_NAMES):
+        items = body.children("input", ("type", "tools"), MAX_ITEMS)
+        yield from (item for item in items if item.text("type") in TOOL_ITEMS)
 
 
 class Responses(Dialect):
@@ -60,13 +66,16 @@ class Responses(Dialect):
         )
         tools = ToolReader(request, max_tools)
         tools.read_list(body, "tools")
-        if body.mentions(*_TOOL_ITEM_NAMES):
-            for item in body.children("input", ("type", "tools"), MAX_ITEMS):
-                read_item_tools(item, tools)
+        for item in _tool_items(body):
+            read_item_tools(item, tools)
         choice = body.option("tool_choice")
         request.expects_calls = tools.found_named and choice != "none"
         request.requires_call = tools.found_named and requires_call(choice)
         return request
+
+    def without_prompts(self, body: RequestBody) -> JSON:
+        kept = {name: value for name, value in super().without_prompts(body).items() if name != "prompt"}
+        return kept | {"input": list(map(only_declarations, _tool_items(body)))}
 
     def reader(self, request: Request, streamed: bool) -> Reader:
         return ResponsesReader(request, streamed)

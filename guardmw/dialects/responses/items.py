@@ -8,7 +8,7 @@ from zlib import crc32
 from guardmw.dialects.blocks.reader import Block
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.jsonio import JSON, as_index, as_object, as_text
-from guardmw.dialects.tools import BUILT_IN_TOOLS, ToolReader
+from guardmw.dialects.tools import BUILT_IN_TOOLS, ToolReader, declarations
 
 ITEM_ADDED, ITEM_DONE = "response.output_item.added", "response.output_item.done"
 PART_ADDED, PART_DONE = "response.content_part.added", "response.content_part.done"
@@ -42,6 +42,13 @@ def read_item_tools(item: RequestBody, tools: ToolReader) -> None:
         if update := item.child("tools", ("add", "replace")):
             tools.read_list(update, "add")
             tools.read_list(update, "replace")
+
+
+def only_declarations(item: RequestBody) -> JSON:
+    """Of one of the `TOOL_ITEMS`."""
+    update = item.child("tools", ("add", "replace"))
+    tools = {name: declarations(update, name) for name in ("add", "replace")} if update else None
+    return {"type": item.text("type"), "tools": tools or declarations(item, "tools")}
 
 
 def is_snapshot(kind: str, data: JSON) -> bool:
