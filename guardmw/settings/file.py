@@ -33,7 +33,9 @@ def parse_config(text: str, readers: Readers) -> ConfigFile:
     try:
         document = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise ValueError(f"it is not TOML: {error}. {_syntax_advice(text, str(error))}") from None
+        number = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(number[1]) - 1 if number else -1].strip()
+        raise ValueError(f"it is not TOML: {error}, in {line[:80]!r}. {_syntax_advice(line)}") from None
     keys = [key for key in document if key.lower() == _MODELS]
     models = document.pop(keys[0]) if keys else {}
     if not (isinstance(models, dict) and all(isinstance(table, dict) for table in models.values())):
@@ -44,9 +46,7 @@ def parse_config(text: str, readers: Readers) -> ConfigFile:
     )
 
 
-def _syntax_advice(text: str, error: str) -> str:
-    number = re.search(r"at line (\d+)", error)
-    line = text.split("\n")[int(number[1]) - 1 if number else -1].strip()
+def _syntax_advice(line: str) -> str:
     if line.startswith("["):
         return f"Head each table once, with its glob in quotes: {heading('qwen*')}"
     if "\\" in line:

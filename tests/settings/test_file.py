@@ -106,6 +106,7 @@ def test_files_as_people_save_them(save, text, encoding):
     ("text", "message"),
     [
         ("idle_timeout = 90s", "it is not TOML: .*line 1.*in quotes"),
+        ("max_depth =\xa01", r"in 'max_depth =\\xa01'"),
         ("[models.qwen*]", "glob in quotes"),
         ('capture_dir = "C:\\Users"\nmax_depth = 1', "single quotes"),
         ('capture_dir = "C:\\temp"', "single quotes"),

@@ -90,9 +90,8 @@ class GemmaTranscoder(Transcoder):
         if found[0] != self._delimiter:
             return at
         if self._containers and self._expected == KEY:
-            self._containers[
-                -1
-            ].schema = None  # a delimited key is not kept, so nothing is known of its value
+            # A delimited key is not kept, so nothing is known of its value.
+            self._containers[-1].schema = None
         if self._unopened:
             self._close_unopened()
         elif types := self._types_unless_string():
