@@ -99,6 +99,7 @@ def check(data):
         for seen in view.choices:
             calls = whole_calls(view, seen)
             assert len(calls) == len(seen.calls) or (scene.settings.release == "stream" and view.ending)
-            assert all(isinstance(arguments, dict) for _, arguments in calls)
+            takes_any_json = scene.dialect == "vercel"
+            assert takes_any_json or all(isinstance(arguments, dict) for _, arguments in calls)
         results.append(view)
     assert results[0] == results[1]

@@ -66,7 +66,8 @@ class Outcome:
 
 async def asking(dialect, app, request=None, client=(), **settings):
     request = request or request_for(dialect)
-    exchange = Exchange(request, path_of(dialect, request), **dict(client))
+    path = path_of(dialect, request if isinstance(request, dict) else {})
+    exchange = Exchange(request, path, **dict(client))
     await guarded(app, exchange, **{"format": "hermes", "routes": ROUTES, **settings})
     if exchange.status != 200:
         return Outcome(exchange, calls=[], stop="error")

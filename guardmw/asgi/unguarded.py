@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from starlette.types import Message, Send
 
 from guardmw.core import http
+from guardmw.dialects.framing import JsonLines
 from guardmw.dialects.routes import SIGNATURE_BYTES, identify_reply
 
 
@@ -18,7 +19,7 @@ class Sniffer:
 
     def begin(self, status: int, headers: Iterable[tuple[bytes, bytes]]) -> None:
         may_look = 200 <= status < 300 and isinstance(headers, list | tuple)  # reading an iterator empties it
-        self.is_looking = may_look and http.may_be_a_reply(http.media_type(list(headers)))
+        self.is_looking = may_look and http.may_be_a_reply(http.media_type(list(headers)), JsonLines)
 
     def feed(self, data: bytes) -> None:
         self._first_bytes += data[: SIGNATURE_BYTES - len(self._first_bytes)]

@@ -114,7 +114,7 @@ class Admission:
             self.limits = Limits(settings, request, self.reports.append)
             self._check_size(self.size)
             self.limits.check(Reason.REQUEST_TOOLS, request.tool_count, settings.max_request_tools)
-        if request.resumable and not request.stream:
+        if request.resumable and request.tool_count and not request.stream:
             UnknownFrames(self.limits).refuse_if_asked()
             self.reports.append(Unguarded(UnguardedCause.UNKNOWN_REPLY, hint=_BACKGROUND_HINT))
         self._count_prompt(self.body, request, counts_all)

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from guardmw.dialects.base import Dialect
+from guardmw.dialects.framing import StreamFraming
 from guardmw.violations import APP_ERROR, APP_ERROR_MESSAGE, Reason, Violation
 
 Headers = list[tuple[bytes, bytes]]
@@ -54,11 +55,10 @@ def media_type(headers: Headers) -> str:
     return header(headers, b"content-type").partition(";")[0].strip().lower()
 
 
-def may_be_a_reply(media: str) -> bool:
-    """Whether a server might put this type on SSE or JSON. SDKs ignore it, so many are careless."""
-    return media in ("", EVENT_STREAM, "text/plain", "application/octet-stream") or media.endswith(
-        ("/json", "+json", "ndjson")
-    )
+def may_be_a_reply(media: str, framing: type[StreamFraming]) -> bool:
+    """Whether a server might put this type on a stream or JSON. SDKs ignore it, so many are careless."""
+    careless = ("", EVENT_STREAM, "text/plain", "application/octet-stream")
+    return media in (framing.media_type, *careless) or media.endswith(("/json", "+json"))
 
 
 def compression(headers: Iterable[tuple[bytes, bytes]]) -> str:

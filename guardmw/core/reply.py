@@ -149,7 +149,8 @@ class Reply:
 
     def receive_file(self) -> None:
         """The body is a file that the server sends by itself."""
-        may_be_a_reply = self._opening and http.may_be_a_reply(self._opening.media_type)
+        framing = self._dialect.stream_framing
+        may_be_a_reply = self._opening and http.may_be_a_reply(self._opening.media_type, framing)
         self._pass_through(UnguardedCause.UNKNOWN_REPLY if may_be_a_reply else None)
 
     def _copy_to_client(self, output: Output) -> None:
@@ -348,7 +349,7 @@ class Reply:
         if opening is None or self.state is not UNDECIDED or self.job:
             return False
         if attempt is None:
-            return not http.may_be_a_reply(opening.media_type)
+            return not http.may_be_a_reply(opening.media_type, self._dialect.stream_framing)
         return attempt.is_another_protocol(opening.says_stream)
 
     def _keep_alive(self, as_event: bool) -> None:

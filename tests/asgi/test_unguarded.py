@@ -244,11 +244,13 @@ def test_a_reply_that_passed_wholly_unguarded_is_not_counted_as_guarded(app, cau
 
 
 def test_a_background_response_that_does_not_stream_is_reported_or_refused(records):
-    def ask(**settings):
+    def ask(tools=({"type": "function", "name": "rm"},), **settings):
         app = sending_json({"id": "r", "object": "response", "status": "queued", "output": []})
-        return guard(app, Exchange({"input": "Hi", "background": True}, "/v1/responses"), **settings)
+        return guard(
+            app, Exchange({"input": "Hi", "background": True, "tools": tools}, "/v1/responses"), **settings
+        )
 
-    assert ask().status == 200
+    assert (ask(tools=[], on_unknown="refuse").status, ask().status) == (200, 200)
     [record] = records("guardmw.unguarded")
     assert "background" in record.hint
     refused = ask(on_unknown="refuse")

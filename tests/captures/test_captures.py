@@ -59,6 +59,13 @@ def set_variables(monkeypatch):
     return set_variables
 
 
+@pytest.fixture
+def tracer(monkeypatch):
+    """It has no exporter, so nothing leaves the process."""
+    monkeypatch.delenv("OTEL_SDK_DISABLED", raising=False)
+    return TracerProvider(shutdown_on_exit=False).get_tracer("test")
+
+
 def facts(trip):
     trip = trip if isinstance(trip, dict) else vars(trip)
     return [trip[name] for name in ("reason", "limit", "seen", "tool")]
@@ -161,13 +168,11 @@ def test_a_stored_capture_still_opens(replay, set_variables):
     ]
 
 
-def test_one_id_joins_the_error_the_log_the_span_and_the_capture(tmp_path, records):
+def test_one_id_joins_the_error_the_log_the_span_and_the_capture(tmp_path, records, tracer):
     guarded, spans = GuardMiddleware(RM, deny_tools="rm", capture_dir=tmp_path), []
 
     async def traced(scope, receive, send):
-        with (
-            TracerProvider(shutdown_on_exit=False).get_tracer("test").start_as_current_span("request") as span
-        ):
+        with tracer.start_as_current_span("request") as span:
             await guarded(scope, receive, send)
         spans.append(span)
 
@@ -184,9 +189,9 @@ def test_one_id_joins_the_error_the_log_the_span_and_the_capture(tmp_path, recor
     assert names(tmp_path) == [f"{request_id}.json", f"{request_id}.sse"]
 
 
-def test_repairs_and_retries_are_events_on_the_span():
+def test_repairs_and_retries_are_events_on_the_span(tracer):
     attempts = iter([Call("rm", {}), Call("ls", "{'a': 1}")])
-    with TracerProvider(shutdown_on_exit=False).get_tracer("test").start_as_current_span("request") as span:
+    with tracer.start_as_current_span("request") as span:
         guard(ScriptedModel(lambda _: [next(attempts)]), deny_tools="rm", retries=1, repair="on")
     assert [event.name for event in span.events] == ["guardmw.retry", "guardmw.repaired"]
 

@@ -12,8 +12,8 @@ class _Reader:
             assert {"reason", "limit", "seen", "tool"} <= set(holder["guardmw"])
             self.view.reasons.add(holder["guardmw"]["reason"])
 
-    def add_call(self, name, arguments):
-        assert name and isinstance(arguments, dict)
+    def add_call(self, name, arguments, takes_any_json=False):
+        assert name and (isinstance(arguments, dict) or takes_any_json)
         self.seen.calls.append([name, json.dumps(arguments)])
 
     def finish(self, is_cut):
@@ -94,7 +94,7 @@ class Vercel(_FrontEnd):
             case ["tool", "input", "available"]:
                 self.open.discard(part["toolCallId"])
                 self.called.add(part["toolCallId"])
-                self.add_call(part["toolName"], part["input"])
+                self.add_call(part["toolName"], part["input"], takes_any_json=True)
             case ["tool", "input", "error"]:
                 self.open.discard(part["toolCallId"])
                 self.called.add(part["toolCallId"])

@@ -173,6 +173,7 @@ def test_a_read_timeout_is_the_clients_own(connect, way):
 @pytest.mark.parametrize("body", [None, WHOLE], ids=["streamed", "whole"])
 def test_a_broken_connection_is_the_clients_own_error(connect, way, body):
     async def half_a_document(scope, receive, send):
+        await receive()  # closing a socket with unread data would reset it
         await send({"type": "http.response.start", "status": 200, "headers": []})
         await send({"type": "http.response.body", "body": b'{"choices": [', "more_body": True})
         raise RuntimeError
