@@ -1,6 +1,7 @@
 """Keeps the user from reading the same words again when the model is asked again."""
 
 import re
+from io import StringIO
 from os.path import commonprefix
 
 from guardmw.events import Event, TextDelta
@@ -15,17 +16,21 @@ class Preamble:
 
     def __init__(self) -> None:
         self._earlier: list[str] = []
-        self._text = ""  # of this attempt
+        self._shown = StringIO(newline="")  # the start of this attempt's text, once it is no repeat
+        self._room = _MAX_CHARACTERS
+        self._text = ""  # before that
         self._may_be_a_repeat = False  # so all of it is held
         self._last_shown = ""
 
     @property
     def held_bytes(self) -> int:
-        return len(self._text) + sum(map(len, self._earlier))
+        return len(self._text) + self._shown.tell() + sum(map(len, self._earlier))
 
     def start_over(self) -> None:
-        if not self._may_be_a_repeat and (text := self._text[:_MAX_CHARACTERS].strip()):
+        whole = self._text + self._shown.getvalue()
+        if not self._may_be_a_repeat and (text := whole[:_MAX_CHARACTERS].strip()):
             self._earlier.append(text)
+        self._shown, self._room = StringIO(newline=""), _MAX_CHARACTERS
         self._text, self._may_be_a_repeat = "", bool(self._earlier)
 
     def edit(self, events: list[Event]) -> None:
@@ -35,9 +40,9 @@ class Preamble:
             return
         for event in events:
             if type(event) is TextDelta:
-                self._last_shown = event.text
-                if len(self._text) < _MAX_CHARACTERS:
-                    self._text += event.text
+                self._last_shown = text = event.text
+                if self._room > 0:
+                    self._room -= self._shown.write(text)
 
     def _without_repeat(self, event: Event) -> Event | None:
         if type(event) is not TextDelta:

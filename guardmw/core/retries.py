@@ -102,6 +102,7 @@ class Retries:
 
     def __init__(self, dialect: Dialect, limits: Limits, body: bytes) -> None:
         self._dialect = dialect
+        self._usage_marker = dialect.usage_marker
         self._limits = limits
         self._body = body
         self._corrections: list[str] = []
@@ -144,9 +145,12 @@ class Retries:
         return earlier.writer.start_over(self._continuation.earlier_usage)
 
     def edit(self, frame: Frame | None, events: list[Event], streamed: bool) -> None:
-        if frame:
+        if frame and not (
+            self._continuation.needs_only_usage
+            and (frame.is_routine or frame.raw.find(self._usage_marker) < 0)  # `in` is slow on bytes
+        ):
             self._continuation.edit(frame)
-        if streamed:
+        if events and streamed:
             self._preamble.edit(events)
 
     def free(self) -> None:

@@ -33,6 +33,7 @@ class Continuation:
         self._usage: JSON = {}  # of this attempt
         self._identity: JSON | None = None  # that the client has had
         self._is_later = False
+        self.needs_only_usage = False  # so a frame that has none need not be shown to `edit`
 
     def note_usage(self, frame: Frame) -> None:
         """Messages gives its usage in two parts, so a later figure replaces only its namesake."""
@@ -42,14 +43,11 @@ class Continuation:
     def edit(self, frame: Frame) -> None:
         """Take a frame that is about to be written."""
         dialect = self._dialect
-        if not self._is_later and (
-            frame.is_routine or (self._identity and dialect.usage_marker not in frame.raw)
-        ):
-            return
         self.note_usage(frame)
         reply = self._dialect.reply_in(as_object(frame.value))
         if self._identity is None and reply.get(dialect.identity_members[0]) and frame.raw is not frame.data:
             self._identity = {key: reply[key] for key in dialect.identity_members if key in reply}
+        self.needs_only_usage = bool(self._identity) and not self._is_later
         if self._is_later:
             changes = {key: value for key, value in (self._identity or {}).items() if key in reply}
             if self.earlier_usage and dialect.usage_in(reply):
@@ -61,7 +59,7 @@ class Continuation:
     def start_over(self, counted: Usage | None) -> None:
         """Another attempt begins. `counted` is our own count so far, if the app gave no last figure."""
         self.earlier_usage, self._usage = _add(self.earlier_usage, self._usage), {}
-        self._is_later = True
+        self._is_later, self.needs_only_usage = True, False
         for key, ours in self._dialect.usage_of(counted).items() if counted else ():
             theirs = self.earlier_usage.get(key)
             if theirs is None or (_is_number(theirs) and theirs < ours):

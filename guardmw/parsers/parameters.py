@@ -144,6 +144,10 @@ class Parameters:
         return tables[0] if len(tables) == 1 else ChainMap(*tables)
 
     @cached_property
+    def describes_members(self) -> bool:
+        return bool(self.keys or self._values_of("additionalProperties"))
+
+    @cached_property
     def keys_with_colons(self) -> list[str]:
         """At any depth, the longest first."""
         found, waiting = set[str](), [self._root]

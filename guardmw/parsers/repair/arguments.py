@@ -60,6 +60,8 @@ class _Mender:
         self.made: set[RepairKind] = set()
 
     def mend_members(self, members: _Object, schema: Parameters) -> _Object:
+        if not schema.describes_members:
+            return members
         renamed = self._renamed_keys(members, schema) if RepairKind.NAMES in self._kinds else {}
         for place, (key, value) in enumerate(members):
             key = renamed.get(key, key)
