@@ -340,7 +340,9 @@ def test_a_sync_client_works_inside_another_event_loop():
 def run_python(program, *arguments):
     command = [sys.executable, "-c", program, *arguments]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=60)
-    assert (done.returncode, done.stderr) == (0, "")
+    # On Python 3.14, httpx2's own close fails to import something while the interpreter exits.
+    is_httpx2s_noise = "sys.meta_path is None" in done.stderr and "guardmw/transport" not in done.stderr
+    assert (done.returncode, "" if is_httpx2s_noise else done.stderr) == (0, "")
     return done.stdout
 
 
