@@ -184,6 +184,7 @@ def test_a_broken_connection_is_the_clients_own_error(connect, way, body):
 
 def test_a_whole_call_arrives_before_the_error_of_a_broken_connection(connect, way):
     async def app(scope, receive, send):
+        await receive()  # closing a socket with unread data would reset it
         await send({"type": "http.response.start", "status": 200, "headers": []})
         await send({"type": "http.response.body", "body": piece('{"a": 1}', "ls", id="a"), "more_body": True})
         raise RuntimeError

@@ -13,6 +13,7 @@ def detect_and_try(site, model, capsys):
     site.journal.with_name("unscripted").write_text(
         CALLS[model].replace("tides", "log_tide").replace("PORT", "Vik")
     )
+    capsys.readouterr()  # the log of an earlier sidecar
     assert main(["detect", "--upstream", site.url, "--model", model]) == 0
     output = capsys.readouterr().out
     pairs = [
