@@ -4,7 +4,6 @@ A dialect's reader turns the app's frames into events. The guard answers with th
 may have, and the dialect's writer turns those into bytes.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 from msgspec import Struct
@@ -18,8 +17,7 @@ RECORD_BYTES = 1024
 _UNFINISHED = (CallState.OPEN, CallState.NAMED)
 
 
-@dataclass(eq=False, slots=True)
-class Call:
+class Call(Struct, eq=False):
     """One tool call, compared by identity. Whoever found it fills it in; the guard alone moves its state."""
 
     choice: int

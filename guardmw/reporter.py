@@ -1,6 +1,6 @@
 """Tells the log, the metrics and `on_trip` what the core has reported."""
 
-import secrets
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -111,7 +111,7 @@ class Reporter:
         self.capture: Capture | None = None
 
         given_id = _clip(header(headers, b"x-request-id"))
-        self.request_id = given_id or secrets.token_hex(16)
+        self.request_id = given_id or os.urandom(16).hex()
         self._is_id_settled = bool(given_id)
         self._span = spans.current_span()
         self.began = monotonic()

@@ -1,26 +1,24 @@
 """What the guard needs to know of a request, in any dialect."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
+from msgspec import Struct
 
 from guardmw.events import Call
 
 
-@dataclass(slots=True)
-class Tool:
+class Tool(Struct):
     """A declared tool. Tools of one name in several namespaces share one of these."""
 
     schema: bytes = b""  # as JSON; empty if the request gave none
     description: str | None = None
     free_text: bool = False
-    schemas: dict[str | None, bytes] = field(default_factory=dict)  # by namespace; None is the top level
+    schemas: dict[str | None, bytes] = {}  # by namespace; None is the top level
 
 
-@dataclass(slots=True)
-class Request:
+class Request(Struct):
     """A request, as its dialect has read it."""
 
     model: str | None = None
@@ -29,10 +27,10 @@ class Request:
     wants_usage: bool = False
     prompt_tokens: int | None = None  # filled in when there is a tokenizer
 
-    tools: dict[str, Tool] = field(default_factory=dict)
+    tools: dict[str, Tool] = {}
     tool_count: int = 0  # of declarations, named or not
-    namespaces: set[str] = field(default_factory=set)  # these list their tools
-    toolsets: set[str] = field(default_factory=set)  # these do not, so any member counts as declared
+    namespaces: set[str] = set()  # these list their tools
+    toolsets: set[str] = set()  # these do not, so any member counts as declared
     lists_all_tools: bool = True  # if the server has tools of its own, any tool counts as declared
     allowed_tools: set[str] | None = None  # the names to which `tool_choice` narrows the tools
     expects_calls: bool = False  # calls may be parsed from the reply's text
@@ -47,8 +45,8 @@ class Request:
 
     may_fall_back: bool = False  # another model may take over in mid-reply, which voids the calls so far
     resumable: bool = False  # the client may come back for the events after a given number
-    echoed_members: dict[str, Any] = field(default_factory=dict)  # that an ending has to repeat
-    replaced_members: dict[str, Any] = field(default_factory=dict)  # as the client sent them, for BACKEND
+    echoed_members: dict[str, Any] = {}  # that an ending has to repeat
+    replaced_members: dict[str, Any] = {}  # as the client sent them, for BACKEND
 
     @property
     def schemas(self) -> "ToolSchemas":

@@ -11,8 +11,9 @@ from collections.abc import Callable
 import anyio
 from anyio.lowlevel import checkpoint
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Scope, Send
 
+from guardmw.asgi.request import RequestReader
 from guardmw.states import AppState
 
 RUNNING, STOPPING, DISCONNECT_SENT, CANCELLED, EXITED = AppState
@@ -30,12 +31,12 @@ def _comes_of_a_disconnect(error: BaseException) -> bool:
 class AppRunner:
     """One run of the app, with the `receive` that it is given."""
 
-    def __init__(self, receive: Receive, on_client_gone: Callable[[], None]) -> None:
+    def __init__(self, request: RequestReader, on_client_gone: Callable[[], None]) -> None:
         self.state = RUNNING
         self.has_responded = False  # with its head
         self._scope = anyio.CancelScope()
         self._exit: anyio.Event | None = None  # only while a task is waiting
-        self._receive = receive
+        self._request = request
         self._on_client_gone = on_client_gone
         self._receivers: set[anyio.CancelScope] = set()
         self._discards = 0
@@ -63,17 +64,24 @@ class AppRunner:
         await (checkpoint() if self.state is EXITED else self._exit.wait())
 
     async def receive(self) -> Message:
-        if self.state not in (DISCONNECT_SENT, CANCELLED):
-            with anyio.CancelScope() as receiver:
-                self._receivers.add(receiver)
-                try:
-                    message = await self._receive()
-                finally:
-                    self._receivers.discard(receiver)
-                if message["type"] == "http.disconnect":
-                    self._on_client_gone()
-                return message
-        return {"type": "http.disconnect"}
+        if self.state in (DISCONNECT_SENT, CANCELLED):
+            return {"type": "http.disconnect"}
+        message = self._request.take_unread() or await self._wait_for_message()
+        if message is None:
+            return {"type": "http.disconnect"}
+        if message["type"] == "http.disconnect":
+            self._on_client_gone()
+        return message
+
+    async def _wait_for_message(self) -> Message | None:
+        """None if `disconnect` comes first."""
+        with anyio.CancelScope() as receiver:
+            self._receivers.add(receiver)
+            try:
+                return await self._request.receive()
+            finally:
+                self._receivers.discard(receiver)
+        return None
 
     def discard_output(self) -> None:
         if self.state is RUNNING:

@@ -218,8 +218,9 @@ class GuardMiddleware:
                 scope.update({key: value for key, value in inner.items() if key not in ("asgi", "headers")})
 
     async def _choose_settings(self, scope: Scope, model: str | None, by_profile: Settings) -> Settings:
-        settings_for = self._settings.settings_for
-        chosen = settings_for(scope, model) if settings_for else None
+        if not self._settings.settings_for:
+            return by_profile
+        chosen = self._settings.settings_for(scope, model)
         if inspect.isawaitable(chosen):
             chosen = await chosen
         if not isinstance(chosen, Settings | None):
@@ -240,7 +241,7 @@ def _in_event_loop() -> bool:
 def _at_most_asgi_2_3(scope: Scope) -> Scope:
     """From 2.4, Starlette stops listening for a disconnect, and an idle stream could not be stopped."""
     asgi = scope.get("asgi", {})
-    if tuple(map(int, asgi.get("spec_version", "2.0").split("."))) <= (2, 3):
+    if asgi.get("spec_version", "2.0") in ("2.0", "2.1", "2.2", "2.3"):
         return scope
     return {**scope, "asgi": {**asgi, "spec_version": "2.3"}}
 

@@ -29,14 +29,17 @@ class RequestReader:
         self._budget = budget
         self._threads = threads
         self._unread: deque[Message] = deque()  # by the app
-        self._reading = anyio.CancelScope()
+        self._waiting: anyio.CancelScope | None = None  # for more of a body
         self._eviction: Violation | None = None
         self.body_for_retries: bytes | None = None
 
     async def receive(self) -> Message:
         """The app's `receive`: first what was read ahead, then the server's own."""
+        return self.take_unread() or await self._receive()
+
+    def take_unread(self) -> Message | None:
         if not self._unread:
-            return await self._receive()
+            return None
         message = self._unread.popleft()
         return {**message, "body": bytes(message["body"])} if "body" in message else message
 
@@ -45,25 +48,33 @@ class RequestReader:
         admission.check_headers()
         more = True
         try:
-            with self._reading:
-                while more and not self._eviction:
-                    message = await self._receive()
-                    if message["type"] != "http.request":
-                        self._unread.append(message)
-                        return False
-                    more = message.get("more_body", False)
-                    if not admission.feed(message.get("body", b"")):
-                        return False
-                    self._budget.charge(self._evict, admission.size)
+            while more:
+                message = await (self._receive_more() if admission.data else self._receive())
+                if message["type"] != "http.request":
+                    self._unread.append(message)
+                    return False
+                more = message.get("more_body", False)
+                if not admission.feed(message.get("body", b"")):
+                    return False
+                self._budget.charge(self._evict, admission.size)
+                self._check_eviction()
         finally:
             if admission.data or not more:
                 self._unread.appendleft({"type": "http.request", "body": admission.data, "more_body": more})
-        self._check_eviction()
         return True
 
+    async def _receive_more(self) -> Message:
+        """A request that holds part of its body may have to give way while it waits for the rest."""
+        with anyio.CancelScope() as self._waiting:
+            message = await self._receive()
+        if self._waiting.cancelled_caught:
+            self._check_eviction()
+        return message
+
     async def read(self, admission: Admission) -> Request | None:
-        request = await self._run(admission.read, Work.REQUEST if admission.is_heavy else None)
-        self._budget.charge(self._evict, admission.size)
+        request = await self._run(admission.read, admission.is_heavy)
+        if admission.size != len(admission.data):  # it has been inflated
+            self._budget.charge(self._evict, admission.size)
         return request
 
     async def admit(self, admission: Admission, request: Request, settings: Settings) -> None:
@@ -75,23 +86,23 @@ class RequestReader:
                 else admission.rewrite_for_backend(request)
             )
 
-        work = Work.REQUEST if admission.is_heavy else None
         admit = partial(admission.admit, request, settings)
-        await self._run(
-            admit, Work.COUNT if settings.tokenizer else work if settings.max_repeated_turns else None
-        )
+        if settings.tokenizer:
+            await self._threads.run(Work.COUNT, admit)
+        else:
+            await self._run(admit, bool(settings.max_repeated_turns) and admission.is_heavy)
         self.body_for_retries = admission.body_for_retries(request)
-        if settings.backend and (body := await self._run(rewrite, work)):
+        if settings.backend and (body := await self._run(rewrite, admission.is_heavy)):
             self.body_for_retries = self.body_for_retries and body
             self.replace_body(body)
             self.scope = {**self.scope, "headers": http.for_another_request(self.scope["headers"], len(body))}
         self._check_eviction()
 
     async def body_for_capture(self, admission: Admission) -> bytes:
-        return await self._run(admission.body_for_capture, Work.REQUEST if admission.is_heavy else None)
+        return await self._run(admission.body_for_capture, admission.is_heavy)
 
     async def build(self, build_body: Callable[[], bytes], size: int) -> bytes:
-        return await self._run(build_body, Work.REQUEST if size > INLINE_BYTES else None)
+        return await self._run(build_body, size > INLINE_BYTES)
 
     def replace_body(self, body: bytes | None) -> None:
         """What the app is to read next. With None, that is whatever the server has to say."""
@@ -99,12 +110,13 @@ class RequestReader:
         if body is not None:
             self._unread.append({"type": "http.request", "body": body, "more_body": False})
 
-    async def _run(self, function: Callable[[], T], work: Work | None) -> T:
-        return await self._threads.run(work, function) if work else function()
+    async def _run(self, function: Callable[[], T], is_heavy: bool) -> T:
+        return await self._threads.run(Work.REQUEST, function) if is_heavy else function()
 
     def _evict(self, violation: Violation) -> None:
         self._eviction = violation
-        self._reading.cancel()
+        if self._waiting:
+            self._waiting.cancel()
 
     def _check_eviction(self) -> None:
         if self._eviction:

@@ -69,7 +69,7 @@ class Responder:
         self._reporter = reporter
         self._tasks = tasks
         self._client = Client(send, self.reply.outbox, times)
-        self._app = AppRunner(reader.receive, self._on_client_gone)  # the latest run
+        self._app = AppRunner(reader, self._on_client_gone)  # the latest run
         self._error: Exception | None = None
         self._is_over = False
         self._jobs = JobRunner(workers, settings, reporter.tool_call)
@@ -164,7 +164,7 @@ class Responder:
                     await self._stop(action, shield=True)
                 else:
                     self._tasks.start_soon(self._stop, action, False)
-            elif isinstance(action, AskAgain | StopApp):
+            elif isinstance(action, (AskAgain, StopApp)):
                 self._let_go_of_the_app(action)
                 writes_aside = True
             elif action is Signal.TAKE_TURNS:
@@ -197,7 +197,7 @@ class Responder:
         except Exception as error:
             self.reply.interrupt(error)
         if self.reply.begin_retry(monotonic()):
-            self._app = AppRunner(self._reader.receive, self._on_client_gone)
+            self._app = AppRunner(self._reader, self._on_client_gone)
             await self._run_app(self._app, scope)
         else:
             await self._finish_writing()
@@ -319,8 +319,9 @@ class Responder:
         reply = self.reply
         reply.abandon()
         self._cancel_job()
-        for action in [action for action in reply.actions.copy() if isinstance(action, Report)]:
-            reply.actions.remove(action)
-            self._reporter.report(action)
+        for action in reply.actions.copy():
+            if isinstance(action, Report):
+                reply.actions.remove(action)
+                self._reporter.report(action)
         if not reply.job:
             self._jobs.close()

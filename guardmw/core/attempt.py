@@ -133,7 +133,8 @@ class Attempt:
     def feed_later(self, data: bytes, how: AppExit | None) -> None:
         """Add steps for this chunk, and for the end if the app has left."""
         self.chunk, self.exit = data, how
-        self.steps.at_last(partial(self.feed, data))
+        if data:
+            self.steps.at_last(partial(self.feed, data))
         if how:
             self.steps.at_last(partial(self._close, how))
 
@@ -295,7 +296,7 @@ class Attempt:
         self._write_rest()
         written, last = self.take_rest(self.writer.flush(), self._cut_event), self._last_frame
         # `_take_last_frame` added a terminator. It comes off again if that frame went out unchanged.
-        if isinstance(self.framing, StreamFraming) and last and written.endswith(last.raw):
+        if last and isinstance(self.framing, StreamFraming) and written.endswith(last.raw):
             written = written.removesuffix(self.framing.terminator)
         self._output.append(written)
         self.is_written = True
@@ -342,6 +343,8 @@ def _run_of(event: Event) -> object:
 
 def _join(events: list[Event]) -> list[Event]:
     """Join again, in place, what was cut into slices for scanning."""
+    if len(set(map(type, events))) == len(events):
+        return events
     joined: list[Event] = []
     for _, group in groupby(events, _run_of):
         first, *rest = run = list(group)

@@ -21,7 +21,6 @@ class MemoryBudget:
         self._on_change = on_change
         self._sizes: dict[Holder, int] = {}
 
-    @property
     def allowance(self) -> float:
         """What a holder may take before its next charge, so that all together stay near the limit."""
         return (self.limit - self.total) / (8 + 2 * len(self._sizes))
@@ -59,8 +58,10 @@ class Account:
         self.size = size
         self._budget.charge(self._holder, size)
         self._this_turn += self._granted - self.credit
-        room = max(size, _SMALLEST_CREDIT) if size else _TURN_BYTES
-        self.credit = self._granted = int(min(room, _TURN_BYTES, self._budget.allowance))
+        room = size if 0 < size < _TURN_BYTES else _TURN_BYTES
+        room = room if room > _SMALLEST_CREDIT else _SMALLEST_CREDIT
+        allowance = self._budget.allowance()
+        self.credit = self._granted = room if room < allowance else int(allowance)
 
     def has_had_its_turn(self) -> bool:
         """True once for every so many of the app's bytes."""

@@ -55,8 +55,10 @@ class CallQueue:
 
     @property
     def held_bytes(self) -> int:
-        text = self._approved_bytes + sum(held.arguments.size for held in self._unapproved)
-        return text + RECORD_BYTES * max(self.opened - 1, 0)
+        size = self._approved_bytes + (RECORD_BYTES * (self.opened - 1) if self.opened else 0)
+        for held in self._unapproved:
+            size += held.arguments.size
+        return size
 
     @property
     def is_empty(self) -> bool:

@@ -1,7 +1,5 @@
 """Calls that a server has sent twice."""
 
-from collections import Counter
-
 from guardmw.events import Call
 
 TWICE_UNDER_ONE_ID = "the app sent it twice under one id"
@@ -15,7 +13,7 @@ class Duplicates:
         self._ids: set[str | None] = set()
         self._fingerprints: dict[Call, bytes] = {}
         # Approved calls that have had no twin yet, apart by whether they were parsed from text.
-        self._single: dict[bool, Counter[bytes]] = {}
+        self._single: dict[bool, dict[bytes, int]] = {}
 
     def may_repeat(self, call: Call) -> bool:
         has_other_form = (not call.is_from_text) in self._single
@@ -33,8 +31,9 @@ class Duplicates:
                 return TWICE_UNDER_ONE_ID
             self._by_id[call.id, fingerprint] = call
             self._ids.add(call.id)
-        if (twins := self._single.get(not in_text)) and twins[fingerprint]:
+        if (twins := self._single.get(not in_text)) and twins.get(fingerprint):
             twins[fingerprint] -= 1
             return "the app sent it both as text and structured"
-        self._single.setdefault(in_text, Counter())[fingerprint] += 1
+        single = self._single.setdefault(in_text, {})
+        single[fingerprint] = single.get(fingerprint, 0) + 1
         return None

@@ -64,10 +64,10 @@ def may_be_a_reply(media: str, framing: type[StreamFraming]) -> bool:
 def compression(headers: Iterable[tuple[bytes, bytes]]) -> str:
     """The compressions that any `Content-Encoding` header names, with commas between them."""
     values = [value for key, value in headers if key.lower() == b"content-encoding"]
-    codings = b",".join(values).decode("latin-1").lower()
-    return codings and ",".join(
-        coding for coding in map(str.strip, codings.split(",")) if coding in _COMPRESSIONS
-    )
+    if not values:
+        return ""
+    codings = map(str.strip, b",".join(values).decode("latin-1").lower().split(","))
+    return ",".join(coding for coding in codings if coding in _COMPRESSIONS)
 
 
 def for_another_body(head: Head, length: int | None = None) -> Head:
@@ -92,8 +92,10 @@ def for_another_request(headers: Headers, length: int, attempt: int | None = Non
 
 
 def request_id_in(headers: Iterable[tuple[bytes, bytes]]) -> str:
-    values = (value.strip() for key, value in headers if key.lower() in _REQUEST_IDS)
-    return next(filter(None, values), b"").decode("latin-1")
+    for key, value in headers:
+        if key.lower() in _REQUEST_IDS and value.strip():
+            return value.strip().decode("latin-1")
+    return ""
 
 
 def with_request_id(headers: Headers, request_id: str | None) -> Headers:

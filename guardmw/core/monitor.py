@@ -119,9 +119,9 @@ class TextMonitor:
             steps.then(self.in_slices, text, take, steps, start)
 
     def close(self) -> None:
-        if self._spotter:
+        if self._spotter and self._unsearched:
             self._spotter.feed(self._unsearched)
-            self._spotter = None
+        self._spotter = None
         if detector := self._detector:  # a text shorter than its first batch cannot pass the limit
             self._search()
             if self._limit:

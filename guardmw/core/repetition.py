@@ -7,6 +7,8 @@ end. Searches are close enough together that every run is found before it passes
 the answer exact for any chunking.
 """
 
+from functools import cache
+
 MAX_PERIOD = 1024
 MIN_PERIODS = 4
 
@@ -14,6 +16,7 @@ _MAX_CHAR_BYTES = 4
 _SLICE = 16384  # characters encoded at a time, so that a huge chunk is never copied whole
 
 
+@cache
 def first_batch(limit: int) -> int:
     """How many characters may come before a detector is needed at all."""
     return _search_step(limit) // _MAX_CHAR_BYTES

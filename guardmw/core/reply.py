@@ -132,8 +132,14 @@ class Reply:
             attempt.chunk = data
             self._handle(error)
             return
-        # With nothing to send, it may have begun to hold something.
-        if account.credit < 0 or attempt.deferred or self.actions or not (self.outbox or account.size):
+        if (
+            account.credit < 0
+            or attempt.deferred
+            or self.actions
+            or (self.state is not ACTIVE and attempt.recognised)
+            # With nothing to send, it may have begun to hold something.
+            or not (self.outbox or account.size)
+        ):
             attempt.chunk = data
             self._advance(attempt)
 
@@ -222,8 +228,6 @@ class Reply:
             attempt.chunk = b""
             if self._account.has_had_its_turn():
                 self.actions.append(Signal.TAKE_TURNS)
-            if not attempt.recognised:
-                self._account.credit = -1  # so that the next chunk brings us here again
 
     def _note_recognition(self, attempt: Attempt) -> None:
         if attempt.recognised and self.state is not ACTIVE:

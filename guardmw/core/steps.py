@@ -10,11 +10,11 @@ signal to the reply's queues, and take what is in them.
 
 from collections.abc import Callable
 from functools import partial
-from typing import ParamSpec
+from typing import TypeVarTuple
 
 from guardmw.violations import Fault
 
-P = ParamSpec("P")
+Args = TypeVarTuple("Args")
 
 
 class Job:
@@ -42,11 +42,11 @@ class Steps:
         self.deferred: list[Callable[[], None] | Obstacle] = []  # by the step that is running
         self._stack: list[Callable[[], None] | Obstacle] = []  # by earlier steps; the next is on top
 
-    def then(self, function: Callable[P, None], *args: P.args, **kwargs: P.kwargs) -> None:
+    def then(self, function: Callable[[*Args], None], *args: *Args) -> None:
         if self.deferred:
-            self.deferred.append(partial(function, *args, **kwargs))
+            self.deferred.append(partial(function, *args))
         else:
-            function(*args, **kwargs)
+            function(*args)
 
     def at_last(self, step: Callable[[], None]) -> None:
         """Take `step` after all that has been put off, from outside the steps."""
@@ -57,15 +57,15 @@ class Steps:
 
     def advance(self) -> Obstacle | None:
         """Run the steps up to the next obstacle, and return that. None if no work is left."""
-        while True:
-            self._stack += reversed(self.deferred)
-            self.deferred.clear()
-            if not self._stack:
-                return None
-            step = self._stack.pop()
+        deferred, stack = self.deferred, self._stack
+        while deferred or stack:
+            while deferred:
+                stack.append(deferred.pop())
+            step = stack.pop()
             if not callable(step):
                 return step
             step()
+        return None
 
     def clear(self) -> None:
         self.deferred.clear()

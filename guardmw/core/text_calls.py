@@ -235,7 +235,7 @@ class CustomCalls(TextCalls):
         self._was_fed = True
         self._unanswered += utf8_size(delta.text)
         self._steps.wait_for(job := self._job(delta.text))
-        self._steps.then(self._take_answer, job, cut=False)
+        self._steps.then(self._take_answer, job, False)
 
     def close(self, cut: bool) -> None:
         if self._was_fed:

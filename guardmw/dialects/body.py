@@ -13,6 +13,7 @@ from guardmw.dialects.jsonio import Data, decode_mending, dumps, loads, split_ar
 
 _OPTION_BYTES = 4096  # of a member such as `stream` or `tool_choice`
 _NULL = Raw(b"null")
+_OBJECT, _ARRAY, _STRING = b'{["'  # the first byte of each
 
 
 @cache
@@ -38,15 +39,15 @@ class RequestBody:
     def data(self) -> bytes:
         return bytes(self._data)
 
-    def _member(self, name: str, opening: bytes) -> Raw | None:
+    def _member(self, name: str, opening: int) -> Raw | None:
         raw: Raw = getattr(self._members, name)
-        return raw if raw is not _NULL and memoryview(raw)[:1] == opening else None
+        return raw if raw is not _NULL and memoryview(raw)[0] == opening else None
 
     def has(self, name: str) -> bool:
         return bool(getattr(self._members, name) != _NULL)
 
     def is_array(self, name: str) -> bool:
-        return self._member(name, b"[") is not None
+        return self._member(name, _ARRAY) is not None
 
     def option(self, name: str) -> Any:
         """A member that should be small. None if it is missing or is not."""
@@ -54,7 +55,7 @@ class RequestBody:
         return loads(raw) if raw is not _NULL and len(raw) <= _OPTION_BYTES else None
 
     def text(self, name: str) -> str | None:
-        return loads(raw) if (raw := self._member(name, b'"')) else None
+        return loads(raw) if (raw := self._member(name, _STRING)) else None
 
     def json(self, name: str) -> bytes:
         """A member's own JSON, copied so that it does not keep the request alive. Empty if missing."""
@@ -70,16 +71,16 @@ class RequestBody:
         return any(word in data for word in words) or b"\0" in data[:4]  # UTF-16 hides them
 
     def child(self, name: str, members: tuple[str, ...]) -> "RequestBody | None":
-        return RequestBody(raw, members) if (raw := self._member(name, b"{")) else None
+        return RequestBody(raw, members) if (raw := self._member(name, _OBJECT)) else None
 
     def items(self, name: str, limit: float) -> list[Raw]:
         """An array's items, undecoded. Raises TooManyItems if there are over `limit`."""
-        return split_array(raw, limit) if (raw := self._member(name, b"[")) else []
+        return split_array(raw, limit) if (raw := self._member(name, _ARRAY)) else []
 
     def children(self, name: str, members: tuple[str, ...], limit: float) -> Iterator["RequestBody"]:
         """The objects in an array. Raises TooManyItems if it has over `limit` items."""
         for item in self.items(name, limit):
-            if memoryview(item)[0] == ord("{"):
+            if memoryview(item)[0] == _OBJECT:
                 yield RequestBody(item, members)
 
     def values(self, name: str) -> Iterator[Any]:

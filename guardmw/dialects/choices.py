@@ -221,14 +221,13 @@ class ChunkWriter(Writer):
             self._note_usage(usage)
         # Each choice gets a chunk. What adds up, or ends the reply, goes in the last alone.
         last = {**envelope, "choices": written[-1:], **_details_in(events)}
-        data = encode_event(dumps(last), frame.name)
-        if len(written) > 1:
-            envelope = {
-                key: value for key, value in envelope.items() if not (key in ("usage", "error") and value)
-            }
-            chunks = (dumps({**envelope, "choices": [choice]}) for choice in written[:-1])
-            data = b"".join([*(encode_event(chunk, frame.name) for chunk in chunks), data])
-        return frame.other_lines + data
+        for key in ("usage", "error"):
+            if envelope.get(key):
+                del envelope[key]
+        pieces = [frame.other_lines]
+        for choice in written[:-1]:
+            pieces.append(encode_event(dumps({**envelope, "choices": [choice]}), frame.name))
+        return b"".join([*pieces, encode_event(dumps(last), frame.name)])
 
     def _note_identity(self, chunk: JSON) -> None:
         if not (chunk.get("error") or chunk.get("object") == "error"):

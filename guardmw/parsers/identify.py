@@ -3,9 +3,10 @@
 import re
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from guardmw.parsers.engine import FormatParser
 from guardmw.parsers.events import CallEnd, CallStart, MalformedCall, Text
@@ -40,8 +41,7 @@ def _signs() -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(signs, key=len, reverse=True))))
 
 
-@dataclass(slots=True)
-class _Sample:
+class _Sample(Struct):
     """The text from a sign on."""
 
     sign: str

@@ -37,7 +37,7 @@ def variable(name: str) -> str:
 
 
 def matches(name: str, pattern: str) -> bool:
-    return fnmatchcase(name.lower(), pattern.lower())
+    return pattern == "*" or fnmatchcase(name.lower(), pattern.lower())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -299,7 +299,10 @@ def find_variables(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def parser_for(settings: Settings, model: str | None) -> ParserSpec:
-    return next((parser for pattern, parser in settings.format if matches(model or "", pattern)), None)
+    for pattern, parser in settings.format:
+        if matches(model or "", pattern):
+            return parser
+    return None
 
 
 def tokenizer_for(settings: Settings) -> Tokenizer | None:

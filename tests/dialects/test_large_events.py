@@ -157,7 +157,9 @@ def test_a_tool_with_a_large_schema_is_one_tool(api):
 
 @each_place
 def test_a_flood_of_tools_is_refused_before_it_is_decoded(api, members):
-    exchange = listing(api, members, array(b"{}", MIB // 2))
+    flood = array(b"{}", MIB // 2)
+    peak_of(api.app(Says("Hi.")), listing(api, members, flood))  # the first builds a decoder, which is kept
+    exchange = listing(api, members, flood)
     result, peak = peak_of(api.app(Says("Hi.")), exchange)
     assert_refused(result)
     assert peak < COPIES * len(exchange.request)

@@ -143,6 +143,8 @@ class PendingParts:
                 waiting.pop()
         if len(waiting) > _MAX_WAITING_PARTS or self._first(CALL) is not None:
             self.flush()
+        if not waiting:
+            return
         held = sum(len(_text(part)) for part in waiting) - len(self._passed)
         if held > (0 if self._builder.rewriting else _MAX_HELD_CHARACTERS):
             self._drop_deltas()
@@ -154,7 +156,10 @@ class PendingParts:
         self._forward_while(*timings)
 
     def _first(self, *timings: Timing) -> int | None:
-        return next((position for position, part in enumerate(self.waiting) if part.timing in timings), None)
+        for position, part in enumerate(self.waiting):
+            if part.timing in timings:
+                return position
+        return None
 
     def _forward_while(self, *timings: Timing) -> None:
         while self.waiting and self.waiting[0].timing in timings:
@@ -162,8 +167,10 @@ class PendingParts:
 
     def _forward_first(self, count: int) -> None:
         """Forward the first `count` parts, except for text that the guard has not passed."""
+        if not count:
+            return
         parts = [self.waiting.popleft() for _ in range(count)]
-        if any(part.timing is TEXT for part in parts):
+        if TEXT in [part.timing for part in parts]:
             parts = self._write_passed_text(parts)
         for part in parts:
             self._forward(part)

@@ -1,7 +1,6 @@
 """The app's side of a reply. It leaves each frame's parts in `frame.parts`."""
 
 from abc import abstractmethod
-from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
@@ -29,14 +28,13 @@ class Timing(Enum):
 IN_ORDER, OPENING, TEXT, CLOSING, AFTER_GUARD, CALL = Timing
 
 
-@dataclass(eq=False, slots=True)
-class Block:
+class Block(Struct, eq=False):
     """One of the app's blocks. The client may see it as several, or not at all."""
 
     opening: JSON  # the app's event that opened it, or that should have
     is_text: bool = False
     call: Call | None = None
-    held_parts: list["Part"] = field(default_factory=list)  # other news of its call, to go out with that
+    held_parts: list["Part"] = []  # other news of its call, to go out with that
 
 
 class Part(Struct):

@@ -20,7 +20,10 @@ class BlockStreamWriter(Writer):
 
     @property
     def held_bytes(self) -> int:  # type: ignore[override]
-        return self._builder.held_bytes + sum(len(part.raw) for part in self._pending.waiting)
+        size = self._builder.held_bytes
+        for part in self._pending.waiting:
+            size += len(part.raw)
+        return size
 
     def forward(self, frame: Frame, events: Sequence[Event]) -> bytes:
         parts = frame.parts

@@ -1,9 +1,10 @@
 """A choice's tool calls on the wire: telling them apart on the way in, numbering them on the way out."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
+
+from msgspec import Struct
 
 from guardmw.dialects.base import new_id
 from guardmw.dialects.jsonio import JSON, as_arguments, as_object, as_text, dumps
@@ -30,20 +31,19 @@ class Source(Enum):
 DELTA, MESSAGE_IN_CHUNK, WHOLE_MESSAGE = Source
 
 
-@dataclass(slots=True)
-class _Origin:
+class _Origin(Struct):
     """What the app has sent of a call, besides its name and arguments."""
 
     index: Slot
     # Its choice's calls that have new unknown members. The reader adds to it; the writer empties it.
-    updated: set[Call] = field(default_factory=set)
+    updated: set[Call] = set()
     slot: Slot = None  # the index of its latest entry
     last_chunk: int = 0  # the number of the chunk that had that entry
     source: Source = DELTA  # of its first entry
     listed: int = 0  # a hash of its arguments, as that entry or the latest `message` had them
     has_arguments: bool = False
     came_whole: bool = False  # its first entry had all the arguments
-    unsent: JSON = field(default_factory=dict)  # unknown members, such as Gemini's thought signature
+    unsent: JSON = {}  # unknown members, such as Gemini's thought signature
 
 
 def _merge(target: JSON, source: JSON) -> None:

@@ -78,11 +78,7 @@ class ChatStreamWriter(ChunkWriter):
             first |= other_members(original)
         deltas[:1] = [first | deltas[0] if deltas else first]
         last = {**choice, "index": index, "delta": deltas.pop(), "finish_reason": reason}
-        return (
-            [*({"index": index, "delta": delta, "finish_reason": None} for delta in deltas), last]
-            if deltas
-            else [last]
-        )
+        return [{"index": index, "delta": delta, "finish_reason": None} for delta in deltas] + [last]
 
     def keep_alive(self) -> bytes:
         index = min(self.opened - self.finished, default=None)

@@ -1,7 +1,5 @@
 """Reads a Messages reply."""
 
-from dataclasses import dataclass
-
 from msgspec import Raw
 
 from guardmw.dialects.blocks.reader import CLOSING, IN_ORDER, OPENING, Block, BlockReader
@@ -25,7 +23,6 @@ CALL_STOPS = frozenset({"tool_use", "tool_calls"})
 NORMAL_STOPS = CALL_STOPS | {"end_turn", "stop_sequence", "pause_turn", "stop"}
 
 
-@dataclass(eq=False, slots=True)
 class ContentBlock(Block):
     """A block of `content`."""
 

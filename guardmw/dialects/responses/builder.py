@@ -47,11 +47,10 @@ class ResponsesBuilder(ItemBuilder):
         return True
 
     def number_queue(self) -> None:
-        entries = [
-            (as_index(changes.get(_NUMBER, data.get(_NUMBER))), changes)
-            for kind, data, changes, frame in self.queue
-            if (frame or self.rewriting) and (_NUMBER in data or is_responses_event(kind))
-        ]
+        entries: list[tuple[int | None, JSON]] = []
+        for kind, data, changes, frame in self.queue:
+            if (frame or self.rewriting) and (_NUMBER in data or is_responses_event(kind)):
+                entries.append((as_index(changes.get(_NUMBER, data.get(_NUMBER))), changes))
         if self.rewriting and self.request.resumable:
             self._keep_the_apps_numbers(entries)
             return

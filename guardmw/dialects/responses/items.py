@@ -2,8 +2,9 @@
 
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from zlib import crc32
+
+from msgspec import field
 
 from guardmw.dialects.blocks.reader import Block
 from guardmw.dialects.body import RequestBody
@@ -68,7 +69,6 @@ def is_call(item: JSON) -> bool:
     return kind.removesuffix("_call") in BUILT_IN_TOOLS and not hosted
 
 
-@dataclass(eq=False, slots=True)
 class AppItem(Block):
     """An output item, or with a `parent` one content part of a message."""
 

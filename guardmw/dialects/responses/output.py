@@ -34,6 +34,10 @@ def _own_content(item: JSON, content: JSON) -> AppItem:
     return AppItem({}, is_text=True, body=content, parent=parent)
 
 
+_OWN_TEXT = _own_content({"type": "message", "role": "assistant"}, {"type": "output_text", "annotations": []})
+_OWN_REASONING = _own_content({"type": "reasoning", "summary": []}, {"type": "reasoning_text", "text": ""})
+
+
 def _has(data: JSON, members: JSON) -> bool:
     return members.items() <= data.items()
 
@@ -48,12 +52,6 @@ class ItemBuilder(Builder):
         self._own: ShownItem | None = None  # prose that we opened, and close when anything else opens
         self._earlier_ids: set[str] = set()  # of the items of failed attempts
         self._message: ShownItem | None = None  # the latest
-        self._text = _own_content(
-            {"type": "message", "role": "assistant"}, {"type": "output_text", "annotations": []}
-        )
-        self._reasoning = _own_content(
-            {"type": "reasoning", "summary": []}, {"type": "reasoning_text", "text": ""}
-        )
 
     def keep_delta(self, part: Part) -> bool:
         """Keep the text of a delta to open content or reasoning. False if `part` cannot go out as it is."""
@@ -139,14 +137,14 @@ class ItemBuilder(Builder):
             content.open &= part.kind != PART_DONE
 
     def write_text(self, text: str, like: Part | None) -> None:
-        content = self._content_for(like.block if like else self._text)
+        content = self._content_for(like.block if like else _OWN_TEXT)
         self._keep(content, text)
         changes = {**content.address, "delta": text, "logprobs": []}
         self.pass_on(Part(TEXT_DELTA, like.data if like else {}), changes)
 
     def write_reasoning(self, text: str) -> None:
         self._interrupt_message()
-        content = self._content_for(self._reasoning)
+        content = self._content_for(_OWN_REASONING)
         self._keep(content, text)
         self.emit("response.reasoning_text.delta", **content.address, delta=text)
 

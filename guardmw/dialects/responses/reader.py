@@ -121,9 +121,10 @@ class ResponsesReader(BlockReader):
             self._response_keys.update(response)
             self.count_record()
         # The reply echoes the request, and the client must find there what it sent itself.
-        if echoed := {key: value for key, value in self._request.replaced_members.items() if key in response}:
-            response |= echoed
-            self.frame.rewrite()
+        for key, value in self._request.replaced_members.items():
+            if key in response:
+                response[key] = value
+                self.frame.rewrite()
         return response
 
     def _read_terminal(self, kind: str, data: JSON, response: JSON) -> None:

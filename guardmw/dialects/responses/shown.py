@@ -1,20 +1,19 @@
 """Output items as the client has seen them. Closing events are built from these, never from the app's."""
 
-from dataclasses import dataclass, field
+from msgspec import Struct, field
 
 from guardmw.buffer import TextBuffer
 from guardmw.dialects.jsonio import JSON, as_objects, as_text
 from guardmw.dialects.responses.items import CONTENT_TYPES, AppItem
 
 
-@dataclass(eq=False, slots=True)
-class ShownContent:
+class ShownContent(Struct, eq=False):
     """A content part, or a part of a summary, with the text that the client has had of it."""
 
     body: JSON
     address: JSON  # the members that point an event at it
     text: TextBuffer = field(default_factory=TextBuffer)
-    annotations: list[object] = field(default_factory=list)  # from events of their own
+    annotations: list[object] = []  # from events of their own
     open: bool = True
     text_done: bool = False
 
@@ -43,14 +42,13 @@ class ShownContent:
             self.body["text"] = ""  # one copy is enough
 
 
-@dataclass(eq=False, slots=True)
-class ShownItem:
+class ShownItem(Struct, eq=False):
     """An output item. Text that goes on after a call makes several of these of one `app_item`."""
 
     app_item: AppItem
     index: int
     body: JSON
-    contents: dict[object, ShownContent] = field(default_factory=dict)  # by whatever they stand for
+    contents: dict[object, ShownContent] = {}  # by whatever they stand for
     arguments: TextBuffer = field(default_factory=TextBuffer)
     open: bool = True
     closed_by_app: bool = False
