@@ -65,8 +65,9 @@ def _repair_values(held: HeldCall, schema: bytes) -> None:
 
 
 def _report(held: HeldCall) -> None:
-    for kind in RepairKind:
-        if kind in held.repairs or (kind is RepairKind.NAMES and held.call.renamed_to):
+    kinds = held.repairs | {RepairKind.NAMES} if held.call.renamed_to else held.repairs
+    for kind in RepairKind if kinds else ():
+        if kind in kinds:
             held.limits.emit(RepairedCall(held.call.tool, kind))
 
 

@@ -6,7 +6,7 @@ the work for one reply is bounded. What lies beyond the bound has no known type.
 
 import re
 from collections import ChainMap
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from functools import cached_property
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -118,8 +118,10 @@ class Parameters:
         self._schemas = [root] if schemas is None else schemas
         self._known: dict[int, Types | None] = {}
         self._inner: dict[str | int | None, Parameters | None] = {}  # by key or place; None for the others
+        self._parts: list[dict[Any, Any]] = []
         seen: set[int] = set()
-        self._parts = [part for schema in self._schemas for part in self._parts_of(schema, seen)]
+        for schema in self._schemas:
+            self._add_parts(schema, seen)
 
     def declares(self, key: str) -> bool:
         return bool(self._schemas_of(key))
@@ -226,14 +228,15 @@ class Parameters:
         tables = (part.get("properties") for part in self._parts)
         return [table[key] for table in tables if isinstance(table, dict) and key in table]
 
-    def _parts_of(self, schema: Any, seen: set[int]) -> Iterator[dict[Any, Any]]:
+    def _add_parts(self, schema: Any, seen: set[int]) -> None:
         if isinstance(schema, dict) and id(schema) not in seen and len(seen) < _MAX_PARTS:
             seen.add(id(schema))
-            yield schema
-            yield from self._parts_of(self._resolve(schema.get("$ref")), seen)
+            self._parts.append(schema)
+            if "$ref" in schema:
+                self._add_parts(self._resolve(schema["$ref"]), seen)
             for keyword in ("allOf", "anyOf", "oneOf"):
-                for part in self._budget.items(schema.get(keyword)):
-                    yield from self._parts_of(part, seen)
+                for part in self._budget.items(schema[keyword]) if keyword in schema else ():
+                    self._add_parts(part, seen)
 
     def _resolve(self, reference: Any) -> Any:
         if not isinstance(reference, str) or len(reference) > _MAX_REFERENCE_CHARACTERS:

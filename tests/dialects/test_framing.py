@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from guardmw.dialects.framing import EventStream, encode_event
@@ -46,6 +46,20 @@ def test_any_chunking_agrees_with_a_plain_reader(pieces):
         frames, tail = frame(chunks)
         assert [f.data.decode() for f in frames if f.data is not None] == [d for _, d in sse_events(stream)]
         assert b"".join(f.raw for f in frames) + tail == stream
+
+
+@given(
+    st.lists(st.sampled_from([b"\n", b"\r", b"\r\n", b"data:", b"x", b"event:", b"id:", b" "]), max_size=9)
+)
+@example([b"event: e\r\n", b"data: x\r\n"])
+def test_a_chunk_that_may_be_one_event_reads_as_it_does_in_pieces(pieces):
+    for ending in (b"\n", b"\r\n", b"data: y\n\n", b"data:y\r\n\r\n"):
+        stream = b"".join(pieces) + ending
+        whole, in_pieces = (
+            [(f.data, f.name, f.other_lines) for f in frame(chunks)[0] if f.data is not None]
+            for chunks in ([stream], bytewise(stream))
+        )
+        assert whole == in_pieces
 
 
 def test_a_comment_does_not_wait_for_a_blank_line():

@@ -91,8 +91,9 @@ def test_the_core_reads_no_clock_and_writes_no_record():
 
 
 def test_the_shell_runs_on_any_event_loop():
-    modules = {name.partition(".")[0] for _, name in imports("asgi", "workers", "reporter.py")}
-    assert not modules & {"asyncio", "trio"}
+    names = imports("asgi", "workers", "reporter.py")
+    found = {(file, name) for file, name in names if name.partition(".")[0] in ("asyncio", "trio")}
+    assert found == {("workers/callbacks.py", "asyncio")}  # only to ask who cancelled a hook
 
 
 def test_only_the_dialects_know_the_wire():

@@ -13,6 +13,7 @@ from guardmw.parsers.parameters import Parameters, Types
 from guardmw.parsers.repair.kinds import RepairKind
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_VALUE_START = re.compile(r"\s*+(?:[-0-9\[{(]|true|false|null|True|False|None)")
 _PYTHON_STARTS = ("[", "{", "(", "True", "False", "None")
 
 
@@ -65,7 +66,7 @@ class _Mender:
         renamed = self._renamed_keys(members, schema) if RepairKind.NAMES in self._kinds else {}
         for place, (key, value) in enumerate(members):
             key = renamed.get(key, key)
-            members[place] = key, self._mend(value, schema.member(key))
+            members[place] = key, self._mend(value, schema.member(key)) if _may_change(value) else value
         return members
 
     def _renamed_keys(self, members: _Object, schema: Parameters) -> dict[str, str]:
@@ -88,7 +89,10 @@ class _Mender:
         if type(value) is _Object:
             return self.mend_members(value, schema)
         if type(value) is list:
-            return [self._mend(item, schema.item(place)) for place, item in enumerate(value)]
+            return [
+                self._mend(item, schema.item(place)) if _may_change(item) else item
+                for place, item in enumerate(value)
+            ]
         return value
 
     def _retyped(self, written: str, types: Types) -> Any:
@@ -116,6 +120,11 @@ class _Mender:
         # A bare word has ended only once a symbol follows it.
         stop = transcoder.scan(written + ",")
         return transcoder.take() if transcoder.done and stop == len(written) else written
+
+
+def _may_change(value: Any) -> bool:
+    """Whether the schema need be asked. Most strings spell no other value."""
+    return isinstance(value, list) or (isinstance(value, str) and bool(_VALUE_START.match(value)))
 
 
 def _kind_of(value: Any) -> str:
