@@ -250,7 +250,8 @@ async def _refuse_to_run(error: SettingsError, scope: Scope, receive: Receive, s
     if scope["type"] == "lifespan":
         await receive()
         await send({"type": "lifespan.startup.failed", "message": f"guardmw: {error}"})
-    elif scope["type"] == "websocket":
+        raise error  # as Starlette does. Its TestClient would otherwise wait for a shutdown for good
+    if scope["type"] == "websocket":
         await send({"type": "websocket.close", "code": 1011})
     else:  # a server that runs no lifespan, or an app mounted in another
         await PlainTextResponse("guardmw has a bad setting; see the server's log", 500)(scope, receive, send)

@@ -8,7 +8,7 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route
 from starlette.testclient import TestClient
 
-from guardmw import GuardMiddleware
+from guardmw import GuardMiddleware, SettingsError
 
 NO_PARSER = {"tool_parser": None}
 
@@ -81,7 +81,8 @@ async def test_gpt_oss_without_its_parser_does_not_start():
     async def send(message):
         sent.append(message)
 
-    await app_like_vllm(**NO_PARSER, model_type="gpt_oss")({"type": "lifespan"}, receive, send)
+    with pytest.raises(SettingsError):
+        await app_like_vllm(**NO_PARSER, model_type="gpt_oss")({"type": "lifespan"}, receive, send)
     [message] = sent
     assert message["type"] == "lifespan.startup.failed" and "--tool-call-parser openai" in message["message"]
 

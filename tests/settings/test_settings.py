@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from starlette.applications import Starlette
 from starlette.routing import Mount
+from starlette.testclient import TestClient
 
 from guardmw import GuardMiddleware, Reason, Settings, SettingsError
 from guardmw.parsers.registry import find_format
@@ -243,6 +244,12 @@ def test_a_bad_value_stops_uvicorn(factory, name, value, monkeypatch):
     assert done.returncode != 0
     assert name in done.stderr
     assert "Uvicorn running" not in done.stderr
+
+
+def test_a_bad_value_stops_a_test_client(monkeypatch):
+    monkeypatch.setenv("GUARDMW_MAX_DEPTH", "-1")
+    with pytest.raises(SettingsError, match="GUARDMW_MAX_DEPTH"), TestClient(added()):
+        pass
 
 
 @pytest.mark.parametrize(("value", "status", "replies"), [("5", 200, 1), ("-1", 500, 0)])
