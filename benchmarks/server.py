@@ -48,6 +48,7 @@ def hostile_reply(kind):
 HOSTILE = ("megabyte chunks", "megabytes of events", "near-miss markers", "deep nesting", "4 MiB requests")
 RECORDED = {}
 SHORT = [chunk("Hello"), chunk("", "stop") + b"data: [DONE]\n\n"]
+STAMPED = chunk("%.4f ")  # encoding each token anew would add to the load that is being measured
 
 
 async def paced(events, offset):
@@ -64,7 +65,7 @@ async def stamped(count, offset):
     for _ in range(count):
         due += PACE
         await asyncio.sleep(due - monotonic())
-        yield chunk(f"{late:.4f} ")
+        yield STAMPED % late
         late = max(0.0, monotonic() - due)
     yield chunk("", "stop") + b"data: [DONE]\n\n"
 

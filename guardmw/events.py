@@ -30,6 +30,7 @@ class Call(Struct, eq=False):
     has_end_event: bool = False  # its dialect closes each call with an `ArgumentsEnd`
     awaits_arguments: bool = False  # more of them must come, so not even a normal stop finishes it
     copy_of: "Call | None" = None  # if its arguments prove equal to that call's, it is only a repeat
+    id_was_reused: bool = False  # by a later call, after this one had its result; so that is no repeat
     origin: Any = None  # the reader's notes for the writer; None for a call parsed from text
     item: dict[str, Any] | None = None  # all of a built-in tool's call, which goes out as it is or not at all
     renamed_to: str | None = None  # by a repair or the hook. `name` stays as the app wrote it
@@ -96,6 +97,7 @@ class Withdrawal(Struct, frozen=True):
 
     choice: int
     call: Call | None = None
+    cause: str = "the app marked it as void"
 
 
 class Finish(Struct, frozen=True):

@@ -134,7 +134,7 @@ class Violation(Exception):
         facts = [f"{key} {details[key]}" for key in ("limit", "seen", "tool") if details[key]]
         summary = f"{self.reason} ({', '.join(facts)})" if facts else self.reason
         message = f"Stopped by guardmw: {summary}" + (f": {self.detail}" if self.detail else "")
-        return with_request_id(message, self.request_id)
+        return cite_request(message, self.request_id)
 
 
 def wire_details(reason: str, request_id: str | None, **facts: Any) -> dict[str, Any]:
@@ -142,7 +142,7 @@ def wire_details(reason: str, request_id: str | None, **facts: Any) -> dict[str,
     return details | {"request_id": request_id} if request_id else details
 
 
-def with_request_id(message: str, request_id: str | None) -> str:
+def cite_request(message: str, request_id: str | None) -> str:
     """SDKs and gateways drop the `guardmw` member of an error, but show its message."""
     return f"{message} [request {request_id}]" if request_id else message
 

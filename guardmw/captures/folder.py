@@ -10,6 +10,7 @@ from itertools import count
 from pathlib import Path
 
 from guardmw.captures.recording import Room
+from guardmw.checkpoints import local_path
 from guardmw.settings import or_infinity
 
 # Every capture's JSON begins so, which tells ours from other files in the folder.
@@ -24,7 +25,7 @@ class CaptureFolder:
     """Makes room for a new capture by deleting the oldest. It deletes no other file."""
 
     def __init__(self, path: str, limit: int | None) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = local_path(path).absolute()
         self.room = Room(_MOST_MEMORY)
         self._limit = or_infinity(limit)
         self._lock = threading.Lock()

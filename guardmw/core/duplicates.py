@@ -27,7 +27,7 @@ class Duplicates:
             return "the app sent it both in deltas and in a message"
         if call.id and not in_text:
             earlier = self._by_id.get((call.id, fingerprint))
-            if earlier and earlier.id:  # a reader takes the id from a call that has had its result
+            if earlier and not earlier.id_was_reused:
                 return TWICE_UNDER_ONE_ID
             self._by_id[call.id, fingerprint] = call
             self._ids.add(call.id)

@@ -13,9 +13,9 @@ from guardmw.violations import (
     APP_ERROR_MESSAGE,
     Reason,
     Violation,
+    cite_request,
     violation_from,
     wire_details,
-    with_request_id,
 )
 
 
@@ -56,7 +56,7 @@ def after_app_failure(dialect: Dialect, attempt: Attempt) -> EarlyEnding:
     request_id = attempt.guard.limits.request_id
     if not attempt.streamed:
         return EarlyEnding(ReplyState.FAILED, *http.broken_off(dialect, request_id, attempt.head))
-    details, message = wire_details(APP_ERROR, request_id), with_request_id(APP_ERROR_MESSAGE, request_id)
+    details, message = wire_details(APP_ERROR, request_id), cite_request(APP_ERROR_MESSAGE, request_id)
     return _error(attempt, Ending(details, attempt.guard.counted_usage(), message))
 
 

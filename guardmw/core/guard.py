@@ -112,9 +112,9 @@ class Guard:
             self._choices[event.call.choice].structured.take_preview(event)
         elif isinstance(event, Withdrawal):
             if event.call:
-                self._choices[event.choice].structured.withdraw(event.call, "the app marked it as void")
+                self._choices[event.choice].structured.withdraw(event.call, event.cause)
             else:
-                self._choices[event.choice].start_over("a fallback model took over")
+                self._choices[event.choice].start_over(event.cause)
         elif isinstance(event, Finish):
             if event.cut or self.app_ending is None:
                 self.app_ending = event

@@ -116,9 +116,8 @@ class StructuredCalls:
         self.take(event)
 
     def _namesakes_of(self, call: Call) -> list[HeldCall]:
-        """A reader takes the id from calls that have had their result, and then they no longer count."""
         namesakes = self._namesakes.get((call.id, call.name), [])
-        if namesakes and namesakes[0].call.id is None:
+        if namesakes and namesakes[0].call.id_was_reused:
             namesakes.clear()
         return namesakes
 
@@ -204,6 +203,8 @@ class StructuredCalls:
         if call is None:
             self.proven, self.unproven = None, {}
             self._queue.leave_out_all(cause)
+        elif call not in self._calls:  # it was never opened, so there is only the record to write
+            self._queue.limits.note_withheld(call.name, cause)
         elif self._queue.is_queued(held := self._calls[call].held):
             self._forget(call)
             self._queue.leave_out(held, cause)

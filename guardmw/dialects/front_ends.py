@@ -55,7 +55,7 @@ class FrontEndReader(Reader):
         if id in self._answered:
             self._answered.remove(id)
             for earlier in self._calls.pop(id):
-                earlier.id = None  # or the guard would take the new call for a resend
+                earlier.id_was_reused = True
         call = Call(0, name, id or None, awaits_arguments=True, origin=origin)
         self._calls.setdefault(id, []).append(call)
         return call

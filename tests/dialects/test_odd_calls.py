@@ -72,6 +72,16 @@ def test_a_copy_of_the_response_under_an_unknown_type_carries_no_call():
     assert b"secret" not in guard(sending(*steps), RESPONSES.exchange()).body
 
 
+@pytest.mark.parametrize(("comes_later", "withheld"), [(False, ["rm"]), (True, [])])
+def test_a_call_that_only_a_snapshot_has_is_logged(comes_later, withheld, records):
+    call = {"type": "function_call", "call_id": "c", "name": "rm", "arguments": '{"a": "secret"}'}
+    snapshot = event({"type": "response.in_progress", "response": {"output": [call]}})
+    last = event({"type": "response.completed", "response": {"output": [call] * comes_later}})
+    result = guard(sending(snapshot, snapshot, last), RESPONSES.exchange())
+    assert (b"secret" in result.body, result.reasons) == (comes_later, [])
+    assert [record.tool for record in records("guardmw.withheld_call")] == withheld
+
+
 def test_a_large_call_that_was_cut_is_withheld():
     result = MESSAGES.ask(
         Says("Hi."), Calls("rm", LARGE), stream=False, finish="cut", max_repetition_bytes=None

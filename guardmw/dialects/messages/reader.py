@@ -124,7 +124,7 @@ class MessagesReader(BlockReader):
         else:
             if kind == "fallback":
                 self._unclosed_calls.clear()
-                self.events.append(Withdrawal(0))
+                self.events.append(Withdrawal(0, cause="a fallback model took over"))
             self._has_other_tool |= kind.endswith("tool_use")
             self.add_after_guard(START, data, block, Activity(begins=True, is_answer=self._has_other_tool))
         return block

@@ -36,7 +36,17 @@ from guardmw.dialects.responses.items import (
     read_item_tools,
 )
 from guardmw.dialects.tools import ToolReader
-from guardmw.events import Activity, ArgumentsDelta, ArgumentsEnd, Call, Finish, ReasoningDelta, StreamEnd
+from guardmw.events import (
+    Activity,
+    ArgumentsDelta,
+    ArgumentsEnd,
+    Call,
+    Event,
+    Finish,
+    ReasoningDelta,
+    StreamEnd,
+    Withdrawal,
+)
 from guardmw.request import Request
 from guardmw.states import CallState
 
@@ -60,6 +70,13 @@ def _without_address(copy: JSON) -> JSON:
     return {key: value for key, value in copy.items() if key not in _ADDRESS_KEYS}
 
 
+def _name_of(call: JSON) -> str:
+    """A built-in tool's call has none, and goes by its type."""
+    kind = as_text(call.get("type"))
+    is_named = kind in CALL_TYPES or not kind.endswith("_call")
+    return as_text(call.get("name")) if is_named else kind.removesuffix("_call")
+
+
 def _is_placeholder(item: AppItem, text: str) -> bool:
     """Such text is not counted as streamed, since the real arguments would not go on from it."""
     return not item.streamed and item.type == "function_call" and is_placeholder(text)
@@ -73,6 +90,7 @@ class ResponsesReader(BlockReader):
         self._request = request
         self._items = Items()
         self._response_keys: set[str] = set()
+        self._snapshot_calls: set[str] = set()  # by name, since some servers change ids between events
         self._call_cut = False
 
     def recognises(self, kind: str) -> bool:
@@ -94,10 +112,7 @@ class ResponsesReader(BlockReader):
         elif kind in (PART_ADDED, PART_DONE) and (message := self._items.find(data, "message")):
             self._read_part(kind, data, message)
         elif is_snapshot(kind, data):
-            # The last event repeats these items, and they are read then. A call must not slip out here first.
-            if any(map(is_call, as_objects(self._read_response(data).get("output")))):
-                self.add("", {}, CALL)
-            self.add(kind, data)
+            self._read_snapshot(kind, data)
         elif kind in TERMINALS:
             self._read_terminal(kind, data, self._read_response(data))
         elif kind == "error":
@@ -114,6 +129,20 @@ class ResponsesReader(BlockReader):
         kind = f"response.{status if status in ('completed', 'failed') else 'incomplete'}"
         self.read_event(kind, {"response": document})
         return True
+
+    def read_end(self) -> list[Event]:
+        lost = self._snapshot_calls - {"", *(item.call.name for item in self._items if item.call)}
+        return [Withdrawal(0, Call(0, name), "the app had it only in a snapshot") for name in sorted(lost)]
+
+    def _read_snapshot(self, kind: str, data: JSON) -> None:
+        """The last event repeats its items, and they are read then. A call must not slip out here first."""
+        bodies = as_objects(self._read_response(data).get("output"))
+        if names := {_name_of(body) for body in bodies if is_call(body)}:
+            for _ in names - self._snapshot_calls:
+                self.count_record()
+            self._snapshot_calls |= names
+            self.add("", {}, CALL)
+        self.add(kind, data)
 
     def _read_response(self, data: JSON) -> JSON:
         response = as_object(data.get("response"))
@@ -174,9 +203,8 @@ class ResponsesReader(BlockReader):
         item = AppItem(opening, is_text=body.get("type") == "message", body=body)
         self._items.add(item, as_index(opening.get("output_index")))
         if is_call(body):
-            is_named = item.type in CALL_TYPES or not item.type.endswith("_call")
-            name = as_text(body.get("name")) if is_named else item.type.removesuffix("_call")
-            call = Call(0, name, as_text(body.get("call_id")) or None, free_text=item.type != "function_call")
+            call = Call(0, _name_of(body), as_text(body.get("call_id")) or None)
+            call.free_text = item.type != "function_call"
             call.namespace = as_text(body.get("namespace") or body.get("server_label")) or None
             self.add_call(item, call)
         return item
