@@ -186,7 +186,7 @@ class ChunkWriter(Writer):
             self._awaits_opening = False
             return self._encode(frame, events)
         # `[DONE]` or an error, after whatever the guard had held. If the guard tripped, it is left out.
-        has_passed = bool(events) and isinstance(events[-1], StreamEnd | AppError)
+        has_passed = bool(events) and isinstance(events[-1], (StreamEnd, AppError))
         return self.write(None, events) + (self.flush() + frame.raw if has_passed else b"")
 
     def flush(self) -> bytes:

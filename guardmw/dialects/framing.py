@@ -228,13 +228,14 @@ class JsonLines(StreamFraming):
         return self._saw_line
 
     def feed(self, data: bytes) -> list[Frame]:
-        *lines, rest = data.split(b"\n")
-        if lines and self.pending:
-            lines[0] = self.close() + lines[0]
-        if rest:
-            self._buffer += rest
+        frames, start = [], 0
+        while end := data.find(b"\n", start) + 1:
+            line, start = data[start:end], end
+            frames.append(self.parse(self.close() + line if self.pending else line))
+        if start < len(data):
+            self._buffer += data[start:]
             self.pending = len(self._buffer)
-        return [self.parse(line + b"\n") for line in lines]
+        return frames
 
     def parse(self, raw: bytes) -> Frame:
         if raw.isspace():

@@ -40,7 +40,8 @@ class _LineReader(Reader):
         frame.value = line = load_event(frame.data)
         if type(line) is not dict:
             return None
-        message, events = line.get("message"), list[Event]()
+        message = line.get("message")
+        events: list[Event] = []
         if type(message) is dict:
             text = message.get("content")
         elif type(text := line.get("response")) is str and "done" in line:

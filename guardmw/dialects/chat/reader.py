@@ -16,13 +16,13 @@ _CALL_DELTA_KEYS = _DELTA_KEYS - {*REASONING_KEYS}
 _OTHER_KEYS_WITH_TEXT = KEYS_WITH_TEXT - _TEXT_KEYS
 
 
+def _is_other(key: str, value: object) -> bool:
+    return key not in _DELTA_KEYS or (key in _TEXT_KEYS and bool(value) and not isinstance(value, str))
+
+
 def other_members(delta: JSON) -> JSON:
     """Those that the guard has no rule for, such as `refusal`, `audio` or a list as `content`."""
-    return {
-        key: value
-        for key, value in delta.items()
-        if key not in _DELTA_KEYS or (value and key in _TEXT_KEYS and not isinstance(value, str))
-    }
+    return {key: value for key, value in delta.items() if _is_other(key, value)}
 
 
 class ChatStreamReader(ChunkReader):
@@ -55,7 +55,7 @@ class ChatStreamReader(ChunkReader):
         if has_calls:
             self._calls_of(index).read(delta, DELTA, events)
         if delta.get("content") or not _CALL_DELTA_KEYS.issuperset(delta):
-            others = {key: value for key, value in other_members(delta).items() if value}
+            others = {key: value for key, value in delta.items() if value and _is_other(key, value)}
             if others and not ((is_token or has_calls) and KEYS_WITH_TEXT.isdisjoint(others)):
                 events.append(
                     Activity(index, "".join(message_texts([others])), is_answer="refusal" in others)

@@ -20,20 +20,16 @@ def _reasoning_members(message: JSON, text: str) -> dict[str, str]:
 
 
 def _is_plain(delta: JSON) -> bool:
-    return delta.keys() <= _GUARDED_KEYS and type(delta.get("content") or "") is str
+    return _GUARDED_KEYS.issuperset(delta) and type(delta.get("content") or "") is str
 
 
 def _has_other_members(choice: JSON) -> bool:
     """Whether a choice carries anything that the guard was not given, such as logprobs or a refusal."""
-    for key, value in choice.items():
-        if not value:
-            pass
-        elif key == "delta" and type(value) is dict:
-            if not _is_plain(value) and any(other_members(value).values()):
-                return True
-        elif key not in _CHOICE_KEYS:
+    for key in choice:
+        if key not in _CHOICE_KEYS and choice[key]:
             return True
-    return False
+    delta = choice.get("delta")
+    return type(delta) is dict and not _is_plain(delta) and any(other_members(delta).values())
 
 
 class ChatStreamWriter(ChunkWriter):

@@ -100,7 +100,8 @@ class CandidatesReader(Reader):
         if type(reply) is not dict:
             return None
         frame.parts = {}
-        candidates, events = reply.get("candidates"), list[Event]()
+        candidates = reply.get("candidates")
+        events: list[Event] = []
         if type(candidates) is not list:
             if reply.get("error"):
                 return [AppError()] if self._streamed else None
@@ -121,10 +122,8 @@ class CandidatesReader(Reader):
         return index
 
     def _read_candidate(self, index: int, candidate: JSON, events: list[Event]) -> None:
-        content, reason = (
-            candidate.get("content"),
-            candidate.get("finishReason") or candidate.get("finish_reason"),
-        )
+        content = candidate.get("content")
+        reason = candidate.get("finishReason") or candidate.get("finish_reason")
         parts = content.get("parts") if type(content) is dict else None
         for part in parts if type(parts) is list else ():
             if type(part) is not dict:

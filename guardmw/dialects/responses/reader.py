@@ -352,7 +352,8 @@ class ResponsesReader(BlockReader):
         message = self._items.find(data, "message")
         if message is None:
             message = self._unannounced(data, {"type": "message", "role": "assistant", "content": []})
-        index, part_type = as_index(data.get("content_index")) or 0, _CONTENT_EVENTS[kind]
+        index, part_type = data.get("content_index"), _CONTENT_EVENTS[kind]
+        index = index if isinstance(index, int) else 0
         part = message.children.get(index)
         if part is None or part.type != part_type:
             body = (
@@ -360,7 +361,8 @@ class ResponsesReader(BlockReader):
             )
             part = self._new_part(message, index, {"part": body})
         if kind == TEXT_DELTA:
-            self.add_text(kind, data, part, part.record_delta(as_text(data.get("delta"))))
+            text = data.get("delta")
+            self.add_text(kind, data, part, part.record_delta(text) if type(text) is str else "")
         elif kind == TEXT_DONE:
             self._read_copy_of_text(part, data)
             self.add(kind, data, CLOSING, part)
