@@ -73,13 +73,20 @@ class Request(Struct):
         is_listed = name in self.tools or namespace in self.toolsets or not self.lists_all_tools
         return is_listed and self.allows(name, namespace)
 
-    def needs_arguments(self, name: str) -> bool:
+    def needs_arguments(self, call: Call) -> bool:
         """Whether the tool's schema requires any."""
-        schema = self.schemas.get(name)
+        schema = _decoded(self.schema_of(call.tool, call.namespace))
         return isinstance(schema, dict) and bool(schema.get("required"))
 
     def allows(self, name: str, namespace: str | None) -> bool:
         return self.allowed_tools is None or name in self.allowed_tools or namespace in self.allowed_tools
+
+
+def _decoded(schema: bytes) -> Any:
+    try:
+        return msgspec.json.decode(schema)
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        return None
 
 
 class ToolSchemas(Mapping[str, Any]):
@@ -91,10 +98,7 @@ class ToolSchemas(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._decoded:
-            try:
-                self._decoded[name] = msgspec.json.decode(self._tools[name].schema)
-            except (ValueError, msgspec.DecodeError, RecursionError):
-                self._decoded[name] = None
+            self._decoded[name] = _decoded(self._tools[name].schema)
         return self._decoded[name]
 
     def __contains__(self, name: object) -> bool:

@@ -1,17 +1,19 @@
 """Whether a request is ours, and whether it may reach the app."""
 
 import zlib
+from contextlib import suppress
 from itertools import islice
 
 from guardmw.core import http
 from guardmw.core.actions import Report
 from guardmw.core.http import End, Head, Headers
+from guardmw.core.inflating import Inflater
 from guardmw.core.limits import Limits
 from guardmw.core.unknown import UnknownFrames
 from guardmw.dialects.base import Dialect
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.history import Turn
-from guardmw.dialects.jsonio import Data, TooManyItems, dumps
+from guardmw.dialects.jsonio import TooManyItems, dumps
 from guardmw.parsers.fingerprint import fingerprint
 from guardmw.request import Request
 from guardmw.settings import Settings, only_watches, or_infinity, parser_for, tokenizer_for
@@ -76,7 +78,7 @@ class Admission:
         """None if the request is not in the dialect."""
         dialect, limit = self._dialect, self.limits.settings.max_request_tools
         try:
-            self.body = RequestBody(self._inflated() if dialect.members else b"{}", dialect.members)
+            self.body = self._decode() if dialect.members else RequestBody(b"{}", ())
             if request := dialect.read_request(self.body, or_infinity(limit)):
                 dialect.read_path(self._path, request)
             return request
@@ -91,18 +93,27 @@ class Admission:
             self.limits.violate(Violation(Reason.DEPTH, detail="the request is nested too deeply to read"))
             return None
 
-    def _inflated(self) -> Data:
-        """For us to read. The app gets the request as it came."""
-        if self._compression not in http.INFLATABLE:
-            return self.data
-        limit = self.limits.settings.max_request_bytes
-        try:
-            data = zlib.decompressobj(http.GZIP_OR_ZLIB).decompress(self.data, limit + 1 if limit else 0)
-        except zlib.error:
-            return self.data  # an app that ignores the header may still read it
-        self.size = len(data)
-        self._check_size(self.size)
-        return data
+    def _decode(self) -> RequestBody:
+        """The app gets the request as it came. It may inflate all of that, the first member, or nothing."""
+        members = self._dialect.members
+        if self._compression in http.INFLATABLE:
+            data, first_size = self._inflate()
+            with suppress(ValueError):
+                return RequestBody(data, members)
+            with suppress(ValueError):
+                return RequestBody(data[:first_size], members)
+        return RequestBody(self.data, members)
+
+    def _inflate(self) -> tuple[bytearray, int]:
+        """As much as inflates, and the size of the first gzip member in it."""
+        inflater, data, first_size = Inflater(), bytearray(), 0
+        with suppress(zlib.error):
+            for piece in inflater.feed(self.data):
+                data += piece
+                first_size = len(data) if inflater.members == 1 else first_size
+                self.size = max(self.size, len(data))
+                self._check_size(self.size)
+        return data, first_size
 
     def _check_size(self, size: int) -> None:
         self.limits.check(Reason.REQUEST_BYTES, size, self.limits.settings.max_request_bytes)

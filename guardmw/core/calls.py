@@ -172,27 +172,36 @@ class CallQueue:
         if call.free_text and call.is_from_text:
             _unwrap_free_text(held)
         held.fingerprint = fingerprint(call.name, held.arguments.read())
-        self._count_identical(held)
-        if cause := self._duplicates.add(call, held.fingerprint) or self._echoes.add(
-            held.fingerprint, held.repairs
-        ):
-            self._identical -= 1
+        if cause := self._duplicates.add(call, held.fingerprint):
             self.leave_out(held, cause)
-        elif call.exclusive and self._has_exclusive:
+            return
+        if self.limits.settings.repair:
+            repairs.repair_values(held, self.steps)
+        self.steps.then(self._check_repaired, held)
+
+    def _check_repaired(self, held: HeldCall) -> None:
+        call = held.call
+        as_repaired = fingerprint(call.tool, held.arguments.read()) if held.repairs else held.fingerprint
+        if cause := self._echoes.add(as_repaired, held.repairs):
+            self.leave_out(held, cause)
+            return
+        self._count_identical(as_repaired, call.tool)
+        if call.exclusive and self._has_exclusive:
             self.limits.check(Reason.TOOL_CALLS, seen=2, limit=1, tool=call.tool)
             self.leave_out(held, "the reply has room for one call only")  # clients would join their names
-        else:
-            self._has_exclusive |= call.exclusive
-            if self.limits.settings.repair:
-                repairs.repair_values(held, self.steps)
-            self.steps.then(checks.check_whole_call, held, self.steps)
-            self.steps.then(self._accept, held)
+            return
+        self._has_exclusive |= call.exclusive
+        if held.repairs:
+            repairs.report(held)
+        checks.check_whole_call(held, self.steps)
+        self.steps.then(self._accept, held)
 
-    def _count_identical(self, held: HeldCall) -> None:
-        self._identical = self._identical + 1 if held.fingerprint == self._last_fingerprint else 1
-        self._last_fingerprint = held.fingerprint
-        limit = self.limits.settings.max_identical_calls
-        self.limits.check(Reason.IDENTICAL_CALLS, self._identical, limit, held.call.tool)
+    def _count_identical(self, fingerprint: bytes, tool: str) -> None:
+        self._identical = self._identical + 1 if fingerprint == self._last_fingerprint else 1
+        self._last_fingerprint = fingerprint
+        self.limits.check(
+            Reason.IDENTICAL_CALLS, self._identical, self.limits.settings.max_identical_calls, tool
+        )
 
     def _accept(self, held: HeldCall) -> None:
         held.move(APPROVED)

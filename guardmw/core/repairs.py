@@ -46,13 +46,14 @@ def drops_surplus_brace(held: HeldCall, text: str) -> bool:
 
 
 def repair_values(held: HeldCall, steps: Steps) -> None:
-    """Mend the keys and types of a whole call, and report all that has been mended of it."""
+    """Mend the keys and types of a whole call. Afterwards `held.repairs` has every kind that it needed."""
     call, limits = held.call, held.limits
+    if call.renamed_to:
+        held.repairs |= {RepairKind.NAMES}
     schema = limits.request.schema_of(call.tool, call.namespace)
     if schema and limits.settings.repair & OF_ARGUMENTS and not (call.free_text or held.invalid):
         _move_off_the_loop_if_large(held, steps, len(schema))
         steps.then(_repair_values, held, schema)
-    steps.then(_report, held)
 
 
 def _repair_values(held: HeldCall, schema: bytes) -> None:
@@ -64,10 +65,9 @@ def _repair_values(held: HeldCall, schema: bytes) -> None:
         held.replace_arguments(repaired)
 
 
-def _report(held: HeldCall) -> None:
-    kinds = held.repairs | {RepairKind.NAMES} if held.call.renamed_to else held.repairs
-    for kind in RepairKind if kinds else ():
-        if kind in kinds:
+def report(held: HeldCall) -> None:
+    for kind in RepairKind:
+        if kind in held.repairs:
             held.limits.emit(RepairedCall(held.call.tool, kind))
 
 

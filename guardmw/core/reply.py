@@ -243,6 +243,7 @@ class Reply:
         if not self.is_open:
             self._drop_attempt()
         elif cause := self._interruption or error:
+            self._interruption = None
             self._handle(cause)
         else:
             in_threads = PAUSE if self.limits.settings.offload == "thread" else None

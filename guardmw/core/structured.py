@@ -149,7 +149,7 @@ class StructuredCalls:
             if held.partly_sent and call.state in (NAMED, COMPLETE):
                 self._queue.send_piece(held, text)
         if held.scanner and (held.scanner.done or resends.saw_placeholder) and call.state is NAMED:
-            if resends.saw_placeholder and self._queue.limits.request.needs_arguments(call.name):
+            if resends.saw_placeholder and self._queue.limits.request.needs_arguments(call):
                 call.needs_normal_stop = True
             held.move(COMPLETE)
             self._wait(incoming)

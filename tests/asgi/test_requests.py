@@ -3,6 +3,7 @@
 import contextvars
 import gzip
 import json
+import zlib
 
 import anyio
 import pytest
@@ -76,6 +77,30 @@ async def test_a_compressed_request_is_guarded(records):
     assert (await guarded(echo, compressed(body), max_request_bytes=999)).status == 413
     assert (await guarded(echo, compressed(b"(zstd)", b"zstd"))).body == b"(zstd)"
     assert len(records("guardmw.encoded_request")) == 1
+
+
+@pytest.mark.parametrize(
+    "compress",
+    [
+        lambda body: gzip.compress(body[:20]) + gzip.compress(body[20:]),
+        lambda body: gzip.compress(body[:20]) + gzip.compress(body[20:]) + bytes(8),
+        lambda body: gzip.compress(body[:20]) + bytes(8) + gzip.compress(body[20:]),
+        lambda body: gzip.compress(body) + gzip.compress(b"junk"),
+        lambda body: gzip.compress(body) + b"junk",
+        lambda body: gzip.compress(body)[:-8],
+        zlib.compress,
+        lambda body: zlib.compress(body, wbits=-15),
+        bytes,
+    ],
+    ids=["members", "padded", "padded-between", "junk-member", "junk", "no-trailer", "zlib", "bare", "plain"],
+)
+async def test_a_request_is_guarded_however_an_app_might_inflate_it(compress):
+    def exchange():
+        body = compress(json.dumps(chat_request(user=" " * 9999)).encode())
+        return Exchange(body, request_headers=[(b"content-encoding", b"gzip")])
+
+    assert (await guarded(sending(HALF_CALL), exchange())).reasons == ["incomplete_call"]
+    assert (await guarded(echo, exchange(), max_request_bytes=999)).status == 413
 
 
 async def test_a_gateways_preamble_does_not_switch_the_guard_off():

@@ -6,9 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from guardmw import Settings, count_tokens
+from guardmw import Reason, Settings, count_tokens
+from guardmw.core.opening import AppExit
 from guardmw.testing import Arguments, Call, Crash, Drop, OutOfTokens, RunAway, ScriptedModel, Stall
+from guardmw.violations import Violation
 from tests.harness import DATA, DONE, chat_request, chunk, guard, hermes, piece, sending, tool
+from tests.recovering import GOOD, ask, attempts
+from tests.reliability.offline import Offline
+from tests.reliability.streams import request_in
 from tests.tokenizers import count_at_once, real_tokenizer
 
 JSON_SUITE = Path(__file__).parents[3] / "shared" / "json-suite" / "parsing.jsonl"
@@ -324,3 +329,23 @@ class TestTokens:
         steps = [write.begin("rm", '{"a": "'), RunAway(write.more("word "))]
         result = run(*steps, tokenizer=self.words, max_completion_tokens=50)
         assert (result.reasons, result.chat.calls, result.chat.usage) == (["completion_tokens"], [], None)
+
+
+def test_a_call_that_the_server_sent_twice_counts_once_as_identical():
+    script = [hermes(*GOOD), Call(*GOOD)]
+    assert ask("chat", attempts(script), max_identical_calls=1).summary == ("", [GOOD], "normal", [])
+
+
+def test_a_blocked_last_write_is_timed_after_an_interruption_that_came_too_late():
+    reply = Offline("chat", request_in("chat"), Settings(offload="thread", send_timeout=5))
+    reply.feed(chunk("stop", content="Hi"))
+    core = reply.reply
+    core.receive_end(b"", AppExit.ENDED, 1)
+    job = core.actions.popleft()
+    while job.step():
+        pass
+    core.interrupt(Violation(Reason.HELD_BYTES))
+    core.resume(1)
+    reply.times.write_began = 1
+    reply.wait(6)
+    assert [violation.reason for violation in reply.violations] == ["send_timeout"]

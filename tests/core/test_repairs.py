@@ -6,9 +6,10 @@ import threading
 import pytest
 
 from guardmw.core import repairs
+from guardmw.testing import Call
 from tests.core.test_growth import assert_linear
 from tests.dialects.apis import CHAT, MESSAGES, RESPONSES, Calls, Says, each_api, pieces
-from tests.harness import DATA, DONE, event, guard, hermes, sending
+from tests.harness import DATA, DONE, chat_request, event, guard, hermes, piece, sending, tool
 from tests.parsers.repair.test_cases import CASES as SLIPS
 from tests.recovering import GOOD, ask, attempts, both_forms, every_dialect, request_for
 
@@ -123,6 +124,27 @@ def test_limits_count_the_text_as_written(part, arguments, settings, reason):
 def test_a_sloppy_echo_is_left_out_and_logged(records):
     assert ask("chat", attempts([hermes(*GOOD), in_text(SLOPPY)]), repair="on").calls == [GOOD]
     assert [record.tool for record in records("guardmw.withheld_call")] == ["ls"]
+
+
+@pytest.mark.parametrize("call", [hermes, Call], ids=["raw", "structured"])
+@pytest.mark.parametrize(
+    "echo",
+    [
+        ("LS", {"path": "/", "depth": 2}),
+        ("ls", {"Path": "/", "depth": 2}),
+        ("ls", {"path": "/", "depth": "2"}),
+    ],
+)
+def test_no_kind_of_repair_makes_a_tool_run_twice(call, echo, records):
+    first = ("ls", {"path": "/", "depth": 2})
+    assert ask("chat", attempts([call(*first), call(*echo)]), repair="on").calls == [first]
+    assert ([record.tool for record in records("guardmw.withheld_call")], repaired(records)) == (["ls"], [])
+    assert ask("chat", attempts([call(*echo), call(*echo)]), repair="on").calls == [first, first]
+
+
+def test_a_misspelt_tool_that_needs_arguments_does_not_go_out_with_a_placeholder():
+    app = sending(piece("", "RM", id="x"), piece("{}"))
+    assert guard(app, chat_request(tools=[tool("rm", required=["a"])]), repair="on").chat.calls == []
 
 
 @pytest.mark.parametrize(

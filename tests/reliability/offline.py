@@ -24,13 +24,13 @@ class Offline:
         request = dialect.read_request(RequestBody(json.dumps(request).encode(), dialect.members), math.inf)
         dialect.read_path(path, request)
         self.streamed, self.ended, self.violations, self._now = request.stream, False, [], 1
-        budget, times = MemoryBudget(None, lambda change: None), Times(1)
+        budget, self.times = MemoryBudget(None, lambda change: None), Times(1)
         self.reply = Reply(
             dialect,
             request,
             settings,
             account=Account(budget, print),
-            times=times,
+            times=self.times,
             began=1,
             stopwatch=float,
         )

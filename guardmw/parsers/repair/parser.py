@@ -60,10 +60,13 @@ class RepairingParser:
     def _whole_call(self) -> Iterator[ParserEvent]:
         name, arguments = self._start.name, self._arguments.read()
         self._arguments.clear()
-        if self._echoes.add(fingerprint(name, arguments), self._repairs):
-            return
         if self._kinds & OF_ARGUMENTS:
-            arguments, _ = repair_arguments(arguments, self._tools.parameters(name), self._kinds)
-        yield CallStart(self._tools.declared_name(name) or name, self._start.id)
+            arguments, kinds = repair_arguments(arguments, self._tools.parameters(name), self._kinds)
+            self._repairs |= kinds
+        if (declared := self._tools.declared_name(name) or name) != name:
+            self._repairs.add(RepairKind.NAMES)
+        if self._echoes.add(fingerprint(declared, arguments), self._repairs):
+            return
+        yield CallStart(declared, self._start.id)
         yield Arguments(arguments)
         yield CallEnd()

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from guardmw import IncompleteCall, MalformedCall
+from guardmw import CallEnd, IncompleteCall, MalformedCall, create_parser
 from guardmw.parsers.repair.syntax import could_repair_json, repair_json
 from tests.parsers.repair.repairing import VIK, hermes, parse
 
@@ -209,6 +209,21 @@ def test_a_lost_brace_needs_the_closer():
 
 def test_closers_without_end_show_as_text():
     assert parse("hermes", hermes(JSON) + "</tool_call>" * 20).content == "</tool_call>" * 12
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"), [("LS", '{"n": 1}'), ("ls", '{"N": 1}'), ("ls", '{"n": "1"}')]
+)
+def test_an_echo_with_another_spelling_or_type_does_not_run_it_twice(name, arguments):
+    schema = {"type": "object", "properties": {"n": {"type": "integer"}}}
+    parser = create_parser(
+        "hermes", [{"type": "function", "function": {"name": "ls", "parameters": schema}}], repair="on"
+    )
+    text = "".join(
+        f'<tool_call>{{"name": "{name}", "arguments": {arguments}}}</tool_call>'
+        for name, arguments in [("ls", '{"n": 1}'), (name, arguments)]
+    )
+    assert [*parser.feed(text), *parser.close()].count(CallEnd()) == 1
 
 
 def test_a_sloppy_echo_of_a_call_does_not_run_it_twice():
