@@ -4,6 +4,7 @@ A dialect's reader turns the app's frames into events. The guard answers with th
 may have, and the dialect's writer turns those into bytes.
 """
 
+from itertools import groupby
 from typing import Any
 
 from msgspec import Struct
@@ -26,11 +27,11 @@ class Call(Struct, eq=False):
     namespace: str | None = None  # or the toolset, or the MCP server, that the tool belongs to
     free_text: bool = False  # its input is not JSON
     exclusive: bool = False  # its choice has room for no other such call, as with Chat's `function_call`
-    needs_normal_stop: bool = False  # it would look just as finished if it had been cut
+    needs_normal_stop: bool = False  # it may have been cut, unless the model goes on or stops normally
     has_end_event: bool = False  # its dialect closes each call with an `ArgumentsEnd`
     awaits_arguments: bool = False  # more of them must come, so not even a normal stop finishes it
     copy_of: "Call | None" = None  # if its arguments prove equal to that call's, it is only a repeat
-    id_was_reused: bool = False  # by a later call, after this one had its result; so that is no repeat
+    id_was_reused: bool = False  # a later call took this id after the result, and is not a duplicate
     origin: Any = None  # the reader's notes for the writer; None for a call parsed from text
     item: dict[str, Any] | None = None  # all of a built-in tool's call, which goes out as it is or not at all
     renamed_to: str | None = None  # by a repair or the hook. `name` stays as the app wrote it
@@ -83,7 +84,7 @@ class ArgumentsEnd(Struct, frozen=True):
     """The app says that no more of a call follows. That alone does not prove it whole."""
 
     call: Call
-    cut: bool = False  # the app says so, whatever the arguments look like
+    cut: bool = False  # the app marked the call as truncated, even if its arguments look whole
 
 
 class InvalidArguments(ArgumentsEnd, frozen=True):
@@ -93,7 +94,7 @@ class InvalidArguments(ArgumentsEnd, frozen=True):
 
 
 class Withdrawal(Struct, frozen=True):
-    """The app takes a call back and goes on. With no `call`, another model takes over from all so far."""
+    """The app cancels a call. With no `call`, a fallback model takes over and all unsent calls are void."""
 
     choice: int
     call: Call | None = None
@@ -105,7 +106,7 @@ class Finish(Struct, frozen=True):
 
     choice: int
     cut: bool
-    has_calls: bool = False  # on the way in, what the app claims; on the way out, what the client got
+    has_calls: bool = False  # the app's claim; on the way out, unless the app cut it: a call was sent
     violation: Violation | None = None  # on the way out, why a call was withheld
     lost_call: bool = False  # on the way in: the app's own parser failed on a call, and left it out
 
@@ -167,3 +168,29 @@ class Ending(Struct, frozen=True):
     details: dict[str, Any]  # the `guardmw` member
     usage: Usage | None = None
     error: str | None = None
+
+
+def _run_of(event: Event) -> object:
+    if isinstance(event, (TextDelta, ReasoningDelta)):
+        return type(event), event.choice
+    return event.call if isinstance(event, CallDelta) else object()
+
+
+def merge_adjacent(events: list[Event]) -> list[Event]:
+    """Merge, in place, the pieces of a text or a call that was cut into slices for scanning."""
+    if len(set(map(type, events))) == len(events):
+        return events
+    merged: list[Event] = []
+    for _, group in groupby(events, _run_of):
+        first, *rest = run = list(group)
+        if rest and isinstance(first, (TextDelta, ReasoningDelta)):
+            texts = (event.text for event in run if isinstance(event, (TextDelta, ReasoningDelta)))
+            first = type(first)(first.choice, "".join(texts))
+        elif rest and isinstance(first, CallDelta):
+            pieces = [event for event in run if isinstance(event, CallDelta)]
+            first = CallDelta(
+                first.call, "".join(piece.arguments for piece in pieces), first.first, pieces[-1].last
+            )
+        merged.append(first)
+    events[:] = merged
+    return events

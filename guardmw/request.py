@@ -15,7 +15,7 @@ class Tool(Struct):
     schema: bytes = b""  # as JSON; empty if the request gave none
     description: str | None = None
     free_text: bool = False
-    schemas: dict[str | None, bytes] = {}  # by namespace; None is the top level
+    schema_by_namespace: dict[str | None, bytes] = {}  # None is the top level
 
 
 class Request(Struct):
@@ -31,7 +31,7 @@ class Request(Struct):
     tool_count: int = 0  # of declarations, named or not
     namespaces: set[str] = set()  # these list their tools
     toolsets: set[str] = set()  # these do not, so any member counts as declared
-    lists_all_tools: bool = True  # if the server has tools of its own, any tool counts as declared
+    lists_all_tools: bool = True  # false if the server has tools of its own; then any name is declared
     allowed_tools: set[str] | None = None  # the names to which `tool_choice` narrows the tools
     expects_calls: bool = False  # calls may be parsed from the reply's text
     requires_call: bool = False  # `tool_choice` leaves the model no other answer
@@ -45,8 +45,8 @@ class Request(Struct):
 
     may_fall_back: bool = False  # another model may take over in mid-reply, which voids the calls so far
     resumable: bool = False  # the client may come back for the events after a given number
-    echoed_members: dict[str, Any] = {}  # that an ending has to repeat
-    replaced_members: dict[str, Any] = {}  # as the client sent them, for BACKEND
+    echoed_members: dict[str, Any] = {}  # members of the request that an ending must repeat
+    replaced_members: dict[str, Any] = {}  # the client's values of the members that BACKEND rewrote
 
     @property
     def schemas(self) -> "ToolSchemas":
@@ -55,16 +55,18 @@ class Request(Struct):
     def schema_of(self, name: str, namespace: str | None) -> bytes:
         """As JSON. Empty if the request gives none."""
         tool = self.tools.get(name)
-        return tool.schemas.get(namespace, tool.schema) if tool and namespace not in self.toolsets else b""
+        if tool is None or namespace in self.toolsets:
+            return b""
+        return tool.schema_by_namespace.get(namespace, tool.schema)
 
     def resolve(self, call: Call) -> None:
-        """Make of a call in the text what a server would. Its name may be `crm.lookup` or `crm__lookup`."""
+        """Set a text call's namespace and `free_text`. Split a name like `crm.lookup` or `crm__lookup`."""
         tool = self.tools.get(call.tool)
-        if tool and None not in tool.schemas:
-            call.namespace = next(iter(tool.schemas), None)
+        if tool and None not in tool.schema_by_namespace:
+            call.namespace = next(iter(tool.schema_by_namespace), None)
         for separator in () if tool else (".", "__"):
             namespace, _, name = call.name.partition(separator)
-            if name in self.tools and namespace in self.tools[name].schemas:
+            if name in self.tools and namespace in self.tools[name].schema_by_namespace:
                 call.name, call.namespace, tool = name, namespace, self.tools[name]
                 break
         call.free_text = bool(tool and tool.free_text)

@@ -36,7 +36,7 @@ class ReplyState(State):
 
     UNDECIDED = auto()  # nothing so far has had the dialect's shape
     ACTIVE = auto()
-    DRAINING = auto()  # its attempt has failed; what more that sends is read only for its usage and its end
+    DRAINING = auto()  # the attempt has failed; the rest of it is read only for its usage and finish
     RETRYING = auto()  # the app has been called again, and nothing in the dialect has come yet
     PASSTHROUGH = auto()  # the app's bytes go out unread and untimed
     DONE = auto()  # the app ended it
@@ -50,7 +50,7 @@ class ClientState(State):
 
     OPEN = auto()  # whether a write is in flight, `Times.write_began` says
     COMPLETE = auto()  # the server has had the last of the body
-    BROKEN = auto()  # a write was cancelled, and may or may not have arrived
+    BROKEN = auto()  # a write failed or was cancelled, and may or may not have arrived
     GONE = auto()
 
 

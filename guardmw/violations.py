@@ -38,7 +38,7 @@ class Reason(StrEnum):
     SHUTDOWN = auto()
 
 
-# Going on after one of these would take unbounded memory, release half a call or need what is gone.
+# These cannot be shadowed: going on would take unbounded memory, release half a call or be impossible.
 FATAL = frozenset(
     {
         Reason.TOOL_CALL_BYTES,
@@ -54,7 +54,7 @@ FATAL = frozenset(
     }
 )
 
-# These always get the error ending. The two floods are here because agents run
+# These always get the error ending. TOOL_CALLS and IDENTICAL_CALLS are here because agents run
 # every call that was released before a soft ending.
 ERRORS = frozenset(
     {
@@ -113,11 +113,11 @@ class Violation(Exception):
     detail: str | None = None  # goes to the client, so it never quotes a value
     hint: str | None = None  # for the operator alone
     withheld: tuple[str, ...] = ()
-    arguments: str = ""  # a prefix of the cut call's
+    arguments: str = ""  # the start of the withheld call's arguments
     traceback: str | None = None  # for the log alone
     error_message: str | None = None  # may quote values
     enforced: bool = True  # false if the request went on as it would have without the guard
-    is_retryable: bool = True  # false if a model could put the reason right, but not this case of it
+    is_retryable: bool = True  # false rules out a retry, even for a reason that usually gets one
     request_id: str | None = None
 
     @property
@@ -149,7 +149,7 @@ def cite_request(message: str, request_id: str | None) -> str:
 
 @dataclass(frozen=True)
 class Fault:
-    """What the model got wrong in an attempt. Without a `violation`, the attempt could go on from there."""
+    """What the model got wrong in an attempt. With no `violation`, the attempt can be resumed."""
 
     reason: str
     tool: str | None = None

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 class RequestReader:
-    """Does the waiting for an `Admission`. Its methods raise the same violations, and `held_bytes`."""
+    """Does the I/O for an `Admission`. Raises its violations, and HELD_BYTES if the request is evicted."""
 
     def __init__(self, scope: Scope, receive: Receive, budget: MemoryBudget, threads: Threads) -> None:
         self.scope = scope
@@ -64,7 +64,7 @@ class RequestReader:
         return True
 
     async def _receive_more(self) -> Message:
-        """A request that holds part of its body may have to give way while it waits for the rest."""
+        """A request that holds part of its body may be evicted while it waits for the rest."""
         with anyio.CancelScope() as self._waiting:
             message = await self._receive()
         if self._waiting.cancelled_caught:

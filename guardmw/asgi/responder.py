@@ -30,7 +30,7 @@ from guardmw.workers.runner import JobRunner, Workers
 
 _FILES = ("http.response.pathsend", "http.response.zerocopysend")
 _NO_TRAILERS = {"type": "http.response.trailers", "headers": [], "more_trailers": False}
-_SHORTEST_NAP = 0.005
+_SHORTEST_SLEEP = 0.005
 # An app that listens for a disconnect needs no longer than this to leave a blocked `send`.
 _UNBLOCK_SECONDS = 0.1
 
@@ -75,14 +75,14 @@ class Responder:
         self._jobs = JobRunner(workers, settings, reporter.tool_call)
         self._job_scope: anyio.CancelScope | None = None
         self._job_done: anyio.Event | None = None  # only while a task is waiting
-        self._nap: anyio.CancelScope | None = None
-        self._timer_tasks: set[anyio.CancelScope] = set()  # these end with the app; reports outlive it
+        self._timer_sleep: anyio.CancelScope | None = None
+        self._helper_tasks: set[anyio.CancelScope] = set()  # these end with the app; reports outlive it
 
     async def run(self, app: ASGIApp, scope: Scope) -> Exception | None:
         """Run the app, as often as the reply asks, and return its first exception."""
         self._asgi_app = app
         self._reruns = reruns = Reruns(scope, self._reader, self._tasks) if self._may_rerun else None
-        self._start_timer_task(self._keep_time)
+        self._start_helper_task(self._run_timers)
         try:
             await self._run_app(self._app, scope)
             if reruns:
@@ -91,7 +91,7 @@ class Responder:
         finally:
             self._is_over, self._error = True, None
             self._clean_up()
-            self._end_timer_tasks()
+            self._cancel_helper_tasks()
 
     async def _run_app(self, app: AppRunner, scope: Scope) -> None:
         send, capture = partial(self.send, app), self._reporter.capture
@@ -108,7 +108,7 @@ class Responder:
         if self.reply.actions or self.reply.outbox or self._client.times.write_began:
             with anyio.move_on_after(self._settings.send_timeout):
                 await self._catch_up()
-                await self._client.wait_for_write()  # of a timer task, which is about to be cancelled
+                await self._client.wait_for_write()  # of a helper task, which is about to be cancelled
 
     async def send(self, app: AppRunner, message: Message) -> None:
         reply = self.reply
@@ -153,7 +153,7 @@ class Responder:
     # The reply's actions
 
     async def _act(self, in_apps_send: bool) -> None:
-        reply, writes_aside = self.reply, False
+        reply, needs_flush = self.reply, False
         while reply.actions:
             action = reply.actions.popleft()
             if isinstance(action, Job):
@@ -165,9 +165,9 @@ class Responder:
                 else:
                     self._tasks.start_soon(self._stop, action, False)
             elif isinstance(action, (AskAgain, StopApp)):
-                self._let_go_of_the_app(action)
-                writes_aside = True
-            elif action is Signal.TAKE_TURNS:
+                self._stop_or_rerun_app(action)
+                needs_flush = True
+            elif action is Signal.YIELD:
                 await cancel_shielded_checkpoint()
             elif action is Signal.DEADLINE_MOVED:
                 self._wake()
@@ -175,12 +175,12 @@ class Responder:
                 self._cancel_job()
             else:
                 self._reporter.report(action)
-        if writes_aside:
-            self._start_timer_task(self._flush_aside)
+        if needs_flush:
+            self._start_helper_task(self._flush_outside_send)
         if not (reply.is_open or reply.job):
             self._jobs.close()
 
-    def _let_go_of_the_app(self, action: AskAgain | StopApp) -> None:
+    def _stop_or_rerun_app(self, action: AskAgain | StopApp) -> None:
         grace = None if action.app_has_finished else self._settings.stop_grace
         if self._reruns and isinstance(action, AskAgain):
             self._app.discard_output()
@@ -234,15 +234,15 @@ class Responder:
         """Deliver the ending of a tripped reply, and have the app stopped."""
         client, grace = self._client, None if stop.app_has_finished else self._settings.stop_grace
         blocked = monotonic() - client.times.write_began if client.times.write_began else 0
-        if (patience := or_infinity(self._settings.send_timeout) - blocked) > 0:
-            with anyio.move_on_after(patience, shield=shield):
+        if (time_left := or_infinity(self._settings.send_timeout) - blocked) > 0:
+            with anyio.move_on_after(time_left, shield=shield):
                 await client.wait_for_write()
                 self._app.disconnect(grace)  # not sooner, or it could tear the write that was in flight
                 # After a lost write, an ending would make what the client has look whole.
                 if client.state is OPEN:
                     promised = [_NO_TRAILERS] if client.start.get("trailers") else []
                     self.reply.outbox += [*stop.ending, *promised]
-                    await self._flush_aside()
+                    await self._flush_outside_send()
         self._app.disconnect(grace)
         if client.times.write_began:
             await self._give_up_write(shield)
@@ -253,9 +253,9 @@ class Responder:
             await anyio.sleep(_UNBLOCK_SECONDS)
         if self._client.times.write_began:
             self._app.cancel()
-            self._end_timer_tasks()
+            self._cancel_helper_tasks()
 
-    async def _flush_aside(self) -> None:
+    async def _flush_outside_send(self) -> None:
         """Write on our own behalf, where no app is there to be told of a lost client."""
         self._client.times.now = monotonic()
         try:
@@ -265,42 +265,42 @@ class Responder:
 
     async def _catch_up(self) -> None:
         await self._act(in_apps_send=False)
-        await self._flush_aside()
+        await self._flush_outside_send()
 
     # What happens without the app
 
-    async def _keep_time(self) -> None:
+    async def _run_timers(self) -> None:
         reply = self.reply
         try:
             while True:
                 reply.expire(now := monotonic())
                 if reply.actions or reply.outbox:
-                    self._start_timer_task(self._catch_up)  # which may block, while the timers must go on
-                with anyio.CancelScope() as self._nap:
+                    self._start_helper_task(self._catch_up)  # which may block, while the timers must go on
+                with anyio.CancelScope() as self._timer_sleep:
                     wait = reply.next_deadline(now) - now
                     await (
-                        anyio.sleep_forever() if wait == math.inf else anyio.sleep(max(wait, _SHORTEST_NAP))
+                        anyio.sleep_forever() if wait == math.inf else anyio.sleep(max(wait, _SHORTEST_SLEEP))
                     )
         finally:
             self._clean_up()  # a shielded job would not notice that the request is cancelled from outside
 
-    def _start_timer_task(self, function: Callable[[], Awaitable[None]]) -> None:
+    def _start_helper_task(self, function: Callable[[], Awaitable[None]]) -> None:
         async def run() -> None:
             if not self._is_over:
                 with anyio.CancelScope() as scope:
-                    self._timer_tasks.add(scope)
+                    self._helper_tasks.add(scope)
                     await function()
-                self._timer_tasks.discard(scope)
+                self._helper_tasks.discard(scope)
 
         self._tasks.start_soon(run)
 
-    def _end_timer_tasks(self) -> None:
-        for scope in self._timer_tasks:
+    def _cancel_helper_tasks(self) -> None:
+        for scope in self._helper_tasks:
             scope.cancel()
 
     def _wake(self) -> None:
-        if self._nap:
-            self._nap.cancel()
+        if self._timer_sleep:
+            self._timer_sleep.cancel()
 
     def shut_down(self) -> None:
         self._evict(Violation(Reason.SHUTDOWN))

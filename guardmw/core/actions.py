@@ -68,7 +68,7 @@ class Signal(Enum):
 
     CANCEL_JOB = auto()  # and call `Reply.resume` once no thread is in the reply
     DEADLINE_MOVED = auto()  # `Reply.next_deadline` may be sooner than it was
-    TAKE_TURNS = auto()  # let other streams run, even if this app never awaits
+    YIELD = auto()  # let other streams run, even if this app never awaits
 
 
 Report = Violation | LogNote | Unguarded | SentCall | RepairedCall | UnparsedCall | Retried

@@ -6,12 +6,12 @@ bytes -> Framing -> frame -> Reader -> events -> Guard -> events -> Writer -> by
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import groupby
 from typing import NamedTuple, Protocol
 
 from guardmw.core.deadlines import Times
 from guardmw.core.guard import Guard
 from guardmw.core.http import End, Head, Output, for_another_body
+from guardmw.core.large_chunks import LARGE_FRAME_BYTES, LargeChunks, largest_small_chunk
 from guardmw.core.limits import Limits
 from guardmw.core.monitor import TokenBudget
 from guardmw.core.opening import AppExit
@@ -21,15 +21,8 @@ from guardmw.core.unknown import UnknownFrames
 from guardmw.dialects.base import Dialect, Writer
 from guardmw.dialects.framing import Document, Frame, StreamFraming
 from guardmw.dialects.jsonio import MAX_ITEMS, TooManyItems
-from guardmw.events import CallDelta, Ending, Event, ReasoningDelta, StreamEnd, TextDelta
-from guardmw.settings import or_infinity
+from guardmw.events import Ending, Event, StreamEnd, TextDelta, merge_adjacent
 from guardmw.violations import Reason, Violation
-
-# Up to here a chunk is dealt with where it arrives, since a hop to a thread would cost more.
-_INLINE_BYTES = 2048
-# A chunk of a few lines is probably one event, and stays there up to this size.
-_LARGE_FRAME_BYTES = 64 * 1024
-_FEW_LINES = 8
 
 
 class Joiner(Protocol):
@@ -83,20 +76,19 @@ class Attempt:
         self.unknown = UnknownFrames(limits)
         self.recognised = False  # a frame had the dialect's shape
         self.exit: AppExit | None = None
-        self.is_written = False  # the app has ended it, and all of the output is ready
-        # How far it has come, should it fail:
-        self.chunk = b""  # the app's latest, until all its steps have been taken
-        self.unwritten: Frame | None = None  # read, and not yet through the guard
-        self.waiting_events: Sequence[Event] = ()  # that frame's, if they had to wait for a later step
+        self.is_finished = False  # the app has ended it, and all of the output is ready
+        # What `FailedAttempt` searches for the usage and the finish, if this attempt fails:
+        self.chunk = b""  # the app's latest chunk, until all its steps have run
+        self.unwritten: Frame | None = None  # the frame that is in the guard now
+        self.waiting_events: Sequence[Event] = ()  # that frame's events, if its write was deferred
 
         self._earlier = earlier
         self._passed = self.guard.passed
-        self._rest: deque[Output] = deque()  # takes the place of `output` at the end
+        self._final_output: deque[Output] = deque()  # takes the place of `output` at the end
         self._document = b""  # the app's own, once it has all come
         self._last_frame: Frame | None = None  # what was left when the body ended
         self._cut_event = b""  # the last frame, if it was cut short; sent only if we write no ending
-        self._event_limit = or_infinity(settings.max_event_bytes)
-        self._inline_bytes = 0 if settings.offload == "thread" else min(_INLINE_BYTES, self._event_limit)
+        self._small_bytes = largest_small_chunk(settings)
 
     @property
     def held_bytes(self) -> int:
@@ -107,7 +99,7 @@ class Attempt:
         return self._reader.awaits_tool
 
     @property
-    def is_foreign(self) -> bool:
+    def is_unrecognised(self) -> bool:
         """Whether something has come, and none of it in the dialect."""
         return not self.recognised and (self.unknown.has_stray_text or self.unknown.events > 0)
 
@@ -116,59 +108,27 @@ class Attempt:
         framing = self.framing
         if not isinstance(framing, StreamFraming) or framing.saw_event:
             return False
-        return self.is_foreign and not (says_stream and framing.is_between_lines)
+        return self.is_unrecognised and not (says_stream and framing.is_between_lines)
 
     def keep_alive(self, as_event: bool) -> bytes:
         framing = self.framing
-        if not isinstance(framing, StreamFraming) or (self.is_foreign and not framing.saw_event):
+        if not isinstance(framing, StreamFraming) or (self.is_unrecognised and not framing.saw_event):
             return b""
         return (as_event and self.writer.keep_alive()) or framing.comment()
 
     def feed(self, data: bytes) -> None:
-        if len(data) + self.framing.pending > self._inline_bytes:
-            self._feed_large(data)
+        if len(data) + self.framing.pending > self._small_bytes:
+            LargeChunks(self.framing, self.steps, self.guard.limits, self._take_frames).feed(data)
         else:
             self._take_frames(self.framing.feed(data))
 
-    def feed_later(self, data: bytes, how: AppExit | None) -> None:
+    def feed_later(self, data: bytes, app_exit: AppExit | None) -> None:
         """Add steps for this chunk, and for the end if the app has left."""
-        self.chunk, self.exit = data, how
+        self.chunk, self.exit = data, app_exit
         if data:
-            self.steps.at_last(partial(self.feed, data))
-        if how:
-            self.steps.at_last(partial(self._close, how))
-
-    def _feed_large(self, data: bytes, start: int = 0) -> None:
-        """Take what may pass the limit on events, and move to a thread for what may take long."""
-        end = len(data)
-        if start or self._is_heavy(data):
-            end = start + _INLINE_BYTES
-            self.steps.wait_for(PAUSE)
-        self.steps.then(self._take_slice, data[start:end])
-        if end < len(data):
-            self.steps.then(self._feed_large, data, end)
-
-    def _is_heavy(self, data: bytes) -> bool:
-        if not self.streamed:  # a document is only collected
-            return False
-        if not self._inline_bytes or len(data) + self.framing.pending > _LARGE_FRAME_BYTES:
-            return True
-        return len(data) > _INLINE_BYTES and data.count(b"\n") + data.count(b"\r") > _FEW_LINES
-
-    def _take_slice(self, data: bytes) -> None:
-        for frame in self.framing.feed(data):
-            self._take_measured(frame)
-        self.steps.then(self._check_size, self.framing.pending)
-
-    def _take_measured(self, frame: Frame) -> None:
-        self.steps.then(self._check_size, len(frame.raw))
-        if len(frame.raw) > _LARGE_FRAME_BYTES:
-            self.steps.wait_for(PAUSE)
-        self.steps.then(self._take_frames, [frame])
-
-    def _check_size(self, size: int) -> None:
-        if size > self._event_limit or not self.streamed:
-            self.guard.limits.check(Reason.EVENT_BYTES, size, self._event_limit)
+            self.steps.add_last(partial(self.feed, data))
+        if app_exit:
+            self.steps.add_last(partial(self._close, app_exit))
 
     def _take_frames(self, frames: list[Frame]) -> None:
         for frame in frames:
@@ -207,7 +167,7 @@ class Attempt:
         passed = self._passed
         if self._joiner:
             self._joiner.edit(frame, passed, self.streamed)
-        if passed == events or (len(passed) > 1 and _join(passed) == events):
+        if passed == events or (len(passed) > 1 and merge_adjacent(passed) == events):
             data = frame.raw if frame.is_routine else self.writer.forward(frame, events)
         else:
             data = self.writer.write(frame, passed)
@@ -236,14 +196,14 @@ class Attempt:
 
     def settle(self) -> None:
         self.guard.settle()
-        self.steps.then(self._write_rest)
+        self.steps.then(self._write_passed)
 
-    def _write_rest(self) -> None:
+    def _write_passed(self) -> None:
         """Write what the guard has let out between frames, or had passed of a frame when it tripped."""
         frame, self.unwritten = self.unwritten, None
         if self._joiner:
             self._joiner.edit(frame, self._passed, self.streamed)
-        if (frame or self._passed) and (data := self.writer.write(frame, _join(self._passed))):
+        if (frame or self._passed) and (data := self.writer.write(frame, merge_adjacent(self._passed))):
             self._output.append(data)
         self._passed.clear()
 
@@ -251,29 +211,29 @@ class Attempt:
         """What the guard had passed when the attempt failed. The frame at fault stays unwritten."""
         if self.streamed and all(type(event) is TextDelta for event in self._passed):
             frame, self.unwritten = self.unwritten, None
-            self._write_rest()
+            self._write_passed()
             self.unwritten = frame
-        return self.take_rest()
+        return self.take_final_output()
 
-    # The end. From here on the output gathers, for `take_rest`.
+    # The end. From here on the output gathers, for `take_final_output`.
 
     @property
     def was_broken_off(self) -> bool:
         """Whether the app has left in a way that calls for the error ending."""
         if self.streamed:
-            return self.exit is AppExit.RAISED and not self.is_foreign
+            return self.exit is AppExit.RAISED and not self.is_unrecognised
         return self.exit is not AppExit.ENDED
 
-    def _close(self, how: AppExit) -> None:
-        self._output = self._rest
+    def _close(self, app_exit: AppExit) -> None:
+        self._output = self._final_output
         if not self.was_broken_off:
-            if self.held_bytes > _LARGE_FRAME_BYTES or not self._inline_bytes:
+            if self.held_bytes > LARGE_FRAME_BYTES or self.guard.limits.settings.offload == "thread":
                 self.steps.wait_for(PAUSE)
             self.steps.then(self._take_last_frame)
-            self.steps.then(self._take_end, how is AppExit.ENDED)
+            self.steps.then(self._take_end, app_exit is AppExit.ENDED)
         elif self.streamed:
             self.guard.close_after_crash()
-            self.steps.then(self._write_rest)
+            self.steps.then(self._write_passed)
 
     def _take_last_frame(self) -> None:
         rest = self.framing.close()
@@ -291,36 +251,36 @@ class Attempt:
             self.steps.then(self._flush)
 
     def _flush(self) -> None:
-        if self.is_foreign:
+        if self.is_unrecognised:
             self.unknown.refuse_if_asked()
-        self._write_rest()
-        written, last = self.take_rest(self.writer.flush(), self._cut_event), self._last_frame
+        self._write_passed()
+        written, last = self.take_final_output(self.writer.flush(), self._cut_event), self._last_frame
         # `_take_last_frame` added a terminator. It comes off again if that frame went out unchanged.
         if last and isinstance(self.framing, StreamFraming) and written.endswith(last.raw):
             written = written.removesuffix(self.framing.terminator)
         self._output.append(written)
-        self.is_written = True
+        self.is_finished = True
 
     def last_output(self) -> list[Output]:
-        """For an attempt that `is_written`."""
-        data = self.take_rest()
+        """For an attempt that `is_finished`."""
+        data = self.take_final_output()
         # If the app left its body open, so do we, and the server aborts as it would without us.
         end = End(data) if self.exit is AppExit.ENDED else data
         if self.streamed:
             return [end]
-        return [self.head if data is self._document else for_another_body(self.head, len(data)), end]
+        return [self.head if data == self._document else for_another_body(self.head, len(data)), end]
 
     def end_for_trip(self, violation: Violation) -> None:
-        self._output = self._rest
+        self._output = self._final_output
         self.guard.end_for_trip(violation)
-        self._write_rest()
+        self._write_passed()
 
     def end(self, ending: Ending) -> bytes:
-        return self.take_rest(self.writer.end(ending))
+        return self.take_final_output(self.writer.end(ending))
 
-    def take_rest(self, *more: bytes) -> bytes:
-        pieces = [piece for piece in (*self._rest, *more) if piece and isinstance(piece, bytes)]
-        self._rest.clear()
+    def take_final_output(self, *more: bytes) -> bytes:
+        pieces = [piece for piece in (*self._final_output, *more) if piece and isinstance(piece, bytes)]
+        self._final_output.clear()
         return b"".join(pieces)
 
     def free(self) -> None:
@@ -329,33 +289,7 @@ class Attempt:
 
 
 def _too_large_to_read(error: Exception) -> Violation:
-    """Such a frame may hold a call, and some client could read it."""
+    """A frame that we cannot decode must not pass: it may hold a call that a client can decode."""
     if isinstance(error, RecursionError):
         return Violation(Reason.DEPTH, detail="an event is nested too deeply to read")
     return Violation(Reason.HELD_BYTES, detail=f"the reply has a list of over {MAX_ITEMS} items")
-
-
-def _run_of(event: Event) -> object:
-    if isinstance(event, (TextDelta, ReasoningDelta)):
-        return type(event), event.choice
-    return event.call if isinstance(event, CallDelta) else object()
-
-
-def _join(events: list[Event]) -> list[Event]:
-    """Join again, in place, what was cut into slices for scanning."""
-    if len(set(map(type, events))) == len(events):
-        return events
-    joined: list[Event] = []
-    for _, group in groupby(events, _run_of):
-        first, *rest = run = list(group)
-        if rest and isinstance(first, (TextDelta, ReasoningDelta)):
-            texts = (event.text for event in run if isinstance(event, (TextDelta, ReasoningDelta)))
-            first = type(first)(first.choice, "".join(texts))
-        elif rest and isinstance(first, CallDelta):
-            pieces = [event for event in run if isinstance(event, CallDelta)]
-            first = CallDelta(
-                first.call, "".join(piece.arguments for piece in pieces), first.first, pieces[-1].last
-            )
-        joined.append(first)
-    events[:] = joined
-    return events

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from guardmw.settings import or_infinity
 from guardmw.violations import Reason, Violation
 
-_TURN_BYTES = 32 * 1024
-_SMALLEST_CREDIT = 8192  # of bytes on the wire, where a token takes a few hundred
+_YIELD_BYTES = 32 * 1024
+_SMALLEST_CREDIT = 8192  # bytes between memory counts; a token's event is a few hundred
 
-# A holder of memory is known by the function that tells it to give way.
+# A holder of memory is identified by the callback that evicts it.
 Holder = Callable[[Violation], None]
 
 
@@ -51,20 +51,20 @@ class Account:
         self.credit = -1  # how many more of the app's bytes may come before the next count
         self._budget = budget
         self._holder = holder
-        self._granted = self._this_turn = 0
+        self._granted = self._since_yield = 0
 
     def charge(self, size: int) -> None:
         """Record what is held now. The next count is due before that can have doubled."""
         self.size = size
         self._budget.charge(self._holder, size)
-        self._this_turn += self._granted - self.credit
-        room = size if 0 < size < _TURN_BYTES else _TURN_BYTES
+        self._since_yield += self._granted - self.credit
+        room = size if 0 < size < _YIELD_BYTES else _YIELD_BYTES
         room = room if room > _SMALLEST_CREDIT else _SMALLEST_CREDIT
         allowance = self._budget.allowance()
         self.credit = self._granted = room if room < allowance else int(allowance)
 
-    def has_had_its_turn(self) -> bool:
+    def should_yield(self) -> bool:
         """True once for every so many of the app's bytes."""
-        is_over = self._this_turn > _TURN_BYTES
-        self._this_turn = 0 if is_over else self._this_turn
+        is_over = self._since_yield > _YIELD_BYTES
+        self._since_yield = 0 if is_over else self._since_yield
         return is_over

@@ -213,7 +213,7 @@ class CallQueue:
         while not self._waits_for_finish and self._queue and self._queue[0].call.state is APPROVED:
             self._send(self._queue.popleft())
 
-    def drain(self, whole_reply: bool) -> list[HeldCall]:
+    def close(self, whole_reply: bool) -> list[HeldCall]:
         """Send what may go now that the choice is over, and return the calls that may not."""
         may_go = not self._all_or_none or (whole_reply and not self._unapproved)
         kept = []

@@ -44,9 +44,9 @@ def _check_schema(held: HeldCall, steps: Steps) -> None:
 
 
 def _take_schema_verdict(held: HeldCall, job: SchemaJob) -> None:
-    if job.fault:
+    if job.error:
         hint = _repair_hint(job) if len(job.arguments) <= INLINE_REPAIR_BYTES else None
-        held.limits.violate(Violation(Reason.SCHEMA, tool=held.call.tool, detail=job.fault, hint=hint))
+        held.limits.violate(Violation(Reason.SCHEMA, tool=held.call.tool, detail=job.error, hint=hint))
 
 
 def _repair_hint(job: SchemaJob) -> str | None:
@@ -107,4 +107,4 @@ def _scan(held: HeldCall, scanner: ObjectScanner, fragment: str) -> None:
 def _put_in_place(held: HeldCall, scanner: ObjectScanner, stats: CallStats, arguments: str) -> None:
     held.limits.check(Reason.DEPTH, stats.depth, held.limits.depth, held.call.tool)
     held.replace_arguments(arguments)
-    held.scanner = scanner  # which refuses whatever the app may still add
+    held.scanner = scanner  # it has reached the end, so it rejects any later fragment

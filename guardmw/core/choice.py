@@ -26,8 +26,8 @@ class Choice:
         self._passed = queue.passed
         self._tokens = tokens
         self._spotter = parsers.spotter(queue.limits)
-        step = self.text_calls.slice_size if self.text_calls else SLICE
-        self._text = TextMonitor(queue.limits, tokens, step, self._spotter)
+        max_slice = self.text_calls.slice_size if self.text_calls else SLICE
+        self._text = TextMonitor(queue.limits, tokens, max_slice, self._spotter)
         self._reasoning: TextMonitor | None = None
         self._reasoning_calls: ReasoningCalls | None = None
         self._has_text = False
@@ -39,7 +39,7 @@ class Choice:
 
     def take_text(self, delta: TextDelta) -> None:
         structured, text = self.structured, delta.text
-        if structured.proven or (structured.unproven and text.strip()):
+        if structured.closed_call or (structured.maybe_cut and text.strip()):
             structured.settle(moved_on=bool(text.strip()))
             self._steps.then(self.take_text, delta)
         elif len(text) > self._text.slice_size:
@@ -57,7 +57,7 @@ class Choice:
 
     def take_reasoning(self, delta: ReasoningDelta) -> None:
         structured, text, monitor = self.structured, delta.text, self._reasoning or self._begin_reasoning()
-        if structured.proven or structured.unproven:
+        if structured.closed_call or structured.maybe_cut:
             structured.settle(moved_on=True)
             self._steps.then(self.take_reasoning, delta)
         elif len(text) > monitor.slice_size:
@@ -77,8 +77,8 @@ class Choice:
 
     def _begin_reasoning(self) -> TextMonitor:
         self._reasoning_calls = None if self._has_text else self._parsers.for_reasoning(self.queue)
-        step = PARSER_SLICE if self._reasoning_calls else SLICE
-        self._reasoning = TextMonitor(self.queue.limits, self._tokens, step)
+        max_slice = PARSER_SLICE if self._reasoning_calls else SLICE
+        self._reasoning = TextMonitor(self.queue.limits, self._tokens, max_slice)
         return self._reasoning
 
     def start_over(self, cause: str) -> None:

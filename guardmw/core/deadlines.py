@@ -27,7 +27,7 @@ class Times:
         self.now = now  # the latest reading of the clock
         self.idle_since = now
         self.has_token = False
-        self.holding_since = 0.0  # the first token for which the client got nothing; zero once it gets more
+        self.holding_since = 0.0  # when the guard began to hold all tokens; zero while output flows
         self.job_began = 0.0  # zero while there is none
         self.write_began = 0.0  # the same
         self.write_ended = now
@@ -52,7 +52,7 @@ class Deadlines:
         self._settings = settings
         self._began = began
         self._times = times
-        self._rung: set[Reason] = set()
+        self._expired: set[Reason] = set()
         self._keep_alive_at = began
 
     def take_due(self, now: float, is_open: bool, awaits_silence: bool) -> Violation | Alarm | None:
@@ -61,7 +61,7 @@ class Deadlines:
             if elapsed < limit:
                 continue
             if isinstance(timer, Reason):
-                self._rung.add(timer)
+                self._expired.add(timer)
                 return Violation(timer, limit, round(elapsed, 3))
             if timer is Alarm.STOP_DRAINING:
                 self.drains_until = None
@@ -103,7 +103,7 @@ class Deadlines:
             (expects_tokens and times.has_token, Reason.IDLE_TIMEOUT, settings.idle_timeout, idle),
         ]
         for applies, reason, limit, elapsed in limits:
-            if applies and limit is not None and reason not in self._rung:
+            if applies and limit is not None and reason not in self._expired:
                 yield reason, limit, elapsed
         if is_open and self.drains_until is not None:
             yield Alarm.STOP_DRAINING, self.drains_until, now
@@ -115,7 +115,7 @@ class Deadlines:
     def _keep_alives(self, now: float, heartbeat: float) -> Iterator[tuple[Alarm, float, float]]:
         times = self._times
         silence = now - max(times.write_ended, self._keep_alive_at)
-        # The last tokens of a call, such as its closer, follow it at once and are no sign of more to come.
+        # Held tokens show progress only if they kept coming. A brief burst, such as a closing tag, does not.
         if times.holding_since and times.idle_since - times.holding_since > heartbeat / 10:
             yield Alarm.KEEP_ALIVE_EVENT, heartbeat, silence
             # The app's own comments keep the line from falling silent, but clients do not count them.

@@ -45,7 +45,7 @@ class Guard:
         passed: list[Event] = []
         self.passed = passed
         self._needs_error = False  # the app has raised, or the client has seen part of a withheld call
-        self.app_ending: Finish | StreamEnd | AppError | None = None  # the worst that the app itself sent
+        self.app_ending: Finish | StreamEnd | AppError | None = None  # its first, or a later cut or error
         self.limits = limits
         self.steps = steps
         self._deferred = steps.deferred
@@ -57,7 +57,7 @@ class Guard:
             return Choice(queue, StructuredCalls(queue, tokens, on_wait), parsers, tokens)
 
         self._choices = Choices(make_choice)
-        self._finished: dict[int, Violation | None] = {}  # by the app, and why a call was withheld then
+        self._finished: dict[int, Violation | None] = {}  # by choice: why a call was withheld, if one was
         self._cut_a_call = False
         self._has_other_answer = False
 
@@ -203,12 +203,12 @@ class Guard:
             if choice.text_calls and violation.reason is not Reason.PARSE_TIMEOUT:
                 self._try_now(choice.text_calls.flush_for_trip)
             self._try_now(choice.structured.settle)
-        kept = [held for choice in self._choices.all.values() for held in choice.queue.drain(False)]
+        kept = [held for choice in self._choices.all.values() for held in choice.queue.close(False)]
         self._withhold(kept, violation)
         parsers = [choice.text_calls for choice in self._choices.all.values()]
-        unanswered = sum(parser.held_bytes for parser in parsers if isinstance(parser, CustomCalls))
-        if unanswered and not (violation.detail or violation.traceback):
-            violation.detail = f"the parser was holding {unanswered} bytes of text"
+        buffered = sum(parser.held_bytes for parser in parsers if isinstance(parser, CustomCalls))
+        if buffered and not (violation.detail or violation.traceback):
+            violation.detail = f"the parser was holding {buffered} bytes of text"
 
     def _try_now(self, step: Callable[[], None]) -> None:
         """There is no time for a job, so a whole call that needs one is withheld."""
@@ -228,7 +228,7 @@ class Guard:
         kept, incomplete = [], None
         for choice in choices:
             if not choice.queue.is_empty:
-                kept += choice.queue.drain(whole and not choice.incomplete)
+                kept += choice.queue.close(whole and not choice.incomplete)
             incomplete, choice.incomplete = incomplete or choice.incomplete, None
         if not (kept or incomplete):
             return None

@@ -31,7 +31,7 @@ class HeldCall:
         self.scanner = ObjectScanner(self.stats) if scan else None
         self.checked_as: tuple[str, str | None] = ("", None)  # the name and namespace that policy has passed
         self.partly_sent = False
-        self.previewed = 0  # bytes
+        self.previewed = 0  # bytes of `ArgumentsPreview` so far
         self.invalid = False  # only while invalid_arguments is shadowed
         self.slip: str | None = None  # why the arguments are not JSON, while a repair may yet make them so
         self.repairs: frozenset[RepairKind] = frozenset()  # that have been made
@@ -46,7 +46,7 @@ class HeldCall:
         return self.scanner is not None and not self.scanner.started
 
     def scan(self, fragment: str) -> str:
-        """Check and keep a fragment that no built-in parser vouches for. Return it fit to send."""
+        """Validate and store a fragment from the app or a custom parser. Return the text to send."""
         self.stats.size += len(fragment) if fragment.isascii() else utf8_size(fragment)
         if self.scanner:
             limits = self.limits

@@ -41,7 +41,7 @@ class End(Struct, frozen=True):
     data: bytes
 
 
-Output = Head | bytes | End | dict[str, Any]  # a dict is the shell's own message, which keeps its place
+Output = Head | bytes | End | dict[str, Any]  # a dict is any other ASGI message, such as trailers
 
 
 def header(headers: Iterable[tuple[bytes, bytes]], name: bytes) -> str:

@@ -59,12 +59,12 @@ class ParseJob(Job):
 
 @dataclass
 class SchemaJob(Job):
-    """Check arguments against a schema, and set `fault` to the cause or to None."""
+    """Check arguments against a schema, and set `error` to the cause or to None."""
 
     schema: bytes
     arguments: str
     timeout: float
-    fault: str | None = "the check did not run"
+    error: str | None = "the check did not run"
 
 
 @dataclass

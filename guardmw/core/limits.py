@@ -38,15 +38,15 @@ class Limits:
         self.request_id: str | None = None  # the shell gives it
         self.attempt = 1
         self.may_retry = False  # a fault now could still lead to another attempt
-        self.holds_calls = request.may_fall_back  # until their choice ends, as they may yet be void
-        self.peaks: Peaks | None = None  # whoever wants them gives a dict
-        self.formats_seen: set[str] | None = None  # the same, for the formats that calls in the text are in
+        self.holds_calls = request.may_fall_back  # send no call until its choice ends: it may be voided
+        self.peaks: Peaks | None = None  # `guardmw replay` sets a dict, to collect them
+        self.formats_seen: set[str] | None = None  # and a set, to collect the formats of calls in the text
         self._parse_budget = or_infinity(settings.parse_budget)
         self._notes = 0
         self._shadowed: set[Reason] = set()  # those that have been reported
 
     def enforces(self, reason: Reason) -> bool:
-        """Whether guarding stops at this reason. Under SHADOW=all a fatal one stops it, but not the reply."""
+        """Whether this reason raises. A fatal one always does; under SHADOW=all the reply passes through."""
         return reason in FATAL or reason not in self.settings.shadow
 
     def violate(self, violation: Violation) -> None:
@@ -64,7 +64,7 @@ class Limits:
         self.emit(violation.with_traceback(None))  # whose frames would keep the reply's text
 
     @cached_property
-    def misspellings(self) -> DeclaredNames:
+    def declared_names(self) -> DeclaredNames:
         return DeclaredNames(self.request.tools)
 
     def note(self, note: LogNote | UnparsedCall) -> None:
@@ -112,7 +112,7 @@ class Limits:
         if denied and any(self._is_listed(name, call.namespace, denied) for name in (call.name, call.tool)):
             self.violate(Violation(Reason.TOOL_DENIED, tool=call.tool))
         elif not is_allowed:
-            hint = hint_for(RepairKind.NAMES) if self.misspellings.meant_by(call.tool) else None
+            hint = hint_for(RepairKind.NAMES) if self.declared_names.meant_by(call.tool) else None
             self.violate(Violation(Reason.TOOL_DENIED, tool=call.tool, hint=hint))
 
     def _is_listed(self, name: str, namespace: str | None, patterns: tuple[str, ...]) -> bool:

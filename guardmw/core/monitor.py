@@ -60,8 +60,8 @@ class TextMonitor:
         "_largest",
         "_limit",
         "_limits",
+        "_max_slice",
         "_spotter",
-        "_step",
         "_tokens",
         "_unsearched",
         "slice_size",
@@ -71,20 +71,20 @@ class TextMonitor:
         self,
         limits: Limits,
         tokens: TokenBudget | None,
-        step: int = SLICE,
+        max_slice: int = SLICE,
         spotter: FormatSpotter | None = None,
     ) -> None:
-        """`step` is the most text that the event loop may be given at once."""
+        """`max_slice` is the most text that the event loop may be given at once."""
         self._limits = limits
         self._tokens = tokens
         self._limit = limit = limits.settings.max_repetition_bytes  # None once there is no need to search
         self._detector: RepetitionDetector | None = None
         self._unsearched = ""
         self._batch = first_batch(limit) if limit else SLICE
-        self._step = step
+        self._max_slice = max_slice
         self._spotter = spotter
         # No more than the limit, so that a call before a loop is never in the slice that trips.
-        self._largest = limit if limit and limit < step else step
+        self._largest = limit if limit and limit < max_slice else max_slice
         self.slice_size = min(self._largest, tokens.slice_size()) if tokens else self._largest
 
     def feed(self, text: str) -> None:
@@ -113,7 +113,7 @@ class TextMonitor:
             piece = text[start : start + self.slice_size]
             start += len(piece)
             take(piece)
-            if len(text) > self._step:
+            if len(text) > self._max_slice:
                 steps.wait_for(PAUSE)
         if start < len(text):
             steps.then(self.in_slices, text, take, steps, start)

@@ -45,12 +45,12 @@ class Opening:
         """Whether this is a blank line of the app's own, before anything else."""
         return not self.first_bytes and data.isspace() and data.endswith(b"\n")
 
-    def feed(self, data: bytes, how: AppExit | None) -> BodyKind | None:
+    def feed(self, data: bytes, app_exit: AppExit | None) -> BodyKind | None:
         """None if only more bytes can tell. If none will, the content type decides after all."""
         self.first_bytes += data
-        self.exit = how
+        self.exit = app_exit
         kind = self._kind_by_bytes(self.first_bytes[:SIGNATURE_BYTES])
-        if kind is None and not how and len(self.first_bytes) <= SIGNATURE_BYTES:
+        if kind is None and not app_exit and len(self.first_bytes) <= SIGNATURE_BYTES:
             return None
         if kind is None and self.media_type.endswith("json") and not self.says_stream:
             kind = BodyKind.DOCUMENT

@@ -42,7 +42,7 @@ class Parsers:
         return FormatSpotter() if self._may_miss_calls or limits.formats_seen is not None else None
 
     def report_format(self, spotter: FormatSpotter, queue: CallQueue) -> None:
-        """A choice is over. Tell the operator if it has no call only because FORMAT is another model's."""
+        """A choice is over. If it has no call, but its text has one in another format, report that."""
         limits = queue.limits
         if not queue.opened and (format := spotter.best_format(self._schemas, unless=self._format)):
             limits.note(UnparsedCall(format.name))

@@ -16,10 +16,10 @@ class Preamble:
 
     def __init__(self) -> None:
         self._earlier: list[str] = []
-        self._shown = StringIO(newline="")  # the start of this attempt's text, once it is no repeat
+        self._shown = StringIO(newline="")  # this attempt's text after the first new piece
         self._room = _MAX_CHARACTERS
-        self._text = ""  # before that
-        self._may_be_a_repeat = False  # so all of it is held
+        self._text = ""  # this attempt's text up to and including that piece
+        self._may_be_a_repeat = False  # while true, text is held back
         self._last_shown = ""
 
     @property

@@ -15,7 +15,7 @@ def repair_name(held: HeldCall) -> None:
     call, request = held.call, held.limits.request
     has_declared_name = call.item is None and call.namespace not in request.toolsets
     if has_declared_name and RepairKind.NAMES in held.limits.settings.repair:
-        call.renamed_to = held.limits.misspellings.meant_by(call.name)
+        call.renamed_to = held.limits.declared_names.meant_by(call.name)
         if call.renamed_to and call.is_from_text:
             request.resolve(call)
 
@@ -37,7 +37,7 @@ def _repair_syntax(held: HeldCall, steps: Steps) -> None:
 
 
 def drops_surplus_brace(held: HeldCall, text: str) -> bool:
-    """Whether `text` is a brace too many, from a model so slow that its call has been let go meanwhile."""
+    """Whether `text` is an extra `}` that came after its call was approved. If so, report the repair."""
     if text.strip() != "}" or RepairKind.SYNTAX not in held.limits.settings.repair - held.repairs:
         return False
     held.repairs |= {RepairKind.SYNTAX}

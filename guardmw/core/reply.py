@@ -36,7 +36,7 @@ from guardmw.violations import Fault, Reason, Unguarded, UnguardedCause, Violati
 UNDECIDED, ACTIVE, DRAINING, RETRYING, PASSTHROUGH, DONE, TRUNCATED, FAILED, ABANDONED = ReplyState
 
 _OPEN_STATES = (ACTIVE, UNDECIDED, DRAINING, RETRYING)
-_EMPTY_CHUNK_BYTES = 64  # so that an app which sends nothing else still takes turns
+_EMPTY_CHUNK_BYTES = 64  # charged for an empty chunk, so that a flood of them still yields to the loop
 
 
 class Reply:
@@ -56,7 +56,7 @@ class Reply:
     ) -> None:
         """With the request's `body`, the reply may ask again.
 
-        When the account's holder is told to give way, the shell calls `interrupt`.
+        If the memory budget evicts this reply, the shell calls `interrupt`.
         """
         self.state = UNDECIDED
         self.job: Job | None = None
@@ -132,26 +132,28 @@ class Reply:
             attempt.chunk = data
             self._handle(error)
             return
+        # Most chunks need nothing more. Go on if a memory count is due, work was deferred, the shell has
+        # an action to do, or this was the first frame in the dialect.
         if (
             account.credit < 0
             or attempt.deferred
             or self.actions
             or (self.state is not ACTIVE and attempt.recognised)
-            # With nothing to send, it may have begun to hold something.
+            # No output and nothing charged yet: this chunk may be the first one held.
             or not (self.outbox or account.size)
         ):
             attempt.chunk = data
             self._advance(attempt)
 
-    def receive_end(self, data: bytes, how: AppExit, now: float) -> None:
+    def receive_end(self, data: bytes, app_exit: AppExit, now: float) -> None:
         """The last of the body, or word that none will come."""
-        if how is AppExit.ENDED:
+        if app_exit is AppExit.ENDED:
             self._copy_to_client(End(data))
         self._times.now, self._app_has_finished = now, True
         if self._attempt is None:
-            self._receive_without_attempt(data, how)
+            self._receive_without_attempt(data, app_exit)
         elif not self._attempt.exit:
-            self._feed(self._attempt, data, how)
+            self._feed(self._attempt, data, app_exit)
 
     def receive_file(self) -> None:
         """The body is a file that the server sends by itself."""
@@ -163,16 +165,16 @@ class Reply:
         if self.state is PASSTHROUGH or (self._shadows_all and self.is_open):
             self.outbox.append(output)
 
-    def _receive_without_attempt(self, data: bytes, how: AppExit | None) -> None:
+    def _receive_without_attempt(self, data: bytes, app_exit: AppExit | None) -> None:
         opening = self._opening
         if self.state is DRAINING:
-            self._drain(data, how)
+            self._drain(data, app_exit)
         elif opening is None:
-            if how:
+            if app_exit:
                 self._pass_through()
-        elif self._outbox.has_head and not how and opening.is_keep_alive(data):
+        elif self._outbox.has_head and not app_exit and opening.is_keep_alive(data):
             self._outbox.add(data)
-        elif kind := opening.feed(data, how):
+        elif kind := opening.feed(data, app_exit):
             self._take_opening(opening, kind)
 
     def _take_opening(self, opening: Opening, kind: BodyKind) -> None:
@@ -180,7 +182,7 @@ class Reply:
         if kind is BodyKind.UNREADABLE:
             self._pass_through(UnguardedCause.UNKNOWN_REPLY if data.strip() else None)
         elif self._failed and streamed != self._failed.attempt.streamed:
-            self._give_up()
+            self._cancel_retry()
         else:
             opening.first_bytes = data[:SIGNATURE_BYTES]  # for a hint, should it prove unreadable
             self._feed(self._begin(opening.head, streamed), data, opening.exit)
@@ -198,9 +200,9 @@ class Reply:
 
     # Running the attempt
 
-    def _feed(self, attempt: Attempt, data: bytes, how: AppExit | None) -> None:
+    def _feed(self, attempt: Attempt, data: bytes, app_exit: AppExit | None) -> None:
         self._account.credit -= len(data)
-        attempt.feed_later(data, how)
+        attempt.feed_later(data, app_exit)
         self._advance(attempt)
 
     def _advance(self, attempt: Attempt, obstacle: Obstacle | None = None) -> None:
@@ -217,7 +219,7 @@ class Reply:
         if self._attempt is not attempt:
             return
         if isinstance(obstacle, Fault):
-            self._fail(attempt, obstacle)
+            self._start_draining(attempt, obstacle)
         elif obstacle:
             self.job = obstacle if isinstance(obstacle, Job) else ContinueJob(attempt.steps, self.limits)
             self._times.job_began = self._times.now
@@ -226,8 +228,8 @@ class Reply:
             self._conclude(attempt)
         else:
             attempt.chunk = b""
-            if self._account.has_had_its_turn():
-                self.actions.append(Signal.TAKE_TURNS)
+            if self._account.should_yield():
+                self.actions.append(Signal.YIELD)
 
     def _note_recognition(self, attempt: Attempt) -> None:
         if attempt.recognised and self.state is not ACTIVE:
@@ -248,13 +250,13 @@ class Reply:
         else:
             in_threads = PAUSE if self.limits.settings.offload == "thread" else None
             self._advance(attempt, job.stopped_at if isinstance(job, ContinueJob) else in_threads)
-            if self._awaits_silence:  # which the timers cannot see during a job
+            if self._awaits_silence:  # the SETTLE timer is off during a job, so it starts only now
                 self.actions.append(Signal.DEADLINE_MOVED)
 
     def _conclude(self, attempt: Attempt) -> None:
         """The app has left, and the attempt has dealt with all that it sent."""
         if self.state is RETRYING:
-            self._give_up()
+            self._cancel_retry()
         elif attempt.was_broken_off:
             self._end_early(endings.after_app_failure(self._dialect, attempt))
         else:
@@ -262,9 +264,10 @@ class Reply:
                 self._outbox.add(output)
             self._leave(DONE)
 
-    # Asking again
+    # Retries. ACTIVE -> DRAINING (`_start_draining`) -> RETRYING (`begin_retry`) -> ACTIVE again.
+    # If no new attempt can start, `_cancel_retry` goes back to the failed one.
 
-    def _fail(self, attempt: Attempt, fault: Fault) -> None:
+    def _start_draining(self, attempt: Attempt, fault: Fault) -> None:
         if data := attempt.take_text_before_fault():
             self._outbox.add(data)
         self.state, self._attempt, self._failed = self.state.to(DRAINING), None, FailedAttempt(attempt, fault)
@@ -272,8 +275,13 @@ class Reply:
         self.actions.append(Signal.DEADLINE_MOVED)
         self._drain(b"", attempt.exit)
 
-    def _drain(self, data: bytes, how: AppExit | None) -> None:
-        if self._failed and self._deadlines.drains_until is not None and not self._failed.drain(data, how):
+    def _drain(self, data: bytes, app_exit: AppExit | None) -> None:
+        # `drains_until` is None once the retry has been asked for. What the app sends after that is dropped.
+        if (
+            self._failed
+            and self._deadlines.drains_until is not None
+            and not self._failed.drain(data, app_exit)
+        ):
             self._ask_again()
 
     def _ask_again(self) -> None:
@@ -282,7 +290,7 @@ class Reply:
         if ask := self._retries.ask_again(self._failed):
             self.actions.append(ask)
         else:
-            self._give_up()
+            self._cancel_retry()
 
     def begin_retry(self, now: float) -> bool:
         """The app is about to be called again. False if the reply has ended meanwhile."""
@@ -291,7 +299,7 @@ class Reply:
             self._times.now = self._times.idle_since = now
         return self.state is RETRYING
 
-    def _give_up(self) -> None:
+    def _cancel_retry(self) -> None:
         """Go back to the failed attempt, and end the reply as that would have."""
         failed, was_stopped = self._failed, self.state is RETRYING
         assert failed
@@ -303,7 +311,7 @@ class Reply:
             return
         if was_stopped:
             self.actions.append(StopApp(self._app_has_finished))
-        failed.take_up_again(was_stopped)
+        failed.resume(was_stopped)
         self._advance(failed.attempt)
 
     # Time
@@ -381,13 +389,13 @@ class Reply:
         attempt.steps.clear()
         self._note_recognition(attempt)
         if self.state is RETRYING and isinstance(cause, CannotStart | NotOneDocument):
-            self._give_up()
+            self._cancel_retry()
         elif isinstance(cause, NotOneDocument):  # start over, as a stream
             self._feed(self._begin(attempt.head, streamed=True), attempt.framing.close(), attempt.exit)
-        elif attempt.is_written:  # too late to matter
+        elif attempt.is_finished:  # the reply is already complete, so ignore the cause
             self._conclude(attempt)
         elif self.state is ACTIVE and self._retries and (fault := self._retries.fault_in(cause)):
-            self._fail(attempt, fault)
+            self._start_draining(attempt, fault)
         else:
             self._trip(cause)
 
@@ -426,7 +434,7 @@ class Reply:
         With a `cause` it may be a model's reply, which we cannot read.
         """
         if self.state is RETRYING:
-            self._give_up()
+            self._cancel_retry()
             return
         if self.state is not UNDECIDED and self.state is not ACTIVE:
             return
@@ -464,12 +472,14 @@ class Reply:
         self._account.charge(0)
         if attempt := self._attempt:
             self.unknown_events, self.app_ending = attempt.unknown.events, attempt.guard.app_ending
-            if attempt.is_foreign and (self.unknown_events or self.limits.settings.on_unknown != "refuse"):
+            if attempt.is_unrecognised and (
+                self.unknown_events or self.limits.settings.on_unknown != "refuse"
+            ):
                 self._report_unguarded(UnguardedCause.UNKNOWN_REPLY)
             elif self.unknown_events:
                 self.actions.append(Unguarded(UnguardedCause.UNKNOWN_EVENT))
         self._opening = None
-        if self.job:  # which `resume` follows
+        if self.job:  # a thread may be using the attempt, so `resume` drops it
             self.actions.append(Signal.CANCEL_JOB)
         else:
             self._drop_attempt()

@@ -41,21 +41,21 @@ class FailedAttempt:
         self.fault = fault
         self.exit: AppExit | None = None
         self._tail = bytearray()
-        self._endings: list[Event] = []  # the app's own, after `skim`
+        self._endings: list[Event] = []  # the app's own, after `scan_tail`
 
     @property
     def held_bytes(self) -> int:
         return self.attempt.held_bytes + len(self._tail)
 
-    def drain(self, data: bytes, how: AppExit | None) -> bool:
+    def drain(self, data: bytes, app_exit: AppExit | None) -> bool:
         """Keep what the app sends. False once there is no point in waiting for more."""
         self._tail += data
-        self.exit = how
+        self.exit = app_exit
         wants_usage = self.attempt.guard.limits.request.wants_usage and self.fault.reason not in _RUNAWAYS
         # Without a violation, how the attempt ends decides whether it has failed at all.
-        return (wants_usage or not self.fault.violation) and not how and len(self._tail) < _DRAIN_BYTES
+        return (wants_usage or not self.fault.violation) and not app_exit and len(self._tail) < _DRAIN_BYTES
 
-    def skim(self, dialect: Dialect, continuation: Continuation) -> None:
+    def scan_tail(self, dialect: Dialect, continuation: Continuation) -> None:
         """Find the usage and the endings in all that the guard has not taken."""
         attempt, events = self.attempt, list(self.attempt.waiting_events)
         if attempt.unwritten:
@@ -81,7 +81,7 @@ class FailedAttempt:
             type(event) is AppError or (type(event) is Finish and event.cut) for event in self._endings
         )
 
-    def take_up_again(self, was_stopped: bool) -> None:
+    def resume(self, was_stopped: bool) -> None:
         """Let the attempt go on from its fault. `was_stopped`: nothing more of it will come."""
         attempt, tail = self.attempt, bytes(self._tail)
         if attempt.exit:  # it had been given all of its reply before the fault
@@ -94,7 +94,7 @@ class FailedAttempt:
             attempt.feed_later(tail, AppExit.ENDED)
         else:  # we stopped it in mid-reply
             attempt.feed_later(tail, None)
-            attempt.steps.at_last(partial(_cut_short, self.fault.tool))
+            attempt.steps.add_last(partial(_cut_short, self.fault.tool))
 
 
 class Retries:
@@ -124,7 +124,7 @@ class Retries:
     def ask_again(self, failed: FailedAttempt) -> AskAgain | None:
         """None if the fault may be only an effect of the app's own token limit or error."""
         fault, guard, number = failed.fault, failed.attempt.guard, self._limits.attempt + 1
-        failed.skim(self._dialect, self._continuation)
+        failed.scan_tail(self._dialect, self._continuation)
         if failed.was_cut_by_the_app and not fault.violation:
             return None
         self._counted = None if failed.has_ended else guard.counted_usage()

@@ -48,7 +48,7 @@ class Steps:
         else:
             function(*args)
 
-    def at_last(self, step: Callable[[], None]) -> None:
+    def add_last(self, step: Callable[[], None]) -> None:
         """Take `step` after all that has been put off, from outside the steps."""
         self._stack.insert(0, step)
 

@@ -42,8 +42,8 @@ class _Incoming(NamedTuple):
     monitor: TextMonitor
 
 
-def _is_proven(incoming: _Incoming) -> bool:
-    """Whether arguments that look finished are known to be."""
+def _cannot_be_cut(incoming: _Incoming) -> bool:
+    """Whether arguments that look finished would look different if they had been cut."""
     call = incoming.held.call
     return not (call.needs_normal_stop or (call.has_end_event and incoming.resends.saw_placeholder))
 
@@ -58,16 +58,17 @@ class StructuredCalls:
         self._steps = queue.steps
         self._tokens = tokens
         self._calls: dict[Call, _Incoming] = {}
-        self._namesakes: dict[tuple[str | None, str], list[HeldCall]] = {}  # by id and name
+        self._by_id_and_name: dict[tuple[str | None, str], list[HeldCall]] = {}
         self._ended: set[Call] = set()
-        # The calls that are COMPLETE: at most one whose JSON proves it, and any that need a normal stop.
-        self.proven: _Incoming | None = None
-        self.unproven: dict[Call, _Incoming] = {}
+        # The COMPLETE calls, not yet approved: at most one whose JSON has closed, and any that would look
+        # the same if they had been cut.
+        self.closed_call: _Incoming | None = None
+        self.maybe_cut: dict[Call, _Incoming] = {}
 
     @property
     def awaits_silence(self) -> bool:
-        """Where the app closes its calls, it may yet mark one as cut, so silence counts only after that."""
-        call = self.proven and self.proven.held.call
+        """Whether silence would release a call. Not before its end event, which may mark it as cut."""
+        call = self.closed_call and self.closed_call.held.call
         return call is not None and (not call.has_end_event or call in self._ended)
 
     def take(self, event: ArgumentsDelta) -> None:
@@ -76,10 +77,10 @@ class StructuredCalls:
         if incoming is None:
             # A server may announce all its calls first, or announce one again.
             has_begun = call.has_end_event or bool(text and not is_placeholder(text))
-            self.settle(moved_on=has_begun and not self._namesakes_of(call))
+            self.settle(moved_on=has_begun and not self._with_same_id_and_name(call))
             self._steps.then(self._open, event)
             return
-        if self.proven and self.proven is not incoming:
+        if self.closed_call and self.closed_call is not incoming:
             self.settle()
             self._steps.then(self.take, event)
             return
@@ -112,14 +113,14 @@ class StructuredCalls:
         held = self._queue.open(call, scan=not call.free_text)
         self._calls[call] = _Incoming(held, ResendFilter(held), TextMonitor(self._queue.limits, self._tokens))
         if call.id:
-            self._namesakes.setdefault((call.id, call.name), []).append(held)
+            self._by_id_and_name.setdefault((call.id, call.name), []).append(held)
         self.take(event)
 
-    def _namesakes_of(self, call: Call) -> list[HeldCall]:
-        namesakes = self._namesakes.get((call.id, call.name), [])
-        if namesakes and namesakes[0].call.id_was_reused:
-            namesakes.clear()
-        return namesakes
+    def _with_same_id_and_name(self, call: Call) -> list[HeldCall]:
+        same = self._by_id_and_name.get((call.id, call.name), [])
+        if same and same[0].call.id_was_reused:
+            same.clear()
+        return same
 
     def _after_preview(self, incoming: _Incoming) -> _Incoming:
         """The same text comes again, and its tokens have been counted."""
@@ -164,16 +165,16 @@ class StructuredCalls:
         return "" if call.is_finished and repairs.drops_surplus_brace(held, text) else text
 
     def _wait(self, incoming: _Incoming) -> None:
-        if _is_proven(incoming):
-            self.proven = incoming
+        if _cannot_be_cut(incoming):
+            self.closed_call = incoming
             self._on_wait()
         else:
-            self.unproven[incoming.held.call] = incoming
+            self.maybe_cut[incoming.held.call] = incoming
 
     def _forget(self, call: Call) -> None:
-        self.unproven.pop(call, None)
-        if self.proven and self.proven.held.call is call:
-            self.proven = None
+        self.maybe_cut.pop(call, None)
+        if self.closed_call and self.closed_call.held.call is call:
+            self.closed_call = None
 
     def end_arguments(self, event: ArgumentsEnd) -> None:
         call = event.call
@@ -201,7 +202,7 @@ class StructuredCalls:
     def withdraw(self, call: Call | None, cause: str) -> None:
         """Leave out one call, or all that have not been sent."""
         if call is None:
-            self.proven, self.unproven = None, {}
+            self.closed_call, self.maybe_cut = None, {}
             self._queue.leave_out_all(cause)
         elif call not in self._calls:  # it was never opened, so there is only the record to write
             self._queue.limits.note_withheld(call.name, cause)
@@ -210,28 +211,28 @@ class StructuredCalls:
             self._queue.leave_out(held, cause)
 
     def settle(self, moved_on: bool = False) -> None:
-        """Approve the call that its JSON proves whole; if the model has `moved_on`, all that are complete."""
-        ready = list(self.unproven.values()) if moved_on else []
+        """Approve the call whose JSON has closed; if the model has `moved_on`, all that are complete."""
+        ready = list(self.maybe_cut.values()) if moved_on else []
         if moved_on:
-            self.unproven.clear()
-        if self.proven:
-            ready.append(self.proven)
-            self.proven = None
+            self.maybe_cut.clear()
+        if self.closed_call:
+            ready.append(self.closed_call)
+            self.closed_call = None
         for incoming in ready:
             self._steps.then(self._approve, incoming)
 
     def _approve(self, incoming: _Incoming) -> None:
         held = incoming.held
         incoming.monitor.close()
-        namesakes = self._namesakes_of(held.call) or [held]
-        was_only_announced = held.is_blank and (namesakes[-1] is not held or not namesakes[0].is_blank)
+        same = self._with_same_id_and_name(held.call) or [held]
+        was_only_announced = held.is_blank and (same[-1] is not held or not same[0].is_blank)
         if was_only_announced and not held.partly_sent:
             self._queue.leave_out(held, TWICE_UNDER_ONE_ID)
         else:
             self._queue.approve(held)
 
     def close(self, stop: FinishKind) -> None:
-        self.proven, self.unproven = None, {}
+        self.closed_call, self.maybe_cut = None, {}
         for incoming in self._calls.values():
             if (
                 incoming.held.call.state in (OPEN, NAMED, COMPLETE)
@@ -249,10 +250,6 @@ class StructuredCalls:
         self._forget(call)
         if scanner and scanner.started and not scanner.done:
             return
-        is_proven = (call.state is COMPLETE or bool(scanner and scanner.done)) and _is_proven(incoming)
-        if (
-            is_proven
-            or stop is FinishKind.NORMAL
-            or (stop is FinishKind.UNSTATED and resends.saw_placeholder)
-        ):
+        is_whole = (call.state is COMPLETE or bool(scanner and scanner.done)) and _cannot_be_cut(incoming)
+        if is_whole or stop is FinishKind.NORMAL or (stop is FinishKind.UNSTATED and resends.saw_placeholder):
             self._approve(incoming)

@@ -59,7 +59,7 @@ class TextCalls(ABC):
 
     @abstractmethod
     def flush_for_trip(self) -> None:
-        """A trip ends the reply. Give up the prose, or the whole call, that waited for the next token."""
+        """A trip ends the reply. Release the prose, or the whole call, that waited for the next token."""
 
     def apply_all(self, events: Sequence[MeasuredEvent]) -> None:
         for event in events:
@@ -198,7 +198,7 @@ class BuiltInCalls(TextCalls):
         self._apply_parsed(_close(self._parser, cut))
 
     def flush_for_trip(self) -> None:
-        if not self._is_ahead:  # or else it is already past the place where the reply ends
+        if not self._is_ahead:  # otherwise the parser has read past the trip, and that must not go out
             self.close(cut=True)
 
     def _apply_parsed(self, events: Sequence[MeasuredEvent]) -> None:
@@ -221,19 +221,19 @@ class CustomCalls(TextCalls):
     def __init__(self, queue: CallQueue, parsers: CustomParsers) -> None:
         super().__init__(queue)
         self._job = partial(ParseJob, parsers, queue.choice)
-        self._unanswered = 0  # bytes fed since the parser last let go of anything
+        self._buffered_bytes = 0  # bytes fed since the parser last let go of anything
         self._was_fed = False
 
     @property
     def held_bytes(self) -> int:
-        return self._unanswered
+        return self._buffered_bytes
 
     def flush_for_trip(self) -> None:
         """What it keeps cannot be had without running it again."""
 
     def feed(self, delta: TextDelta) -> None:
         self._was_fed = True
-        self._unanswered += utf8_size(delta.text)
+        self._buffered_bytes += utf8_size(delta.text)
         self._steps.wait_for(job := self._job(delta.text))
         self._steps.then(self._take_answer, job, False)
 
@@ -254,9 +254,9 @@ class CustomCalls(TextCalls):
             isinstance(event, CallEnd) or (isinstance(event, Text | Reasoning) and event.text)
             for event in events
         ):
-            self._unanswered = 0
+            self._buffered_bytes = 0
         self.apply_all(events)
-        self._steps.then(self._check, CallStats(size=self._unanswered))
+        self._steps.then(self._check, CallStats(size=self._buffered_bytes))
 
 
 class ReasoningCalls:

@@ -41,7 +41,7 @@ class UnknownFrames:
             self._limits.violate(Violation(Reason.UNKNOWN_REPLY))
 
     def is_new(self, frame: Frame) -> bool:
-        """Whether an event differs from the last one, as a place in a queue does and a ping does not."""
+        """Whether an event differs from the last. A changing status counts as progress; a ping does not."""
         last, self._last_event = self._last_event, hash(frame.data or frame.raw)
         return last != self._last_event
 

@@ -37,8 +37,9 @@ class Reader(ABC):
 class Writer(ABC):
     """The client's side of a reply.
 
-    Each frame that the reader knew comes here once, unless it is routine, with what the guard made of its
-    events. After a trip that is only what had passed. A writer adds no call and no finish of its own accord.
+    Each frame that the reader knew comes here once, with what the guard made of its events, unless the
+    frame `is_routine` and is unchanged. After a trip the events are only those that had passed. A writer
+    adds no call and no finish of its own accord.
     """
 
     held_bytes = 0
@@ -115,10 +116,12 @@ class Dialect(ABC):
     identity_members: ClassVar[tuple[str, ...]] = ("id", "created", "created_at")  # the id first
     usage_member: ClassVar[str] = "usage"
     usage_marker: ClassVar[bytes] = b'"usage"'  # in every frame that has usage
-    document_member: ClassVar[bytes | None] = None  # that every whole reply has; None if there are none
+    document_member: ClassVar[bytes | None] = None  # a key of every unstreamed reply; None if all stream
     # What to do if its reply cannot be read. `{route}` is filled in.
     unknown_hint: ClassVar[str | None] = None
-    signature: ClassVar[re.Pattern[bytes] | None] = None  # found near the start of its replies alone
+    signature: ClassVar[re.Pattern[bytes] | None] = (
+        None  # matches near the start of its replies, and no others
+    )
 
     @abstractmethod
     def read_request(self, body: RequestBody, max_tools: float) -> Request | None:
@@ -147,7 +150,7 @@ class Dialect(ABC):
         tools = {name: declarations(body, name) for name in self.tool_members if body.has(name)}
         return body.only(name for name in self.members if name not in emptied) | emptied | tools
 
-    def prompt_ids(self, body: RequestBody) -> int:
+    def count_prompt_ids(self, body: RequestBody) -> int:
         """How many tokens of the prompt came as ids, not as text."""
         return 0
 

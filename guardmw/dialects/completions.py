@@ -74,7 +74,7 @@ class Completions(Dialect):
     def read_request(self, body: RequestBody, max_tools: float) -> Request | None:
         return read_options(body) if body.has("prompt") else None
 
-    def prompt_ids(self, body: RequestBody) -> int:
+    def count_prompt_ids(self, body: RequestBody) -> int:
         items = (item if isinstance(item, list) else [item] for item in body.values("prompt"))
         return sum(isinstance(token, int) for item in items for token in item)
 

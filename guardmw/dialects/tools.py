@@ -60,10 +60,11 @@ class ToolReader:
     def _add(self, name: str, namespace: str | None, entry: RequestBody, is_custom: bool) -> None:
         schema = entry.json("parameters") or entry.json("input_schema")
         tool = self._request.tools.setdefault(name, Tool())
-        if not (tool.schemas and namespace):  # a parser sees the one at the top level, or else the first
+        # A parser sees the one at the top level, or else the first.
+        if not (tool.schema_by_namespace and namespace):
             tool.schema, tool.description = schema, entry.text("description")
             tool.free_text = is_custom and not schema  # Anthropic's "custom" tools have a schema
-        tool.schemas[namespace] = schema
+        tool.schema_by_namespace[namespace] = schema
         self.found_named = True
 
 

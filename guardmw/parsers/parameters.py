@@ -163,7 +163,7 @@ class Parameters:
         return sorted(found, key=len, reverse=True)[:_MAX_KEYS_WITH_COLONS]
 
     @cached_property
-    def misspellings(self) -> DeclaredNames:
+    def declared_names(self) -> DeclaredNames:
         return DeclaredNames(self.keys if self._budget.spend(len(self.keys) // _KEYS_PER_STEP) else ())
 
     @cached_property

@@ -10,11 +10,11 @@ from guardmw.parsers.repair.names import DeclaredNames
 class Tools:
     """Each tool's parameters, by its name. A schema is read only once a call needs it."""
 
-    __slots__ = ("_budget", "_by_name", "_misspellings", "_schemas")
+    __slots__ = ("_budget", "_by_name", "_declared_names", "_schemas")
 
     def __init__(self, schemas: Mapping[str, Any], mends_names: bool) -> None:
         self._schemas = schemas
-        self._misspellings = DeclaredNames(schemas) if mends_names else None
+        self._declared_names = DeclaredNames(schemas) if mends_names else None
         self._budget = Budget()
         self._by_name: dict[str, Parameters] = {}
 
@@ -28,7 +28,7 @@ class Tools:
         """The tool that this name stands for, if any."""
         if name in self._schemas:
             return name
-        return self._misspellings.meant_by(name) if self._misspellings else None
+        return self._declared_names.meant_by(name) if self._declared_names else None
 
     def any_name_starts_with(self, text: str) -> bool:
         return any(name.startswith(text) for name in self._schemas)

@@ -66,7 +66,7 @@ class JobRunner:
                 await self._continue(job)
             elif isinstance(job, SchemaJob):
                 check = partial(check_arguments, job.schema, job.arguments, job.timeout)
-                job.fault = await self._threads.run(Work.SCHEMA, check, abandon_on_cancel=True)
+                job.error = await self._threads.run(Work.SCHEMA, check, abandon_on_cancel=True)
             elif isinstance(job, HookJob):
                 await run_hook(job, self._settings, self._threads, self._make_call)
             elif isinstance(job, ParseJob) and self._settings.offload == "process":

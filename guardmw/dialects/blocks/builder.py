@@ -31,8 +31,8 @@ class Builder(ABC):
         """Learn what an ending would need of a part, such as the reply's id. It may never be forwarded."""
 
     @abstractmethod
-    def continues(self, part: Part) -> bool:
-        """Take a delta that the guard has passed, if it fits an open block just as the app wrote it."""
+    def try_append(self, part: Part) -> bool:
+        """If this delta extends an open block unchanged, record it and return True."""
 
     @abstractmethod
     def forward(self, part: Part, event: Event | None = None) -> None:
@@ -40,7 +40,7 @@ class Builder(ABC):
 
     @abstractmethod
     def write_text(self, text: str, like: Part | None) -> None:
-        """Write text that is not exactly one of the app's deltas, as a delta `like` the latest."""
+        """Write text that matches none of the app's deltas. `like` is a delta to use as the template."""
 
     @abstractmethod
     def write_reasoning(self, text: str) -> None:

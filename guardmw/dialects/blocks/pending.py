@@ -35,7 +35,7 @@ class PendingParts:
 
     def passes_at_once(self, part: Part) -> bool:
         """Whether a delta that the guard has passed whole can go out as the app's own bytes."""
-        if self.waiting or not self._builder.continues(part):
+        if self.waiting or not self._builder.try_append(part):
             return False
         if part.timing is TEXT:
             self._latest_text, self._deltas_dropped = part, False
@@ -79,7 +79,7 @@ class PendingParts:
     def take_bytes(self) -> bytes:
         forwarded, builder = self._forwarded, self._builder
         self._forwarded = []
-        if forwarded and not forwarded[-1]:  # half a frame has no bytes of its own
+        if forwarded and not forwarded[-1]:  # only part of a frame has gone, so its bytes cannot be reused
             self.start_rewriting()
         if builder.rewriting:
             return builder.encode_queue()
@@ -90,7 +90,7 @@ class PendingParts:
         if isinstance(event, TextDelta):
             self._take_text(event.text)
         elif isinstance(event, CallDelta):
-            self._make_way(event)
+            self._forward_before_call(event)
             self._builder.write_call(event)
         elif (position := self._first(AFTER_GUARD)) is not None and self._answers(event, position):
             self._forward_first(position)
@@ -122,7 +122,7 @@ class PendingParts:
             else:
                 self._drop_deltas()
 
-    def _make_way(self, delta: CallDelta) -> None:
+    def _forward_before_call(self, delta: CallDelta) -> None:
         """Send on what the app put before a call."""
         if delta.call.origin is None:
             self._drop_deltas()

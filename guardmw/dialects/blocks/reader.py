@@ -34,7 +34,7 @@ class Block(Struct, eq=False):
     opening: JSON  # the app's event that opened it, or that should have
     is_text: bool = False
     call: Call | None = None
-    held_parts: list["Part"] = []  # other news of its call, to go out with that
+    held_parts: list["Part"] = []  # other events about its call, which are sent with the call
 
 
 class Part(Struct):

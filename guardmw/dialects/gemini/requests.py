@@ -67,7 +67,9 @@ def _read_tools(body: RequestBody, request: Request, limit: float) -> None:
                 if not schema and function.has("parameters"):
                     schema = dumps(_as_json_schema(loads(function.json("parameters"))))
                 if name := function.text("name"):
-                    request.tools[name] = Tool(schema, function.text("description"), schemas={None: schema})
+                    request.tools[name] = Tool(
+                        schema, function.text("description"), schema_by_namespace={None: schema}
+                    )
 
 
 def _as_json_schema(schema: Any) -> Any:

@@ -46,7 +46,7 @@ class MessagesBuilder(Builder):
         elif part.kind == "message_delta":
             self._usage = as_object(part.data.get("usage")) or self._usage
 
-    def continues(self, part: Part) -> bool:
+    def try_append(self, part: Part) -> bool:
         return part.kind == DELTA and self._open.get(part.block, -1) == part.data.get("index")
 
     def forward(self, part: Part, event: Event | None = None) -> None:

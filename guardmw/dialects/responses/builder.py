@@ -39,7 +39,7 @@ class ResponsesBuilder(ItemBuilder):
         if self.request.resumable:
             self._app_number = max(self._app_number, as_index(part.data.get(_NUMBER)) or 0)
 
-    def continues(self, part: Part) -> bool:
+    def try_append(self, part: Part) -> bool:
         number = part.data.get(_NUMBER)
         if (self.rewriting and number != self._last_number + 1) or not self.keep_delta(part):
             return False

@@ -74,7 +74,7 @@ class _Mender:
         undeclared = [key for key, _ in members if key not in declared]
         if not undeclared or schema.invites_other_keys:
             return {}
-        meant = {key: name for key in undeclared if (name := schema.misspellings.meant_by(key))}
+        meant = {key: name for key in undeclared if (name := schema.declared_names.meant_by(key))}
         uses = Counter(meant.get(key, key) for key, _ in members)
         renamed = {key: name for key, name in meant.items() if uses[name] == 1}
         if renamed:
