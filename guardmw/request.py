@@ -1,6 +1,6 @@
 """What the guard needs to know of a request, in any dialect."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -70,6 +70,20 @@ class Request(Struct):
                 call.name, call.namespace, tool = name, namespace, self.tools[name]
                 break
         call.free_text = bool(tool and tool.free_text)
+
+    def namespaces_of(self, name: str, namespace: str | None) -> Collection[str | None]:
+        """Those that a call may mean. With none of its own, that is any in which its tool is declared."""
+        tool = self.tools.get(name)
+        if tool and namespace is None and None not in tool.schema_by_namespace:
+            return None, *tool.schema_by_namespace
+        return (namespace,)
+
+    def may_rename(self, call: Call, name: str) -> bool:
+        """A call keeps its namespace and its kind of input, so the new tool must have the same."""
+        tool = self.tools.get(name)
+        if tool is None or name == call.tool or not tool.schema_by_namespace:
+            return True
+        return call.namespace in tool.schema_by_namespace and call.free_text == tool.free_text
 
     def declares(self, name: str, namespace: str | None) -> bool:
         is_listed = name in self.tools or namespace in self.toolsets or not self.lists_all_tools

@@ -21,6 +21,7 @@ from guardmw.tokens import count_until
 from guardmw.violations import Reason, Unguarded, UnguardedCause, Violation
 
 INLINE_BYTES = 32 * 1024  # skipping over this much JSON takes less than a hop to a thread
+_MAX_MEMBERS = 4096  # of a compressed request; empty ones would cost time and never reach the size limit
 _BACKGROUND_HINT = "a background response is fetched past the guard; have clients stream it"
 _BEFORE_JSON = b" \t\r\n\0\xef\xbb\xbf\xfe\xff"  # whitespace, any BOM, and the zeros of UTF-16
 
@@ -109,6 +110,10 @@ class Admission:
         inflater, data, first_size = Inflater(), bytearray(), 0
         with suppress(zlib.error):
             for piece in inflater.feed(self.data):
+                if inflater.members > _MAX_MEMBERS:
+                    raise Violation(
+                        Reason.REQUEST_BYTES, detail="the request has too many compressed members"
+                    )
                 data += piece
                 first_size = len(data) if inflater.members == 1 else first_size
                 self.size = max(self.size, len(data))

@@ -172,9 +172,6 @@ class CallQueue:
         if call.free_text and call.is_from_text:
             _unwrap_free_text(held)
         held.fingerprint = fingerprint(call.name, held.arguments.read())
-        if cause := self._duplicates.add(call, held.fingerprint):
-            self.leave_out(held, cause)
-            return
         if self.limits.settings.repair:
             repairs.repair_values(held, self.steps)
         self.steps.then(self._check_repaired, held)
@@ -182,10 +179,11 @@ class CallQueue:
     def _check_repaired(self, held: HeldCall) -> None:
         call = held.call
         as_repaired = fingerprint(call.tool, held.arguments.read()) if held.repairs else held.fingerprint
-        if cause := self._echoes.add(as_repaired, held.repairs):
+        in_namespace = fingerprint(call.namespace, "") + as_repaired if call.namespace else as_repaired
+        if cause := self._duplicates.add(call, as_repaired) or self._echoes.add(in_namespace, held.repairs):
             self.leave_out(held, cause)
             return
-        self._count_identical(as_repaired, call.tool)
+        self._count_identical(in_namespace, call.tool)
         if call.exclusive and self._has_exclusive:
             self.limits.check(Reason.TOOL_CALLS, seen=2, limit=1, tool=call.tool)
             self.leave_out(held, "the reply has room for one call only")  # clients would join their names

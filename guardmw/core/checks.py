@@ -72,8 +72,11 @@ def _take_hook_verdict(held: HeldCall, job: HookJob, steps: Steps) -> None:
         job.denial.tool = call.tool
         limits.violate(job.denial)
     elif job.change and call.item is not None:
-        detail = "the hook changed the call of a built-in tool, which can only be allowed or denied"
-        limits.violate(Violation(Reason.TOOL_DENIED, tool=call.tool, detail=detail, is_retryable=False))
+        _refuse_change(
+            held, "the hook changed the call of a built-in tool, which can only be allowed or denied"
+        )
+    elif job.change and not limits.request.may_rename(call, job.change[0]):
+        _refuse_change(held, "the hook named a tool of another namespace or kind")
     elif job.change:
         call.renamed_to, arguments = job.change
         limits.check_policy(call)
@@ -83,7 +86,12 @@ def _take_hook_verdict(held: HeldCall, job: HookJob, steps: Steps) -> None:
             held.replace_arguments(arguments)
         else:
             replace_checked(held, arguments, steps)
+        steps.then(_check_turns, held)  # the request's earlier turns have the hook's version
         steps.then(_check_schema, held, steps)
+
+
+def _refuse_change(held: HeldCall, detail: str) -> None:
+    held.limits.violate(Violation(Reason.TOOL_DENIED, tool=held.call.tool, detail=detail, is_retryable=False))
 
 
 def replace_checked(held: HeldCall, arguments: str, steps: Steps) -> None:

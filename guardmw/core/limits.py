@@ -109,7 +109,11 @@ class Limits:
         is_allowed = allowed is None or self._is_listed(
             call.tool, call.namespace if is_known else None, allowed
         )
-        if denied and any(self._is_listed(name, call.namespace, denied) for name in (call.name, call.tool)):
+        if denied and any(
+            self._is_listed(name, namespace, denied)
+            for name in (call.name, call.tool)
+            for namespace in request.namespaces_of(name, call.namespace)
+        ):
             self.violate(Violation(Reason.TOOL_DENIED, tool=call.tool))
         elif not is_allowed:
             hint = hint_for(RepairKind.NAMES) if self.declared_names.meant_by(call.tool) else None

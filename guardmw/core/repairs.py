@@ -13,7 +13,9 @@ from guardmw.parsers.repair.kinds import OF_ARGUMENTS, RepairKind
 def repair_name(held: HeldCall) -> None:
     """As soon as the name is known, since policy and the cap go by it."""
     call, request = held.call, held.limits.request
-    has_declared_name = call.item is None and call.namespace not in request.toolsets
+    has_declared_name = (
+        request.lists_all_tools and call.item is None and call.namespace not in request.toolsets
+    )
     if has_declared_name and RepairKind.NAMES in held.limits.settings.repair:
         call.renamed_to = held.limits.declared_names.meant_by(call.name)
         if call.renamed_to and call.is_from_text:
@@ -53,16 +55,16 @@ def repair_values(held: HeldCall, steps: Steps) -> None:
     schema = limits.request.schema_of(call.tool, call.namespace)
     if schema and limits.settings.repair & OF_ARGUMENTS and not (call.free_text or held.invalid):
         _move_off_the_loop_if_large(held, steps, len(schema))
-        steps.then(_repair_values, held, schema)
+        steps.then(_repair_values, held, schema, steps)
 
 
-def _repair_values(held: HeldCall, schema: bytes) -> None:
+def _repair_values(held: HeldCall, schema: bytes, steps: Steps) -> None:
     repaired, kinds = arguments.repair_arguments(
         held.arguments.read(), Parameters(loads(schema)), held.limits.settings.repair
     )
     if kinds:
         held.repairs |= kinds
-        held.replace_arguments(repaired)
+        replace_checked(held, repaired, steps)
 
 
 def report(held: HeldCall) -> None:

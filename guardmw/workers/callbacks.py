@@ -1,6 +1,5 @@
 """Calls the user's own functions, sync or async."""
 
-import asyncio
 import inspect
 import json
 import math
@@ -38,8 +37,14 @@ async def run_hook(
 ) -> None:
     """`make_call` adds what is known of the request."""
     call = make_call(job.name, await _convert(job, threads, partial(_decoded, job)), job.id)
+    # In the app's task, a hook could swallow the app's cancellation or clash with a limiter that it holds.
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(_ask, job, call, settings, threads)
+
+
+async def _ask(job: HookJob, call: ToolCall, settings: Settings, threads: Threads) -> None:
     assert settings.on_call
-    cancelled, cancellations = anyio.get_cancelled_exc_class(), _native_cancellations()
+    cancelled = anyio.get_cancelled_exc_class()
     try:
         with anyio.CancelScope() as scope:
             hook = _timed(settings.on_call, scope, or_infinity(settings.on_call_timeout))
@@ -54,20 +59,11 @@ async def run_hook(
         )
     except (Exception, SystemExit, cancelled) as error:
         # The hook may also have awaited something that was cancelled.
-        if isinstance(error, cancelled) and (
-            anyio.current_effective_deadline() == -math.inf or _native_cancellations() > cancellations
-        ):
+        if isinstance(error, cancelled) and anyio.current_effective_deadline() == -math.inf:
             raise
         job.denial = violation_from(Reason.TOOL_DENIED, error)
         job.denial.detail = f"the hook failed with {type(error).__name__}"
     job.denial.is_retryable = False
-
-
-def _native_cancellations() -> int:
-    """How often asyncio's own `cancel` has been called on this task, which no cancel scope shows."""
-    is_asyncio = anyio.get_cancelled_exc_class() is asyncio.CancelledError
-    task = asyncio.current_task() if is_asyncio else None
-    return task.cancelling() if task else 0
 
 
 async def _convert(job: HookJob, threads: Threads, function: Callable[[], T]) -> T:

@@ -103,6 +103,11 @@ async def test_a_request_is_guarded_however_an_app_might_inflate_it(compress):
     assert (await guarded(echo, exchange(), max_request_bytes=999)).status == 413
 
 
+async def test_a_flood_of_empty_members_is_refused():
+    exchange = Exchange(b"\3\0" * 5000, request_headers=[(b"content-encoding", b"deflate")])
+    assert (await guarded(echo, exchange)).status == 413
+
+
 async def test_a_gateways_preamble_does_not_switch_the_guard_off():
     result = await guarded(
         sending(b'data: {"queue": 1}\n\n', HALF_CALL, 5), idle_timeout=0.05, stop_grace=0.01

@@ -4,6 +4,7 @@ import asyncio
 import json
 import threading
 import time
+from contextvars import ContextVar
 from dataclasses import replace
 
 import anyio
@@ -12,7 +13,16 @@ import pytest
 from guardmw import Deny, GuardMiddleware, Settings, SettingsError, ToolCall
 from guardmw.testing import Call, OutOfTokens
 from tests.harness import Exchange, event, guard, hermes, sending
-from tests.recovering import GOOD, ask, attempts, both_forms, both_kinds_of_call, every_dialect, request_for
+from tests.recovering import (
+    GOOD,
+    ask,
+    asking,
+    attempts,
+    both_forms,
+    both_kinds_of_call,
+    every_dialect,
+    request_for,
+)
 from tests.reliability.streams import PATHS
 
 
@@ -261,3 +271,27 @@ def test_cancelling_the_request_is_not_the_hooks_failure(records):
 
     assert asyncio.run(cancel_in_mid_hook())
     assert "tool_denied" not in [record.reason for record in records("guardmw.trip")]
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_a_hook_shares_neither_limiters_nor_context_with_the_app(backend):
+    variable, seen = ContextVar("variable", default="app"), []
+
+    async def run():
+        limiter, model = anyio.CapacityLimiter(2), attempts([Call(*GOOD)])
+
+        async def hook(call):
+            async with limiter:
+                variable.set("hook")
+
+        async def app(scope, receive, send):
+            async def send_in_limiter(message):
+                async with limiter:
+                    await send(message)
+                seen.append(variable.get())
+
+            await model(scope, receive, send_in_limiter)
+
+        return await asking("chat", app, on_call=hook)
+
+    assert (anyio.run(run, backend=backend).calls, set(seen)) == ([GOOD], {"app"})

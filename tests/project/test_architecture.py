@@ -91,9 +91,8 @@ def test_the_core_reads_no_clock_and_writes_no_record():
 
 
 def test_the_shell_runs_on_any_event_loop():
-    names = imports("asgi", "workers", "reporter.py")
-    found = {(file, name) for file, name in names if name.partition(".")[0] in ("asyncio", "trio")}
-    assert found == {("workers/callbacks.py", "asyncio")}  # only to ask who cancelled a hook
+    modules = {name.partition(".")[0] for _, name in imports("asgi", "workers", "reporter.py")}
+    assert not modules & {"asyncio", "trio"}
 
 
 def test_only_the_dialects_know_the_wire():
