@@ -1,5 +1,6 @@
 """200 paced streams through real uvicorn: the server's CPU, and the delay that hostile streams add."""
 
+import argparse
 import asyncio
 import io
 import json
@@ -26,9 +27,9 @@ STAMP = re.compile(rb'"content": ?"(\d+\.\d+) "')
 ENDING = re.compile(rb'"reason":"(\w+)"|"finish_reason": ?"(\w+)"')
 
 
-def post(session, side, kind, number=0, body=BODY):
+def post(session, side, kind, phase=0, body=BODY):
     # Real streams do not tick together, so each has its own phase.
-    query = {"kind": kind, "offset": PACE * number / STREAMS}
+    query = {"kind": kind, "offset": PACE * phase}
     return session.post(f"/{side}{CHAT}", params=query, data=body)
 
 
@@ -38,7 +39,7 @@ async def cpu_seconds(session, side, kind, stream):
             return await response.json()
 
     async def read(number):
-        async with post(session, side, kind, number) as response:
+        async with post(session, side, kind, number / STREAMS) as response:
             output = await response.read()
         if side == "guarded":
             stream.check(output)
@@ -64,12 +65,12 @@ async def report_cpu(session, streams):
     return met
 
 
-async def delays(session, hostile):
+async def delays(session, count, hostile):
     """Milliseconds from when a healthy token was due to its write, and how the hostile streams ended."""
     found, endings = [], Counter()
 
     async def read(number):
-        async with post(session, "guarded", str(TOKENS), number) as response:
+        async with post(session, "guarded", str(TOKENS), number / count) as response:
             stamps = STAMP.findall(await response.read())
         require(len(stamps) == TOKENS, "a healthy stream lost tokens")
         found.extend(float(stamp) * 1000 for stamp in stamps[50:-50])  # while all the streams are running
@@ -82,16 +83,17 @@ async def delays(session, hostile):
             require(ending, f"no ending for {kind}")
             endings[f"{kind}: {b''.join(ending[-1]).decode()}"] += 1
 
-    healthy = asyncio.gather(*map(read, range(STREAMS)))
+    healthy = asyncio.gather(*map(read, range(count)))
     await asyncio.gather(healthy, *map(harass, hostile))
     return quantiles(found, n=100)[98], endings
 
 
-async def report_delay(session, hostile=HOSTILE * 2):
-    print(f"\np99 delay of {STREAMS} healthy streams, alone and beside {len(hostile)} hostile ones")
+async def report_delay(session, count, hostile=HOSTILE * 2):
+    print(f"\np99 delay of {count} healthy streams, alone and beside {len(hostile)} hostile ones")
     added = []
     for _ in range(5):
-        (alone, _), (beside, endings) = await delays(session, ()), await delays(session, hostile)
+        alone, _ = await delays(session, count, ())
+        beside, endings = await delays(session, count, hostile)
         print(f"{alone:6.1f} ms, then {beside:.1f} ms", flush=True)
         added.append(beside - alone)
     print(*(f"  {count} x {ending}" for ending, count in sorted(endings.items())), sep="\n")
@@ -99,17 +101,22 @@ async def report_delay(session, hostile=HOSTILE * 2):
     return median(added) <= MAX_DELAY_MS
 
 
-async def measure(url, streams):
+async def measure(url, streams, delay_streams):
     async with aiohttp.ClientSession(
         url, connector=aiohttp.TCPConnector(limit=0, force_close=True)
     ) as session:
-        return all([await report_cpu(session, streams), await report_delay(session)])
+        if delay_streams:
+            return await report_delay(session, delay_streams)
+        return all([await report_cpu(session, streams), await report_delay(session, STREAMS)])
 
 
 def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.load", description=__doc__)
+    parser.add_argument("--delay", type=int, metavar="N", help="measure only the delay, of N healthy streams")
+    options = parser.parse_args()
     streams = recordings()
     with serve_command(sys.executable, "-m", "benchmarks.server", "{port}") as server:
-        met = asyncio.run(measure(server.url, streams))
+        met = asyncio.run(measure(server.url, streams, options.delay))
         server.log.write_text("")  # a record for every hostile stream, which would be printed
     if not met:
         sys.exit("A target was missed.")
