@@ -50,7 +50,7 @@ def cpu_seconds(server):
 
 async def paced_events(session, prose):
     async def read(number):
-        async with post(session, "bare", "prose", number) as response:
+        async with post(session, "bare", "prose", number / STREAMS) as response:
             require(await response.read() == b"".join(prose.events), "a stream was changed")
 
     await asyncio.gather(*map(read, range(STREAMS)))
