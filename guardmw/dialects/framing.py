@@ -18,7 +18,7 @@ _FIELD = re.compile(rb"(?:%b)?(?:%b)[:\r\n]" % (BOM, b"|".join(_FIELDS)))
 _FIELD_STARTS = {(bom + field)[:size] for field in _FIELDS for bom in (b"", BOM) for size in range(9)}
 _LINE_END = re.compile(rb"\r\n?|\n")
 _EVENT_END = re.compile(rb"\n\n|\n\r\n?|\r\r\n?")
-_match_name_line = re.compile(rb"event: ?+([^\r\n]*+)\r?\n").fullmatch
+_match_one_event = re.compile(rb"(?:event: ?+(.*+)\n)?+data: ?+(.*+)\n\n").fullmatch
 _JSON_LINES = re.compile(rb'data: ?\{"[^\r\n]*\}\r?\ndata: ?\{"')  # with no blank line between them
 _NOT_SPACE = re.compile(rb"\S")
 _CR = ord("\r")
@@ -140,14 +140,11 @@ class EventStream(StreamFraming):
 
     def feed(self, data: bytes) -> list[Frame]:
         # Nearly every chunk is exactly one event, which need not go through the buffer.
-        head, _, rest = data.partition(b"data:")
-        value, _, rest = rest.removeprefix(b" ").partition(b"\n")
-        if rest == b"\r\n":
-            value, rest = value.removesuffix(b"\r"), b"\n"
-        name = _match_name_line(head) if head else None
-        if rest == b"\n" and self._is_clear and _CR not in value and (name or not head):
+        lines = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if _CR in data else data
+        # After a last CR, an LF that belongs to this event may be on its way.
+        if self._is_clear and (event := _match_one_event(lines)) and (lines is data or data[-1] != _CR):
             self._place = _AFTER_AN_EVENT
-            return [Frame(data, value, name[1] if name else None)]
+            return [Frame(data, event[2], event[1])]
         buffer, frames = self._buffer, []
         buffer += data
         while buffer and (frame := self._next_frame()):
