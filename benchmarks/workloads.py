@@ -3,12 +3,19 @@
 from tests.parsers.writing import render, tokens
 
 TOOL = "write_file"
+# Some formats write no types, and leave them to the schema.
+_ROW = {
+    "id": {"type": "integer"},
+    "name": {"type": "string"},
+    "price": {"type": "number"},
+    "open": {"type": "boolean"},
+}
 SCHEMA = {
     "type": "object",
     "properties": {
         "path": {"type": "string"},
         "content": {"type": "string"},
-        "rows": {"type": "array", "items": {"type": "object"}},
+        "rows": {"type": "array", "items": {"type": "object", "properties": _ROW}},
     },
 }
 

@@ -173,3 +173,13 @@ def test_what_is_no_literal_stays_text(literal):
     text = f"[tide_at(v={literal})]"
     result = read("pythonic", text)
     assert (result.calls, result.content) == ([], text)
+
+
+@pytest.mark.parametrize("size", [3, 4096])
+@pytest.mark.parametrize("after", ["", " junk"])
+def test_a_python_literal_may_be_of_any_length(size, after):
+    rows = [{"id": number, "open": True, "note": None} for number in range(1000)]
+    text = f'<function name="a"><param name="v">{rows}{after}</param></function>'
+    chunks = [text[at : at + size] for at in range(0, len(text), size)]
+    result = read_chunks("minicpm5", chunks, {"a": {"properties": {"v": of("array")}}})
+    assert result.calls == [("a", {"v": f"{rows}{after}" if after else rows})]

@@ -10,7 +10,7 @@ from guardmw.parsers.events import CallStats
 from guardmw.parsers.parameters import Types
 from guardmw.parsers.scanner import WHITESPACE, ValueScanner
 
-# Spellings such as `{'a': 1}` are tried in one step when the value closes, so only if it is short.
+# Other spellings than JSON's must show within this many characters, which are then read again in one step.
 _MAX_LOOSE_CHARACTERS = 16_384
 # Checking a long piece is several times cheaper than checking its tokens.
 _BATCH_CHARACTERS = 768
@@ -19,15 +19,34 @@ _KIND_BY_LEAD = {"{": "object", "[": "array", '"': "string", "n": "null", "t": "
 _LOOSE_WORDS = {"none": "null", "null": "null", "true": "true", "false": "false", "1": "true", "0": "false"}
 
 
+class _PythonLiteral:
+    """A list, tuple or dict as Python writes it, turned into JSON as it comes."""
+
+    def __init__(self) -> None:
+        self.json = TextBuffer()
+        self.stats = CallStats()
+        self._transcoder = PythonTranscoder(self.stats)
+        self._length = 0
+
+    def write(self, text: str) -> None:
+        if not (self._transcoder.done or self._transcoder.fault):
+            self._length += self._transcoder.scan(text)
+            self.json.write(self._transcoder.take())
+
+    def is_all_of(self, word: str) -> bool:
+        return self._transcoder.done and self._length == len(word)
+
+
 class RawValue:
     """Holds a value until it closes. It is checked as JSON on the way, so that closing is quick."""
 
-    __slots__ = ("_batch", "_is_json", "_mended", "_scanned", "_scanner", "_stats", "_text")
+    __slots__ = ("_batch", "_is_json", "_literal", "_mended", "_scanned", "_scanner", "_stats", "_text")
 
     def __init__(self) -> None:
         self._batch = ""
         self._text = TextBuffer()
         self._mended: TextBuffer | None = None  # only if a string in it has a raw control character
+        self._literal: _PythonLiteral | None = None  # only if it opens with a bracket, and is not JSON
         self._stats = CallStats()
         self._scanner = ValueScanner(self._stats)
         self._is_json = True
@@ -54,7 +73,16 @@ class RawValue:
                 self._mended.write(self._text.read())
             if self._mended is not None:
                 self._mended.write(json)
+            if not self._is_json and self._scanned <= _MAX_LOOSE_CHARACTERS:
+                self._begin_literal((self._text.read() + text).lstrip(WHITESPACE))
+        elif self._literal:
+            self._literal.write(text)
         self._text.write(text)
+
+    def _begin_literal(self, text: str) -> None:
+        if text.startswith(("{", "[", "(")):
+            self._literal = _PythonLiteral()
+            self._literal.write(text)
 
     def take_back(self, text: str) -> None:
         """Remove the end of the value, which turned out to be a tag."""
@@ -78,8 +106,15 @@ class RawValue:
         if kind in types.kinds and kind != "string":
             return json, self._depth(kind)
         if "string" not in types.kinds:
-            if len(word) <= _MAX_LOOSE_CHARACTERS and (loose := _read_loosely(word, types.kinds)):
-                return loose
+            if len(word) <= _MAX_LOOSE_CHARACTERS and (scalar := _read_loosely(word, types.kinds)):
+                return scalar, 0
+            literal = self._literal
+            if (
+                literal
+                and literal.is_all_of(word)
+                and _kind_of(converted := literal.json.read()) in types.kinds
+            ):
+                return converted, literal.stats.depth
             if kind:
                 return json, self._depth(kind)
         return encode_basestring(text), 0
@@ -97,14 +132,8 @@ def _kind_of(json: str) -> str:
     return "number" if math.isfinite(float(json)) else ""
 
 
-def _read_loosely(word: str, kinds: frozenset[str]) -> tuple[str, int] | None:
+def _read_loosely(word: str, kinds: frozenset[str]) -> str | None:
     for json in (number_as_json(word) or "", _LOOSE_WORDS.get(word.lower(), "")):
         if _kind_of(json) in kinds:
-            return json, 0
-    if word.startswith(("{", "[", "(")):
-        stats = CallStats()
-        transcoder = PythonTranscoder(stats)
-        is_whole = transcoder.scan(word) == len(word) and transcoder.done
-        if is_whole and _kind_of(json := transcoder.take()) in kinds:
-            return json, stats.depth
+            return json
     return None
