@@ -168,9 +168,8 @@ class Admission:
         if tokenizer and (limit or counts_all or (request.stream and request.wants_usage)):
             stop_at = limit if self.limits.enforces(Reason.PROMPT_TOKENS) and not counts_all else None
             texts = self._dialect.prompt_texts(body)
-            request.prompt_tokens = self._dialect.count_prompt_ids(body) + count_until(
-                tokenizer, texts, stop_at
-            )
+            ids = self._dialect.count_prompt_ids(body)
+            request.prompt_tokens = ids + count_until(tokenizer, texts, stop_at)
             self.limits.check(Reason.PROMPT_TOKENS, request.prompt_tokens, limit)
 
     def refuse(self, violation: Violation, request_id: str | None = None) -> tuple[Head, End] | None:

@@ -58,6 +58,7 @@ class Account:
         self.size = size
         self._budget.charge(self._holder, size)
         self._since_yield += self._granted - self.credit
+        # This runs often, and `min` and `max` are slow in Python 3.11.
         room = size if 0 < size < _YIELD_BYTES else _YIELD_BYTES
         room = room if room > _SMALLEST_CREDIT else _SMALLEST_CREDIT
         allowance = self._budget.allowance()
