@@ -38,6 +38,12 @@ def _repair_syntax(held: HeldCall, steps: Steps) -> None:
         replace_checked(held, repaired, steps)
 
 
+def is_whole_once_mended(held: HeldCall) -> bool:
+    """False also for arguments that are too long to try on the event loop."""
+    is_short = held.arguments.size <= INLINE_REPAIR_BYTES
+    return bool(held.slip and is_short and syntax.repair_json(held.arguments.read()))
+
+
 def drops_surplus_brace(held: HeldCall, text: str) -> bool:
     """Whether `text` is an extra `}` that came after its call was approved. If so, report the repair."""
     if text.strip() != "}" or RepairKind.SYNTAX not in held.limits.settings.repair - held.repairs:

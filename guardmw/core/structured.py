@@ -251,5 +251,7 @@ class StructuredCalls:
         if scanner and scanner.started and not scanner.done:
             return
         is_whole = (call.state is COMPLETE or bool(scanner and scanner.done)) and _cannot_be_cut(incoming)
+        # A call with a slip has no scanner to show its end, but the model may have gone on to another.
+        is_whole |= call is not next(reversed(self._calls)) and repairs.is_whole_once_mended(held)
         if is_whole or stop is FinishKind.NORMAL or (stop is FinishKind.UNSTATED and resends.saw_placeholder):
             self._approve(incoming)

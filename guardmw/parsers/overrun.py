@@ -64,10 +64,10 @@ class Overrun:
             yield from self._drop_surplus_brace(cursor, call, closers)
 
     def _drop_surplus_brace(self, cursor: Cursor, call: CallCandidate, closers: Markers) -> Reading[None]:
-        """One brace too many hides nothing if the closer, or a normal stop, comes right after it."""
+        """One brace too many hides nothing if the closer, the next call or a normal stop follows at once."""
         if not _SURPLUS_BRACE(cursor.text, cursor.at)[0]:
             raise Mismatch(_CAUSE)
-        ends = _END_OF_LIST if self._in_list else closers
+        ends = _END_OF_LIST if self._in_list else cursor.markers(*closers.texts, *call.openers)
         try:
             while (end := cursor.marker_at(_SURPLUS_BRACE(cursor.text, cursor.at).end(), ends)) is None:
                 yield None

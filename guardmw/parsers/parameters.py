@@ -27,7 +27,8 @@ _MAX_KEYS_WITH_COLONS = 64
 _MAX_LISTED_STRINGS = 64
 _LOOKS_TYPED = re.compile(r"\s*+(?:[-+.0-9\[{]|(?i:true|false|null|none))")
 
-_ABOUT_CONTENTS = frozenset({"properties", "additionalProperties", "items", "prefixItems", "$ref"})
+_ANNOTATIONS = frozenset({"title", "description", "default"})
+_ABOUT_CONTENTS = ("properties", "additionalProperties", "items", "prefixItems", "$ref")
 _KINDS = {
     "null": ("null", "none"),
     "boolean": ("boolean", "bool"),
@@ -92,6 +93,14 @@ def _all(constraints: list[Types | None]) -> Types | None:
     # Nothing can satisfy a contradiction, so take it for the list of choices that was probably meant.
     is_partial = any(types.is_partial for types in known)
     return Types(kinds, _strings_in(known), is_partial) if kinds else _either([*known])
+
+
+def _permits_any_contents(schema: Any) -> bool:
+    """Whether a schema is for any value, any object or any array."""
+    if not isinstance(schema, dict) or schema.keys() <= _ANNOTATIONS:
+        return schema is True or isinstance(schema, dict)
+    is_container = schema.get("type") in ("object", "array")
+    return is_container and all(schema.get(key, True) in (True, {}) for key in _ABOUT_CONTENTS)
 
 
 class Budget:
@@ -174,27 +183,28 @@ class Parameters:
         )
 
     @cached_property
+    def _alternatives(self) -> list[Any]:
+        lists = self._values_of("anyOf") + self._values_of("oneOf")
+        return [branch for branches in lists for branch in self._budget.items(branches)]
+
+    @cached_property
     def _may_hold_anything(self) -> bool:
-        """Whether one of the alternatives is any object or any array."""
-        branches = (
-            branch
-            for key in ("anyOf", "oneOf")
-            for branches in self._values_of(key)
-            for branch in self._budget.items(branches)
+        return any(map(_permits_any_contents, self._alternatives))
+
+    @cached_property
+    def _map_values(self) -> list[Any]:
+        """The schemas of the values in alternatives that take any key, such as `dict[str, str]`."""
+        maps = (
+            branch for branch in self._alternatives if isinstance(branch, dict) and "properties" not in branch
         )
-        return any(
-            isinstance(branch, dict)
-            and branch.get("type") in ("object", "array")
-            and _ABOUT_CONTENTS.isdisjoint(branch)
-            for branch in branches
-        )
+        return [values for branch in maps if (values := branch.get("additionalProperties"))]
 
     def member(self, key: str) -> "Parameters | None":
         """None if the schema does not say."""
         if key in self._inner:
             return self._inner[key]
         if key in self.keys:
-            return self._remember(key, self._schemas_of(key))
+            return self._remember(key, self._schemas_of(key) + self._map_values)
         if None in self._inner:
             return self._inner[None]
         has_patterns = any("patternProperties" in part for part in self._parts)

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from guardmw.core import repairs
-from guardmw.testing import Call
+from guardmw.testing import Call, OutOfTokens
 from tests.core.test_growth import assert_linear
 from tests.dialects.apis import CHAT, MESSAGES, RESPONSES, Calls, Says, each_api, pieces
 from tests.harness import DATA, DONE, chat_request, event, guard, hermes, piece, sending, tool
@@ -196,3 +196,10 @@ def test_repair_is_linear(in_form):
         return CHAT.app(in_form(f"{{rows: [{rows}]}}")), CHAT.exchange(tools=tools)
 
     assert_linear(case, format="hermes", repair="on")
+
+
+@both_forms
+def test_a_call_that_the_model_went_on_from_is_mended_though_the_reply_is_cut(stream):
+    model = attempts([Call("ls", SLOPPY), Call("rm", "{'path': '/s"), OutOfTokens()])
+    outcome = ask("chat", model, request_for("chat", stream), repair="on")
+    assert outcome.summary == ("", [GOOD], "cut", ["incomplete_call"])

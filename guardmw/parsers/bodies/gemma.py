@@ -135,6 +135,7 @@ class GemmaTranscoder(Transcoder):
             json, stop = self._quoted.read(text, at)
             self._json.append(json)
             if self._quoted.done:
+                self._has_unknown_escape |= self._quoted.has_unknown_escape
                 self._quoted, self._quote, self.end_lead = None, "", ""
             return stop
         found = self._delimiters.search(text, at)

@@ -10,9 +10,9 @@ from guardmw.parsers.bodies.json_values import (
     read_short_value,
     write_no_arguments,
 )
-from guardmw.parsers.cursor import Cursor, Markers, Mismatch, Reading
+from guardmw.parsers.cursor import Cursor, Ended, Markers, Mismatch, Reading
 from guardmw.parsers.emitter import CallCandidate
-from guardmw.parsers.lookahead import SPACE, Lookahead, literally
+from guardmw.parsers.lookahead import SPACE, Lookahead, Scout, literally
 from guardmw.parsers.names import NAME_RUN
 from guardmw.parsers.rows import CallSyntax, Spellings, check_markers, spellings
 from guardmw.parsers.scanner import run_of
@@ -26,7 +26,11 @@ _MISTRAL_OWN_VALUES = _OWN_VALUES | {"id": re.compile('".*')}
 _MAX_EXTRA_MEMBERS = 64
 _SCHEMA = Lookahead(
     (r"\{", SPACE, *literally('"type":'), SPACE, *literally('"object"')),
-    (r"\{", SPACE, *literally('"properties":')),
+    (r"\{", SPACE, *literally('"required":'), SPACE, r"\["),
+    *(
+        (r"\{", SPACE, *literally(f'"{key}":'))
+        for key in ("properties", "additionalProperties", "$defs", "$schema")
+    ),
     after=SPACE,
 )
 _BARE_KEY_RUN = run_of(r"[\w$@.-]*+")
@@ -122,11 +126,19 @@ def _finds_next_member(cursor: Cursor, call: CallCandidate, closers: Markers) ->
         call.mend("expected a string")
     if cursor.text[cursor.at] == "}":
         cursor.at += 1
-    elif (yield from cursor.peek(closers)):
+    elif (yield from cursor.peek(closers)) or (yield from _last_list_ends(cursor, closers)):
         call.mend("expected }")
     else:
         raise Mismatch("expected }")
     return False
+
+
+def _last_list_ends(cursor: Cursor, closers: Markers) -> Reading[bool]:
+    """Whether `]` is at the cursor, with a closer or a normal stop after it."""
+    try:
+        return cursor.text[cursor.at] == "]" and bool((yield from Scout(cursor, 1).take(closers)))
+    except Ended:
+        return not cursor.cut and cursor.unread.rstrip() == "]"
 
 
 @dataclass(frozen=True)

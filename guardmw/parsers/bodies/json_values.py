@@ -1,12 +1,11 @@
 """Reads the JSON in a call. It is forwarded as it stands, up to its first slip."""
 
 import json
-import re
 from collections.abc import Callable
 
 from guardmw.buffer import TextBuffer
 from guardmw.parsers.bodies.python import PythonTranscoder
-from guardmw.parsers.bodies.sloppy_json import AMBIGUOUS_BACKSLASH, QUOTES, SloppyTranscoder
+from guardmw.parsers.bodies.sloppy_json import QUOTES, SloppyTranscoder
 from guardmw.parsers.bodies.transcoder import read_literal
 from guardmw.parsers.cursor import MAX_NAME_CHARACTERS, Cursor, Markers, Mismatch, Reading
 from guardmw.parsers.emitter import CallCandidate
@@ -25,15 +24,13 @@ _WHOLE_ESCAPES = run_of(
     r'(?>(?:[^"\\]++|\\[^u]|\\u(?![dD][89abAB])....'
     r"|\\u....\\u[dD][c-fC-F]..|\\u....(?=[^\\]|\\[^u]|\\u(?![dD][c-fC-F])..))*)"
 )
-_FENCES = Markers(FENCE, FENCE + "json")
+_FENCES = Markers(*(FENCE + label for label in ("", "json", "JSON", "python")))
 _NULLS = Markers("null", "None")
 _DOUBLED_BRACE = Lookahead((r"\{", SPACE, r"\{"))
 # Both match reversed JSON. In it, only a string's opening quote has no backslash after it.
 _BACK_OVER_STRING = run_of(r'(?s:.*?)"(?!\\)|')
 _BACK_OVER_WORD = run_of(r"[\w.+-]*+")
 _BACK_OVER_GAP = run_of(r"[ \t\r\n]*+,?+")
-# Beside a string with unknown escapes, the `\n` of `"D:\new"` is unlikely to be meant as a newline.
-_has_path_with_escape = re.compile(r"""["'][A-Za-z]:\\[bfnrt]""").search
 
 
 def read_json_arguments(cursor: Cursor, call: CallCandidate, closers: Markers) -> Reading[None]:
@@ -113,8 +110,6 @@ def _read_rest_sloppily(cursor: Cursor, call: CallCandidate, scanner: ValueScann
     transcoder.resume(scanner.closers, after=backwards[stop])
     del backwards
     yield from read_literal(cursor, transcoder, call.write, is_arguments=True)
-    if transcoder.has_unknown_escape and _has_path_with_escape(cursor.recorded.read()):
-        raise Mismatch(AMBIGUOUS_BACKSLASH)
 
 
 def _scan(cursor: Cursor, scanner: ValueScanner, write: _Write, has_shortcut: bool) -> Reading[str]:
@@ -197,6 +192,7 @@ class _QuotedArguments:
             self._transcoder and self._transcoder.done and not self._unmended and self._mended.head(1) == "{"
         ):
             call.mend(self._fault)
+            self._transcoder.refuse_ambiguous_escapes(self._mended.read)
             call.write(self._mended.read())
         else:
             raise Mismatch(self._fault or "the quoted arguments stop short")

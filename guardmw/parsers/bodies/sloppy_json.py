@@ -3,13 +3,12 @@
 import re
 
 from guardmw.parsers.bodies.python_text import CONSTANTS, number_as_json
-from guardmw.parsers.bodies.transcoder import KEY, Transcoder
+from guardmw.parsers.bodies.transcoder import AMBIGUOUS_BACKSLASH, KEY, Transcoder
 from guardmw.parsers.cursor import Mismatch
 from guardmw.parsers.events import CallStats
 from guardmw.parsers.scanner import CONTROL_ESCAPES, run_of
 
 QUOTES = "'\""
-AMBIGUOUS_BACKSLASH = "a backslash may or may not begin an escape"
 
 _HEX = "[0-9a-fA-F]"
 _KNOWN_RUN = run_of(rf"""(?>(?:[^'"\\]++|\\["\\/bfnrt]|\\u{_HEX}{{4}}){{0,256}})""")
@@ -81,7 +80,6 @@ class SloppyTranscoder(Transcoder):
         super().__init__(stats, is_arguments=False, measures_depth=measures_depth)
         self._word_run = self._WORD_RUN
         self._string = QuotedString("")
-        self.has_unknown_escape = False
 
     def _read_symbol(self, text: str, at: int) -> int:
         # A model that half thinks it is inside a string writes its line breaks as `\n`.
@@ -104,7 +102,7 @@ class SloppyTranscoder(Transcoder):
         if self._string.done:
             self._quote = self.end_lead = ""
             self.done = not self._open
-            self.has_unknown_escape |= self._string.has_unknown_escape
+            self._has_unknown_escape |= self._string.has_unknown_escape
         return stop
 
     def _write_word(self, word: str, following: str) -> None:

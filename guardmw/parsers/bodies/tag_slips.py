@@ -14,9 +14,11 @@ from guardmw.parsers.scanner import run_of
 TAG_BYTES = 2 * MAX_NAME_CHARACTERS
 # `</param>` and `</value>` are near enough to `</parameter>` and `</arg_value>`. `</span>` is not.
 _LEAST_LIKENESS = 0.65
+_SHORTEST_CLOSER = 3  # what is left of a shorter one could be the end of any value
 _CLOSING_TAG = re.compile(r"<(?:\\?/ ?([^<>\n]++)>?+|([^<>/\n]++)/>)\s*+").fullmatch
 # A name, perhaps in quotes and with attributes.
 _NAME_RUN = run_of(rf"""["']?+([\w$@.:/-]{{0,{MAX_NAME_CHARACTERS}}}+)(?:["'][^<>\n]{{0,64}}+)?+""")
+_WORD_RUN = run_of(f"(?:{WORD})?+")
 _MAX_MARKERS_BETWEEN_CALLS = 6
 
 
@@ -32,31 +34,32 @@ class TagSlips:
     """The patterns for one spelling of the tags."""
 
     def __init__(
-        self,
-        name_closer: str,
-        key_opener: str,
-        key_closer: str,
-        after_key: tuple[str, ...],
-        value_closer: str,
+        self, name_closer: str, key_opener: str, key_closer: str, value_opener: str, value_closer: str
     ) -> None:
-        """`after_key` has the tags that may follow the key's closer, if the key stands between tags."""
+        """With a `value_opener` the key stands between tags, and otherwise inside one."""
         self.key_opener = key_opener
         self.value_closer = value_closer
         self._name_closer = name_closer
         self._key_closer = key_closer
         self._closer = _letters(value_closer)
         key, end_of_key = f"({WORD})", literally(key_closer)
-        keys: list[Steps] = [(_key_without("<"), *end_of_key, SPACE, *literally(tag)) for tag in after_key]
-        if not after_key:
+        keys: list[Steps] = [(_key_without("<"), *end_of_key)]
+        if not value_opener:
             keys = [(key, "[\"'>]"), *((quote, _key_without(quote + ">"), f"[{quote}>]") for quote in "\"'")]
         self._next_key = Lookahead(*((*literally(key_opener), *steps) for steps in keys))
         self._unopened_key = Lookahead((key, *end_of_key), ("<", r"[^<>]{1,100}+", ">", key, *end_of_key))
+        opener = literally(value_opener)
+        # `<arg_value>` right after a key, or after a wrong closer of the key.
+        self.unclosed_key = Lookahead(opener, ("<", "/", r"[^<>]{1,100}+", ">", SPACE, *opener))
+        # `arg_value>Vik` and `: <arg_value>Vik`, which must not pass for a value with no opener.
+        self.damaged_opener = Lookahead(opener[1:], (r"[^<]{1,32}+", *opener))
+        self._closers_less_a_character = (value_closer.replace("/", "", 1), value_closer[1:])
 
     def misspelt_closer(self, value: str, key: str) -> str:
         """The end of `value`, from a tag that was meant as its closer. Empty if there is none."""
         start = value.rfind("<", -TAG_BYTES)
         if start < 0 or not (tag := _CLOSING_TAG(value, start)):
-            return ""
+            return self._closer_less_a_character(value)
         name = (tag[1] or tag[2]).strip()
         if value.find(f"<{name}", 0, start) >= 0:  # it closes an element of the value's own
             return ""
@@ -64,7 +67,21 @@ class TagSlips:
         is_alike = (
             self._closer in letters or SequenceMatcher(a=letters, b=self._closer).ratio() > _LEAST_LIKENESS
         )
-        return tag[0] if is_alike or name == key or tag[0].strip() == self._key_closer else ""
+        is_key = name.casefold() == key.casefold()
+        return tag[0] if is_alike or is_key or tag[0].strip() == self._key_closer else ""
+
+    def _closer_less_a_character(self, value: str) -> str:
+        """As `<parameter>` or `/parameter>`."""
+        end = len(value.rstrip())
+        for closer in self._closers_less_a_character:
+            if len(closer) > _SHORTEST_CLOSER and value.endswith(closer, 0, end):
+                return value[end - len(closer) :]
+        return ""
+
+    def key_at_end(self, value: str) -> str:
+        """The word before the key's closer, if `value` ends with that."""
+        before, closer, after = value.rpartition(self._key_closer)
+        return _WORD_RUN(before[::-1], 0)[0][::-1] if closer and not after.strip() else ""
 
     def next_key(self, cursor: Cursor) -> Reading[str]:
         """The key, if all the tags that begin a parameter are at the cursor."""

@@ -88,7 +88,7 @@ class TaggedValues(CallSyntax):
     def value_ends(self) -> Markers:
         framed = [self.value_closer] if self.trims_newlines else []
         on_new_lines = ("\n" + marker for marker in (*framed, *self._implicit_closers))
-        return Markers(self.value_closer, self.key_opener, *on_new_lines)
+        return Markers(self.value_closer, self.key_opener, *spellings(self.value_opener), *on_new_lines)
 
     @property
     def has_attributes(self) -> bool:
@@ -96,8 +96,9 @@ class TaggedValues(CallSyntax):
 
     @cached_property
     def slips(self) -> TagSlips:
-        after_key = (self.value_opener, *self.type_tags[:1]) if self.value_opener else ()
-        return TagSlips(self.name_closer, self.key_opener, self.key_closer, after_key, self.value_closer)
+        return TagSlips(
+            self.name_closer, self.key_opener, self.key_closer, self.value_opener, self.value_closer
+        )
 
     def read(self, cursor: Cursor, call: CallCandidate, closers: Markers) -> Reading[None]:
         if (yield from self._read_name(cursor, call, closers)):
@@ -174,6 +175,10 @@ class TaggedValues(CallSyntax):
     def _read_parameter(self, cursor: Cursor, closers: Markers, members: Members) -> Reading[None]:
         call = members.call
         key, types = yield from self._read_key(cursor, call)
+        if key and not self.value_opener and (yield from self.slips.next_key(cursor)) == key:
+            call.mend("a key comes twice")
+            cursor.at += len(self.key_opener)
+            key, types = yield from self._read_key(cursor, call)
         if self.refuses_repeats and key in members.keys:
             raise Mismatch("a key comes twice")
         in_cdata = self.cdata and (yield from take_cdata_opener(cursor))
@@ -210,6 +215,8 @@ class TaggedValues(CallSyntax):
 
     def _read_key(self, cursor: Cursor, call: CallCandidate) -> Reading[tuple[str, Types]]:
         parameters, marked = call.parameters, None
+        if (yield from cursor.take(cursor.markers(self.key_opener))):
+            call.mend("expected a key")
         if self.value_opener:
             key = (yield from cursor.take_run(_KEY_BETWEEN_TAGS_RUN)).strip()
         else:
@@ -217,16 +224,27 @@ class TaggedValues(CallSyntax):
         if self.has_attributes:
             key = without_entities(key) if self.attributes else key
             marked = _types_by_attributes((yield from read_attributes(cursor)))
-        if self.trims_newlines and (yield from _UNCLOSED_LINE.peek(cursor)) and parameters.declares(key):
-            call.mend(f"expected {self.key_closer}")
-        else:
-            yield from cursor.expect(self.key_closer)
+        if not (yield from cursor.take(cursor.markers(self.key_closer))):
+            yield from self._close_key(cursor, call, key)
         types = marked or parameters.types(key)
         if self.type_tags:
             types = yield from self._read_type_tag(cursor, types)
         if self.value_opener:
             yield from self._open_value(cursor, call)
         return key, types or (NOT_STRING if self.dsml else STRING)
+
+    def _close_key(self, cursor: Cursor, call: CallCandidate, key: str) -> Reading[None]:
+        """The key's closer is not at the cursor. That of a declared key may be lost or wrong."""
+        cause, is_declared = f"expected {self.key_closer}", call.parameters.declares(key)
+        if is_declared and self.trims_newlines and (yield from _UNCLOSED_LINE.peek(cursor)):
+            call.mend(cause)
+        elif (
+            is_declared and self.value_opener and (found := (yield from self.slips.unclosed_key.peek(cursor)))
+        ):
+            call.mend(cause)
+            cursor.at = found.end() - len(self.value_opener)
+        else:
+            yield from cursor.expect(self.key_closer)
 
     def _read_type_tag(self, cursor: Cursor, by_schema: Types | None) -> Reading[Types | None]:
         """The tag decides only where the schema is silent, or permits its type among others."""
@@ -247,7 +265,8 @@ class TaggedValues(CallSyntax):
             cursor.at += len(self.key_closer)
             yield from cursor.skip_space()
         if not (yield from cursor.take(cursor.markers(self.value_opener))):
-            if cursor.text[cursor.at] == "<":  # a misspelt opener, or the value's own
+            # A `<` begins a misspelt opener, or a tag of the value's own.
+            if cursor.text[cursor.at] == "<" or (yield from self.slips.damaged_opener.peek(cursor)):
                 raise Mismatch(cause)
             call.mend(cause)
 

@@ -54,6 +54,9 @@ class TaggedValue:
             elif ending == syntax.key_opener:
                 if next_key := (yield from self._next_parameter()):
                     return self._end_at_parameter(next_key)
+            elif ending == syntax.value_opener:
+                if self._ends_with_a_key():
+                    raise Mismatch(self._cause)
             elif ending.startswith("\n"):
                 return self._end_at_line(ending)
             elif (yield from self._call_is_over(ending)):
@@ -92,6 +95,11 @@ class TaggedValue:
         is_another = key != self._key or self._holds_opener(value_end)
         return key if is_another and not syntax.ends_value and self._call.parameters.declares(key) else ""
 
+    def _ends_with_a_key(self) -> bool:
+        """Whether the value so far ends with a damaged key, such as `Days</arg_key>` for `days`."""
+        key, parameters = self._slips.key_at_end(self._written(TAG_BYTES)), self._call.parameters
+        return parameters.declares(key) or bool(parameters.declared_names.meant_by(key))
+
     def _call_is_over(self, ending: str) -> Reading[bool]:
         """Whether the next call or the next message begins at the cursor."""
         if ending in self._closers.texts:
@@ -114,11 +122,14 @@ class TaggedValue:
     # The ways to end. Each returns the tags that were written as part of the value.
 
     def _end_at_closer(self, ending: str, write: Callable[[str], None]) -> str:
-        is_inline = self._syntax.inline_values and not self._has_own_lines
+        is_inline, closer = self._syntax.inline_values and not self._has_own_lines, self._syntax.value_closer
         if is_inline and ending.startswith("\n") and self._cursor.recorded.size > self._start:
             write("\n")
+        is_doubled = self._has_own_lines and ending == closer and self._written(TAG_BYTES).endswith(closer)
+        if is_doubled:
+            self._call.mend("a value is closed twice")
         self._cursor.at += len(ending)
-        return ""
+        return closer if is_doubled else ""
 
     def _end_at_line(self, ending: str) -> str:
         """A tag begins the next line. The closer is missing, as in `Vik\\n</function>`, or misspelt."""

@@ -1,5 +1,6 @@
 """The structure that Python's literals, Gemma's and sloppy JSON share, rewritten as JSON piece by piece."""
 
+import re
 from collections.abc import Callable
 from json.encoder import encode_basestring
 
@@ -11,6 +12,10 @@ from guardmw.parsers.scanner import SPACE_RUN, WHITESPACE
 _MAX_WORD_CHARACTERS = 8192
 # Until its first item ends, `{` may open a set and `(` a plain value. A longer item rules those out.
 _MAX_UNDECIDED_CHARACTERS = 1024
+
+AMBIGUOUS_BACKSLASH = "a backslash may or may not begin an escape"
+# The `\n` of `"D:\new"`, and the `\b` or `\f` of a pattern or a formula.
+_has_unlikely_escape = re.compile(r"""["'][A-Za-z]:\\[nrt]|(?<!\\)(?:\\\\)*+\\[bf]""").search
 
 # What is expected next.
 _VALUE, _ITEM, KEY, _COLON, _COMMA = range(5)
@@ -44,6 +49,7 @@ class Transcoder:
         self._quote = ""  # what ends the open string
         self._last_quote = ""  # of a string that has ended, which the next may continue: `'a' 'b'`
         self._key_as_item = ""  # the JSON of a bare key, should it turn out to be in a set
+        self._has_unknown_escape = False  # in a string whose backslash was then read as text
         # The first character of the open string's closer. Text without it or a backslash needs no scan.
         self.end_lead = ""
         self.done = False
@@ -53,6 +59,11 @@ class Transcoder:
         """Begin inside JSON whose open brackets have these `closers`, and whose last symbol was `after`."""
         self._open = bytearray(_DICT if closer == "}" else _LIST for closer in closers)
         self._expected = _EXPECTED_AFTER.get(after, _COMMA)
+
+    def refuse_ambiguous_escapes(self, read_text: Callable[[], str]) -> None:
+        """A model that left one backslash unescaped probably did not mean an odd escape elsewhere."""
+        if self._has_unknown_escape and _has_unlikely_escape(read_text()):
+            raise Mismatch(AMBIGUOUS_BACKSLASH)
 
     def take(self) -> str:
         """The JSON that is ready."""
@@ -219,5 +230,6 @@ def read_literal(
         if transcoder.fault:
             raise Mismatch(transcoder.fault)
         if transcoder.done:
+            transcoder.refuse_ambiguous_escapes(cursor.recorded.read)
             return
         yield shortcut if is_arguments else None

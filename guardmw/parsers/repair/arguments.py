@@ -8,6 +8,7 @@ from json.encoder import encode_basestring
 from typing import Any
 
 from guardmw.parsers.bodies.sloppy_json import SloppyTranscoder
+from guardmw.parsers.cursor import Mismatch
 from guardmw.parsers.events import CallStats
 from guardmw.parsers.parameters import Parameters, Types
 from guardmw.parsers.repair.kinds import RepairKind
@@ -105,7 +106,7 @@ class _Mender:
         else:
             try:
                 value = _decode(self._as_json(written))
-            except ValueError:
+            except (ValueError, Mismatch):
                 return written
             if _kind_of(value) not in types.kinds:
                 return written
@@ -119,6 +120,7 @@ class _Mender:
         transcoder = SloppyTranscoder(CallStats())
         # A bare word has ended only once a symbol follows it.
         stop = transcoder.scan(written + ",")
+        transcoder.refuse_ambiguous_escapes(lambda: written)
         return transcoder.take() if transcoder.done and stop == len(written) else written
 
 

@@ -14,8 +14,9 @@ from guardmw.parsers.table import TOOL_CALL_FORMS, XLAM_LIST_KEY
 
 # How DeepSeek's full-width bar comes out when the model spells a special token instead of using it.
 _BAR, _MISSPELT_BARS = "｜", ("|", "｜｜", "||")
-# Qwen2.5-Coder answers in the tag that its prompt has around the list of tools.
-_TOOLS_TAG = Form(JsonEnvelope(), "<tools>", "</tools>", needs_declared=True)
+# Qwen2.5-Coder answers in the tag that its prompt has around the list of tools. With `parameters`, the
+# model is only quoting that list.
+_TOOLS_TAG = Form(JsonEnvelope(arguments_key="arguments"), "<tools>", "</tools>", needs_declared=True)
 _FENCES = tuple(FENCE + label for label in ("", "json", "python", "xml", "tool_call", "tool_code"))
 
 

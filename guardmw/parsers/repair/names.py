@@ -10,7 +10,7 @@ from guardmw.parsers.cursor import MAX_NAME_CHARACTERS
 _MARKER = re.compile(
     r"<\|(?:channel|constrain)\|>\s*+(?:commentary|analysis|final|json)*+|<[^<>\s]*+>|\[/?[A-Z_]++\]|[<>]"
 )
-_PREFIX = re.compile(r"\A\s*+functions[./:](.*?)(?::[0-9]++)?\Z", re.DOTALL)
+_PREFIX = re.compile(r"\A\s*+functions[./:](.*?)(?::[0-9]++)?\Z", re.DOTALL | re.IGNORECASE)
 _SEPARATORS = re.compile(r"[\s_./:-]++")
 
 

@@ -60,6 +60,16 @@ def test_a_value_gets_the_type_that_it_spells(schema, written, meant):
         ({"anyOf": [{"prefixItems": [TEXT]}, LIST]}, '["1"]'),
         ({"anyOf": [{"type": "array"}, LIST]}, '["1"]'),
         ({"anyOf": [{"type": "object"}, {"properties": {"n": COUNT}}]}, '{"n": "1"}'),
+        *(
+            ({"anyOf": [{"type": "object", "properties": {"n": COUNT}}, other]}, '{"n": "1"}')
+            for other in (
+                {},
+                True,
+                {"type": "object", "additionalProperties": True},
+                {"type": "object", "additionalProperties": TEXT},
+            )
+        ),
+        ({"type": "array"}, json.dumps(r"['D:\Apiary', 'D:\new']")),
     ],
 )
 def test_other_values_stay_as_they_are(schema, written):
@@ -93,6 +103,7 @@ def test_very_deep_arguments_stay_as_they_are():
             "tide.at",
             " tide_at\n",
             "functions.tide_at",
+            "Functions.tide_at",
             "functions.tide_at:0",
         ),
         *(

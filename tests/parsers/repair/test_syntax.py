@@ -12,6 +12,7 @@ MENDED = {
     '{"port" \\n: "Vik"\\n,\\n"days": 2\\n}': VIK[1],
     '{{"port": "Vik", "days": 2}}': VIK[1],
     '```json\n{"port": "Vik", "days": 2}\n```': VIK[1],
+    "```python\n{'port': 'Vik', 'days': 2}\n```": VIK[1],
     "\"{'port': 'Vik', 'days': 2,}\"": VIK[1],
     '\'{"port": "Vik", "days": 2}\'': VIK[1],
     "None": {},
@@ -48,6 +49,8 @@ REFUSED = [
     "{,}",
     r'{"note": "D:\Apiary\new"}',
     r'{"note": "D:\Apiary", "port": "D:\new"}',
+    json.dumps(r'{"note": "D:\Apiary", "port": "D:\new"}'),
+    r'{"note": "\d+", "port": "\bVik\b"}',
     r'{"note": "\x1b[0m"}',
     '{{"port": "Vik"}, {"days": 2}}',
     '{"port": "Vik"}, "days": 2}',
@@ -115,6 +118,8 @@ def last(text, old, new):
         ("hermes", hermes("@") + "</tool_call>"),
         ("mistral", '[TOOL_CALLS][{"name": "tide_at", "arguments": @}}]'),
         ("mistral", "[TOOL_CALLS]tide_at[ARGS]@}"),
+        ("mistral", '[TOOL_CALLS][{"name": "tide_at", "arguments": @]'),
+        ("jamba", '<tool_calls>[{"name": "tide_at", "arguments": @]</tool_calls>'),
         ("glm45", QWEN),
         ("glm45", hermes("@")),
         ("seed_oss", '<seed:tool_call>{"name": "tide_at", "arguments": @}</seed:tool_call>'),
@@ -129,12 +134,23 @@ def last(text, old, new):
                 "</parameters>",
                 "\n</parameter",
                 "\n<parameter/>",
+                "\n<parameter>",
+                "\n/parameter>",
+                "</parameter>" * 2,
                 "\n</parameter>" * 2,
             )
         ),
         ("qwen3_coder", QWEN.replace("2\n</parameter>\n", "2</days>")),
         ("qwen3_coder", QWEN.replace("Vik\n</parameter>\n", "Vik</port>")),
+        ("qwen3_coder", QWEN.replace("Vik\n</parameter>", "Vik\n</Port>")),
+        ("qwen3_coder", QWEN.replace("<parameter=port>", "<parameter=port>" * 2)),
+        ("minimax_m2", MINIMAX.replace('<parameter name="port">', '<parameter name="port">' * 2)),
         ("glm47", GLM.replace("Vik</arg_value>", "Vik")),
+        ("glm47", GLM.replace("Vik</arg_value>", "Vik<arg_value>")),
+        ("glm47", GLM.replace("Vik</arg_value>", "Vik").replace("<arg_value>", "")),
+        ("glm47", GLM.replace("</arg_key>", "")),
+        ("glm47", GLM.replace("</arg_key>", "</arg_value>")),
+        ("glm47", GLM.replace("<arg_key>", "<arg_key>" * 2)),
         ("glm47", GLM.replace("</arg_value>", "</value>")),
         ("glm47", GLM.replace("</arg_value>", "</arg_key>")),
         ("glm47", GLM.replace("<arg_key>", "\n")),
@@ -162,6 +178,9 @@ def test_slips_around_the_arguments(format, text):
         ("hermes", '<tool_call>{"name": "tide_at", "arguments": {"port": "Vik"}}}, "days": 2}</tool_call>'),
         ("hermes", '<tool_call>{"name": "tide_at", "arguments": @}}}</tool_call>'),
         ("hermes", '<tools>{"name": "tide_at", "description": "Tides.", "parameters": {}}</tools>'),
+        ("hermes", '<tools>{"name": "ring_bell", "parameters": {}}</tools>'),
+        ("hermes", '{"name": "tide_at", "parameters": {"required": ["port"], "type": "object"}}'),
+        ("mistral", '[TOOL_CALLS][{"name": "tide_at", "arguments": {"port": "Vik"}], "days": 2}}]'),
         ("pythonic", "[tide_at({'height': 2})]"),
         ("pythonic", "[tide_at('Vik', 2)]"),
         (
@@ -169,7 +188,12 @@ def test_slips_around_the_arguments(format, text):
             "to=functions.tide_at<|channel|>commentary to=functions.ring_bell<|message|>{}",
         ),
         ("glm47", GLM.replace("<arg_value>Vik", "<arg_val>Vik")),
+        ("glm47", GLM.replace("<arg_value>Vik", "arg_value>Vik")),
+        ("glm47", GLM.replace("<arg_value>Vik", ": <arg_value>Vik")),
+        ("glm47", GLM.replace("</arg_value><arg_key>days", "<arg_key>Days")),
+        ("glm47", GLM.replace("</arg_value><arg_key>days", "\ndays")),
         ("glm47", GLM.replace("<arg_key>port", "harbour")),
+        ("gemma4", r'<|tool_call>call:tide_at{note:"D:\Apiary",port:"D:\new"}<tool_call|>'),
         ("gemma4", '<|tool_call>call:tide_at{note:calm, port: fine<|"|>}<tool_call|>'),
         ("gemma4", "<|tool_call>call:tide_at{note:calm, brood: patchy}<tool_call|>"),
         ("gemma4", '<|tool_call>call:tide_at{note:lid } cracked<|"|>}<tool_call|>'),
@@ -194,11 +218,19 @@ def test_a_value_never_takes_in_the_next_call():
 
 @pytest.mark.parametrize(
     ("format", "text"),
-    [("glm47", last(GLM, "</arg_value>", "")), ("mistral", f"[TOOL_CALLS]tide_at[ARGS]{JSON}}}")],
+    [
+        ("glm47", last(GLM, "</arg_value>", "")),
+        ("mistral", f"[TOOL_CALLS]tide_at[ARGS]{JSON}}}"),
+        ("mistral", f'[TOOL_CALLS][{{"name": "tide_at", "arguments": {JSON}]'),
+    ],
 )
 def test_a_repair_that_needs_a_normal_stop_is_not_made_after_a_cut(format, text):
     assert parse(format, text).calls == [VIK]
     assert parse(format, text, cut=True).calls == []
+
+
+def test_a_surplus_brace_is_dropped_before_the_next_call():
+    assert parse("mistral", f"[TOOL_CALLS]tide_at[ARGS]{JSON}}}" * 2).calls == [VIK, VIK]
 
 
 def test_a_lost_brace_needs_the_closer():
