@@ -122,7 +122,7 @@ class Reporter:
         self._threads = threads
         self._tasks = tasks
 
-    def report(self, report: Report) -> None:
+    def report(self, report: Report, attempt: int = 1) -> None:
         if isinstance(report, SentCall):
             self.metrics.call_sent(self._dialect, report.size)
         elif isinstance(report, Unguarded):
@@ -142,11 +142,11 @@ class Reporter:
         elif isinstance(report, LogNote):
             if report.event == "guardmw.malformed_call":
                 self.metrics.call_malformed(self._dialect)
-                self._note_fault(MALFORMED_CALL)
+                self._note_fault(attempt, MALFORMED_CALL)
             facts = {"tool": _clip(report.tool), "size": report.size, "detail": report.detail}
             logs.warning(report.event, **self.context(), **facts)
         else:
-            self._report_trip(report)
+            self._report_trip(report, attempt)
 
     def adopt_id(self, response_headers: Headers) -> None:
         """Go by the id in the server's own log, unless the client gave one or ours is in use."""
@@ -154,9 +154,9 @@ class Reporter:
             self.request_id = _clip(request_id_in(response_headers)) or self.request_id
         self._is_id_settled = True
 
-    def _note_fault(self, reason: str, **facts: Any) -> None:
+    def _note_fault(self, attempt: int, reason: str, **facts: Any) -> None:
         if self.capture:
-            self.capture.note({"reason": reason, **facts})
+            self.capture.note(attempt, {"reason": reason, **facts})
 
     def tool_call(self, name: str, arguments: dict[str, Any] | str, id: str | None) -> ToolCall:
         """A call as the hook gets it."""
@@ -176,7 +176,7 @@ class Reporter:
     def _report_retry(self, retried: Retried) -> None:
         fault = retried.fault
         self.metrics.retried(self._dialect, fault.reason)
-        self._note_fault(str(fault.reason))
+        self._note_fault(retried.attempt - 1, str(fault.reason))
         fields = self.context() | {
             "reason": fault.reason,
             "attempt": retried.attempt,
@@ -187,7 +187,7 @@ class Reporter:
         logs.warning("guardmw.retry", **fields)
         spans.add_event(self._span, "guardmw.retry", fields)
 
-    def _report_trip(self, violation: Violation) -> None:
+    def _report_trip(self, violation: Violation, attempt: int) -> None:
         trip = Trip(
             reason=violation.reason,
             limit=violation.limit,
@@ -200,7 +200,7 @@ class Reporter:
             **self.context(),
         )
         self.metrics.tripped(self._dialect, trip.reason.value, trip.enforced)
-        self._note_fault(trip.reason.value, limit=trip.limit, seen=trip.seen)
+        self._note_fault(attempt, trip.reason.value, limit=trip.limit, seen=trip.seen)
         spans.add_event(self._span, "guardmw.trip", _fields_of(trip))
         log_later = self.settings.log_arguments and bool(violation.arguments)
         if not log_later:

@@ -174,7 +174,7 @@ class Responder:
             elif action is Signal.CANCEL_JOB:
                 self._cancel_job()
             else:
-                self._reporter.report(action)
+                self._reporter.report(action, reply.limits.attempt)
         if needs_flush:
             self._start_helper_task(self._flush_outside_send)
         if not (reply.is_open or reply.job):
@@ -191,7 +191,6 @@ class Responder:
     async def _ask_again(self, reruns: Reruns, ask: AskAgain, grace: float | None) -> None:
         await self._client.wait_for_write()  # which may be the app's, and which a disconnect could tear
         self._app.disconnect(grace)
-        self._jobs.close()  # a custom parser's process has the failed attempt's state
         try:
             scope = await reruns.prepare(ask, self._app, self._on_client_gone)
         except Exception as error:
@@ -322,6 +321,6 @@ class Responder:
         for action in reply.actions.copy():
             if isinstance(action, Report):
                 reply.actions.remove(action)
-                self._reporter.report(action)
+                self._reporter.report(action, reply.limits.attempt)
         if not reply.job:
             self._jobs.close()

@@ -37,10 +37,10 @@ class Capture:
 
         return record_and_send
 
-    def note(self, fault: dict[str, Any]) -> None:
-        """Something went wrong in the latest attempt. The last such thing is what ended it."""
-        if self._recordings:
-            self._recordings[-1].fault = fault
+    def note(self, attempt: int, fault: dict[str, Any]) -> None:
+        """Something went wrong in an attempt. The last such thing is what ended it."""
+        if attempt <= len(self._recordings):
+            self._recordings[attempt - 1].fault = fault
 
     async def save(self, threads: Threads, context: dict[str, Any]) -> None:
         """`context` has the fields that the request's log records have."""

@@ -144,7 +144,7 @@ class Attempt:
                 self._pass_unknown(frame)
                 continue
             if not self.recognised:
-                self._begin(events)
+                self.begin(events)
             self.unwritten = frame
             self.guard.take(events)
             if self.deferred:
@@ -153,7 +153,8 @@ class Attempt:
             else:
                 self._write_frame(frame, events)
 
-    def _begin(self, events: list[Event]) -> None:
+    def begin(self, events: list[Event]) -> None:
+        """From its first `events` in the dialect on, this attempt is the reply."""
         if self._joiner and self._earlier and (data := self._joiner.begin(self._earlier, events)):
             self._output.append(data)
         self.recognised, self._earlier = True, None
@@ -245,7 +246,8 @@ class Attempt:
             self.steps.then(self._take_frames, [self._last_frame])
 
     def _take_end(self, orderly: bool) -> None:
-        if self.recognised or self.streamed:
+        # Until it is recognised, a later attempt leaves the writer to the one that failed.
+        if self.recognised or (self.streamed and not self._earlier):
             self.guard.take(self._reader.read_end() if orderly else [])
             self.steps.then(self.guard.close, None if self.streamed else StreamEnd())
             self.steps.then(self._flush)

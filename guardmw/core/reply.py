@@ -297,6 +297,7 @@ class Reply:
         if self.state is DRAINING:
             self.state, self._opening, self._app_has_finished = DRAINING.to(RETRYING), None, False
             self._times.now = self._times.idle_since = now
+            self._times.has_token = False  # the server queues and reads the prompt again
         return self.state is RETRYING
 
     def _cancel_retry(self) -> None:
@@ -416,7 +417,10 @@ class Reply:
         if attempt and attempt.recognised:
             return attempt
         if self._failed and outbox.has_head:
-            return self._begin(self._failed.attempt.head, streamed=True)
+            attempt = self._begin(self._failed.attempt.head, streamed=True)
+            if self.state is RETRYING:  # so that the ending has the failed attempt's usage
+                attempt.begin([])
+            return attempt
         if not (opening and outbox.has_head) or (not opening.says_stream and outbox.take_back_head()):
             return None
         # End as a stream, even if the body began like a document.

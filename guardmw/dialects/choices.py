@@ -147,6 +147,7 @@ class ChunkWriter(Writer):
         self._identity: JSON = {}
         self._unsent: JSON = {}  # top-level members of chunks that were held back whole
         self._usage: JSON = {}  # the app's latest
+        self._earlier_usage: JSON = {}  # of the attempts that failed
         self._usage_sent = False  # after the last finish, so it is final
         self._early_usage = b""  # a chunk of usage that came before the finish, and waits to follow it
         self._has_held = False
@@ -194,7 +195,8 @@ class ChunkWriter(Writer):
         return early
 
     def start_over(self, usage: JSON) -> bytes:
-        self._usage, self._unsent, self._early_usage = usage, {}, b""
+        self._usage = self._earlier_usage = usage
+        self._unsent, self._early_usage = {}, b""
         self._awaits_opening = True
         return b""
 
@@ -270,6 +272,8 @@ class ChunkWriter(Writer):
         prompt, completion = counts.get("prompt_tokens"), counts.get("completion_tokens")
         if ours and not (isinstance(completion, int) and completion >= ours.completion):
             prompt = prompt if prompt and isinstance(prompt, int) else ours.prompt
+            if counts is self._earlier_usage:  # which lacks this attempt's prompt
+                prompt = max(prompt, ours.prompt)
             counts = {"prompt_tokens": prompt, "completion_tokens": ours.completion}
             counts["total_tokens"] = prompt + ours.completion
         if not (counts and self.request.wants_usage) or self._usage_sent:

@@ -135,6 +135,7 @@ class _StreamWriter(Writer):
     def __init__(self, lines: _Lines) -> None:
         self._lines = lines
         self._ended = False
+        self._earlier_usage: JSON = {}  # of the attempts that failed
 
     def write(self, frame: Frame | None, events: Sequence[Event]) -> bytes:
         line, last = frame.value if frame else {}, events[-1] if events else None
@@ -159,12 +160,16 @@ class _StreamWriter(Writer):
     def keep_alive(self) -> bytes:
         return b"" if self._ended else dumps(self._lines.render({}, ())) + b"\n"
 
+    def start_over(self, usage: JSON) -> bytes:
+        self._earlier_usage = usage
+        return b""
+
     def end(self, ending: Ending) -> bytes:
         if self._ended:
             return b""
         if ending.error:
             return dumps({"error": ending.error, DETAILS_KEY: ending.details}) + b"\n"
-        counts = _counts(ending.usage) if ending.usage else {}
+        counts = _counts(ending.usage) if ending.usage else self._earlier_usage
         return dumps(self._lines.render({}, (), ending.details) | counts) + b"\n"
 
 

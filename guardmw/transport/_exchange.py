@@ -127,10 +127,10 @@ def _in_lower_case(headers: http.Headers) -> http.Headers:
 
 
 class _Failure(NamedTuple):
-    """What broke an attempt, and how many chunks of its body had come."""
+    """What broke an attempt, and whether any JSON of its body had come."""
 
     error: Exception
-    chunks: int
+    has_begun: bool
 
 
 class _UpstreamApp:
@@ -164,7 +164,7 @@ class _UpstreamApp:
                 await upstream.close()
         if failure is None or attempt < self._attempts:  # a later attempt has taken over
             return
-        if attempt > 1 and not failure.chunks:  # the reply ends as the attempt before would have
+        if attempt > 1 and not failure.has_begun:  # the reply ends as the attempt before would have
             logs.error("guardmw.upstream_unreachable", path=scope["path"], cause=type(failure.error).__name__)
             raise failure.error
         # With the body left open and nothing raised, the guard sends its whole calls and no ending.
@@ -172,16 +172,16 @@ class _UpstreamApp:
 
     async def _relay(self, upstream: Upstream, scope: Scope, body: bytes, send: Send) -> _Failure | None:
         """A failure is returned, since the task group would wrap an exception."""
-        chunks = 0
+        has_begun = False
         try:
             self.response = await upstream.send(self._request_for(scope, body))
             await send(_start_of(self.response))
             while (chunk := await upstream.read()) is not None:
-                chunks += 1
+                has_begun = has_begun or b"{" in chunk
                 await send({"type": "http.response.body", "body": chunk, "more_body": True})
             await send({"type": "http.response.body"})
         except Exception as error:
-            return _Failure(error, chunks)
+            return _Failure(error, has_begun)
         return None
 
     def _request_for(self, scope: Scope, body: bytes) -> Request:

@@ -11,7 +11,7 @@ def answerer() -> Callable[..., object]:
     parsers: Any = None
 
     def answer(choice: int | None, text: Any) -> object:
-        """With no `choice`, `text` is the pickled parsers of the next reply."""
+        """With no `choice`, `text` is the pickled parsers of the next attempt."""
         nonlocal parsers
         try:
             if choice is not None:

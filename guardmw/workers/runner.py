@@ -9,7 +9,7 @@ from typing import Any
 
 import anyio
 
-from guardmw.core.jobs import ContinueJob, HookJob, ParseJob, SchemaJob
+from guardmw.core.jobs import ContinueJob, CustomParsers, HookJob, ParseJob, SchemaJob
 from guardmw.core.steps import Job
 from guardmw.hook import ToolCall
 from guardmw.metrics import Metrics
@@ -57,6 +57,7 @@ class JobRunner:
         self._settings = settings
         self._has_slot = False
         self._child: Child | None = None
+        self._parsers_in_child: CustomParsers | None = None
 
     async def run(self, job: Job) -> Exception | None:
         """Do a job, and return its failure. Even if cancelled, this leaves no thread in the reply."""
@@ -91,9 +92,11 @@ class JobRunner:
         try:
             if self._child is None:
                 await self._threads.limiter(Work.PROCESS).acquire_on_behalf_of(self)
-                self._has_slot = True
+                self._has_slot, self._parsers_in_child = True, None
                 self._child = await self._threads.run(Work.CUSTOM_PARSER, self._pool.take)
+            if job.parsers is not self._parsers_in_child:  # each attempt has its own
                 await self._ask(self._child, (None, pickle.dumps(job.parsers)), _IMPORT_SECONDS)
+                self._parsers_in_child = job.parsers
             return await self._ask(self._child, (job.choice, job.text), timeout)
         except BaseException:
             if self._child:  # it may be stuck, or owe an answer that the next reply must not get

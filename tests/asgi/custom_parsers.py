@@ -5,7 +5,7 @@ import re
 import threading
 import time
 
-from guardmw import Arguments, CallEnd, CallStart, Text
+from guardmw import Arguments, CallEnd, CallStart, MalformedCall, Text
 
 let_go = threading.Event()
 
@@ -43,6 +43,20 @@ class Commands:
             case "stray":
                 return [CallEnd()]
         return [Text(text)]
+
+    def close(self):
+        return []
+
+
+class Counting:
+    """Gives the number of each chunk."""
+
+    def __init__(self, tools):
+        self.chunks = 0
+
+    def feed(self, text):
+        self.chunks += 1
+        return [MalformedCall("malformed ", "it says so") if text == "malformed" else Text(f"{self.chunks} ")]
 
     def close(self):
         return []

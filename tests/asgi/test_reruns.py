@@ -77,6 +77,40 @@ def test_if_a_later_attempt_cannot_start_the_reply_ends_as_it_would_have(dialect
 
 
 @every_dialect
+@pytest.mark.parametrize("second", [sending(), sending(b": ping\n\n")], ids=["empty", "comment"])
+@pytest.mark.parametrize("first", [["Hi <", Call("rm", {})], [MALFORMED], ['Hi <tool_call>{"name": "ls"']])
+def test_an_empty_attempt_loses_no_event_that_was_waiting(dialect, first, second):
+    single = ask(dialect, attempts(first), deny_tools="rm")
+    assert (
+        ask(dialect, in_turn(attempts(first), second), retries=1, deny_tools="rm").summary == single.summary
+    )
+
+
+@every_dialect
+def test_a_timeout_before_a_later_attempt_begins_keeps_the_usage_so_far(dialect):
+    async def wait_for_disconnect(scope, receive, send):
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    request, script = request_for(dialect, stream_options={"include_usage": True}), ["Hm. ", Call("rm", {})]
+    app = in_turn(attempts(script), wait_for_disconnect)
+    outcome = ask(dialect, app, request, retries=1, deny_tools="rm", first_token_timeout=0.1)
+    assert outcome.exchange.reasons == ["first_token_timeout"]
+    assert outcome.usage == ask(dialect, attempts(script), request).usage
+
+
+@pytest.mark.parametrize("offload", ["auto", "process"])
+def test_a_custom_parser_keeps_its_state_until_a_later_attempt_begins(offload):
+    def counted(second):
+        first = attempts(["count", "malformed", "count"], token_size=99)
+        format = "tests.asgi.custom_parsers:Counting"
+        return ask("chat", in_turn(first, second), retries=1, format=format, offload=offload).text
+
+    assert counted(NO_START["429"]) == "1 malformed 3 "
+    assert counted(attempts(["count", "count"], token_size=99)) == "1 2 "
+
+
+@every_dialect
 def test_a_stopped_attempt_that_cannot_be_replaced_is_cut_short(dialect):
     outcome = ask(dialect, in_turn(attempts([MALFORMED, Stall()]), NO_START["429"]), retries=1)
     assert outcome.summary == (MALFORMED, [], "cut", ["incomplete_call"])

@@ -234,6 +234,16 @@ def test_a_malformed_call_and_each_failed_attempt_are_saved(tmp_path):
     assert len(names(tmp_path)) == 4
 
 
+def test_a_later_attempt_that_never_began_is_not_blamed(tmp_path):
+    apps = [RM, sending(b": ping\n\n")]
+
+    async def app(*arguments):
+        await apps.pop(0)(*arguments)
+
+    guard(app, with_id("a"), deny_tools="rm", retries=1, capture_dir=tmp_path)
+    assert names(tmp_path) == ["a.json", "a.sse"]
+
+
 @pytest.mark.parametrize("request_id", ["../outside", "..", "-rf", "x" * 999, "a.json"])
 def test_no_id_chooses_a_path(request_id, tmp_path):
     for _ in range(2):

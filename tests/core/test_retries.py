@@ -141,6 +141,13 @@ def test_a_failed_attempt_is_read_only_so_far(dialect, rest):
         ("Here:\n", "Here:\n    indented", "Here:\n    indented"),
         ("Here:", "Here:\n\n    indented", "Here:\n\n    indented"),
         ("Here:\nOne.", "Here:\n    Two.", "Here:\nOne.\n\n    Two."),
+        (
+            "<think>\nA.\n</think>\n",
+            "<think>\nB.\n</think>\n",
+            "<think>\nA.\n</think>\n<think>\nB.\n</think>\n",
+        ),
+        ("```sh\nrm\n```\n", "```sh\nls\n```\n", "```sh\nrm\n```\n```sh\nls\n```\n"),
+        ("```sh\nrm\n", "```sh\nls\n```\n", "```sh\nrm\nls\n```\n"),
         ("", "Let me look.", "Let me look."),
         ("Let me look.", "", "Let me look."),
     ],
@@ -267,6 +274,22 @@ def test_timers_and_token_budgets_span_the_attempts(dialect):
     budget = {"tokenizer": str.split, "max_completion_tokens": 20}
     outcome = ask(dialect, wordy, retries=50, deny_tools="rm", **budget)
     assert (outcome.stop, outcome.exchange.reasons, len(wordy.replies)) == ("cut", ["completion_tokens"], 3)
+
+
+def test_a_later_attempt_has_as_long_for_its_first_token():
+    model = attempts([Call("rm", {})], [Sleep(0.2), Call(*GOOD)])
+    outcome = ask("chat", model, retries=1, deny_tools="rm", idle_timeout=0.1)
+    assert outcome.summary == ("", [GOOD], "normal", [])
+
+
+@pytest.mark.parametrize("dialect", ["chat", "responses", "messages", "ollama"])
+def test_a_budget_that_ends_a_later_attempt_bills_all_of_them(dialect):
+    request, settings = request_for(dialect, **USAGE), {"tokenizer": str.split, "max_completion_tokens": 100}
+    words = [" ".join(map(str, range(200)))]
+    alone = ask(dialect, attempts(words), request, **settings).usage
+    model = attempts([Call("rm", {})], words)
+    prompt, completion = ask(dialect, model, request, retries=1, deny_tools="rm", **settings).usage
+    assert prompt > alone[0] and completion >= 100
 
 
 def test_the_kept_request_counts_as_held():

@@ -214,11 +214,18 @@ def test_an_http_error_passes(connect):
     assert (response.status_code, json.loads(body)) == (429, {"error": "slow down"})
 
 
-def test_if_a_retry_cannot_connect_the_reply_ends_as_it_would_have(records):
+@pytest.mark.parametrize("after_a_ping", [False, True])
+def test_if_a_retry_cannot_connect_the_reply_ends_as_it_would_have(after_a_ping, records):
+    def ping_and_break():
+        yield b": ping\n\n"
+        raise httpx2.ConnectError("reset")
+
     def upstream(request):
-        if "x-guardmw-attempt" in request.headers:
-            raise httpx2.ConnectError("refused")
         events = chunk(role="assistant", content=hermes("rm", {})) + chunk("stop") + DONE
+        if "x-guardmw-attempt" in request.headers:
+            if not after_a_ping:
+                raise httpx2.ConnectError("refused")
+            events = ping_and_break()
         return httpx2.Response(200, headers={"content-type": "text/event-stream"}, content=events)
 
     transport = GuardTransport(httpx2.MockTransport(upstream), format="hermes", deny_tools="rm", retries=1)

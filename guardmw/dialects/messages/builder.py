@@ -5,7 +5,7 @@ from typing import Any
 from guardmw.dialects.base import DETAILS_KEY, new_id
 from guardmw.dialects.blocks.builder import Builder
 from guardmw.dialects.blocks.reader import Block, Part
-from guardmw.dialects.jsonio import JSON, as_object, loads
+from guardmw.dialects.jsonio import JSON, as_index, as_object, loads
 from guardmw.dialects.messages.reader import DELTA, NORMAL_STOPS, START, STOP
 from guardmw.events import Call, CallDelta, Ending, Event, Finish, ReasoningDelta
 from guardmw.request import Request
@@ -195,7 +195,10 @@ class MessagesBuilder(Builder):
             counts = {"output_tokens": usage.completion if usage else self._output_tokens()}
             if usage and not any(as_object(self._message.get("usage")).values()):
                 counts["input_tokens"] = usage.prompt
-            self.emit("message_delta", delta=_CUT, usage=counts | self._usage, **{DETAILS_KEY: details})
+            counts |= self._usage
+            if usage and self._is_continued:  # the app's figure may be only that of the earlier attempts
+                counts["output_tokens"] = max(usage.completion, as_index(counts["output_tokens"]) or 0)
+            self.emit("message_delta", delta=_CUT, usage=counts, **{DETAILS_KEY: details})
         self.emit("message_stop")
 
     def document(self) -> JSON:
