@@ -1,6 +1,5 @@
 """One guarded request: it passes the app's messages to a `Reply`, and does what that asks."""
 
-import math
 from collections.abc import Awaitable, Callable
 from functools import partial
 from time import monotonic, perf_counter
@@ -71,25 +70,26 @@ class Responder:
         self._client = Client(send, self.reply.outbox, times)
         self._app = AppRunner(reader, self._on_client_gone)  # the latest run
         self._error: Exception | None = None
-        self._is_over = False
+        self._over = anyio.Event()  # which ends the timer task, since cancelling a task takes much longer
         self._jobs = JobRunner(workers, settings, reporter.tool_call)
         self._job_scope: anyio.CancelScope | None = None
         self._job_done: anyio.Event | None = None  # only while a task is waiting
-        self._timer_sleep: anyio.CancelScope | None = None
+        self._timer_sleep: anyio.CancelScope | None = None  # its deadline is that of the next timer
         self._helper_tasks: set[anyio.CancelScope] = set()  # these end with the app; reports outlive it
 
     async def run(self, app: ASGIApp, scope: Scope) -> Exception | None:
         """Run the app, as often as the reply asks, and return its first exception."""
         self._asgi_app = app
         self._reruns = reruns = Reruns(scope, self._reader, self._tasks) if self._may_rerun else None
-        self._start_helper_task(self._run_timers)
+        self._tasks.start_soon(self._run_timers)
         try:
             await self._run_app(self._app, scope)
             if reruns:
                 await reruns.wait()
             return self._error
         finally:
-            self._is_over, self._error = True, None
+            self._error = None
+            self._over.set()
             self._clean_up()
             self._cancel_helper_tasks()
 
@@ -170,7 +170,7 @@ class Responder:
             elif action is Signal.YIELD:
                 await cancel_shielded_checkpoint()
             elif action is Signal.DEADLINE_MOVED:
-                self._wake()
+                self._set_timer()
             elif action is Signal.CANCEL_JOB:
                 self._cancel_job()
             else:
@@ -253,6 +253,7 @@ class Responder:
         if self._client.times.write_began:
             self._app.cancel()
             self._cancel_helper_tasks()
+            self._clean_up()
 
     async def _flush_outside_send(self) -> None:
         """Write on our own behalf, where no app is there to be told of a lost client."""
@@ -271,21 +272,25 @@ class Responder:
     async def _run_timers(self) -> None:
         reply = self.reply
         try:
-            while True:
-                reply.expire(now := monotonic())
+            while not self._over.is_set():
+                reply.expire(monotonic())
                 if reply.actions or reply.outbox:
                     self._start_helper_task(self._catch_up)  # which may block, while the timers must go on
                 with anyio.CancelScope() as self._timer_sleep:
-                    wait = reply.next_deadline(now) - now
-                    await (
-                        anyio.sleep_forever() if wait == math.inf else anyio.sleep(max(wait, _SHORTEST_SLEEP))
-                    )
+                    self._set_timer()
+                    await self._over.wait()
         finally:
-            self._clean_up()  # a shielded job would not notice that the request is cancelled from outside
+            if not self._over.is_set():  # cancelled from outside, which a shielded job would not notice
+                self._clean_up()
+
+    def _set_timer(self) -> None:
+        if self._timer_sleep:
+            wait = self.reply.next_deadline(now := monotonic()) - now
+            self._timer_sleep.deadline = anyio.current_time() + max(wait, _SHORTEST_SLEEP)
 
     def _start_helper_task(self, function: Callable[[], Awaitable[None]]) -> None:
         async def run() -> None:
-            if not self._is_over:
+            if not self._over.is_set():
                 with anyio.CancelScope() as scope:
                     self._helper_tasks.add(scope)
                     await function()
@@ -297,16 +302,13 @@ class Responder:
         for scope in self._helper_tasks:
             scope.cancel()
 
-    def _wake(self) -> None:
-        if self._timer_sleep:
-            self._timer_sleep.cancel()
-
     def shut_down(self) -> None:
         self._evict(Violation(Reason.SHUTDOWN))
 
     def _evict(self, violation: Violation) -> None:
         self.reply.interrupt(violation)
-        self._wake()
+        if self._timer_sleep:
+            self._timer_sleep.cancel()
 
     def _on_client_gone(self) -> None:
         if self._client.state is not COMPLETE and self.reply.state is not DONE:
