@@ -94,18 +94,23 @@ class Guard:
                 self._choices[event.choice].take_reasoning(event)
             elif type(event) is ArgumentsDelta:
                 self._choices[event.call.choice].structured.take(event)
+            elif type(event) is Activity and not (event.begins or event.text):
+                self._pass_activity(event)
             else:
                 self._take_other(event)
+
+    def _pass_activity(self, activity: Activity) -> None:
+        self._has_other_answer |= activity.is_answer
+        self.passed.append(activity)
 
     def _take_other(self, event: Event) -> None:
         then = self.steps.then
         if isinstance(event, Activity):
-            self._has_other_answer |= event.is_answer
             if event.begins:
                 self._choices[event.choice].structured.settle(moved_on=True)
             if event.text:
                 then(self._choices[event.choice].take_other_text, event.text)
-            then(self.passed.append, event)
+            then(self._pass_activity, event)
         elif isinstance(event, ArgumentsEnd):
             self._choices[event.call.choice].structured.end_arguments(event)
         elif isinstance(event, ArgumentsPreview):

@@ -18,10 +18,11 @@ _FIELD = re.compile(rb"(?:%b)?(?:%b)[:\r\n]" % (BOM, b"|".join(_FIELDS)))
 _FIELD_STARTS = {(bom + field)[:size] for field in _FIELDS for bom in (b"", BOM) for size in range(9)}
 _LINE_END = re.compile(rb"\r\n?|\n")
 _EVENT_END = re.compile(rb"\n\n|\n\r\n?|\r\r\n?")
-_match_one_event = re.compile(rb"(?:event: ?+(.*+)\n)?+data: ?+(.*+)\n\n").fullmatch
+# The data may have more lines. A pattern is far slower than `in` at ruling that out.
+_match_one_event = re.compile(rb"(?:event: ?+(.*+)\n)?+data: ?+((?s:.*))\n\n").fullmatch
 _JSON_LINES = re.compile(rb'data: ?\{"[^\r\n]*\}\r?\ndata: ?\{"')  # with no blank line between them
 _NOT_SPACE = re.compile(rb"\S")
-_CR = ord("\r")
+_CR, _LF = b"\r\n"
 _HEAD_BYTES = 4096
 
 
@@ -143,8 +144,10 @@ class EventStream(StreamFraming):
         lines = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if _CR in data else data
         # After a last CR, an LF that belongs to this event may be on its way.
         if self._is_clear and (event := _match_one_event(lines)) and (lines is data or data[-1] != _CR):
-            self._place = _AFTER_AN_EVENT
-            return [Frame(data, event[2], event[1])]
+            name, payload = event.groups()
+            if _LF not in payload:
+                self._place = _AFTER_AN_EVENT
+                return [Frame(data, payload, name)]
         buffer, frames = self._buffer, []
         buffer += data
         while buffer and (frame := self._next_frame()):

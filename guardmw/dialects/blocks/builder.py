@@ -85,7 +85,7 @@ class Builder(ABC):
         return ({**data, "type": kind, **changes} for kind, data, changes, _ in self.queue)
 
     def drop_queue(self) -> None:
-        self.number_queue()
+        """The app's own bytes go out in place of the queued events."""
         self.queue.clear()
 
     def encode_queue(self) -> bytes:

@@ -15,6 +15,7 @@ from guardmw.events import AppError, CallDelta, Event, Finish, ReasoningDelta, S
 # Longer than any marker. What the guard holds beyond this is most likely a call, so its deltas are dropped.
 _MAX_HELD_CHARACTERS = 48
 _MAX_WAITING_PARTS = 64
+_IN_ORDER, _IN_ORDER_OR_CLOSING = (IN_ORDER,), (IN_ORDER, CLOSING)
 
 
 def _text(part: Part) -> str:
@@ -55,10 +56,11 @@ class PendingParts:
             self._builder.note(part)
             if part.timing is CALL:
                 self.start_rewriting()
-        self._forward_while(IN_ORDER)
+        self._forward_while(_IN_ORDER if events or self._deltas_dropped else _IN_ORDER_OR_CLOSING)
         for event in events:
             self._take(event)
-            self._forward_while(IN_ORDER)
+            if self.waiting:
+                self._forward_while(_IN_ORDER)
         if self.waiting:
             self._forward_or_keep()
 
@@ -153,7 +155,7 @@ class PendingParts:
             timings.append(CLOSING)
         if not (self._parsed or self._builder.rewriting):  # or else a call may have to go before it
             timings.append(OPENING)
-        self._forward_while(*timings)
+        self._forward_while(timings)
 
     def _first(self, *timings: Timing) -> int | None:
         for position, part in enumerate(self.waiting):
@@ -161,7 +163,7 @@ class PendingParts:
                 return position
         return None
 
-    def _forward_while(self, *timings: Timing) -> None:
+    def _forward_while(self, timings: Sequence[Timing]) -> None:
         while self.waiting and self.waiting[0].timing in timings:
             self._forward(self.waiting.popleft())
 

@@ -12,6 +12,7 @@ from guardmw.dialects.jsonio import JSON, load_event
 from guardmw.events import RECORD_BYTES, Activity, AppError, ArgumentsDelta, Call, Event, StreamEnd, TextDelta
 
 DONE_KIND = DONE.decode()  # not part of either API, but gateways add it and clients stop at it
+_ACTIVITY = Activity()
 
 
 class Timing(Enum):
@@ -116,9 +117,8 @@ class BlockReader(Reader):
             self.add(kind, data, block=block)
 
     def add_after_guard(
-        self, kind: str, data: JSON, block: Block | None = None, event: Event | None = None
+        self, kind: str, data: JSON, block: Block | None = None, event: Event = _ACTIVITY
     ) -> None:
-        event = event or Activity()
         self.events.append(event)
         self.parts.append(Part(kind, data, AFTER_GUARD, block, event))
         if block and block.call:

@@ -27,7 +27,7 @@ class BlockStreamWriter(Writer):
 
     def forward(self, frame: Frame, events: Sequence[Event]) -> bytes:
         parts = frame.parts
-        if len(parts) == 1 and self._pending.passes_at_once(parts[0]):
+        if events and len(parts) == 1 and self._pending.passes_at_once(parts[0]):
             return frame.raw
         return self.write(frame, events)
 

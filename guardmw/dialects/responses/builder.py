@@ -46,26 +46,33 @@ class ResponsesBuilder(ItemBuilder):
         self._last_number = number if type(number) is int else self._last_number + 1
         return True
 
+    def drop_queue(self) -> None:
+        for kind, data, _, frame in self.queue:
+            if frame and (_NUMBER in data or is_responses_event(kind)):
+                number = data.get(_NUMBER)
+                self._last_number = number if type(number) is int else self._last_number + 1
+        self.queue.clear()
+
     def number_queue(self) -> None:
-        entries: list[tuple[int | None, JSON]] = []
-        for kind, data, changes, frame in self.queue:
-            if (frame or self.rewriting) and (_NUMBER in data or is_responses_event(kind)):
-                entries.append((as_index(changes.get(_NUMBER, data.get(_NUMBER))), changes))
-        if self.rewriting and self.request.resumable:
+        entries = [
+            (data, changes)
+            for kind, data, changes, _ in self.queue
+            if _NUMBER in data or is_responses_event(kind)
+        ]
+        if self.request.resumable:
             self._keep_the_apps_numbers(entries)
             return
-        for given, changes in entries:
-            changes[_NUMBER] = self._last_number = (
-                self._last_number + 1 if self.rewriting or given is None else given
-            )
+        for _, changes in entries:
+            changes[_NUMBER] = self._last_number = self._last_number + 1
 
-    def _keep_the_apps_numbers(self, entries: list[tuple[int | None, JSON]]) -> None:
+    def _keep_the_apps_numbers(self, entries: list[tuple[JSON, JSON]]) -> None:
         """`starting_after=N` fetches the app's own events, so N must mean the same to the client and the app.
 
         An event of ours takes the number before the next one's, which is that of an event it replaces.
         """
         following = self._app_number + 1
-        for given, changes in reversed(entries):
+        for data, changes in reversed(entries):
+            given = as_index(changes.get(_NUMBER, data.get(_NUMBER)))
             changes[_NUMBER] = following = following - 1 if given is None else given
         for _, changes in entries:
             changes[_NUMBER] = self._last_number = max(changes[_NUMBER], self._last_number, 0)

@@ -191,7 +191,7 @@ class ResponsesReader(BlockReader):
         elif item and item.type == "reasoning" and kind.endswith(".done"):
             self.add(kind, data, block=item)
         else:
-            if item:
+            if item and is_built_in:
                 self._measure_built_in(item, {key: value for key, value in data.items() if key != "type"})
             self.add_after_guard(kind, data, item)
 

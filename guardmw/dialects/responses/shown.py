@@ -16,10 +16,10 @@ class ShownContent(Struct, eq=False):
     annotations: list[object] = []  # from events of their own
     open: bool = True
     text_done: bool = False
+    type: str = ""
 
-    @property
-    def type(self) -> str:
-        return as_text(self.body.get("type"))
+    def __post_init__(self) -> None:
+        self.type = as_text(self.body.get("type"))
 
     def render(self) -> JSON:
         body = self.body

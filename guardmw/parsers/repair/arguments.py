@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from json.encoder import encode_basestring
 from typing import Any
 
@@ -60,14 +60,23 @@ class _Mender:
     def __init__(self, kinds: frozenset[RepairKind]) -> None:
         self._kinds = kinds
         self.made: set[RepairKind] = set()
+        # Rows repeat their keys. For each schema met twice: the keys, with types, that need no second look.
+        self._seen: set[Parameters] = set()
+        self._accepted: defaultdict[Parameters, set[tuple[str, type]]] = defaultdict(set)
 
     def mend_members(self, members: _Object, schema: Parameters) -> _Object:
-        if not schema.describes_members:
+        accepted = self._accepted[schema]
+        doubtful = [place for place, (key, value) in enumerate(members) if (key, type(value)) not in accepted]
+        if not (doubtful and schema.describes_members):
             return members
         renamed = self._renamed_keys(members, schema) if RepairKind.NAMES in self._kinds else {}
-        for place, (key, value) in enumerate(members):
+        for place in doubtful:
+            key, value = members[place]
             key = renamed.get(key, key)
             members[place] = key, self._mend(value, schema.member(key)) if _may_change(value) else value
+            if schema in self._seen and key in schema.keys and _is_left_alone(value, schema.member(key)):
+                accepted.add((key, type(value)))
+        self._seen.add(schema)
         return members
 
     def _renamed_keys(self, members: _Object, schema: Parameters) -> dict[str, str]:
@@ -97,11 +106,9 @@ class _Mender:
         return value
 
     def _retyped(self, written: str, types: Types) -> Any:
-        if types.is_partial or ("string" in types.kinds) != (type(written) is _Number):
+        if not _is_wrong_type(written, types):
             return written
         if type(written) is _Number:
-            if not types.kinds <= {"string", "null"}:
-                return written
             value: Any = str(written)
         else:
             try:
@@ -127,6 +134,20 @@ class _Mender:
 def _may_change(value: Any) -> bool:
     """Whether the schema need be asked. Most strings spell no other value."""
     return isinstance(value, list) or (isinstance(value, str) and bool(_VALUE_START.match(value)))
+
+
+def _is_wrong_type(written: str, types: Types) -> bool:
+    """For a string, or a number."""
+    if type(written) is _Number:
+        return not types.is_partial and "string" in types.kinds and types.kinds <= {"string", "null"}
+    return not types.is_partial and "string" not in types.kinds
+
+
+def _is_left_alone(value: Any, schema: Parameters | None) -> bool:
+    """Whether every value of this one's type is."""
+    if isinstance(value, str):
+        return not (schema and schema.own_types and _is_wrong_type(value, schema.own_types))
+    return not isinstance(value, list)
 
 
 def _kind_of(value: Any) -> str:

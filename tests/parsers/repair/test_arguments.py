@@ -76,6 +76,15 @@ def test_other_values_stay_as_they_are(schema, written):
     assert repaired(f'{{"v": {written}}}', {"properties": {"v": schema}}) == f'{{"v": {written}}}'
 
 
+def test_a_slip_in_any_row_is_mended():
+    row = {"properties": {"n": COUNT, "s": TEXT}}
+    sound = {"n": 1, "s": "1"}
+    for slip in ({"n": "1", "s": "1"}, {"n": 1, "s": 1}, {"N": 1, "s": "1"}):
+        rows = [sound, sound, {"n": "many"}, sound, slip, slip, slip]
+        mended = repaired(json.dumps({"v": rows}), {"properties": {"v": {"items": row}}})
+        assert json.loads(mended) == {"v": [*rows[:4], sound, sound, sound]}
+
+
 def test_the_other_members_lose_nothing():
     others = '"a":1.10,"a":1e400,"b":"é\\"","c":"\\ud800"'
     assert repaired(f'{{"v": "1", {others}}}', {"properties": {"v": COUNT}}) == f'{{"v":1,{others}}}'
