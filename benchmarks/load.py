@@ -11,6 +11,7 @@ from statistics import median, quantiles
 
 import aiohttp
 
+from benchmarks import recovery
 from benchmarks.server import CHAT, HOSTILE, MIB, PACE, recordings
 from benchmarks.streams import REQUEST, require, verdict
 from tests.servers import serve_command
@@ -18,6 +19,7 @@ from tests.servers import serve_command
 STREAMS = 200
 TOKENS = 400
 CPU_TARGETS = {"prose": 1.15, "raw code": 1.0, "structured code": 1.0}
+RECOVERY_TARGETS = dict.fromkeys(CPU_TARGETS, recovery.TARGET)
 MAX_DELAY_MS = 25
 BODY = json.dumps(REQUEST).encode()
 LARGE_BODY = json.dumps(
@@ -41,24 +43,24 @@ async def cpu_seconds(session, side, kind, stream):
     async def read(number):
         async with post(session, side, kind, number / STREAMS) as response:
             output = await response.read()
-        if side == "guarded":
-            stream.check(output)
-        else:
+        if side == "bare":
             require(output == b"".join(stream.events), "the bare stream was changed")
+        else:
+            stream.check(output)
 
     before = await clock()
     await asyncio.gather(*map(read, range(STREAMS)))
     return await clock() - before
 
 
-async def report_cpu(session, streams):
-    print(f"uvicorn's CPU, guarded over bare: {STREAMS} streams, a token every {PACE * 1000:g} ms")
+async def report_cpu(session, streams, side, base, targets):
+    print(f"uvicorn's CPU, {side} over {base}: {STREAMS} streams, a token every {PACE * 1000:g} ms")
     met = True
-    for kind, target in CPU_TARGETS.items():
+    for kind, target in targets.items():
         ratios = []
-        for order in [("bare", "guarded"), ("guarded", "bare")] * 2:
-            seconds = {side: await cpu_seconds(session, side, kind, streams[kind]) for side in order}
-            ratios.append(seconds["guarded"] / seconds["bare"])
+        for order in [(base, side), (side, base)] * 2:
+            seconds = {name: await cpu_seconds(session, name, kind, streams[kind]) for name in order}
+            ratios.append(seconds[side] / seconds[base])
         spread = f"(from {min(ratios):.2f} to {max(ratios):.2f})"
         print(f"{kind:18}{median(ratios):6.2f} {spread}", verdict(median(ratios), target), flush=True)
         met &= median(ratios) <= target
@@ -107,7 +109,12 @@ async def measure(url, streams, delay_streams):
     ) as session:
         if delay_streams:
             return await report_delay(session, delay_streams)
-        return all([await report_cpu(session, streams), await report_delay(session, STREAMS)])
+        met = [
+            await report_cpu(session, streams, "guarded", "bare", CPU_TARGETS),
+            await report_cpu(session, streams, "recovering", "guarded", RECOVERY_TARGETS),
+            await report_delay(session, STREAMS),
+        ]
+        return all(met)
 
 
 def main():

@@ -13,6 +13,7 @@ from starlette.responses import JSONResponse, StreamingResponse
 from starlette.routing import Mount, Route
 
 from benchmarks import workloads
+from benchmarks.recovery import EVERYTHING
 from benchmarks.streams import KIB, Stream
 from guardmw import GuardMiddleware
 from tests.parsers import writing
@@ -104,6 +105,7 @@ def main():
         Route("/cpu", lambda request: JSONResponse(process_time())),
         Mount("/bare", model),
         Mount("/guarded", GuardMiddleware(model, format="hermes")),
+        Mount("/recovering", GuardMiddleware(model, format="hermes", **EVERYTHING)),
     ]
     gc.freeze()  # or each full collection would walk the recordings
     uvicorn.run(Starlette(routes=routes), port=int(sys.argv[1]), log_level="warning", backlog=4096)
