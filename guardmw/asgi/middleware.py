@@ -140,12 +140,14 @@ class GuardMiddleware:
             tasks=tasks,
         )
         reader = RequestReader(scope, receive, self._budget, threads)
-        admission = Admission(dialect, scope["path"], scope["headers"], self._settings)
+        admission = Admission(
+            dialect, scope["path"], scope["headers"], self._settings, lambda: reporter.request_id
+        )
         request, refusal = None, None
         try:
             request = await self._admit(dialect, admission, reader, reporter)
         except Violation as violation:
-            refusal = admission.refuse(violation, reporter.request_id)
+            refusal = admission.refuse(violation)
         finally:
             reader.free()
         for report in admission.reports:
@@ -212,7 +214,7 @@ class GuardMiddleware:
             if reporter.capture:
                 reporter.capture.free()
             reply = responder.reply
-            reporter.metrics.reply_ended(dialect.name, reply.limits.parse_seconds, not reply.passed_unguarded)
+            reporter.metrics.reply_ended(dialect.name, reply.parse_seconds, not reply.passed_unguarded)
             # Outer middleware reads what the router leaves in the scope, such as the route.
             if inner is not scope:
                 scope.update({key: value for key, value in inner.items() if key not in ("asgi", "headers")})

@@ -58,9 +58,9 @@ class Responder:
             times=times,
             began=reporter.began,
             stopwatch=perf_counter,
+            request_id=lambda: reporter.request_id,
             body=reader.body_for_retries,
         )
-        self.reply.limits.request_id = reporter.request_id
         self._may_rerun, reader.body_for_retries = bool(reader.body_for_retries), None
         self._reruns: Reruns | None = None
         self._reader = reader
@@ -137,7 +137,6 @@ class Responder:
             app.has_responded, self._client.start = True, message
             head = Head(message["status"], list(message.get("headers", ())))
             self._reporter.adopt_id(head.headers)
-            reply.limits.request_id = self._reporter.request_id
             reply.receive_head(head, now)
         elif kind == "http.response.body" and message.get("more_body"):
             reply.receive(bytes(message.get("body", b"")), now)
@@ -174,7 +173,7 @@ class Responder:
             elif action is Signal.CANCEL_JOB:
                 self._cancel_job()
             else:
-                self._reporter.report(action, reply.limits.attempt)
+                self._reporter.report(action, reply.attempt_number)
         if needs_flush:
             self._start_helper_task(self._flush_outside_send)
         if not (reply.is_open or reply.job):
@@ -323,6 +322,6 @@ class Responder:
         for action in reply.actions.copy():
             if isinstance(action, Report):
                 reply.actions.remove(action)
-                self._reporter.report(action, reply.limits.attempt)
+                self._reporter.report(action, reply.attempt_number)
         if not reply.job:
             self._jobs.close()

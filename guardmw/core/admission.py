@@ -8,7 +8,7 @@ from guardmw.core import http
 from guardmw.core.actions import Report
 from guardmw.core.http import End, Head, Headers
 from guardmw.core.inflating import Inflater
-from guardmw.core.limits import Limits
+from guardmw.core.limits import Limits, RequestId
 from guardmw.core.unknown import UnknownFrames
 from guardmw.dialects.base import Dialect
 from guardmw.dialects.body import RequestBody
@@ -40,11 +40,13 @@ class Admission:
     The order is `check_headers`, `feed`, `read`, and then `admit` with the settings chosen for the model.
     """
 
-    def __init__(self, dialect: Dialect, path: str, headers: Headers, settings: Settings) -> None:
+    def __init__(
+        self, dialect: Dialect, path: str, headers: Headers, settings: Settings, request_id: RequestId
+    ) -> None:
         self.data = bytearray()  # as the client sent it
         self.size = 0  # after inflating
         self.reports: list[Report] = []
-        self.limits = Limits(settings, Request(), self.reports.append)
+        self.limits = Limits(settings, Request(), self.reports.append, request_id)
         self._dialect = dialect
         self._path = path
         self._headers = headers
@@ -127,7 +129,7 @@ class Admission:
         """With a tokenizer, use a thread. `counts_all`: count the prompt even if nothing depends on it."""
         assert self.body
         if settings is not self.limits.settings:
-            self.limits = Limits(settings, request, self.reports.append)
+            self.limits = Limits(settings, request, self.reports.append, self.limits.request_id)
             self._check_size(self.size)
             self.limits.check(Reason.REQUEST_TOOLS, request.tool_count, settings.max_request_tools)
         if request.resumable and request.tool_count and not request.stream:
@@ -172,9 +174,8 @@ class Admission:
             request.prompt_tokens = ids + count_until(tokenizer, texts, stop_at)
             self.limits.check(Reason.PROMPT_TOKENS, request.prompt_tokens, limit)
 
-    def refuse(self, violation: Violation, request_id: str | None = None) -> tuple[Head, End] | None:
+    def refuse(self, violation: Violation) -> tuple[Head, End] | None:
         """Report a violation, and return the client's answer. None: the request goes on, unguarded."""
-        self.limits.request_id = request_id
         self.limits.report_trip(violation)
         status = 413 if violation.reason in (Reason.REQUEST_BYTES, Reason.HELD_BYTES) else 400
         return http.refusal(self._dialect, violation, status) if violation.enforced else None

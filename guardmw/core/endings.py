@@ -53,7 +53,7 @@ def after_trip(dialect: Dialect, violation: Violation, attempt: Attempt) -> Earl
 
 def after_app_failure(dialect: Dialect, attempt: Attempt) -> EarlyEnding:
     """The app has raised, or has left a whole reply unfinished."""
-    request_id = attempt.guard.limits.request_id
+    request_id = attempt.guard.limits.request_id()
     if not attempt.streamed:
         return EarlyEnding(ReplyState.FAILED, *http.broken_off(dialect, request_id, attempt.head))
     details, message = wire_details(APP_ERROR, request_id), cite_request(APP_ERROR_MESSAGE, request_id)

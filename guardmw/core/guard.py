@@ -94,24 +94,22 @@ class Guard:
                 self._choices[event.choice].take_reasoning(event)
             elif type(event) is ArgumentsDelta:
                 self._choices[event.call.choice].structured.take(event)
-            elif type(event) is Activity and not (event.begins or event.text):
-                self._pass_activity(event)
+            elif type(event) is Activity:
+                self._take_activity(event)
             else:
                 self._take_other(event)
 
-    def _pass_activity(self, activity: Activity) -> None:
+    def _take_activity(self, activity: Activity) -> None:
         self._has_other_answer |= activity.is_answer
-        self.passed.append(activity)
+        if activity.begins:
+            self._choices[activity.choice].structured.settle(moved_on=True)
+        if activity.text:
+            self.steps.then(self._choices[activity.choice].take_other_text, activity.text)
+        self.steps.then(self.passed.append, activity)
 
     def _take_other(self, event: Event) -> None:
         then = self.steps.then
-        if isinstance(event, Activity):
-            if event.begins:
-                self._choices[event.choice].structured.settle(moved_on=True)
-            if event.text:
-                then(self._choices[event.choice].take_other_text, event.text)
-            then(self._pass_activity, event)
-        elif isinstance(event, ArgumentsEnd):
+        if isinstance(event, ArgumentsEnd):
             self._choices[event.call.choice].structured.end_arguments(event)
         elif isinstance(event, ArgumentsPreview):
             self._choices[event.call.choice].structured.take_preview(event)
@@ -162,7 +160,7 @@ class Guard:
         # The app is ending by itself. Reading on keeps its usage, and any other choices.
         if violation and self._cut_a_call:
             self.limits.note_withheld(violation.tool, "another choice was cut too")
-            violation.request_id = self.limits.request_id
+            violation.request_id = self.limits.request_id()
         elif violation:
             self.limits.report_trip(violation)
             self._cut_a_call = True

@@ -1,6 +1,5 @@
 """What goes to the client, and what the headers of a response say."""
 
-import zlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,7 +13,6 @@ Headers = list[tuple[bytes, bytes]]
 
 EVENT_STREAM = "text/event-stream"
 INFLATABLE = ("gzip", "x-gzip", "deflate")
-GZIP_OR_ZLIB = zlib.MAX_WBITS | 32  # tells zlib to take either
 
 _TIMEOUTS = (Reason.FIRST_TOKEN_TIMEOUT, Reason.IDLE_TIMEOUT, Reason.TOTAL_TIMEOUT)
 _STATUSES = dict.fromkeys(_TIMEOUTS, 504) | {Reason.SHUTDOWN: 503}

@@ -3,8 +3,7 @@
 import zlib
 from collections.abc import Iterator
 
-from guardmw.core.http import GZIP_OR_ZLIB
-
+_GZIP_OR_ZLIB = zlib.MAX_WBITS | 32  # tells zlib to take either
 _INPUT_BYTES = 16 * 1024  # zlib copies the unread input for each piece and each member
 _PIECE_BYTES = 64 * 1024  # a small chunk can inflate to any size
 
@@ -37,6 +36,6 @@ class Inflater:
                 if not (data := data.lstrip(b"\0") if self.members else data):
                     return
                 self.members += 1
-                self._member = zlib.decompressobj(GZIP_OR_ZLIB if _has_header(data[0]) else -zlib.MAX_WBITS)
+                self._member = zlib.decompressobj(_GZIP_OR_ZLIB if _has_header(data[0]) else -zlib.MAX_WBITS)
             yield (piece := self._member.decompress(data, _PIECE_BYTES))
             data = self._member.unused_data if self._member.eof else self._member.unconsumed_tail

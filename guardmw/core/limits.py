@@ -16,6 +16,7 @@ from guardmw.violations import FATAL, NAME_CHARACTERS, LogNote, Reason, Violatio
 _MAX_NOTES = 16  # for one reply, so that a model cannot flood the log
 
 Peaks = dict[Reason, tuple[float, float | None]]  # how near each limit came: (seen, limit)
+RequestId = Callable[[], str | None]  # a function, because the app's head may bring a better id
 
 
 class Limits:
@@ -26,16 +27,17 @@ class Limits:
         settings: Settings,
         request: Request,
         emit: Callable[[Report], None],
+        request_id: RequestId,
         stopwatch: Callable[[], float] = float,
     ) -> None:
         self.settings = settings
         self.request = request
         self.emit = emit
+        self.request_id = request_id
         self.stopwatch = stopwatch
         self.depth = or_infinity(settings.max_depth)
         self.whitespace = or_infinity(settings.max_whitespace_run)
         self.parse_seconds = 0.0  # whoever runs a parser adds to this
-        self.request_id: str | None = None  # the shell gives it
         self.attempt = 1
         self.may_retry = False  # a fault now could still lead to another attempt
         self.holds_calls = request.may_fall_back  # send no call until its choice ends: it may be voided
@@ -60,7 +62,7 @@ class Limits:
 
     def report_trip(self, violation: Violation) -> None:
         """Report a violation that has been acted on."""
-        violation.enforced, violation.request_id = not only_watches(self.settings), self.request_id
+        violation.enforced, violation.request_id = not only_watches(self.settings), self.request_id()
         self.emit(violation.with_traceback(None))  # whose frames would keep the reply's text
 
     @cached_property

@@ -17,7 +17,7 @@ from guardmw.core.deadlines import Alarm, Deadlines, Times
 from guardmw.core.endings import EarlyEnding
 from guardmw.core.http import End, Head, Output
 from guardmw.core.jobs import ContinueJob
-from guardmw.core.limits import Limits
+from guardmw.core.limits import Limits, RequestId
 from guardmw.core.monitor import TokenBudget
 from guardmw.core.opening import AppExit, BodyKind, Opening
 from guardmw.core.outbox import Outbox
@@ -52,6 +52,7 @@ class Reply:
         times: Times,
         began: float,
         stopwatch: Callable[[], float],
+        request_id: RequestId,
         body: bytes | None = None,
     ) -> None:
         """With the request's `body`, the reply may ask again.
@@ -64,7 +65,7 @@ class Reply:
         self._shadows_all = only_watches(settings)
         self._outbox = Outbox(self._shadows_all)
         self.outbox = self._outbox.queue
-        self.limits = limits = Limits(settings, request, self.actions.append, stopwatch)
+        self.limits = limits = Limits(settings, request, self.actions.append, request_id, stopwatch)
         tokenizer = tokenizer_for(settings)
         counts = settings.max_completion_tokens or request.wants_usage
         self.tokens = TokenBudget(tokenizer, limits) if tokenizer and counts else None
@@ -91,6 +92,15 @@ class Reply:
     @property
     def is_open(self) -> bool:
         return self.state in _OPEN_STATES
+
+    @property
+    def attempt_number(self) -> int:
+        """Of the latest attempt that has begun."""
+        return self.limits.attempt
+
+    @property
+    def parse_seconds(self) -> float:
+        return self.limits.parse_seconds
 
     @property
     def held_bytes(self) -> int:

@@ -4,6 +4,7 @@ import os
 import zlib
 from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any
 
 from starlette.types import Receive, Scope, Send
@@ -11,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 from guardmw.asgi.middleware import GuardMiddleware
 from guardmw.asgi.unguarded import Sniffer
 from guardmw.core import http
-from guardmw.dialects.routes import SIGNATURE_BYTES
+from guardmw.core.inflating import Inflater
 from guardmw.settings import Sources
 from guardmw.settings.profiles import Profiles
 from guardmw.transport._library import Request, Response, library_of, with_body
@@ -64,13 +65,14 @@ class _WatchedBody:
         self._body = response.stream
         self._sniffer = sniffer
         is_compressed = http.compression(response.headers.raw)
-        self._inflater = zlib.decompressobj(http.GZIP_OR_ZLIB) if is_compressed else None
+        self._inflater = Inflater() if is_compressed else None
 
     def _look_at(self, chunk: bytes) -> bytes:
         if self._sniffer.is_looking:
             with suppress(zlib.error):
-                inflater = self._inflater
-                self._sniffer.feed(inflater.decompress(chunk, SIGNATURE_BYTES) if inflater else chunk)
+                pieces = self._inflater.feed(chunk) if self._inflater else [chunk]
+                for piece in takewhile(lambda _: self._sniffer.is_looking, pieces):
+                    self._sniffer.feed(piece)
         return chunk
 
     def __iter__(self) -> Iterator[bytes]:

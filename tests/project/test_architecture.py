@@ -72,6 +72,11 @@ def test_imports_point_down(layer):
     assert [(file, name) for file, name in imports(layer) if layer_of(name) in above] == []
 
 
+def test_the_shell_does_not_reach_into_the_core():
+    used = {node.attr for _, node in nodes("asgi") if isinstance(node, ast.Attribute)}
+    assert "reply" in used and not used & {"limits", "guard", "steps"}
+
+
 def test_the_scripted_model_shares_no_code_with_the_guard():
     assert {layer_of(name) for _, name in imports("testing")} == {None, "testing"}
 

@@ -32,6 +32,7 @@ class Offline:
             account=Account(budget, print),
             times=self.times,
             began=1,
+            request_id=lambda: None,
             stopwatch=float,
         )
         media_type = dialect.stream_framing.media_type.encode() if self.streamed else b"application/json"

@@ -80,6 +80,7 @@ class Player:
             account=Account(MemoryBudget(None, _ignore), _ignore),
             times=Times(0),
             began=0,
+            request_id=lambda: None,
             stopwatch=perf_counter,
         )
         self._peaks: Peaks = {}
@@ -114,7 +115,7 @@ class Player:
             jobs.close()
 
     def _admit(self, saved: SavedRequest, dialect: Dialect) -> None:
-        admission = Admission(dialect, "", [], self._settings)
+        admission = Admission(dialect, "", [], self._settings, lambda: None)
         admission.limits.peaks = self._peaks
         try:
             if admission.feed(saved.data) and (request := admission.read()):

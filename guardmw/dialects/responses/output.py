@@ -34,6 +34,7 @@ def _own_content(item: JSON, content: JSON) -> AppItem:
     return AppItem({}, is_text=True, body=content, parent=parent)
 
 
+# Every reply shares these two, so nothing may change them.
 _OWN_TEXT = _own_content({"type": "message", "role": "assistant"}, {"type": "output_text", "annotations": []})
 _OWN_REASONING = _own_content({"type": "reasoning", "summary": []}, {"type": "reasoning_text", "text": ""})
 
