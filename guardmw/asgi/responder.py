@@ -70,7 +70,7 @@ class Responder:
         self._client = Client(send, self.reply.outbox, times)
         self._app = AppRunner(reader, self._on_client_gone)  # the latest run
         self._error: Exception | None = None
-        self._over = anyio.Event()  # which ends the timer task, since cancelling a task takes much longer
+        self._run_ended = anyio.Event()  # the timer task waits for this, since a cancellation costs more
         self._jobs = JobRunner(workers, settings, reporter.tool_call)
         self._job_scope: anyio.CancelScope | None = None
         self._job_done: anyio.Event | None = None  # only while a task is waiting
@@ -89,7 +89,7 @@ class Responder:
             return self._error
         finally:
             self._error = None
-            self._over.set()
+            self._run_ended.set()
             self._clean_up()
             self._cancel_helper_tasks()
 
@@ -271,25 +271,27 @@ class Responder:
     async def _run_timers(self) -> None:
         reply = self.reply
         try:
-            while not self._over.is_set():
+            while not self._run_ended.is_set():
                 reply.expire(monotonic())
                 if reply.actions or reply.outbox:
                     self._start_helper_task(self._catch_up)  # which may block, while the timers must go on
                 with anyio.CancelScope() as self._timer_sleep:
                     self._set_timer()
-                    await self._over.wait()
+                    await self._run_ended.wait()
         finally:
-            if not self._over.is_set():  # cancelled from outside, which a shielded job would not notice
+            if not self._run_ended.is_set():  # cancelled from outside, which a shielded job would not notice
                 self._clean_up()
 
     def _set_timer(self) -> None:
         if self._timer_sleep:
             wait = self.reply.next_deadline(now := monotonic()) - now
-            self._timer_sleep.deadline = anyio.current_time() + max(wait, _SHORTEST_SLEEP)
+            deadline = anyio.current_time() + max(wait, _SHORTEST_SLEEP)
+            # Never later, or a flood of signals would keep an overdue timer from firing.
+            self._timer_sleep.deadline = min(deadline, self._timer_sleep.deadline)
 
     def _start_helper_task(self, function: Callable[[], Awaitable[None]]) -> None:
         async def run() -> None:
-            if not self._over.is_set():
+            if not self._run_ended.is_set():
                 with anyio.CancelScope() as scope:
                     self._helper_tasks.add(scope)
                     await function()

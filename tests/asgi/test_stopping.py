@@ -53,6 +53,12 @@ async def test_tokens_hold_off_the_idle_timer():
     assert (await guarded(model, idle_timeout=0.35)).trips == []
 
 
+async def test_a_flood_of_calls_does_not_put_off_the_total_timeout():
+    calls = [piece(f'{{"a": {number}}}', "ls", number, f"c{number}") for number in range(20_000)]
+    app = sending(*(step for call in calls for step in (call, 0)), chunk("tool_calls"), DONE)
+    assert (await guarded(app, total_timeout=0.05, max_tool_calls=None)).reasons == ["total_timeout"]
+
+
 async def test_a_slow_client_is_not_idleness():
     result = await guarded(sending(WORD, WORD, WORD, STOP, DONE), Exchange(read_delay=0.15), idle_timeout=0.1)
     assert (result.trips, result.chat.finish) == ([], "stop")
