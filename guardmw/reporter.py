@@ -205,7 +205,7 @@ class Reporter:
         log_later = self.settings.log_arguments and bool(violation.arguments)
         if not log_later:
             self._log(trip, violation)
-        if log_later or self._on_trip:
+        if log_later or self._on_trip is not None:
             self._tasks.start_soon(self._follow_up, trip, violation, log_later)
 
     def _log(self, trip: Trip, violation: Violation) -> None:
@@ -229,7 +229,7 @@ class Reporter:
         finally:
             if log:
                 self._log(trip, violation)
-        if self._on_trip:
+        if self._on_trip is not None:
             try:
                 with anyio.fail_after(_CALLBACK_SECONDS):
                     await call_back(self._threads, Work.CALLBACK, self._on_trip, trip)

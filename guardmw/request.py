@@ -35,6 +35,7 @@ class Request(Struct):
     allowed_tools: set[str] | None = None  # the names to which `tool_choice` narrows the tools
     expects_calls: bool = False  # calls may be parsed from the reply's text
     requires_call: bool = False  # `tool_choice` leaves the model no other answer
+    wants_json: bool = False  # its answer is to be JSON, which may rightly have the shape of a call
     parallel_calls: bool = True
     legacy_functions: bool = False  # the reply has room for one call only
 

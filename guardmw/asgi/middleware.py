@@ -220,15 +220,15 @@ class GuardMiddleware:
                 scope.update({key: value for key, value in inner.items() if key not in ("asgi", "headers")})
 
     async def _choose_settings(self, scope: Scope, model: str | None, by_profile: Settings) -> Settings:
-        if not self._settings.settings_for:
+        if self._settings.settings_for is None:
             return by_profile
         chosen = self._settings.settings_for(scope, model)
         if inspect.isawaitable(chosen):
             chosen = await chosen
         if not isinstance(chosen, Settings | None):
             raise TypeError(f"settings_for must return Settings or None, not {type(chosen).__name__}")
-        if chosen and by_profile.on_call and not chosen.on_call:  # or it would be silently off
-            return with_hook(chosen, by_profile.on_call)
+        if chosen and chosen.on_call is None and by_profile.on_call is not None:
+            return with_hook(chosen, by_profile.on_call)  # or it would be silently off
         return chosen or by_profile
 
 

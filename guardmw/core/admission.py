@@ -8,7 +8,7 @@ from guardmw.core import http
 from guardmw.core.actions import Report
 from guardmw.core.http import End, Head, Headers
 from guardmw.core.inflating import Inflater
-from guardmw.core.limits import Limits, RequestId
+from guardmw.core.limits import GetRequestId, Limits
 from guardmw.core.unknown import UnknownFrames
 from guardmw.dialects.base import Dialect
 from guardmw.dialects.body import RequestBody
@@ -41,7 +41,7 @@ class Admission:
     """
 
     def __init__(
-        self, dialect: Dialect, path: str, headers: Headers, settings: Settings, request_id: RequestId
+        self, dialect: Dialect, path: str, headers: Headers, settings: Settings, request_id: GetRequestId
     ) -> None:
         self.data = bytearray()  # as the client sent it
         self.size = 0  # after inflating

@@ -42,7 +42,7 @@ class CallQueue:
         self.sent = 0
         self._all_or_none = release == "reply"
         self._waits_for_finish = self._all_or_none or limits.holds_calls
-        may_change = limits.settings.repair or limits.settings.on_call
+        may_change = limits.settings.repair or limits.settings.on_call is not None
         self._sends_pieces = release == "stream" and not (self._waits_for_finish or may_change)
         self._queue: deque[HeldCall] = deque()
         self._approved_bytes = 0  # of the calls in the queue

@@ -22,7 +22,7 @@ _SCHEMA_SECONDS = 30.0  # even with PARSE_TIMEOUT off, a client's schema must no
 def check_whole_call(held: HeldCall, steps: Steps) -> None:
     _check_turns(held)
     _check_schema(held, steps)
-    if held.limits.settings.on_call:
+    if held.limits.settings.on_call is not None:
         steps.then(_ask_hook, held, steps)
 
 

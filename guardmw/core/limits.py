@@ -16,7 +16,7 @@ from guardmw.violations import FATAL, NAME_CHARACTERS, LogNote, Reason, Violatio
 _MAX_NOTES = 16  # for one reply, so that a model cannot flood the log
 
 Peaks = dict[Reason, tuple[float, float | None]]  # how near each limit came: (seen, limit)
-RequestId = Callable[[], str | None]  # a function, because the app's head may bring a better id
+GetRequestId = Callable[[], str | None]  # asked each time, since the app's head may bring another id
 
 
 class Limits:
@@ -27,7 +27,7 @@ class Limits:
         settings: Settings,
         request: Request,
         emit: Callable[[Report], None],
-        request_id: RequestId,
+        request_id: GetRequestId,
         stopwatch: Callable[[], float] = float,
     ) -> None:
         self.settings = settings

@@ -7,6 +7,7 @@ from guardmw.core.limits import Limits
 from guardmw.core.text_calls import BuiltInCalls, CustomCalls, ReasoningCalls, TextCalls
 from guardmw.parsers.engine import FormatParser
 from guardmw.parsers.identify import FormatSpotter
+from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.parsers.rows import Format
 from guardmw.request import Request
 from guardmw.settings import Settings, parser_for
@@ -19,6 +20,9 @@ class Parsers:
         spec = parser_for(settings, request.model) if has_calls else None
         self._settings = settings
         self._schemas = request.schemas
+        self._repair = settings.repair
+        if request.wants_json and not request.requires_call:
+            self._repair -= {RepairKind.UNMARKED}
         self._format = spec if isinstance(spec, Format) else None
         self._finds_calls = spec is not None and request.expects_calls
         self._may_miss_calls = has_calls and request.expects_calls and bool(request.tools)
@@ -62,5 +66,5 @@ class Parsers:
             starts_in_reasoning=starts_in_reasoning,
             calls=self._finds_calls,
             measured=True,
-            repair=self._settings.repair,
+            repair=self._repair,
         )

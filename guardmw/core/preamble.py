@@ -9,7 +9,7 @@ from guardmw.events import Event, TextDelta
 _MAX_CHARACTERS = 16384  # of each attempt's text, which is all that a later one is compared with
 _MAX_INDENTATION = 128
 _WHOLE_SENTENCES = re.compile(r".*(?:[.!?:]\s|[\n。！？])", re.DOTALL)
-_THINK_TAG = re.compile(r"[<\[](/?)[\w:|]{0,16}think[\w:|]{0,16}[>\]]", re.IGNORECASE)
+_THINK_TAG = re.compile(r"[<\[]/?[\w:|]{0,16}think[\w:|]{0,16}[>\]]", re.IGNORECASE)
 
 
 class Preamble:
@@ -81,10 +81,13 @@ def _repeated(text: str, earlier: str) -> int:
     if text.startswith(earlier) or earlier.startswith(text):
         return min(len(text), len(earlier))
     sentences = _WHOLE_SENTENCES.match(commonprefix([text, earlier]))  # noqa: RUF071  (not paths)
-    # What follows is read after `earlier`, so it needs its own opener if that has closed the block.
-    return sentences.end() if sentences and _open_blocks(sentences[0]) == _open_blocks(earlier) else 0
+    if not sentences or _open_blocks(sentences[0]) - _open_blocks(earlier):
+        return 0  # `earlier` has closed a block that these sentences open, so the rest needs the opener again
+    return sentences.end()
 
 
-def _open_blocks(text: str) -> tuple[bool, bool]:
-    """Whether the text ends inside a code fence, and whether inside a think block."""
-    return text.count("```") % 2 == 1, _THINK_TAG.findall(text)[-1:] == [""]
+def _open_blocks(text: str) -> set[str]:
+    """The kinds of block inside which the text ends."""
+    tags = _THINK_TAG.findall(text)
+    is_open = {"fence": text.count("```") % 2 == 1, "think": bool(tags) and "/" not in tags[-1]}
+    return {kind for kind in is_open if is_open[kind]}

@@ -17,7 +17,7 @@ from guardmw.core.deadlines import Alarm, Deadlines, Times
 from guardmw.core.endings import EarlyEnding
 from guardmw.core.http import End, Head, Output
 from guardmw.core.jobs import ContinueJob
-from guardmw.core.limits import Limits, RequestId
+from guardmw.core.limits import GetRequestId, Limits
 from guardmw.core.monitor import TokenBudget
 from guardmw.core.opening import AppExit, BodyKind, Opening
 from guardmw.core.outbox import Outbox
@@ -52,7 +52,7 @@ class Reply:
         times: Times,
         began: float,
         stopwatch: Callable[[], float],
-        request_id: RequestId,
+        request_id: GetRequestId,
         body: bytes | None = None,
     ) -> None:
         """With the request's `body`, the reply may ask again.

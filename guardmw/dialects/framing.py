@@ -18,7 +18,7 @@ _FIELD = re.compile(rb"(?:%b)?(?:%b)[:\r\n]" % (BOM, b"|".join(_FIELDS)))
 _FIELD_STARTS = {(bom + field)[:size] for field in _FIELDS for bom in (b"", BOM) for size in range(9)}
 _LINE_END = re.compile(rb"\r\n?|\n")
 _EVENT_END = re.compile(rb"\n\n|\n\r\n?|\r\r\n?")
-# The data may have more lines. A pattern is far slower than `in` at ruling that out.
+# This also matches data that goes on over several lines, which its user must rule out.
 _match_one_event = re.compile(rb"(?:event: ?+(.*+)\n)?+data: ?+((?s:.*))\n\n").fullmatch
 _JSON_LINES = re.compile(rb'data: ?\{"[^\r\n]*\}\r?\ndata: ?\{"')  # with no blank line between them
 _NOT_SPACE = re.compile(rb"\S")
@@ -145,7 +145,7 @@ class EventStream(StreamFraming):
         # After a last CR, an LF that belongs to this event may be on its way.
         if self._is_clear and (event := _match_one_event(lines)) and (lines is data or data[-1] != _CR):
             name, payload = event.groups()
-            if _LF not in payload:
+            if _LF not in payload:  # far faster here than in the pattern
                 self._place = _AFTER_AN_EVENT
                 return [Frame(data, payload, name)]
         buffer, frames = self._buffer, []

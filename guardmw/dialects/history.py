@@ -6,7 +6,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from guardmw.dialects.body import RequestBody
-from guardmw.dialects.jsonio import JSON, as_object, as_text, loads
+from guardmw.dialects.jsonio import JSON, as_object, as_objects, as_text, loads
 
 
 class PastCall(NamedTuple):
@@ -39,6 +39,14 @@ def speaker_of(message: JSON) -> Speaker:
     return Speaker.MODEL if as_text(message.get("role")) == "assistant" else Speaker.USER
 
 
+def as_result(content: Any) -> Any:
+    """Clients move `cache_control` to the latest result, and may wrap its text in a part to carry that."""
+    parts = [{key: part[key] for key in part if key != "cache_control"} for part in as_objects(content)]
+    if len(parts) == 1 and parts[0].keys() == {"type", "text"}:
+        return parts[0]["text"]
+    return parts or content
+
+
 def last_turns(body: RequestBody, member: str, read: Callable[[JSON], Iterable[Entry]]) -> Iterator[Turn]:
     """The model's turns from the latest back, as far as one without a call that has a result.
 
@@ -55,7 +63,7 @@ def last_turns(body: RequestBody, member: str, read: Callable[[JSON], Iterable[E
                 results.setdefault(entry.id, []).append(entry.value)
             elif isinstance(entry, PastCall) and (found := results.get(entry.id) or results.get("")):
                 turn.append((entry, found))
-            elif entry is Speaker.MODEL and not turn:
+            elif entry is Speaker.MODEL and not (turn or results):  # an answer, with no call
                 return
     if turn:
         yield turn

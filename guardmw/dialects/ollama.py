@@ -204,7 +204,7 @@ class Ollama(Dialect):
     name = "ollama"
     prompt_members: tuple[str, ...] = ("messages",)
     tool_members = ("tools",)
-    members: tuple[str, ...] = ("model", "stream", "messages", "tools")
+    members: tuple[str, ...] = ("model", "stream", "messages", "tools", "format")
     stream_framing = JsonLines
     releases = ("call", "reply")
     document_member = b'"done"'
@@ -218,6 +218,7 @@ class Ollama(Dialect):
         tools = ToolReader(request, max_tools)
         tools.read_list(body, "tools")
         request.expects_calls, request.may_be_retried = tools.found_named, True
+        request.wants_json = body.json("format") not in (b"", b'""')
         return request
 
     def reader(self, request: Request, streamed: bool) -> Reader:

@@ -88,6 +88,12 @@ def read_allowed_tools(body: RequestBody) -> set[str] | None:
     return {*allowed.tools, *allowed.toolsets}
 
 
+def asks_for_json(body: RequestBody | None, member: str) -> bool:
+    """Whether a member such as `response_format` has a type other than plain text."""
+    format = body and body.child(member, ("type",))
+    return format is not None and format.text("type") != "text"
+
+
 def requires_call(choice: object) -> bool:
     """Whether OpenAI's `tool_choice`, or the older `function_call`, demands a call."""
     if not isinstance(choice, dict):

@@ -17,6 +17,13 @@ _END_OF_LIST = Markers("]")
 _SURPLUS_BRACE = run_of(rf"(?:{SPACE}\}}{SPACE})?+")
 _QUOTED_KEYS = [(quote, rf"[^{quote}\n]{{0,{MAX_NAME_CHARACTERS}}}+", quote, SPACE, ":") for quote in "\"'"]
 _VALUE_STARTS = [(r'[-0-9"\[{]',), *map(tuple, ("true", "false", "null"))]
+_ANOTHER_OBJECT = Lookahead((r"\{", SPACE, '"', f"({WORD})", '"'), after=SPACE)
+_ENVELOPE_KEYS = frozenset({"name", "arguments", "parameters", "type", "id"})
+
+
+def _is_an_argument(key: str, call: CallCandidate) -> bool:
+    """Whether an object that begins with this key has more arguments, and is not the next call."""
+    return call.parameters.declares(key) and key not in _ENVELOPE_KEYS and not call.is_declared(key)
 
 
 class Punctuation(NamedTuple):
@@ -50,6 +57,8 @@ class Overrun:
     def refuse(self, cursor: Cursor, call: CallCandidate, closers: Markers) -> Reading[None]:
         """Look past the end of a call, and raise `Mismatch` if its arguments go on."""
         try:
+            if (found := (yield from _ANOTHER_OBJECT.peek(cursor))) and _is_an_argument(found[1], call):
+                raise Mismatch(_CAUSE)
             if not (yield from self._signs.peek(cursor)):
                 return
             # In a user's format, the surplus bracket may be the form's closer.

@@ -24,7 +24,7 @@ def spell(name: str, value: Any) -> str:
         return "all" if len(value) == len(Reason) else ",".join(sorted(value)) or "none"
     if name == "repair":
         return "on" if len(value) == len(RepairKind) else ",".join(sorted(value)) or "off"
-    if name in ("on_call", "on_trip", "settings_for") and value:
+    if name in ("on_call", "on_trip", "settings_for") and value is not None:
         return _import_name(value)
     if name.endswith("_bytes"):
         return _size(value)

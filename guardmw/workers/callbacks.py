@@ -43,7 +43,7 @@ async def run_hook(
 
 
 async def _ask(job: HookJob, call: ToolCall, settings: Settings, threads: Threads) -> None:
-    assert settings.on_call
+    assert settings.on_call is not None
     cancelled = anyio.get_cancelled_exc_class()
     try:
         with anyio.CancelScope() as scope:

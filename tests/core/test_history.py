@@ -96,6 +96,20 @@ def test_a_call_that_keeps_getting_the_same_result_is_stopped(dialect, call, tur
     assert outcome.summary == (("", [], "error", ["repeated_turns"]) if trips else ("", [GOOD], "normal", []))
 
 
+@with_calls_in_pieces
+def test_a_cache_marker_does_not_make_another_result(dialect):
+    part = {"type": "text", "text": "empty"}
+    results = ["empty", [part], [{**part, "cache_control": {"type": "ephemeral"}}]]
+    request = conversation(dialect, *([(*GOOD, result)] for result in results))
+    assert ask(dialect, attempts([Call(*GOOD)]), request, max_repeated_turns=3).calls == []
+
+
+def test_a_message_between_a_call_and_its_result_belongs_to_that_turn():
+    *before, result = turn("responses", *SAME)
+    request = conversation("responses", *[*before, ANSWER, result] * 2)
+    assert ask("responses", attempts([Call(*GOOD)]), request, max_repeated_turns=2).calls == []
+
+
 @every_dialect
 def test_spacing_and_the_order_of_keys_do_not_make_another_call(dialect):
     request = conversation(dialect, [("ls", {"path": "é", "depth": 1}, "")])

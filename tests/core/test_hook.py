@@ -295,3 +295,12 @@ def test_a_hook_shares_neither_limiters_nor_context_with_the_app(backend):
         return await asking("chat", app, on_call=hook)
 
     assert (anyio.run(run, backend=backend).calls, set(seen)) == ([GOOD], {"app"})
+
+
+def test_a_hook_that_is_falsy_still_runs():
+    class AllowList(list):
+        def __call__(self, call):
+            return None if call.name in self else Deny()
+
+    outcome = ask("chat", attempts([Call(*GOOD)]), on_call=AllowList(), release="stream")
+    assert outcome.summary == ("", [], "error", ["tool_denied"])

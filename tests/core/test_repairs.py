@@ -203,3 +203,20 @@ def test_a_call_that_the_model_went_on_from_is_mended_though_the_reply_is_cut(st
     model = attempts([Call("ls", SLOPPY), Call("rm", "{'path': '/s"), OutOfTokens()])
     outcome = ask("chat", model, request_for("chat", stream), repair="on")
     assert outcome.summary == ("", [GOOD], "cut", ["incomplete_call"])
+
+
+ASKS_FOR_JSON = {
+    "chat": {"response_format": {"type": "json_object"}},
+    "responses": {"text": {"format": {"type": "json_schema"}}},
+    "messages": {"output_config": {"format": {"type": "json_schema"}}},
+    "gemini": {"generationConfig": {"responseMimeType": "application/json"}},
+    "ollama": {"format": "json"},
+}
+
+
+@every_dialect
+def test_an_answer_that_was_asked_for_as_json_is_not_an_unmarked_call(dialect):
+    answer = json.dumps({"name": "ls", "arguments": GOOD[1]})
+    assert ask(dialect, attempts([answer]), repair="on").calls == [GOOD]
+    outcome = ask(dialect, attempts([answer]), request_for(dialect, **ASKS_FOR_JSON[dialect]), repair="on")
+    assert (outcome.text, outcome.calls) == (answer, [])

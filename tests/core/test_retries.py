@@ -148,6 +148,7 @@ def test_a_failed_attempt_is_read_only_so_far(dialect, rest):
         ),
         ("```sh\nrm\n```\n", "```sh\nls\n```\n", "```sh\nrm\n```\n```sh\nls\n```\n"),
         ("```sh\nrm\n", "```sh\nls\n```\n", "```sh\nrm\nls\n```\n"),
+        ("Sure.\n```xml\n", "Sure.\nHere.", "Sure.\n```xml\nHere."),
         ("", "Let me look.", "Let me look."),
         ("Let me look.", "", "Let me look."),
     ],

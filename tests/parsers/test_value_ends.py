@@ -2,6 +2,7 @@
 
 import pytest
 
+from guardmw.formats import Form, Format, TaggedValues
 from guardmw.parsers.events import MalformedCall
 from guardmw.parsers.repair.kinds import RepairKind
 from tests.parsers.reading import read
@@ -81,6 +82,14 @@ def test_a_type_tag_does_not_hide_the_next_parameter():
 def test_markup_that_begins_no_call_is_data(format, value):
     call = ("tide_at", {"port": value})
     assert read(format, render(format, [call])).calls == [call]
+
+
+@pytest.mark.parametrize("repair", [frozenset(), SYNTAX])
+def test_short_markers_of_a_user_s_own_may_overlap_the_text(repair):
+    between_tags = TaggedValues("@", "[/]", key_closer="<=>", value_opener="[[")
+    format = Format("short", Form(between_tags, "<call ", "</call>"))
+    result = read(format, "<call tide_at>@@type<=>[[x = a[[/]</call>", repair=repair)
+    assert result.calls == [("tide_at", {"@type": "x = a["})]
 
 
 def test_a_lone_newline_is_an_empty_value_in_seed_oss():

@@ -10,15 +10,15 @@ from guardmw.dialects.body import RequestBody
 from guardmw.dialects.chat.reader import ChatDocumentReader, ChatStreamReader
 from guardmw.dialects.chat.writer import ChatDocumentWriter, ChatStreamWriter
 from guardmw.dialects.choices import read_options
-from guardmw.dialects.history import Entry, PastCall, PastResult, Turn, speaker_of
+from guardmw.dialects.history import Entry, PastCall, PastResult, Turn, as_result, speaker_of
 from guardmw.dialects.jsonio import JSON, as_arguments, as_object, as_objects, as_text
-from guardmw.dialects.tools import ToolReader, read_allowed_tools, requires_call
+from guardmw.dialects.tools import ToolReader, asks_for_json, read_allowed_tools, requires_call
 from guardmw.request import Request
 
 
 def _read_message(message: JSON) -> Iterator[Entry]:
     if message.get("role") in ("tool", "function"):
-        yield PastResult(as_text(message.get("tool_call_id")), message.get("content"))
+        yield PastResult(as_text(message.get("tool_call_id")), as_result(message.get("content")))
         return
     yield speaker_of(message)
     for entry in [*as_objects(message.get("tool_calls")), {"function": message.get("function_call")}]:
@@ -35,6 +35,7 @@ class Chat(Dialect):
     tool_members = ("tools", "functions")
     members = (
         *("model", "stream", "stream_options", "n", "tool_choice", "function_call", "parallel_tool_calls"),
+        "response_format",
         *prompt_members,
         *tool_members,
     )
@@ -59,6 +60,7 @@ class Chat(Dialect):
             choice = body.option("function_call")
         request.expects_calls = tools.found_named and choice != "none"
         request.requires_call = tools.found_named and requires_call(choice)
+        request.wants_json = asks_for_json(body, "response_format")
         request.may_be_retried = request.choices == 1
         return request
 

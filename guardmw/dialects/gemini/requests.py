@@ -26,14 +26,17 @@ _TOOL_CONFIG, _GENERATION_CONFIG = spellings("toolConfig"), spellings("generatio
 OPTIONS = (*_TOOL_CONFIG, *_GENERATION_CONFIG)
 _DECLARATIONS, _JSON_SCHEMA = spellings("functionDeclarations"), spellings("parametersJsonSchema")
 _CANDIDATE_COUNT, _CALLING_CONFIG = spellings("candidateCount"), spellings("functionCallingConfig")
+_MIME_TYPE = spellings("responseMimeType")
+_GENERATION_OPTIONS = (*_CANDIDATE_COUNT, *_MIME_TYPE)
 
 
 def read_request(body: RequestBody, max_tools: float) -> Request:
     request = Request(wants_usage=True)
     for member in _GENERATION_CONFIG:
-        if config := body.child(member, _CANDIDATE_COUNT):
+        if config := body.child(member, _GENERATION_OPTIONS):
             count = next(filter(None, map(config.option, _CANDIDATE_COUNT)), 1)
             request.choices = min(count, _MAX_CANDIDATES) if isinstance(count, int) and count > 0 else 1
+            request.wants_json = "application/json" in map(config.text, _MIME_TYPE)
     _read_tools(body, request, max_tools)
     calling = get(loads(body.json(_TOOL_CONFIG[0]) or body.json(_TOOL_CONFIG[1])), "functionCallingConfig")
     mode, names = as_text(get(calling, "mode")).upper(), get(calling, "allowedFunctionNames")
@@ -48,7 +51,7 @@ def read_request(body: RequestBody, max_tools: float) -> Request:
 def without_prompts(body: RequestBody) -> JSON:
     tools = [tool.only(_DECLARATIONS) for tool in body.children("tools", _DECLARATIONS, math.inf)]
     kept: JSON = {"contents": [], "tools": tools}
-    for names, members in ((_GENERATION_CONFIG, _CANDIDATE_COUNT), (_TOOL_CONFIG, _CALLING_CONFIG)):
+    for names, members in ((_GENERATION_CONFIG, _GENERATION_OPTIONS), (_TOOL_CONFIG, _CALLING_CONFIG)):
         kept |= {name: config.only(members) for name in names if (config := body.child(name, members))}
     return kept
 

@@ -8,11 +8,11 @@ from guardmw.dialects import history
 from guardmw.dialects.base import Dialect, Reader, Writer
 from guardmw.dialects.blocks.writer import block_writer
 from guardmw.dialects.body import RequestBody
-from guardmw.dialects.history import Entry, PastCall, PastResult, Turn, speaker_of
+from guardmw.dialects.history import Entry, PastCall, PastResult, Turn, as_result, speaker_of
 from guardmw.dialects.jsonio import JSON, MAX_ITEMS, as_arguments, as_object, as_objects, as_text, dumps
 from guardmw.dialects.messages.builder import MessagesBuilder, error_members
 from guardmw.dialects.messages.reader import MessagesReader
-from guardmw.dialects.tools import ToolReader
+from guardmw.dialects.tools import ToolReader, asks_for_json
 from guardmw.events import Usage
 from guardmw.request import Request
 
@@ -38,9 +38,7 @@ def _read_message(message: JSON) -> Iterator[Entry]:
             arguments = as_arguments(block.get("input"))
             yield PastCall(as_text(block.get("id")), as_text(block.get("name")), arguments)
         elif block.get("type") == "tool_result":
-            # Clients move `cache_control` to the latest result, which makes it no other result.
-            parts = [{**part, "cache_control": None} for part in as_objects(block.get("content"))]
-            yield PastResult(as_text(block.get("tool_use_id")), parts or block.get("content"))
+            yield PastResult(as_text(block.get("tool_use_id")), as_result(block.get("content")))
 
 
 class Messages(Dialect):
@@ -49,7 +47,16 @@ class Messages(Dialect):
     name = "messages"
     prompt_members = ("system", "messages")
     tool_members = ("tools",)
-    members = ("model", "max_tokens", "stream", "tool_choice", "fallbacks", *prompt_members, *tool_members)
+    members = (
+        "model",
+        "max_tokens",
+        "stream",
+        "tool_choice",
+        "fallbacks",
+        "output_config",
+        *prompt_members,
+        *tool_members,
+    )
     document_member = b'"content"'
     signature = re.compile(
         rb'"type": ?"message_start"|^(?=.*"type": ?"message")(?=.*"model":)(?=.*"content": ?\[)', re.DOTALL
@@ -64,6 +71,7 @@ class Messages(Dialect):
             stream=bool(body.option("stream")),
             wants_usage=True,
             parallel_calls=not choice.get("disable_parallel_tool_use"),
+            wants_json=asks_for_json(body.child("output_config", ("format",)), "format"),
             may_fall_back=body.json("fallbacks") not in (b"", b"[]"),
             may_be_retried=True,
             call_id_prefix="toolu_",

@@ -8,12 +8,12 @@ from guardmw.dialects import history
 from guardmw.dialects.base import Dialect, Reader, Writer, bypass_by_tool_choice
 from guardmw.dialects.blocks.writer import block_writer
 from guardmw.dialects.body import RequestBody
-from guardmw.dialects.history import Entry, PastCall, PastResult, Turn, speaker_of
+from guardmw.dialects.history import Entry, PastCall, PastResult, Turn, as_result, speaker_of
 from guardmw.dialects.jsonio import JSON, MAX_ITEMS, as_arguments, as_object, as_text
 from guardmw.dialects.responses.builder import ResponsesBuilder, usage_member
 from guardmw.dialects.responses.items import CALL_TYPES, TOOL_ITEMS, only_declarations, read_item_tools
 from guardmw.dialects.responses.reader import ResponsesReader
-from guardmw.dialects.tools import ToolReader, read_allowed_tools, requires_call
+from guardmw.dialects.tools import ToolReader, asks_for_json, read_allowed_tools, requires_call
 from guardmw.events import Usage
 from guardmw.request import Request
 
@@ -26,7 +26,7 @@ def _read_item(item: JSON) -> Iterator[Entry]:
     if kind in CALL_TYPES:
         yield PastCall(call_id, as_text(item.get("name")), as_arguments(item.get(CALL_TYPES[kind][1])))
     elif kind.endswith("_call_output"):
-        yield PastResult(call_id, item.get("output"))
+        yield PastResult(call_id, as_result(item.get("output")))
     elif "role" in item:
         yield speaker_of(item)
 
@@ -44,7 +44,7 @@ class Responses(Dialect):
     prompt_members = ("instructions", "input")
     tool_members = ("tools",)
     members = (
-        *("model", "stream", "background", "instructions", "tool_choice", "parallel_tool_calls"),
+        *("model", "stream", "background", "instructions", "tool_choice", "parallel_tool_calls", "text"),
         *_PROMPT_SOURCES,
         *tool_members,
     )
@@ -60,6 +60,7 @@ class Responses(Dialect):
             wants_usage=True,
             allowed_tools=read_allowed_tools(body),
             parallel_calls=body.option("parallel_tool_calls") is not False,
+            wants_json=asks_for_json(body.child("text", ("format",)), "format"),
             resumable=bool(body.option("background")),
             # The server would keep the failed attempt in the conversation, or resume the stream from it.
             may_be_retried=not (body.has("conversation") or body.option("background")),

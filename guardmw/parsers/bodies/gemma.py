@@ -1,5 +1,6 @@
 """The strings and bare words of Gemma's literals."""
 
+import re
 from dataclasses import dataclass
 from json.encoder import encode_basestring
 
@@ -11,6 +12,9 @@ from guardmw.parsers.cursor import Cursor, Mismatch
 from guardmw.parsers.emitter import CallCandidate
 from guardmw.parsers.parameters import Parameters, Types
 from guardmw.parsers.scanner import WHITESPACE, run_of
+
+_is_wrongly_quoted = re.compile(r"""`.*`|\\["'].*["']""").fullmatch
+_keys_in = re.compile(r"[\s;]([\w$@.-]++):").findall  # each has lost its comma, as in `days:2 port:Vik`
 
 
 @dataclass(slots=True)
@@ -165,6 +169,8 @@ class GemmaTranscoder(Transcoder):
             self._unopened = padded
         elif json := word if is_json_number(word) else CONSTANTS.get(word):
             self._write_scalar(json)
+        elif _is_wrongly_quoted(word) or any(map(self._call.parameters.declares, _keys_in(word))):
+            raise Mismatch("a string without delimiters has quotes or a key in it")
         else:
             self.has_bare_string = self._follows_bare_string = True
             self._write_scalar(encode_basestring(word))

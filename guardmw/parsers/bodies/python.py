@@ -59,6 +59,9 @@ class PythonTranscoder(Transcoder):
         if self._escaping:
             json, stop = read_escape(text, at, raw=self._raw)
             self._escaping = stop == at
+            self._has_unknown_escape |= (
+                not self._raw and json == escaped("\\" + character) and character != "\\"
+            )
         elif character == quote[0]:
             ends = (len(quote) == 1 and not self._stray_quotes) or self._ends_string(text, at)
             if ends is None:

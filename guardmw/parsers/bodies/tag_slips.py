@@ -14,7 +14,7 @@ from guardmw.parsers.scanner import run_of
 TAG_BYTES = 2 * MAX_NAME_CHARACTERS
 # `</param>` and `</value>` are near enough to `</parameter>` and `</arg_value>`. `</span>` is not.
 _LEAST_LIKENESS = 0.65
-_SHORTEST_CLOSER = 3  # what is left of a shorter one could be the end of any value
+_SHORTEST_DAMAGED_CLOSER = 4  # a shorter one could be the end of any value
 _CLOSING_TAG = re.compile(r"<(?:\\?/ ?([^<>\n]++)>?+|([^<>/\n]++)/>)\s*+").fullmatch
 # A name, perhaps in quotes and with attributes.
 _NAME_RUN = run_of(rf"""["']?+([\w$@.:/-]{{0,{MAX_NAME_CHARACTERS}}}+)(?:["'][^<>\n]{{0,64}}+)?+""")
@@ -34,21 +34,26 @@ class TagSlips:
     """The patterns for one spelling of the tags."""
 
     def __init__(
-        self, name_closer: str, key_opener: str, key_closer: str, value_opener: str, value_closer: str
+        self,
+        name_closer: str,
+        key_opener: str,
+        key_closer: str,
+        after_key: tuple[str, ...],
+        value_closer: str,
     ) -> None:
-        """With a `value_opener` the key stands between tags, and otherwise inside one."""
+        """If the key stands between tags, `after_key` has what may follow: first, the value's opener."""
         self.key_opener = key_opener
         self.value_closer = value_closer
         self._name_closer = name_closer
         self._key_closer = key_closer
         self._closer = _letters(value_closer)
         key, end_of_key = f"({WORD})", literally(key_closer)
-        keys: list[Steps] = [(_key_without("<"), *end_of_key)]
-        if not value_opener:
+        keys: list[Steps] = [(_key_without("<"), *end_of_key, SPACE, *literally(tag)) for tag in after_key]
+        if not after_key:
             keys = [(key, "[\"'>]"), *((quote, _key_without(quote + ">"), f"[{quote}>]") for quote in "\"'")]
         self._next_key = Lookahead(*((*literally(key_opener), *steps) for steps in keys))
         self._unopened_key = Lookahead((key, *end_of_key), ("<", r"[^<>]{1,100}+", ">", key, *end_of_key))
-        opener = literally(value_opener)
+        opener = literally("".join(after_key[:1]))
         # `<arg_value>` right after a key, or after a wrong closer of the key.
         self.unclosed_key = Lookahead(opener, ("<", "/", r"[^<>]{1,100}+", ">", SPACE, *opener))
         # `arg_value>Vik` and `: <arg_value>Vik`, which must not pass for a value with no opener.
@@ -71,10 +76,10 @@ class TagSlips:
         return tag[0] if is_alike or is_key or tag[0].strip() == self._key_closer else ""
 
     def _closer_less_a_character(self, value: str) -> str:
-        """As `<parameter>` or `/parameter>`."""
+        """The end of `value` from a closer such as `<parameter>` or `/parameter>`. Empty if there is none."""
         end = len(value.rstrip())
         for closer in self._closers_less_a_character:
-            if len(closer) > _SHORTEST_CLOSER and value.endswith(closer, 0, end):
+            if len(closer) >= _SHORTEST_DAMAGED_CLOSER and value.endswith(closer, 0, end):
                 return value[end - len(closer) :]
         return ""
 

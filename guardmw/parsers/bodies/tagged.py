@@ -96,9 +96,8 @@ class TaggedValues(CallSyntax):
 
     @cached_property
     def slips(self) -> TagSlips:
-        return TagSlips(
-            self.name_closer, self.key_opener, self.key_closer, self.value_opener, self.value_closer
-        )
+        after_key = (self.value_opener, *self.type_tags[:1]) if self.value_opener else ()
+        return TagSlips(self.name_closer, self.key_opener, self.key_closer, after_key, self.value_closer)
 
     def read(self, cursor: Cursor, call: CallCandidate, closers: Markers) -> Reading[None]:
         if (yield from self._read_name(cursor, call, closers)):
@@ -175,11 +174,17 @@ class TaggedValues(CallSyntax):
     def _read_parameter(self, cursor: Cursor, closers: Markers, members: Members) -> Reading[None]:
         call = members.call
         key, types = yield from self._read_key(cursor, call)
-        if key and not self.value_opener and (yield from self.slips.next_key(cursor)) == key:
-            call.mend("a key comes twice")
+        # Only where a value begins on a new line can the same tag again not be its text.
+        if (
+            key
+            and self.trims_newlines
+            and self.ends_value
+            and (yield from self.slips.next_key(cursor)) == key
+        ):
+            call.mend("a key's tag is doubled")
             cursor.at += len(self.key_opener)
             key, types = yield from self._read_key(cursor, call)
-        if self.refuses_repeats and key in members.keys:
+        if key in members.keys and (self.refuses_repeats or call.slips):
             raise Mismatch("a key comes twice")
         in_cdata = self.cdata and (yield from take_cdata_opener(cursor))
         reader = (
@@ -215,9 +220,9 @@ class TaggedValues(CallSyntax):
 
     def _read_key(self, cursor: Cursor, call: CallCandidate) -> Reading[tuple[str, Types]]:
         parameters, marked = call.parameters, None
-        if (yield from cursor.take(cursor.markers(self.key_opener))):
-            call.mend("expected a key")
         if self.value_opener:
+            if self.key_opener[0] == "<" and (yield from cursor.take(cursor.markers(self.key_opener))):
+                call.mend("a key's opener is doubled")
             key = (yield from cursor.take_run(_KEY_BETWEEN_TAGS_RUN)).strip()
         else:
             key = yield from read_label(cursor, ATTRIBUTE_RUN if self.has_attributes else KEY_IN_TAG_RUN)

@@ -54,9 +54,12 @@ class TaggedValue:
             elif ending == syntax.key_opener:
                 if next_key := (yield from self._next_parameter()):
                     return self._end_at_parameter(next_key)
+                if self._call.slips:  # after one slip, this is more likely another than a quotation
+                    raise Mismatch(self._cause)
             elif ending == syntax.value_opener:
                 if self._ends_with_a_key():
                     raise Mismatch(self._cause)
+                ending = ending[0]  # the rest may be the start of the closer
             elif ending.startswith("\n"):
                 return self._end_at_line(ending)
             elif (yield from self._call_is_over(ending)):
@@ -98,7 +101,9 @@ class TaggedValue:
     def _ends_with_a_key(self) -> bool:
         """Whether the value so far ends with a damaged key, such as `Days</arg_key>` for `days`."""
         key, parameters = self._slips.key_at_end(self._written(TAG_BYTES)), self._call.parameters
-        return parameters.declares(key) or bool(parameters.declared_names.meant_by(key))
+        return key != self._key and (
+            parameters.declares(key) or bool(parameters.declared_names.meant_by(key))
+        )
 
     def _call_is_over(self, ending: str) -> Reading[bool]:
         """Whether the next call or the next message begins at the cursor."""

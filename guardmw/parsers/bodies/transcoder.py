@@ -15,7 +15,9 @@ _MAX_UNDECIDED_CHARACTERS = 1024
 
 AMBIGUOUS_BACKSLASH = "a backslash may or may not begin an escape"
 # The `\n` of `"D:\new"`, and the `\b` or `\f` of a pattern or a formula.
-_has_unlikely_escape = re.compile(r"""["'][A-Za-z]:\\[nrt]|(?<!\\)(?:\\\\)*+\\[bf]""").search
+_has_unlikely_escape = re.compile(
+    r"""["'][A-Za-z]:(?:\\[^nrt"'][^"'\\]*+){0,64}+\\[nrt]|(?<!\\)(?:\\\\)*+\\[bf]"""
+).search
 
 # What is expected next.
 _VALUE, _ITEM, KEY, _COLON, _COMMA = range(5)

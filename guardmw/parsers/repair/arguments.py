@@ -60,13 +60,14 @@ class _Mender:
     def __init__(self, kinds: frozenset[RepairKind]) -> None:
         self._kinds = kinds
         self.made: set[RepairKind] = set()
-        # Rows repeat their keys. For each schema met twice: the keys, with types, that need no second look.
-        self._seen: set[Parameters] = set()
-        self._accepted: defaultdict[Parameters, set[tuple[str, type]]] = defaultdict(set)
+        # A cache for rows, which repeat their keys: by schema, the keys and types that need no repair.
+        # Filling it takes work, so that begins with a schema's second object.
+        self._used_schemas: set[Parameters] = set()
+        self._sound_members: defaultdict[Parameters, set[tuple[str, type]]] = defaultdict(set)
 
     def mend_members(self, members: _Object, schema: Parameters) -> _Object:
-        accepted = self._accepted[schema]
-        doubtful = [place for place, (key, value) in enumerate(members) if (key, type(value)) not in accepted]
+        sound = self._sound_members[schema]
+        doubtful = [place for place, (key, value) in enumerate(members) if (key, type(value)) not in sound]
         if not (doubtful and schema.describes_members):
             return members
         renamed = self._renamed_keys(members, schema) if RepairKind.NAMES in self._kinds else {}
@@ -74,9 +75,13 @@ class _Mender:
             key, value = members[place]
             key = renamed.get(key, key)
             members[place] = key, self._mend(value, schema.member(key)) if _may_change(value) else value
-            if schema in self._seen and key in schema.keys and _is_left_alone(value, schema.member(key)):
-                accepted.add((key, type(value)))
-        self._seen.add(schema)
+            if (
+                schema in self._used_schemas
+                and key in schema.keys
+                and _needs_no_repair(value, schema.member(key))
+            ):
+                sound.add((key, type(value)))
+        self._used_schemas.add(schema)
         return members
 
     def _renamed_keys(self, members: _Object, schema: Parameters) -> dict[str, str]:
@@ -137,14 +142,14 @@ def _may_change(value: Any) -> bool:
 
 
 def _is_wrong_type(written: str, types: Types) -> bool:
-    """For a string, or a number."""
+    """Whether a string stands where none is permitted, or a number where only a string is."""
     if type(written) is _Number:
         return not types.is_partial and "string" in types.kinds and types.kinds <= {"string", "null"}
     return not types.is_partial and "string" not in types.kinds
 
 
-def _is_left_alone(value: Any, schema: Parameters | None) -> bool:
-    """Whether every value of this one's type is."""
+def _needs_no_repair(value: Any, schema: Parameters | None) -> bool:
+    """True only if no other value of the same type would need one either."""
     if isinstance(value, str):
         return not (schema and schema.own_types and _is_wrong_type(value, schema.own_types))
     return not isinstance(value, list)

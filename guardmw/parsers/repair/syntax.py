@@ -3,6 +3,7 @@
 from guardmw.parsers.bodies.json_values import read_arguments
 from guardmw.parsers.cursor import Cursor, Markers, Mismatch
 from guardmw.parsers.emitter import Emitter
+from guardmw.parsers.fingerprint import fingerprint
 from guardmw.parsers.repair.kinds import RepairKind
 
 # No single step over this much keeps the GIL for long.
@@ -28,6 +29,19 @@ def could_repair_json(start: str) -> bool:
 
 def _read(text: str) -> str | None:
     """None if the text stops short."""
+    first, rest = _read_object(text)
+    if first and rest.startswith("{"):  # a server has joined its placeholder, or a replay, to the arguments
+        second, rest = _read_object(rest)
+        if second and first != "{}" and fingerprint("", first) != fingerprint("", second):
+            raise Mismatch("another object follows the object")
+        first = second
+    if rest not in ("", "}"):
+        raise Mismatch("text follows the object")
+    return first
+
+
+def _read_object(text: str) -> tuple[str | None, str]:
+    """The JSON for the object that `text` begins with, and the text after it."""
     cursor = Cursor(Markers)
     emitter = Emitter(cursor, {}, split=False, measured=False, repair=frozenset({RepairKind.SYNTAX}))
     call = emitter.begin_call()
@@ -37,8 +51,6 @@ def _read(text: str) -> str | None:
         try:
             next(reader)
         except StopIteration:
-            if (cursor.unread + text[start + _SLICE_CHARACTERS :]).strip() not in ("", "}"):
-                raise Mismatch("text follows the object") from None
-            return call.held_arguments.read()
+            return call.held_arguments.read(), (cursor.unread + text[start + _SLICE_CHARACTERS :]).strip()
         cursor.record()
-    return None
+    return None, ""

@@ -5,6 +5,7 @@ import pytest
 from guardmw import CallEnd, IncompleteCall, MalformedCall, create_parser
 from guardmw.parsers.repair.syntax import could_repair_json, repair_json
 from tests.parsers.repair.repairing import VIK, hermes, parse
+from tests.parsers.writing import render
 
 MENDED = {
     "{'port': 'Vik', \"days\": 2}": VIK[1],
@@ -144,10 +145,8 @@ def last(text, old, new):
         ("qwen3_coder", QWEN.replace("Vik\n</parameter>\n", "Vik</port>")),
         ("qwen3_coder", QWEN.replace("Vik\n</parameter>", "Vik\n</Port>")),
         ("qwen3_coder", QWEN.replace("<parameter=port>", "<parameter=port>" * 2)),
-        ("minimax_m2", MINIMAX.replace('<parameter name="port">', '<parameter name="port">' * 2)),
         ("glm47", GLM.replace("Vik</arg_value>", "Vik")),
         ("glm47", GLM.replace("Vik</arg_value>", "Vik<arg_value>")),
-        ("glm47", GLM.replace("Vik</arg_value>", "Vik").replace("<arg_value>", "")),
         ("glm47", GLM.replace("</arg_key>", "")),
         ("glm47", GLM.replace("</arg_key>", "</arg_value>")),
         ("glm47", GLM.replace("<arg_key>", "<arg_key>" * 2)),
@@ -192,7 +191,18 @@ def test_slips_around_the_arguments(format, text):
         ("glm47", GLM.replace("<arg_value>Vik", ": <arg_value>Vik")),
         ("glm47", GLM.replace("</arg_value><arg_key>days", "<arg_key>Days")),
         ("glm47", GLM.replace("</arg_value><arg_key>days", "\ndays")),
+        ("glm47", GLM.replace("Vik</arg_value>", "Vik").replace("<arg_value>", "")),
+        ("glm47", GLM.replace("2</arg_value>", "2<arg_key>port</arg_key><arg_value>Oslo</arg_value>")),
         ("glm47", GLM.replace("<arg_key>port", "harbour")),
+        ("hermes", hermes("{}").replace("}</", "}@</")),
+        ("mistral", '[TOOL_CALLS]tide_at[ARGS]{"port": "Vik"}{"days": 2}'),
+        ("harmony", "<|channel|>commentary to=functions.tide_at<|message|>{}@<|call|>"),
+        ("pythonic", r"[tide_at(note='D:\Apiary\new')]"),
+        ("pythonic", r"[tide_at(note='\d+\b')]"),
+        *(
+            ("gemma4", f"<|tool_call>call:tide_at{{{arguments}}}<tool_call|>")
+            for arguments in ("days:2 port:Vik", "days:2;port:Vik", "port:`Vik`", r"port:\"Vik\"")
+        ),
         ("gemma4", r'<|tool_call>call:tide_at{note:"D:\Apiary",port:"D:\new"}<tool_call|>'),
         ("gemma4", '<|tool_call>call:tide_at{note:calm, port: fine<|"|>}<tool_call|>'),
         ("gemma4", "<|tool_call>call:tide_at{note:calm, brood: patchy}<tool_call|>"),
@@ -209,6 +219,29 @@ def test_a_slip_with_two_readings_gives_no_call(format, text, repair):
 def test_a_tag_of_the_value_s_own_stays_in_it(value, repair):
     text = f"<function=tide_at>\n<parameter=html>\n{value}\n</function>"
     assert parse("qwen3_coder", text, repair=repair).calls == [("tide_at", {"html": value})]
+
+
+@pytest.mark.parametrize("repair", ["on", "off"])
+@pytest.mark.parametrize(
+    ("format", "note"),
+    [
+        ("glm47", "Keys look like <arg_key>port</arg_key> there"),
+        ("glm47", "<arg_value>calm"),
+        ("glm47", "As in <arg_key>note</arg_key><arg_value> here"),
+        ("minimax_m2", '<parameter name="note">calm'),
+        ("mimo", "<parameter=note>calm"),
+    ],
+)
+def test_a_value_that_quotes_tags_is_not_mended(format, note, repair):
+    call = ("tide_at", {"port": "Vik", "note": note})
+    assert parse(format, render(format, [call]), repair=repair).calls == [call]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "is_mended"), [("{}@", True), ("@ @", True), ("@{}", False), ('@{"days": 3}', False)]
+)
+def test_a_placeholder_or_a_replay_that_a_server_joined_to_the_arguments(arguments, is_mended):
+    assert repair_json(arguments.replace("@", JSON)) == (JSON if is_mended else None)
 
 
 def test_a_value_never_takes_in_the_next_call():
