@@ -85,6 +85,10 @@ def empty_turns(api):
     return api.app(RM), exchange, {"deny_tools": "rm"}, trips("tool_denied")
 
 
+def recovering(api, place):
+    return api.app(RM), large.with_bulk_in(api, place, 15 * MB), large.RECOVERY, trips("tool_denied")
+
+
 def empty_tools(api, members, size):
     exchange = large.listing(api, members, array(b"{}", size))
     return api.app(RM), exchange, {}, lambda result: result.status == 400 and trips("request_tools")(result)
@@ -110,6 +114,10 @@ def cases():
             "request, 15 MB of empty turns": partial(empty_turns, api),
             "request, 10,000 tools": partial(most_tools, api),
             "request, 60 MB of empty tools": partial(empty_tools, api, {"tools": BULK}, 60 * MB),
+            **{
+                f"request, 15 MB of {place}, with recovery": partial(recovering, api, place)
+                for place in large.BULK_PLACES
+            },
         }.items():
             yield f"{api.name}: {name}", case
     yield "responses: reply, five images of 4 MB", partial(images, stream=False)

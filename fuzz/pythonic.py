@@ -8,6 +8,10 @@ import warnings
 from fuzz.dice import Dice
 from tests.parsers.reading import read_chunks
 
+# These may leave a call as text, which is safe: a comment, a form feed, a line continued outside a string, a
+# prefixed string that continues another, and an escape that a path or a pattern is unlikely to mean.
+MAY_STAY_TEXT = re.compile(r"""[#\f]|\\[\r\nbf]|['"]\s*[rRuU]['"]|['"][A-Za-z]:\\""")
+
 
 def seeds():
     for value in (
@@ -49,6 +53,5 @@ def check(data):
     assert read_chunks("pythonic", chunks(text)) == result
     if (expected := by_python(text)) is None:
         return
-    # A comment, a form feed or a line continued outside a string leaves the call as text, which is safe.
-    if result.calls or not re.search(r"[#\f]|\\[\r\n]", value):
+    if result.calls or not MAY_STAY_TEXT.search(value):
         assert json.dumps(result.calls) == json.dumps([("ring_bell", expected)])

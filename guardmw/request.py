@@ -3,9 +3,9 @@
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 
+from guardmw.decoding import decode_schema
 from guardmw.events import Call
 
 
@@ -92,18 +92,11 @@ class Request(Struct):
 
     def needs_arguments(self, call: Call) -> bool:
         """Whether the tool's schema requires any."""
-        schema = _decoded(self.schema_of(call.tool, call.namespace))
+        schema = decode_schema(self.schema_of(call.tool, call.namespace))
         return isinstance(schema, dict) and bool(schema.get("required"))
 
     def allows(self, name: str, namespace: str | None) -> bool:
         return self.allowed_tools is None or name in self.allowed_tools or namespace in self.allowed_tools
-
-
-def _decoded(schema: bytes) -> Any:
-    try:
-        return msgspec.json.decode(schema)
-    except (ValueError, msgspec.DecodeError, RecursionError):
-        return None
 
 
 class ToolSchemas(Mapping[str, Any]):
@@ -115,7 +108,7 @@ class ToolSchemas(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._decoded:
-            self._decoded[name] = _decoded(self._tools[name].schema)
+            self._decoded[name] = decode_schema(self._tools[name].schema)
         return self._decoded[name]
 
     def __contains__(self, name: object) -> bool:

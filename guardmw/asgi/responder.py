@@ -193,12 +193,13 @@ class Responder:
         try:
             scope = await reruns.prepare(ask, self._app, self._on_client_gone)
         except Exception as error:
-            self.reply.interrupt(error)
-        if self.reply.begin_retry(monotonic()):
-            self._app = AppRunner(self._reader, self._on_client_gone)
-            await self._run_app(self._app, scope)
+            self.reply.fail_retry(monotonic(), error)
         else:
-            await self._finish_writing()
+            if self.reply.begin_retry(monotonic()):
+                self._app = AppRunner(self._reader, self._on_client_gone)
+                await self._run_app(self._app, scope)
+                return
+        await self._finish_writing()
 
     async def _do(self, job: Job) -> None:
         error: Exception | None = None

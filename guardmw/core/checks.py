@@ -6,8 +6,9 @@ from guardmw.core.jobs import HookJob, SchemaJob
 from guardmw.core.limits import hint_for
 from guardmw.core.monitor import SLICE
 from guardmw.core.steps import PAUSE, Steps
+from guardmw.decoding import decode_schema
 from guardmw.dialects.base import new_id
-from guardmw.dialects.jsonio import dumps, loads
+from guardmw.dialects.jsonio import dumps
 from guardmw.parsers.events import CallStats
 from guardmw.parsers.fingerprint import fingerprint
 from guardmw.parsers.parameters import Parameters
@@ -50,7 +51,7 @@ def _take_schema_verdict(held: HeldCall, job: SchemaJob) -> None:
 
 
 def _repair_hint(job: SchemaJob) -> str | None:
-    _, kinds = repair_arguments(job.arguments, Parameters(loads(job.schema)), frozenset(RepairKind))
+    _, kinds = repair_arguments(job.arguments, Parameters(decode_schema(job.schema)), frozenset(RepairKind))
     return hint_for(*kinds) if kinds else None
 
 

@@ -4,7 +4,7 @@ from guardmw.core.actions import RepairedCall
 from guardmw.core.checks import replace_checked
 from guardmw.core.held_call import INLINE_REPAIR_BYTES, HeldCall
 from guardmw.core.steps import PAUSE, Steps
-from guardmw.dialects.jsonio import loads
+from guardmw.decoding import decode_schema
 from guardmw.parsers.parameters import Parameters
 from guardmw.parsers.repair import arguments, syntax
 from guardmw.parsers.repair.kinds import OF_ARGUMENTS, RepairKind
@@ -66,7 +66,7 @@ def repair_values(held: HeldCall, steps: Steps) -> None:
 
 def _repair_values(held: HeldCall, schema: bytes, steps: Steps) -> None:
     repaired, kinds = arguments.repair_arguments(
-        held.arguments.read(), Parameters(loads(schema)), held.limits.settings.repair
+        held.arguments.read(), Parameters(decode_schema(schema)), held.limits.settings.repair
     )
     if kinds:
         held.repairs |= kinds

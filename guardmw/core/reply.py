@@ -310,6 +310,11 @@ class Reply:
             self._times.has_token = False  # the server queues and reads the prompt again
         return self.state is RETRYING
 
+    def fail_retry(self, now: float, error: Exception) -> None:
+        """The app has been stopped, and cannot be called again."""
+        if self.begin_retry(now):
+            self._handle(error)
+
     def _cancel_retry(self) -> None:
         """Go back to the failed attempt, and end the reply as that would have."""
         failed, was_stopped = self._failed, self.state is RETRYING
@@ -394,13 +399,13 @@ class Reply:
     def _handle(self, cause: Exception) -> None:
         """Deal with an exception from the attempt, or a violation from outside it."""
         attempt = self._attempt
-        if attempt is None:
-            self._trip(cause)
-            return
-        attempt.steps.clear()
-        self._note_recognition(attempt)
+        if attempt:
+            attempt.steps.clear()
+            self._note_recognition(attempt)
         if self.state is RETRYING and isinstance(cause, CannotStart | NotOneDocument):
             self._cancel_retry()
+        elif attempt is None:
+            self._trip(cause)
         elif isinstance(cause, NotOneDocument):  # start over, as a stream
             self._feed(self._begin(attempt.head, streamed=True), attempt.framing.close(), attempt.exit)
         elif attempt.is_finished:  # the reply is already complete, so ignore the cause

@@ -30,7 +30,7 @@ _RUNAWAYS = frozenset(
 
 
 class CannotStart(Exception):
-    """A later attempt has opened with the app's own error."""
+    """A later attempt's request is too large to build, or its reply has opened with the app's own error."""
 
 
 class FailedAttempt:
@@ -164,4 +164,9 @@ def _cut_short(tool: str | None) -> None:
 
 
 def _with_note(dialect: Dialect, body: bytes, note: str) -> bytes:
-    return dialect.with_note(RequestBody(body, dialect.members), note)
+    request = RequestBody(body, dialect.members)
+    try:
+        request.check_other_members()
+        return dialect.with_note(request, note)
+    except TooManyItems:
+        raise CannotStart from None

@@ -9,7 +9,16 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from guardmw.dialects.jsonio import Data, decode_mending, dumps, loads, split_array, split_object
+from guardmw.decoding import MAX_VALUES, count_values
+from guardmw.dialects.jsonio import (
+    Data,
+    TooManyItems,
+    decode_mending,
+    dumps,
+    loads,
+    split_array,
+    split_object,
+)
 
 _OPTION_BYTES = 4096  # of a member such as `stream` or `tool_choice`
 _NULL = Raw(b"null")
@@ -89,6 +98,15 @@ class RequestBody:
             yield from map(loads, self.items(name, math.inf))
         elif self.has(name):
             yield loads(getattr(self._members, name))
+
+    def check_other_members(self) -> None:
+        """Raise TooManyItems if it may have so many that `replace` would stall the event loop."""
+        known = msgspec.structs.astuple(self._members)
+        if (
+            len(self._data) - sum(map(len, known)) > MAX_VALUES
+            and count_values(self._data) - sum(map(count_values, known)) > MAX_VALUES
+        ):
+            raise TooManyItems
 
     def replace(self, **changes: Any) -> bytes:
         """The whole body, with some members set."""

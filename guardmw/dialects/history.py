@@ -1,12 +1,11 @@
 """The conversation in a request: the calls of its last turns, and a note at its end."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from guardmw.dialects.body import RequestBody
-from guardmw.dialects.jsonio import JSON, as_object, as_objects, as_text, loads
+from guardmw.dialects.jsonio import JSON, MAX_ITEMS, TooManyItems, as_objects, as_text, load_small_object
 
 
 class PastCall(NamedTuple):
@@ -54,8 +53,12 @@ def last_turns(body: RequestBody, member: str, read: Callable[[JSON], Iterable[E
     """
     turn: Turn = []
     results: dict[str, list[Any]] = {}  # one with no id counts for every call of its turn
-    for message in reversed(body.items(member, math.inf)):
-        for entry in reversed([*read(as_object(loads(message)))]):
+    try:
+        messages = body.items(member, MAX_ITEMS)
+    except TooManyItems:
+        return
+    for message in reversed(messages):
+        for entry in reversed([*read(load_small_object(message))]):
             if turn and (entry is Speaker.USER or isinstance(entry, PastResult)):
                 yield turn
                 turn, results = [], {}
@@ -76,9 +79,9 @@ def with_note(body: RequestBody, member: str, note: str, part_type: str = "text"
     """
     if (text := body.text(member)) is not None:
         return body.replace(**{member: f"{text}\n\n{note}"})
-    messages: list[Any] = body.items(member, math.inf)
+    messages: list[Any] = body.items(member, MAX_ITEMS)
     end, last = len(messages), {}
-    while end and speaker_of(last := as_object(loads(messages[end - 1]))) is Speaker.MODEL:
+    while end and speaker_of(last := load_small_object(messages[end - 1])) is Speaker.MODEL:
         end -= 1
     content = last.get("content") if end and last.get("role") == "user" else None
     if isinstance(content, str):

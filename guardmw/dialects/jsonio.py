@@ -16,6 +16,8 @@ import msgspec
 import partial_json_parser
 from msgspec import Raw
 
+from guardmw.decoding import is_quick_to_decode
+
 JSON = dict[str, Any]
 Data = bytes | bytearray | Raw
 
@@ -87,6 +89,11 @@ def loads(data: Data) -> Any:
             return _decode_leniently(data)
     except RecursionError:
         return None
+
+
+def load_small_object(data: bytes | Raw) -> JSON:
+    """Empty if it is no object, or has so many values that decoding would stall the event loop."""
+    return as_object(loads(data)) if is_quick_to_decode(data) else {}
 
 
 def read_partial(text: str) -> JSON | None:

@@ -283,3 +283,15 @@ async def test_attempts_in_worker_threads_and_large_requests(dialect, stream):
     model = attempts(["Hm. " + MALFORMED], ["Hm. ", Call("rm", {})], ["Hm. " + hermes(*GOOD)])
     outcome = await asking(dialect, model, request, retries=2, offload="thread", deny_tools="x")
     assert (outcome.text, outcome.calls) == ("Hm. ", [("rm", {})])
+
+
+@every_dialect
+@pytest.mark.parametrize("first", FIRST_ATTEMPTS)
+def test_if_the_next_request_is_too_large_to_build_the_reply_ends_as_it_would_have(dialect, first):
+    request = request_for(dialect, vendor=[0] * 200_000)
+    script = [
+        step.replace('"rm"', '"ls"') if isinstance(step, str) else step for step in FIRST_ATTEMPTS[first]
+    ]
+    single, model = ask(dialect, attempts(script), request, **SETTINGS), attempts(script)
+    assert ask(dialect, model, request, retries=1, **SETTINGS).summary == single.summary
+    assert len(model.replies) == 1

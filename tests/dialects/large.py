@@ -2,6 +2,7 @@
 
 import json
 
+from guardmw import Deny
 from tests.dialects.apis import CHAT, MESSAGES, RESPONSES, Calls, Item, Says
 from tests.harness import Exchange, sending
 
@@ -78,3 +79,21 @@ def beside_an_image(api, value, size):
 
 def turns_of(api):
     return "input" if api is RESPONSES else "messages"
+
+
+def with_bulk_in(api, place, size):
+    """A request with many small values in one of the places that recovery reads."""
+    turn = {"role": "user", "content": "Hi"}
+    if place == "keys":
+        keys = b",".join(b'"%d":0' % number for number in range(size // 10))
+        return listing(api, {turns_of(api): [turn], "vendor": BULK}, b"0," + keys)
+    members = {
+        "turns": {turns_of(api): BULK},
+        "message": {turns_of(api): [{**turn, "content": BULK}]},
+        "schema": {turns_of(api): [turn], "tools": [api.tool("rm", examples=BULK)]},
+    }
+    return listing(api, members[place], array(b"{}", size))
+
+
+BULK_PLACES = ("keys", "turns", "message", "schema")
+RECOVERY = {"repair": "on", "retries": 1, "max_repeated_turns": 2, "on_call": lambda call: Deny()}

@@ -10,8 +10,10 @@ from guardmw.testing import Call
 from tests.dialects.apis import MESSAGES, RESPONSES, Says, each_api, either_form, wire
 from tests.dialects.large import (
     BULK,
+    BULK_PLACES,
     MIB,
     PLACES,
+    RECOVERY,
     RM,
     array,
     beside_an_image,
@@ -20,6 +22,7 @@ from tests.dialects.large import (
     listing,
     turns_of,
     whole,
+    with_bulk_in,
     with_logprobs,
     with_vendor_member,
 )
@@ -170,6 +173,16 @@ def test_a_flood_of_turns_is_not_decoded(api):
     exchange = listing(api, {turns_of(api): BULK}, array(b"{}", MIB))
     result, peak = peak_of(api.app(RM), exchange, deny_tools="rm")
     assert result.reasons == ["tool_denied"]
+    assert peak < COPIES * len(exchange.request)
+
+
+@each_api()
+@pytest.mark.parametrize("place", BULK_PLACES)
+def test_recovery_decodes_no_flood_of_values(api, place):
+    guard(api.app(RM), with_bulk_in(api, place, 2 * MIB), **RECOVERY)  # builds a decoder, which is kept
+    exchange = with_bulk_in(api, place, 2 * MIB)
+    result, peak = peak_of(api.app(RM), exchange, **RECOVERY)
+    assert result.reasons == ["tool_denied"] and result.complete
     assert peak < COPIES * len(exchange.request)
 
 

@@ -5,17 +5,20 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from guardmw.decoding import is_quick_to_decode
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.gemini.spelling import get, spellings
 from guardmw.dialects.history import Entry, PastCall, PastResult, Speaker
 from guardmw.dialects.jsonio import (
     JSON,
+    MAX_ITEMS,
     TooManyItems,
     as_arguments,
     as_object,
     as_objects,
     as_text,
     dumps,
+    load_small_object,
     loads,
 )
 from guardmw.request import Request, Tool
@@ -38,7 +41,9 @@ def read_request(body: RequestBody, max_tools: float) -> Request:
             request.choices = min(count, _MAX_CANDIDATES) if isinstance(count, int) and count > 0 else 1
             request.wants_json = "application/json" in map(config.text, _MIME_TYPE)
     _read_tools(body, request, max_tools)
-    calling = get(loads(body.json(_TOOL_CONFIG[0]) or body.json(_TOOL_CONFIG[1])), "functionCallingConfig")
+    calling = get(
+        load_small_object(body.json(_TOOL_CONFIG[0]) or body.json(_TOOL_CONFIG[1])), "functionCallingConfig"
+    )
     mode, names = as_text(get(calling, "mode")).upper(), get(calling, "allowedFunctionNames")
     if names and isinstance(names, list):
         request.allowed_tools = set(map(as_text, names))
@@ -67,8 +72,8 @@ def _read_tools(body: RequestBody, request: Request, limit: float) -> None:
                 if request.tool_count > limit:
                     raise TooManyItems
                 schema = b"".join(map(function.json, _JSON_SCHEMA))
-                if not schema and function.has("parameters"):
-                    schema = dumps(_as_json_schema(loads(function.json("parameters"))))
+                if not schema and (schema := function.json("parameters")) and is_quick_to_decode(schema):
+                    schema = dumps(_as_json_schema(loads(schema)))
                 if name := function.text("name"):
                     request.tools[name] = Tool(
                         schema, function.text("description"), schema_by_namespace={None: schema}
@@ -113,8 +118,8 @@ def read_content(content: JSON) -> Iterator[Entry]:
 
 def with_note(body: RequestBody, note: str) -> bytes:
     """A turn of results may hold nothing else, so after one the note is a turn of its own."""
-    contents: list[Any] = body.items("contents", math.inf)
-    last = as_object(loads(contents[-1])) if contents else {}
+    contents: list[Any] = body.items("contents", MAX_ITEMS)
+    last = load_small_object(contents[-1]) if contents else {}
     if last and next(read_content(last)) is Speaker.USER:
         parts = last.get("parts")
         contents[-1] = {**last, "parts": [*(parts if isinstance(parts, list) else [parts]), {"text": note}]}

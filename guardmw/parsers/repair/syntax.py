@@ -51,6 +51,8 @@ def _read_object(text: str) -> tuple[str | None, str]:
         try:
             next(reader)
         except StopIteration:
-            return call.held_arguments.read(), (cursor.unread + text[start + _SLICE_CHARACTERS :]).strip()
+            return call.held_arguments.read().strip(), (
+                cursor.unread + text[start + _SLICE_CHARACTERS :]
+            ).strip()
         cursor.record()
     return None, ""
