@@ -32,7 +32,7 @@ def check(data):
     for pieces in ([stream], chunks(stream)):
         framing = EventStream()
         frames = [frame for piece in pieces for frame in framing.feed(piece)]
-        pending, tail = framing.pending, framing.close()
+        pending, tail = framing.pending_bytes, framing.take_pending()
         assert pending == len(tail) and b"".join(frame.raw for frame in frames) + tail == stream
         if tail.endswith(b"\r\n\r"):  # it was waiting for the LF
             frames.append(framing.parse(tail))

@@ -37,6 +37,7 @@ class ReplyState(State):
     UNDECIDED = auto()  # nothing so far has had the dialect's shape
     ACTIVE = auto()
     DRAINING = auto()  # the attempt has failed; the rest of it is read only for its usage and finish
+    RETRY_REQUESTED = auto()  # the shell is stopping the app; what that still sends is dropped
     RETRYING = auto()  # the app has been called again, and nothing in the dialect has come yet
     PASSTHROUGH = auto()  # the app's bytes go out unread and untimed
     DONE = auto()  # the app ended it
@@ -76,7 +77,8 @@ MOVES: dict[State, tuple[State, ...]] = {
     _Call.APPROVED: (_Call.SENT, _Call.WITHHELD),
     _Reply.UNDECIDED: (_Reply.ACTIVE, *_REPLY_ENDS),
     _Reply.ACTIVE: (_Reply.DRAINING, *_REPLY_ENDS),
-    _Reply.DRAINING: (_Reply.RETRYING, _Reply.ACTIVE, *_EARLY_ENDS),
+    _Reply.DRAINING: (_Reply.RETRY_REQUESTED, _Reply.ACTIVE, *_EARLY_ENDS),
+    _Reply.RETRY_REQUESTED: (_Reply.RETRYING, _Reply.ACTIVE, *_EARLY_ENDS),
     _Reply.RETRYING: (_Reply.ACTIVE, *_EARLY_ENDS),
     _Client.OPEN: (_Client.COMPLETE, _Client.BROKEN, _Client.GONE),
     _App.RUNNING: (_App.STOPPING, _App.EXITED),

@@ -31,13 +31,16 @@ def _comes_of_a_disconnect(error: BaseException) -> bool:
 class AppRunner:
     """One run of the app, with the `receive` that it is given."""
 
-    def __init__(self, request: RequestReader, on_client_gone: Callable[[], None]) -> None:
+    def __init__(
+        self, request: RequestReader, on_client_gone: Callable[[], None], stop_grace: float | None
+    ) -> None:
         self.state = RUNNING
         self.has_responded = False  # with its head
         self._scope = anyio.CancelScope()
         self._exit: anyio.Event | None = None  # only while a task is waiting
         self._request = request
         self._on_client_gone = on_client_gone
+        self._stop_grace = stop_grace
         self._receivers: set[anyio.CancelScope] = set()
         self._discards = 0
         self._send_error: OSError | None = None
@@ -110,14 +113,15 @@ class AppRunner:
                 raise self._send_error
             await checkpoint()
 
-    def absorbs(self, error: BaseException) -> bool:
-        """Whether a write that raised this should return as if nothing had happened."""
-        if isinstance(error, OSError):
-            # From ASGI 2.4, this is how a server says that the client has left. The app was promised 2.3.
-            self._send_error = error
-            self._on_client_gone()
-            self.disconnect()
-            return True
-        # After a trip, swallow a cancellation in `send`. anyio raises it again at the generator's next await.
+    def take_send_error(self, error: OSError) -> None:
+        """From ASGI 2.4, this is how a server says that the client has left. The app was promised 2.3."""
+        # An app that does not listen would have ended with the error, and may never send again.
+        is_unaware = self.state is RUNNING and not self._receivers
+        self._send_error = error
+        self._on_client_gone()
+        self.disconnect(self._stop_grace if is_unaware else None)
+
+    def should_swallow(self, error: BaseException) -> bool:
+        """True for a cancellation in `send` after a trip. anyio raises it again at the app's next await."""
         cancelled = isinstance(error, anyio.get_cancelled_exc_class())
         return self.state is not RUNNING and cancelled and anyio.current_effective_deadline() == -math.inf

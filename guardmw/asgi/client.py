@@ -80,5 +80,5 @@ class Client:
         if self.state is OPEN:  # the first thing to end the connection counts
             self.state = OPEN.to(state)
 
-    def has_left(self) -> None:
+    def mark_gone(self) -> None:
         self._move(GONE)

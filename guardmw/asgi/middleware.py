@@ -24,7 +24,7 @@ from guardmw.dialects.base import Dialect
 from guardmw.dialects.routes import Routes, is_below_a_route
 from guardmw.reporter import OnTrip, Reporter, UnguardedLog
 from guardmw.request import Request
-from guardmw.settings import Settings, SettingsError, Sources, only_watches, or_infinity, variable, with_hook
+from guardmw.settings import Settings, SettingsError, Sources, or_infinity, shadows_all, variable, with_hook
 from guardmw.settings.profiles import Profiles
 from guardmw.violations import Unguarded, UnguardedCause, Violation
 from guardmw.workers.runner import Workers
@@ -101,6 +101,7 @@ class GuardMiddleware:
             if self._is_worth_watching(scope["method"], scope["path"]):
                 send = self._sniffer(scope["path"], UnguardedCause.UNKNOWN_ROUTE).watching(send)
             return await self.app(scope, receive, send)
+        error: Exception | None = None
         async with anyio.create_task_group() as tasks:
             try:
                 error = await self._guard(dialect, scope, receive, send, tasks)
@@ -115,7 +116,7 @@ class GuardMiddleware:
     def _dialect_for(self, method: str, path: str) -> Dialect | None:
         route = self._routes.match(path)
         dialect = route.dialect if route else None
-        return dialect if dialect and (method == "POST" or not dialect.members) else None
+        return dialect if dialect and (method == "POST" or not dialect.reads_request) else None
 
     def _is_worth_watching(self, method: str, path: str) -> bool:
         """Whether the operator would want to hear of a model's reply on a route that is not guarded."""
@@ -162,7 +163,11 @@ class GuardMiddleware:
         elif request is None:
             await self.app(scope, reader.receive, send)
         else:
+            if not shadows_all(reporter.settings):  # or the sidecar would add a header
+                reader.scope[REQUEST_ID_KEY] = reporter.request_id
             responder = Responder(
+                self.app,
+                _at_most_asgi_2_3(reader.scope),
                 dialect,
                 request,
                 reader,
@@ -172,16 +177,14 @@ class GuardMiddleware:
                 workers=self._workers,
                 tasks=tasks,
             )
-            if not only_watches(reporter.settings):  # or the sidecar would add a header
-                reader.scope[REQUEST_ID_KEY] = reporter.request_id
-            return await self._respond(responder, reporter, dialect, scope, _at_most_asgi_2_3(reader.scope))
+            return await self._respond(responder, reporter, dialect, scope)
         return None
 
     async def _admit(
         self, dialect: Dialect, admission: Admission, reader: RequestReader, reporter: Reporter
     ) -> Request | None:
         """Read the request and settle its settings. None: leave it alone."""
-        if dialect.members and not await reader.collect(admission):
+        if dialect.reads_request and not await reader.collect(admission):
             return None
         request = await reader.read(admission)
         if request is None:
@@ -199,12 +202,12 @@ class GuardMiddleware:
         return request
 
     async def _respond(
-        self, responder: Responder, reporter: Reporter, dialect: Dialect, scope: Scope, inner: Scope
+        self, responder: Responder, reporter: Reporter, dialect: Dialect, scope: Scope
     ) -> Exception | None:
         reporter.metrics.reply_began()
         self._responders.add(responder)
         try:
-            error = await responder.run(self.app, inner)
+            error = await responder.run()
             if reporter.capture:
                 context = reporter.context() | {"dialect": dialect.name + dialect.option}
                 await reporter.capture.save(self._workers.threads, context)
@@ -216,7 +219,7 @@ class GuardMiddleware:
             reply = responder.reply
             reporter.metrics.reply_ended(dialect.name, reply.parse_seconds, not reply.passed_unguarded)
             # Outer middleware reads what the router leaves in the scope, such as the route.
-            if inner is not scope:
+            if (inner := responder.scope) is not scope:
                 scope.update({key: value for key, value in inner.items() if key not in ("asgi", "headers")})
 
     async def _choose_settings(self, scope: Scope, model: str | None, by_profile: Settings) -> Settings:

@@ -11,14 +11,16 @@ from starlette.types import ASGIApp, Message, Scope, Send
 
 from guardmw.asgi.app_runner import RUNNING, AppRunner
 from guardmw.asgi.client import COMPLETE, OPEN, Client
+from guardmw.asgi.jobs import Jobs
 from guardmw.asgi.request import RequestReader
 from guardmw.asgi.rerun import Reruns
+from guardmw.asgi.timer import Timer
 from guardmw.core.actions import AskAgain, EndEarly, Report, Signal, StopApp
 from guardmw.core.budget import Account, MemoryBudget
 from guardmw.core.deadlines import Times
 from guardmw.core.http import Head
 from guardmw.core.opening import AppExit
-from guardmw.core.reply import DONE, DRAINING, FAILED, RETRYING, Reply
+from guardmw.core.reply import DONE, DRAINING, FAILED, RETRY_REQUESTED, RETRYING, Reply
 from guardmw.core.steps import Job
 from guardmw.dialects.base import Dialect
 from guardmw.reporter import Reporter
@@ -29,7 +31,6 @@ from guardmw.workers.runner import JobRunner, Workers
 
 _FILES = ("http.response.pathsend", "http.response.zerocopysend")
 _NO_TRAILERS = {"type": "http.response.trailers", "headers": [], "more_trailers": False}
-_SHORTEST_SLEEP = 0.005
 # An app that listens for a disconnect needs no longer than this to leave a blocked `send`.
 _UNBLOCK_SECONDS = 0.1
 
@@ -39,6 +40,8 @@ class Responder:
 
     def __init__(
         self,
+        app: ASGIApp,
+        scope: Scope,
         dialect: Dialect,
         request: Request,
         reader: RequestReader,
@@ -61,80 +64,86 @@ class Responder:
             request_id=lambda: reporter.request_id,
             body=reader.body_for_retries,
         )
-        self._may_rerun, reader.body_for_retries = bool(reader.body_for_retries), None
-        self._reruns: Reruns | None = None
+        self._reruns = Reruns(scope, reader, tasks) if reader.body_for_retries else None
+        reader.body_for_retries = None  # the reply holds it now
+        self._app = app
+        self.scope = scope
         self._reader = reader
         self._settings = settings
         self._reporter = reporter
         self._tasks = tasks
         self._client = Client(send, self.reply.outbox, times)
-        self._app = AppRunner(reader, self._on_client_gone)  # the latest run
+        self._runner = self._new_runner()  # of the latest run
         self._error: Exception | None = None
-        self._run_ended = anyio.Event()  # the timer task waits for this, since a cancellation costs more
-        self._jobs = JobRunner(workers, settings, reporter.tool_call)
-        self._job_scope: anyio.CancelScope | None = None
-        self._job_done: anyio.Event | None = None  # only while a task is waiting
-        self._timer_sleep: anyio.CancelScope | None = None  # its deadline is that of the next timer
+        self._jobs = Jobs(self.reply, JobRunner(workers, settings, reporter.tool_call))
+        # A shielded job would not notice that the request is cancelled from outside, so the timer tells it.
+        self._timer = Timer(self.reply, on_wake=self._catch_up_soon, on_cancel=self._clean_up)
         self._helper_tasks: set[anyio.CancelScope] = set()  # these end with the app; reports outlive it
 
-    async def run(self, app: ASGIApp, scope: Scope) -> Exception | None:
+    async def run(self) -> Exception | None:
         """Run the app, as often as the reply asks, and return its first exception."""
-        self._asgi_app = app
-        self._reruns = reruns = Reruns(scope, self._reader, self._tasks) if self._may_rerun else None
-        self._tasks.start_soon(self._run_timers)
+        self._tasks.start_soon(self._timer.run)
         try:
-            await self._run_app(self._app, scope)
-            if reruns:
-                await reruns.wait()
+            await self._run_app(self._runner, self.scope)
+            if self._reruns:
+                await self._reruns.wait()
             return self._error
         finally:
             self._error = None
-            self._run_ended.set()
+            self._timer.stop()
             self._clean_up()
             self._cancel_helper_tasks()
 
-    async def _run_app(self, app: AppRunner, scope: Scope) -> None:
-        send, capture = partial(self.send, app), self._reporter.capture
-        error = await app.run(self._asgi_app, scope, capture.recording(send) if capture else send)
+    def _new_runner(self) -> AppRunner:
+        return AppRunner(self._reader, self._on_client_gone, self._settings.stop_grace)
+
+    async def _run_app(self, runner: AppRunner, scope: Scope) -> None:
+        send, capture = partial(self.send, runner), self._reporter.capture
+        error = await runner.run(self._app, scope, capture.recording(send) if capture else send)
         self._error = self._error or error
-        if app is self._app:
+        if runner is self._runner:
             await self._wait_for_job()
-        if app is self._app:
+        if runner is self._runner:
             if self.reply.is_open:
                 self.reply.receive_end(b"", AppExit.RAISED if error else AppExit.RETURNED, monotonic())
             await self._finish_writing()
 
     async def _finish_writing(self) -> None:
-        if self.reply.actions or self.reply.outbox or self._client.times.write_began:
+        while self.reply.actions or self.reply.job:  # jobs have time limits of their own
+            await self._act(in_apps_send=False)
+            await self._wait_for_job()
+        if self.reply.outbox or self._client.times.write_began:
             with anyio.move_on_after(self._settings.send_timeout):
-                await self._catch_up()
+                await self._flush_outside_send()
                 await self._client.wait_for_write()  # of a helper task, which is about to be cancelled
 
-    async def send(self, app: AppRunner, message: Message) -> None:
+    async def send(self, runner: AppRunner, message: Message) -> None:
         reply = self.reply
         try:
-            if reply.job and app.state is RUNNING:  # apps send from several tasks
+            if reply.job and runner.state is RUNNING:  # apps send from several tasks
                 await self._wait_for_job()
-            if app.state is RUNNING:
+            if runner.state is RUNNING:
                 if message.get("more_body") and type(body := message.get("body")) is bytes:
                     reply.receive(body, monotonic())
                 else:
-                    self._receive_other(app, message, monotonic())
+                    self._receive_other(runner, message, monotonic())
                 if reply.actions:
                     await self._act(in_apps_send=True)
-                if app.state is RUNNING:
+                if runner.state is RUNNING:
                     if reply.outbox:
                         await self._client.flush()
                     return
+        except OSError as error:
+            runner.take_send_error(error)
         except BaseException as error:
-            if not app.absorbs(error):
+            if not runner.should_swallow(error):
                 raise
-        await app.discard()
+        await runner.discard()
 
-    def _receive_other(self, app: AppRunner, message: Message, now: float) -> None:
+    def _receive_other(self, runner: AppRunner, message: Message, now: float) -> None:
         reply, kind = self.reply, message["type"]
-        if kind == "http.response.start" and not app.has_responded:
-            app.has_responded, self._client.start = True, message
+        if kind == "http.response.start" and not runner.has_responded:
+            runner.has_responded, self._client.start = True, message
             head = Head(message["status"], list(message.get("headers", ())))
             self._reporter.adopt_id(head.headers)
             reply.receive_head(head, now)
@@ -146,7 +155,7 @@ class Responder:
             self._client.times.now = now
             if kind in _FILES:
                 reply.receive_file()
-            if reply.state not in (FAILED, DRAINING, RETRYING):
+            if reply.state not in (FAILED, DRAINING, RETRY_REQUESTED, RETRYING):
                 reply.outbox.append(dict(message))
 
     # The reply's actions
@@ -156,9 +165,9 @@ class Responder:
         while reply.actions:
             action = reply.actions.popleft()
             if isinstance(action, Job):
-                await self._do(action)
+                await self._jobs.run(action)
             elif isinstance(action, EndEarly):
-                self._app.discard_output()
+                self._runner.discard_output()
                 if in_apps_send:
                     await self._stop(action, shield=True)
                 else:
@@ -169,65 +178,42 @@ class Responder:
             elif action is Signal.YIELD:
                 await cancel_shielded_checkpoint()
             elif action is Signal.DEADLINE_MOVED:
-                self._set_timer()
+                self._timer.reschedule()
             elif action is Signal.CANCEL_JOB:
-                self._cancel_job()
+                self._jobs.cancel()
             else:
                 self._reporter.report(action, reply.attempt_number)
         if needs_flush:
             self._start_helper_task(self._flush_outside_send)
-        if not (reply.is_open or reply.job):
-            self._jobs.close()
+        self._jobs.close_if_over()
 
     def _stop_or_rerun_app(self, action: AskAgain | StopApp) -> None:
         grace = None if action.app_has_finished else self._settings.stop_grace
         if self._reruns and isinstance(action, AskAgain):
-            self._app.discard_output()
+            self._runner.discard_output()
             self._reruns.start(partial(self._ask_again, self._reruns, action, grace))
         else:
-            self._app.disconnect(grace)
+            self._runner.disconnect(grace)
 
     async def _ask_again(self, reruns: Reruns, ask: AskAgain, grace: float | None) -> None:
         await self._client.wait_for_write()  # which may be the app's, and which a disconnect could tear
-        self._app.disconnect(grace)
+        self._runner.disconnect(grace)
         try:
-            scope = await reruns.prepare(ask, self._app, self._on_client_gone)
+            scope = await reruns.prepare(ask, self._runner, self._on_client_gone)
         except Exception as error:
-            self.reply.fail_retry(monotonic(), error)
+            self.reply.interrupt(error)
+        if self.reply.begin_retry(monotonic()):
+            self._runner = self._new_runner()
+            await self._run_app(self._runner, scope)
         else:
-            if self.reply.begin_retry(monotonic()):
-                self._app = AppRunner(self._reader, self._on_client_gone)
-                await self._run_app(self._app, scope)
-                return
-        await self._finish_writing()
-
-    async def _do(self, job: Job) -> None:
-        error: Exception | None = None
-        try:
-            # Shielded: if the app cancelled its `send` halfway, a thread would be left in the reply.
-            with anyio.CancelScope(shield=True) as self._job_scope:
-                error = await self._jobs.run(job)
-        except BaseException:  # asyncio's own cancelling passes the shield, and the job's text is lost
-            error = RuntimeError("the app cancelled its send during a job")
-            raise
-        finally:
-            self._job_scope = None
-            self.reply.resume(monotonic(), error)
-            if self._job_done:
-                self._job_done.set()
-                self._job_done = None
-
-    def _cancel_job(self) -> None:
-        if self._job_scope:
-            self._job_scope.cancel()
+            await self._finish_writing()
 
     async def _wait_for_job(self) -> None:
         while self.reply.job:
-            if self._job_scope is None:  # nobody has taken it yet
+            if self._jobs.is_running:
+                await self._jobs.wait()
+            else:  # nobody has taken it yet
                 await self._act(in_apps_send=False)
-            else:
-                self._job_done = self._job_done or anyio.Event()
-                await self._job_done.wait()
 
     async def _stop(self, stop: EndEarly, shield: bool) -> None:
         """Deliver the ending of a tripped reply, and have the app stopped."""
@@ -236,13 +222,13 @@ class Responder:
         if (time_left := or_infinity(self._settings.send_timeout) - blocked) > 0:
             with anyio.move_on_after(time_left, shield=shield):
                 await client.wait_for_write()
-                self._app.disconnect(grace)  # not sooner, or it could tear the write that was in flight
+                self._runner.disconnect(grace)  # not sooner, or it could tear the write that was in flight
                 # After a lost write, an ending would make what the client has look whole.
                 if client.state is OPEN:
                     promised = [_NO_TRAILERS] if client.start.get("trailers") else []
-                    self.reply.outbox += [*stop.ending, *promised]
+                    self.reply.outbox += [*stop.outputs, *promised]
                     await self._flush_outside_send()
-        self._app.disconnect(grace)
+        self._runner.disconnect(grace)
         if client.times.write_began:
             await self._give_up_write(shield)
 
@@ -251,7 +237,7 @@ class Responder:
         with anyio.CancelScope(shield=shield):
             await anyio.sleep(_UNBLOCK_SECONDS)
         if self._client.times.write_began:
-            self._app.cancel()
+            self._runner.cancel()
             self._cancel_helper_tasks()
             self._clean_up()
 
@@ -261,7 +247,7 @@ class Responder:
         try:
             await self._client.flush()
         except OSError as error:
-            self._app.absorbs(error)
+            self._runner.take_send_error(error)
 
     async def _catch_up(self) -> None:
         await self._act(in_apps_send=False)
@@ -269,30 +255,13 @@ class Responder:
 
     # What happens without the app
 
-    async def _run_timers(self) -> None:
-        reply = self.reply
-        try:
-            while not self._run_ended.is_set():
-                reply.expire(monotonic())
-                if reply.actions or reply.outbox:
-                    self._start_helper_task(self._catch_up)  # which may block, while the timers must go on
-                with anyio.CancelScope() as self._timer_sleep:
-                    self._set_timer()
-                    await self._run_ended.wait()
-        finally:
-            if not self._run_ended.is_set():  # cancelled from outside, which a shielded job would not notice
-                self._clean_up()
-
-    def _set_timer(self) -> None:
-        if self._timer_sleep:
-            wait = self.reply.next_deadline(now := monotonic()) - now
-            deadline = anyio.current_time() + max(wait, _SHORTEST_SLEEP)
-            # Never later, or a flood of signals would keep an overdue timer from firing.
-            self._timer_sleep.deadline = min(deadline, self._timer_sleep.deadline)
+    def _catch_up_soon(self) -> None:
+        if self.reply.actions or self.reply.outbox:
+            self._start_helper_task(self._catch_up)  # which may block, while the timer must go on
 
     def _start_helper_task(self, function: Callable[[], Awaitable[None]]) -> None:
         async def run() -> None:
-            if not self._run_ended.is_set():
+            if not self._timer.is_stopped:
                 with anyio.CancelScope() as scope:
                     self._helper_tasks.add(scope)
                     await function()
@@ -309,22 +278,20 @@ class Responder:
 
     def _evict(self, violation: Violation) -> None:
         self.reply.interrupt(violation)
-        if self._timer_sleep:
-            self._timer_sleep.cancel()
+        self._timer.wake()
 
     def _on_client_gone(self) -> None:
         if self._client.state is not COMPLETE and self.reply.state is not DONE:
-            self._client.has_left()
-            self._app.discard_output()
+            self._client.mark_gone()
+            self._runner.discard_output()
             self._clean_up()
 
     def _clean_up(self) -> None:
         reply = self.reply
         reply.abandon()
-        self._cancel_job()
+        self._jobs.cancel()
         for action in reply.actions.copy():
             if isinstance(action, Report):
                 reply.actions.remove(action)
                 self._reporter.report(action, reply.attempt_number)
-        if not reply.job:
-            self._jobs.close()
+        self._jobs.close_if_over()

@@ -12,7 +12,7 @@ from starlette.types import Scope
 
 from guardmw import logs
 from guardmw.dialects.body import RequestBody
-from guardmw.settings import Settings, SettingsError, only_watches
+from guardmw.settings import Settings, SettingsError, shadows_all
 
 # This may also match inside a schema. Such a request is left to vLLM's parser, which does it no harm.
 _STRICT = re.compile(rb'"strict"\s*:\s*true')
@@ -52,7 +52,7 @@ def keeps_parsing(scope: Scope, body: RequestBody) -> bool:
 
 def _rewrites_requests(settings: Settings) -> bool:
     parses = any(parser for _, parser in settings.format)
-    return bool(settings.enabled and settings.backend and parses and not only_watches(settings))
+    return bool(settings.enabled and settings.backend and parses and not shadows_all(settings))
 
 
 def _vllm_state(scope: Scope) -> Any:

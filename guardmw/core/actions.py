@@ -57,9 +57,9 @@ class StopApp(Struct, frozen=True):
 
 
 class EndEarly(Struct, frozen=True):
-    """Send `ending` after any write in flight, and stop the app. It may have sent its last message."""
+    """Send `outputs` after any write in flight, and stop the app. It may have sent its last message."""
 
-    ending: list[Output]
+    outputs: list[Output]
     app_has_finished: bool
 
 

@@ -9,14 +9,13 @@ from guardmw.core.actions import Report
 from guardmw.core.http import End, Head, Headers
 from guardmw.core.inflating import Inflater
 from guardmw.core.limits import GetRequestId, Limits
-from guardmw.core.unknown import UnknownFrames
 from guardmw.dialects.base import Dialect
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.history import Turn
 from guardmw.dialects.jsonio import TooManyItems, dumps
 from guardmw.parsers.fingerprint import fingerprint
 from guardmw.request import Request
-from guardmw.settings import Settings, only_watches, or_infinity, parser_for, tokenizer_for
+from guardmw.settings import Settings, or_infinity, parser_for, shadows_all, tokenizer_for
 from guardmw.tokens import count_until
 from guardmw.violations import Reason, Unguarded, UnguardedCause, Violation
 
@@ -81,7 +80,7 @@ class Admission:
         """None if the request is not in the dialect."""
         dialect, limit = self._dialect, self.limits.settings.max_request_tools
         try:
-            self.body = self._decode() if dialect.members else RequestBody(b"{}", ())
+            self.body = self._decode() if dialect.reads_request else RequestBody(b"{}", ())
             if request := dialect.read_request(self.body, or_infinity(limit)):
                 dialect.read_path(self._path, request)
             return request
@@ -133,7 +132,7 @@ class Admission:
             self._check_size(self.size)
             self.limits.check(Reason.REQUEST_TOOLS, request.tool_count, settings.max_request_tools)
         if request.resumable and request.tool_count and not request.stream:
-            UnknownFrames(self.limits).refuse_if_asked()
+            self.limits.check_unknown_reply()
             self.reports.append(Unguarded(UnguardedCause.UNKNOWN_REPLY, hint=_BACKGROUND_HINT))
         self._count_prompt(self.body, request, counts_all)
         if turns := settings.max_repeated_turns:
@@ -145,7 +144,7 @@ class Admission:
         """The request to send again, if the reply may come to that."""
         assert self.body
         settings = self.limits.settings
-        is_wanted = settings.retries and request.may_be_retried and not only_watches(settings)
+        is_wanted = settings.retries and request.may_be_retried and not shadows_all(settings)
         return self.body.data if is_wanted else None
 
     def body_for_capture(self) -> bytes:
@@ -159,7 +158,7 @@ class Admission:
         """Another body for the app, if that makes its server leave the calls to us."""
         assert self.body
         settings = self.limits.settings
-        if only_watches(settings) or not (request.expects_calls and parser_for(settings, request.model)):
+        if shadows_all(settings) or not (request.expects_calls and parser_for(settings, request.model)):
             return None
         return self._dialect.rewrite_for_vllm(self.body, request)
 

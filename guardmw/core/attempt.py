@@ -13,10 +13,11 @@ from guardmw.core.guard import Guard
 from guardmw.core.http import End, Head, Output, for_another_body
 from guardmw.core.large_chunks import LARGE_FRAME_BYTES, LargeChunks, largest_small_chunk
 from guardmw.core.limits import Limits
-from guardmw.core.monitor import TokenBudget
 from guardmw.core.opening import AppExit
 from guardmw.core.parsers import Parsers
+from guardmw.core.release import release_for
 from guardmw.core.steps import PAUSE, Steps
+from guardmw.core.token_budget import TokenBudget
 from guardmw.core.unknown import UnknownFrames
 from guardmw.dialects.base import Dialect, Writer
 from guardmw.dialects.framing import Document, Frame, StreamFraming
@@ -26,7 +27,7 @@ from guardmw.violations import Reason, Violation
 
 
 class Joiner(Protocol):
-    """Joins the attempts of a reply that may be retried."""
+    """Joins the attempts of a reply that may be retried. `Retries` does it, and imports this module."""
 
     def begin(self, earlier: "Attempt", events: Sequence[Event]) -> bytes:
         """The first frame in the dialect has come after `earlier` failed. Return what must precede it."""
@@ -54,6 +55,7 @@ class Attempt:
         dialect, limits, tokens, self._times, self._output, on_wait, self._joiner = shared
         settings, request = limits.settings, limits.request
         parsers = Parsers(settings, request, dialect.has_calls)
+        self.limits = limits
         self.head = head
         self.streamed = streamed
         self.steps = Steps()
@@ -64,10 +66,8 @@ class Attempt:
             else Document(dialect.document_member if request.stream else None)
         )
         self._reader = dialect.reader(request, streamed)
-        can_release = settings.release in dialect.releases and (streamed or settings.release != "stream")
-        self.guard = Guard(
-            limits, self.steps, parsers, tokens, settings.release if can_release else "call", on_wait
-        )
+        release = release_for(settings, dialect, streamed, bool(self._joiner) or request.may_fall_back)
+        self.guard = Guard(limits, self.steps, parsers, tokens, release, on_wait)
         self.writer: Writer = (
             earlier.writer
             if earlier and earlier.streamed == streamed
@@ -83,6 +83,7 @@ class Attempt:
         self.waiting_events: Sequence[Event] = ()  # that frame's events, if its write was deferred
 
         self._earlier = earlier
+        self._shared_output = self._output
         self._passed = self.guard.passed
         self._final_output: deque[Output] = deque()  # takes the place of `output` at the end
         self._document = b""  # the app's own, once it has all come
@@ -92,7 +93,12 @@ class Attempt:
 
     @property
     def held_bytes(self) -> int:
-        return self.framing.pending + self._reader.held_bytes + self.guard.held_bytes + self.writer.held_bytes
+        return (
+            self.framing.pending_bytes
+            + self._reader.held_bytes
+            + self.guard.held_bytes
+            + self.writer.held_bytes
+        )
 
     @property
     def awaits_tool(self) -> bool:
@@ -117,8 +123,8 @@ class Attempt:
         return (as_event and self.writer.keep_alive()) or framing.comment()
 
     def feed(self, data: bytes) -> None:
-        if len(data) + self.framing.pending > self._small_bytes:
-            LargeChunks(self.framing, self.steps, self.guard.limits, self._take_frames).feed(data)
+        if len(data) + self.framing.pending_bytes > self._small_bytes:
+            LargeChunks(self.framing, self.steps, self.limits, self._take_frames).feed(data)
         else:
             self._take_frames(self.framing.feed(data))
 
@@ -138,7 +144,7 @@ class Attempt:
             try:
                 events = self._reader.read(frame) if frame.data is not None else None
             except (RecursionError, TooManyItems) as error:
-                self.guard.limits.violate(_too_large_to_read(error))
+                self.limits.violate(_too_large_to_read(error))
                 events = None
             if events is None:
                 self._pass_unknown(frame)
@@ -208,13 +214,14 @@ class Attempt:
             self._output.append(data)
         self._passed.clear()
 
-    def take_text_before_fault(self) -> bytes:
-        """What the guard had passed when the attempt failed. The frame at fault stays unwritten."""
+    def write_text_before_fault(self) -> None:
+        """Send what the guard had passed when the attempt failed. The frame at fault stays unwritten."""
         if self.streamed and all(type(event) is TextDelta for event in self._passed):
             frame, self.unwritten = self.unwritten, None
             self._write_passed()
             self.unwritten = frame
-        return self.take_final_output()
+        if data := self.take_final_output():
+            self._shared_output.append(data)
 
     # The end. From here on the output gathers, for `take_final_output`.
 
@@ -228,7 +235,7 @@ class Attempt:
     def _close(self, app_exit: AppExit) -> None:
         self._output = self._final_output
         if not self.was_broken_off:
-            if self.held_bytes > LARGE_FRAME_BYTES or self.guard.limits.settings.offload == "thread":
+            if self.held_bytes > LARGE_FRAME_BYTES or self.limits.settings.offload == "thread":
                 self.steps.wait_for(PAUSE)
             self.steps.then(self._take_last_frame)
             self.steps.then(self._take_end, app_exit is AppExit.ENDED)
@@ -237,7 +244,7 @@ class Attempt:
             self.steps.then(self._write_passed)
 
     def _take_last_frame(self) -> None:
-        rest = self.framing.close()
+        rest = self.framing.take_pending()
         if isinstance(self.framing, Document):
             self._document, self._last_frame = rest, Frame(rest, rest)
         elif rest:  # clients discard an event that lacks its blank line, but not all of them
@@ -254,7 +261,7 @@ class Attempt:
 
     def _flush(self) -> None:
         if self.is_unrecognised:
-            self.unknown.refuse_if_asked()
+            self.limits.check_unknown_reply()
         self._write_passed()
         written, last = self.take_final_output(self.writer.flush(), self._cut_event), self._last_frame
         # `_take_last_frame` added a terminator. It comes off again if that frame went out unchanged.

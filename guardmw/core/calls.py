@@ -5,7 +5,7 @@ Only an approved call is sent, except that RELEASE=stream sends pieces of a name
 
 from collections import deque
 
-from guardmw.core import checks, repairs
+from guardmw.core import checks, policy, repairs
 from guardmw.core.actions import SentCall
 from guardmw.core.duplicates import Duplicates
 from guardmw.core.held_call import (
@@ -20,6 +20,7 @@ from guardmw.core.held_call import (
     HeldCall,
 )
 from guardmw.core.limits import Limits
+from guardmw.core.release import ALL_OR_NONE, EACH_CALL, PIECES, Release
 from guardmw.core.steps import Steps
 from guardmw.dialects.jsonio import loads
 from guardmw.events import RECORD_BYTES, Call, CallDelta, Event
@@ -32,7 +33,9 @@ from guardmw.violations import Reason, Violation
 class CallQueue:
     """Checks one choice's calls, and sends them in the order in which they began."""
 
-    def __init__(self, choice: int, limits: Limits, steps: Steps, release: str, passed: list[Event]) -> None:
+    def __init__(
+        self, choice: int, limits: Limits, steps: Steps, release: Release, passed: list[Event]
+    ) -> None:
         self.choice = choice
         self.limits = limits
         self.steps = steps
@@ -40,10 +43,7 @@ class CallQueue:
         self.opened = 0
         self.left_out = 0
         self.sent = 0
-        self._all_or_none = release == "reply"
-        self._waits_for_finish = self._all_or_none or limits.holds_calls
-        may_change = limits.settings.repair or limits.settings.on_call is not None
-        self._sends_pieces = release == "stream" and not (self._waits_for_finish or may_change)
+        self._release = release
         self._queue: deque[HeldCall] = deque()
         self._approved_bytes = 0  # of the calls in the queue
         self._unapproved: dict[HeldCall, None] = {}
@@ -86,16 +86,16 @@ class CallQueue:
         if (call.name, call.namespace) != held.checked_as:
             if self.limits.settings.repair:
                 repairs.repair_name(held)
-            self.limits.check_policy(call)
+            policy.check(self.limits, call)
             held.checked_as = call.name, call.namespace
-            held.size_limit = self.limits.call_bytes(call)
+            held.size_limit = policy.size_limit(self.limits.settings, call)
         if call.state is OPEN:
             held.move(NAMED)
 
     def start_sending(self, held: HeldCall) -> None:
         """Under RELEASE=stream, let the client follow a named call, unless it may have to be left out."""
         call = held.call
-        if not self._sends_pieces or held.partly_sent or call.state is not NAMED or not call.name:
+        if self._release is not PIECES or held.partly_sent or call.state is not NAMED or not call.name:
             return
         is_converted = call.free_text and call.is_from_text
         if not (is_converted or self._duplicates.may_repeat(call) or (call.exclusive and self.opened > 1)):
@@ -106,7 +106,7 @@ class CallQueue:
         if held.partly_sent and fragment:
             self.passed.append(CallDelta(held.call, fragment, first=False, last=False))
 
-    def cancel(self, held: HeldCall) -> None:
+    def drop_malformed(self, held: HeldCall) -> None:
         """Forget a call that turned out to be text, or another call."""
         if held.partly_sent:
             raise Violation(Reason.INVALID_ARGUMENTS, tool=held.call.tool, detail="the call is malformed")
@@ -151,7 +151,7 @@ class CallQueue:
             held.move(state)
         self._send_approved()
 
-    def approve(self, held: HeldCall) -> None:
+    def begin_checks(self, held: HeldCall) -> None:
         """Nothing more of a call is coming. Make the checks that need all of it, and send what may go."""
         call = held.call
         if not call.name:
@@ -163,7 +163,7 @@ class CallQueue:
         if held.is_blank:
             self.send_piece(held, held.scan("{}"))
         held.check_limits()
-        if held.slip:
+        if held.syntax_error:
             repairs.repair_syntax(held, self.steps)
         self.steps.then(self._check, held)
 
@@ -192,7 +192,7 @@ class CallQueue:
         if held.repairs:
             repairs.report(held)
         checks.check_whole_call(held, self.steps)
-        self.steps.then(self._accept, held)
+        self.steps.then(self._approve, held)
 
     def _count_identical(self, fingerprint: bytes, tool: str) -> None:
         self._identical = self._identical + 1 if fingerprint == self._last_fingerprint else 1
@@ -201,19 +201,19 @@ class CallQueue:
             Reason.IDENTICAL_CALLS, self._identical, self.limits.settings.max_identical_calls, tool
         )
 
-    def _accept(self, held: HeldCall) -> None:
+    def _approve(self, held: HeldCall) -> None:
         held.move(APPROVED)
         del self._unapproved[held]
         self._approved_bytes += held.arguments.size
         self._send_approved()
 
     def _send_approved(self) -> None:
-        while not self._waits_for_finish and self._queue and self._queue[0].call.state is APPROVED:
+        while self._release in (EACH_CALL, PIECES) and self._queue and self._queue[0].call.state is APPROVED:
             self._send(self._queue.popleft())
 
     def close(self, whole_reply: bool) -> list[HeldCall]:
         """Send what may go now that the choice is over, and return the calls that may not."""
-        may_go = not self._all_or_none or (whole_reply and not self._unapproved)
+        may_go = self._release is not ALL_OR_NONE or (whole_reply and not self._unapproved)
         kept = []
         while self._queue:
             held = self._queue.popleft()

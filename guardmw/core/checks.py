@@ -1,11 +1,11 @@
 """The checks that need a whole call: the request's earlier turns, the tool's schema, and the hook."""
 
 from guardmw.buffer import utf8_size
+from guardmw.core import policy
 from guardmw.core.held_call import INLINE_REPAIR_BYTES, HeldCall
 from guardmw.core.jobs import HookJob, SchemaJob
 from guardmw.core.limits import hint_for
-from guardmw.core.monitor import SLICE
-from guardmw.core.steps import PAUSE, Steps
+from guardmw.core.steps import PAUSE, SLICE, Steps
 from guardmw.decoding import decode_schema
 from guardmw.dialects.base import new_id
 from guardmw.dialects.jsonio import dumps
@@ -80,8 +80,8 @@ def _take_hook_verdict(held: HeldCall, job: HookJob, steps: Steps) -> None:
         _refuse_change(held, "the hook named a tool of another namespace or kind")
     elif job.change:
         call.renamed_to, arguments = job.change
-        limits.check_policy(call)
-        held.size_limit = limits.call_bytes(call)
+        policy.check(limits, call)
+        held.size_limit = policy.size_limit(limits.settings, call)
         limits.check(Reason.TOOL_CALL_BYTES, utf8_size(arguments), held.size_limit, call.tool)
         if job.is_free_text:
             held.replace_arguments(arguments)

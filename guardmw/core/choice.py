@@ -3,10 +3,12 @@
 from collections.abc import Callable
 
 from guardmw.core.calls import CallQueue
-from guardmw.core.monitor import PARSER_SLICE, SLICE, TextMonitor, TokenBudget
+from guardmw.core.monitor import TextMonitor
 from guardmw.core.parsers import Parsers
+from guardmw.core.steps import PARSER_SLICE, SLICE
 from guardmw.core.structured import FinishKind, StructuredCalls
 from guardmw.core.text_calls import ReasoningCalls
+from guardmw.core.token_budget import TokenBudget
 from guardmw.events import ReasoningDelta, TextDelta
 from guardmw.violations import Violation
 
@@ -81,7 +83,7 @@ class Choice:
         self._reasoning = TextMonitor(self.queue.limits, self._tokens, max_slice)
         return self._reasoning
 
-    def start_over(self, cause: str) -> None:
+    def switch_model(self, cause: str) -> None:
         """Another model takes over. What the first one had begun, or finished, must not be run."""
         self._close_text(cut=True)
         self._steps.then(self._drop_calls, cause)

@@ -63,9 +63,7 @@ class Deadlines:
             if isinstance(timer, Reason):
                 self._expired.add(timer)
                 return Violation(timer, limit, round(elapsed, 3))
-            if timer is Alarm.STOP_DRAINING:
-                self.drains_until = None
-            elif timer is not Alarm.SETTLE:
+            if timer in (Alarm.KEEP_ALIVE_EVENT, Alarm.KEEP_ALIVE_COMMENT):
                 self._keep_alive_at = now
             if timer is Alarm.KEEP_ALIVE_EVENT:
                 self._times.holding_since = now

@@ -6,11 +6,12 @@ from guardmw.core.calls import CallQueue
 from guardmw.core.choice import Choice, Choices
 from guardmw.core.held_call import APPROVED, WITHHELD, HeldCall
 from guardmw.core.limits import Limits
-from guardmw.core.monitor import TokenBudget
 from guardmw.core.parsers import Parsers
+from guardmw.core.release import Release
 from guardmw.core.steps import MANY_EVENTS, PAUSE, Steps
 from guardmw.core.structured import FinishKind, StructuredCalls
 from guardmw.core.text_calls import CustomCalls
+from guardmw.core.token_budget import TokenBudget
 from guardmw.events import (
     Activity,
     AppError,
@@ -39,26 +40,26 @@ class Guard:
         steps: Steps,
         parsers: Parsers,
         tokens: TokenBudget | None,
-        release: str,
+        release: Release,
         on_wait: Callable[[], None],
     ) -> None:
         passed: list[Event] = []
         self.passed = passed
         self._needs_error = False  # the app has raised, or the client has seen part of a withheld call
-        self.app_ending: Finish | StreamEnd | AppError | None = None  # its first, or a later cut or error
+        self.final_event: Finish | StreamEnd | AppError | None = None  # its first, or a later cut or error
         self.limits = limits
         self.steps = steps
         self._deferred = steps.deferred
         self._tokens = tokens
 
         def make_choice(index: int) -> Choice:
-            limits.may_retry &= index == 0
+            limits.may_retry &= index == 0  # a reply with several choices is never retried
             queue = CallQueue(index, limits, steps, release, passed)
             return Choice(queue, StructuredCalls(queue, tokens, on_wait), parsers, tokens)
 
         self._choices = Choices(make_choice)
         self._finished: dict[int, Violation | None] = {}  # by choice: why a call was withheld, if one was
-        self._cut_a_call = False
+        self._has_reported_cut = False
         self._has_other_answer = False
 
     @property
@@ -117,10 +118,10 @@ class Guard:
             if event.call:
                 self._choices[event.choice].structured.withdraw(event.call, event.cause)
             else:
-                self._choices[event.choice].start_over(event.cause)
+                self._choices[event.choice].switch_model(event.cause)
         elif isinstance(event, Finish):
-            if event.cut or self.app_ending is None:
-                self.app_ending = event
+            if event.cut or self.final_event is None:
+                self.final_event = event
             if self._tokens:
                 self._tokens.check()
             self._choices[event.choice].close(FinishKind.CUT if event.cut else FinishKind.NORMAL)
@@ -128,8 +129,8 @@ class Guard:
                 then(self._look_for_fault, self._choices[event.choice], event)
             then(self._finish, event)
         elif isinstance(event, (StreamEnd, AppError)):
-            if isinstance(event, AppError) or self.app_ending is None:
-                self.app_ending = event
+            if isinstance(event, AppError) or self.final_event is None:
+                self.final_event = event
             self.close(event)
             then(self.passed.append, event)
         else:
@@ -137,9 +138,9 @@ class Guard:
 
     def settle(self) -> None:
         """The app has been silent for a while after a whole call, so nothing more of it is coming."""
-        for choice in self._choices.all.values():
+        for index, choice in self._choices.all.items():
             if choice.structured.awaits_silence:
-                self._choices[choice.queue.choice].structured.settle()
+                self._choices[index].structured.settle()  # the lookup marks it for the next memory count
 
     def _look_for_fault(self, choice: Choice, finish: Finish) -> None:
         """The model has ended its turn by itself."""
@@ -158,12 +159,12 @@ class Guard:
         if violation and self.is_error(violation):
             raise violation
         # The app is ending by itself. Reading on keeps its usage, and any other choices.
-        if violation and self._cut_a_call:
+        if violation and self._has_reported_cut:
             self.limits.note_withheld(violation.tool, "another choice was cut too")
             violation.request_id = self.limits.request_id()
         elif violation:
             self.limits.report_trip(violation)
-            self._cut_a_call = True
+            self._has_reported_cut = True
         violation = violation or self._finished.get(index)  # a repeated finish keeps the first one's
         self._finished[index] = violation
         has_calls = finish.has_calls if finish.cut else choice.queue.sent > 0
@@ -190,9 +191,11 @@ class Guard:
     def _end(self, last: StreamEnd | AppError | None) -> None:
         self.limits.may_retry = False
         violation = self._withhold_unfinished(self._choices.all.values(), isinstance(last, StreamEnd))
-        if violation and (not isinstance(last, AppError) or (self._needs_error and not last.raises)):
+        # The app's own error can end the reply, unless we need an error and SDKs would not raise on this one.
+        apps_error_suffices = isinstance(last, AppError) and (last.raises or not self._needs_error)
+        if violation and not apps_error_suffices:
             raise violation
-        if violation:  # the app's own error ends the reply
+        if violation:
             self.limits.report_trip(violation)
         for index, choice in self._choices.all.items():
             if isinstance(last, StreamEnd) and choice.queue.sent and index not in self._finished:

@@ -1,6 +1,7 @@
 """One call, as the guard keeps it until it is sent or withheld."""
 
 from guardmw.buffer import TextBuffer, utf8_size
+from guardmw.core import policy
 from guardmw.core.limits import Limits, hint_for
 from guardmw.events import Call
 from guardmw.parsers.events import CallStats
@@ -20,20 +21,21 @@ class HeldCall:
 
     __slots__ = (
         *("arguments", "call", "checked_as", "fingerprint", "invalid", "limits"),
-        *("partly_sent", "previewed", "repairs", "scanner", "size_limit", "slip", "stats"),
+        *("partly_sent", "previewed", "repairs", "scanner", "size_limit", "stats", "syntax_error"),
     )
 
     def __init__(self, call: Call, limits: Limits, scan: bool) -> None:
         self.call = call
         self.arguments = TextBuffer()
         self.stats = CallStats()
-        self.size_limit = limits.call_bytes()
+        self.size_limit = policy.size_limit(limits.settings)
+        # None for free text and for our own parsers' calls, and from a `syntax_error` or `invalid` on.
         self.scanner = ObjectScanner(self.stats) if scan else None
         self.checked_as: tuple[str, str | None] = ("", None)  # the name and namespace that policy has passed
         self.partly_sent = False
         self.previewed = 0  # bytes of `ArgumentsPreview` so far
         self.invalid = False  # only while invalid_arguments is shadowed
-        self.slip: str | None = None  # why the arguments are not JSON, while a repair may yet make them so
+        self.syntax_error: str | None = None  # while a repair may yet make the arguments JSON
         self.repairs: frozenset[RepairKind] = frozenset()  # that have been made
         self.fingerprint = b""  # from CHECKING on
         self.limits = limits
@@ -55,13 +57,13 @@ class HeldCall:
                 fragment = self.scanner.feed(fragment)
             except InvalidJSON as error:
                 self.check_limits()  # a limit that was passed first wins, however the text was chunked
-                self._take_slip(str(error), fragment)
+                self._take_syntax_error(str(error), fragment)
             limits.parse_seconds += limits.stopwatch() - began
         self.arguments.write(fragment)
         self.check_growth(self.stats)
         return fragment
 
-    def _take_slip(self, cause: str, fragment: str) -> None:
+    def _take_syntax_error(self, cause: str, fragment: str) -> None:
         if RepairKind.SYNTAX not in self.limits.settings.repair:
             is_short = self.stats.size <= INLINE_REPAIR_BYTES
             self.mark_invalid(
@@ -70,7 +72,7 @@ class HeldCall:
         elif self.call.is_finished:
             self.mark_invalid(cause)
         else:
-            self.scanner, self.slip = None, cause
+            self.scanner, self.syntax_error = None, cause
 
     def replace_arguments(self, arguments: str) -> None:
         self.arguments.clear()
@@ -81,7 +83,7 @@ class HeldCall:
         if stats.size > self.size_limit or stats.depth > limits.depth or stats.whitespace > limits.whitespace:
             limits.check_call(stats, self.size_limit, self.call.tool)
 
-    def start_over(self) -> None:
+    def reset_arguments(self) -> None:
         self.arguments.clear()
         self.scanner = ObjectScanner(self.stats)
 

@@ -45,7 +45,10 @@ class LargeChunks:
     def _is_heavy(self, data: bytes) -> bool:
         if self._is_document:  # which is only collected
             return False
-        if self._limits.settings.offload == "thread" or len(data) + self._framing.pending > LARGE_FRAME_BYTES:
+        if (
+            self._limits.settings.offload == "thread"
+            or len(data) + self._framing.pending_bytes > LARGE_FRAME_BYTES
+        ):
             return True
         return len(data) > _INLINE_BYTES and data.count(b"\n") + data.count(b"\r") > _FEW_LINES
 
@@ -56,7 +59,7 @@ class LargeChunks:
             if len(frame.raw) > LARGE_FRAME_BYTES:
                 steps.wait_for(PAUSE)
             steps.then(self._take_frames, [frame])
-        steps.then(self._check_size, self._framing.pending)
+        steps.then(self._check_size, self._framing.pending_bytes)
 
     def _check_size(self, size: int) -> None:
         if size > self._event_limit or self._is_document:  # `guardmw replay` shows how near a document came

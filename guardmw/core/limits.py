@@ -1,17 +1,16 @@
-"""One request's limits and tool policy, and the one rule for what happens when they are broken."""
+"""One request's limits, and the one rule for what happens when they are broken."""
 
 import math
 from collections.abc import Callable
 from functools import cached_property
 
 from guardmw.core.actions import Report, UnparsedCall
-from guardmw.events import Call
 from guardmw.parsers.events import CallStats
 from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.parsers.repair.names import DeclaredNames
 from guardmw.request import Request
-from guardmw.settings import Settings, matches, only_watches, or_infinity
-from guardmw.violations import FATAL, NAME_CHARACTERS, LogNote, Reason, Violation
+from guardmw.settings import Settings, or_infinity, shadows_all
+from guardmw.violations import FATAL, LogNote, Reason, Violation
 
 _MAX_NOTES = 16  # for one reply, so that a model cannot flood the log
 
@@ -40,7 +39,6 @@ class Limits:
         self.parse_seconds = 0.0  # whoever runs a parser adds to this
         self.attempt = 1
         self.may_retry = False  # a fault now could still lead to another attempt
-        self.holds_calls = request.may_fall_back  # send no call until its choice ends: it may be voided
         self.peaks: Peaks | None = None  # `guardmw replay` sets a dict, to collect them
         self.formats_seen: set[str] | None = None  # and a set, to collect the formats of calls in the text
         self._parse_budget = or_infinity(settings.parse_budget)
@@ -62,7 +60,7 @@ class Limits:
 
     def report_trip(self, violation: Violation) -> None:
         """Report a violation that has been acted on."""
-        violation.enforced, violation.request_id = not only_watches(self.settings), self.request_id()
+        violation.enforced, violation.request_id = not shadows_all(self.settings), self.request_id()
         self.emit(violation.with_traceback(None))  # whose frames would keep the reply's text
 
     @cached_property
@@ -92,41 +90,10 @@ class Limits:
         self.check(Reason.WHITESPACE, stats.whitespace, self.whitespace, tool)
         self.check(Reason.TOOL_CALL_BYTES, stats.size, size_limit, tool)
 
-    def call_bytes(self, call: Call | None = None) -> float:
-        """The cap on a call. Until it shows its name, it may be one of the tool with the most room."""
-        rules = self.settings.max_tool_call_bytes
-        if len(rules) == 1:
-            return rules[0][1] or math.inf
-        if call is None:
-            return max([or_infinity(limit) for _, limit in rules])
-        names = [name[:NAME_CHARACTERS] for name in _spellings(call.tool, call.namespace)]
-        return or_infinity(next(limit for pattern, limit in rules if _matches_any(names, pattern)))
-
-    def check_policy(self, call: Call) -> None:
-        allowed, denied, request = self.settings.allow_tools, self.settings.deny_tools, self.request
-        if allowed is None and not denied:
-            return
-        # A namespace that the request never declared can get a call denied, but not allowed.
-        is_known = call.namespace in request.namespaces or call.namespace in request.toolsets
-        is_allowed = allowed is None or self._is_listed(
-            call.tool, call.namespace if is_known else None, allowed
-        )
-        if denied and any(
-            self._is_listed(name, namespace, denied)
-            for name in (call.name, call.tool)
-            for namespace in request.namespaces_of(name, call.namespace)
-        ):
-            self.violate(Violation(Reason.TOOL_DENIED, tool=call.tool))
-        elif not is_allowed:
-            hint = hint_for(RepairKind.NAMES) if self.declared_names.meant_by(call.tool) else None
-            self.violate(Violation(Reason.TOOL_DENIED, tool=call.tool, hint=hint))
-
-    def _is_listed(self, name: str, namespace: str | None, patterns: tuple[str, ...]) -> bool:
-        names, is_declared = _spellings(name, namespace), self.request.declares(name, namespace)
-        return any(
-            is_declared if pattern.lower() == "declared" else _matches_any(names, pattern)
-            for pattern in patterns
-        )
+    def check_unknown_reply(self) -> None:
+        """Apply ON_UNKNOWN to something that the guard cannot read."""
+        if self.settings.on_unknown == "refuse":
+            self.violate(Violation(Reason.UNKNOWN_REPLY))
 
 
 def hint_for(*kinds: RepairKind) -> str:
@@ -137,11 +104,3 @@ def _note_peak(peaks: Peaks, reason: Reason, seen: float, limit: float | None) -
     peak, peak_limit = peaks.get(reason, (0, limit))
     if seen * (peak_limit or 1) >= peak * (limit or 1):
         peaks[reason] = seen, limit
-
-
-def _spellings(name: str, namespace: str | None) -> list[str]:
-    return [name, namespace, f"{namespace}.{name}", f"{namespace}__{name}"] if namespace else [name]
-
-
-def _matches_any(names: list[str], pattern: str) -> bool:
-    return any(matches(name, pattern) for name in names)

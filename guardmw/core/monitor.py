@@ -4,51 +4,10 @@ from collections.abc import Callable
 
 from guardmw.core.limits import Limits
 from guardmw.core.repetition import RepetitionDetector, first_batch
-from guardmw.core.steps import PAUSE, Steps
+from guardmw.core.steps import PAUSE, SLICE, Steps
+from guardmw.core.token_budget import TokenBudget
 from guardmw.parsers.identify import FormatSpotter
-from guardmw.tokens import TokenCounter, Tokenizer
 from guardmw.violations import Reason
-
-# Characters that are dealt with in one step. Parsing this many costs about as much as a hop to a worker
-# thread and back, and well under a millisecond on the worst text that we know.
-PARSER_SLICE = 256
-SLICE = 1024  # for text that is only monitored, is checked as JSON, or goes to a custom parser
-_SMALLEST_SLICE = 8
-
-
-class TokenBudget:
-    """The completion tokens of all choices together, as a server bills them."""
-
-    def __init__(self, tokenizer: Tokenizer, limits: Limits) -> None:
-        self._tokenizer = tokenizer
-        self._limits = limits
-        self._limit = limits.settings.max_completion_tokens
-        self._counters: dict[object, TokenCounter] = {}
-        self._counts: dict[object, int] = {}
-        self._count = 0
-
-    def spend(self, source: object, text: str) -> None:
-        if source not in self._counters:
-            self._counters[source], self._counts[source] = TokenCounter(self._tokenizer), 0
-        count = self._counters[source].feed(text)
-        self._count += count - self._counts[source]
-        self._counts[source] = count
-        # The text after the last safe cut is not counted yet, but is at least one more token.
-        if self._limit is not None and self._count >= self._limit:
-            self.check()
-
-    def check(self) -> None:
-        if self._limit is not None:
-            self._limits.check(Reason.COMPLETION_TOKENS, self.total(), self._limit)
-
-    def total(self) -> int:
-        return sum(counter.total() for counter in self._counters.values())
-
-    def slice_size(self) -> int:
-        """Small slices near the limit, so that a long text is cut where a stream of tokens would be."""
-        if self._limit is None or not self._limits.enforces(Reason.COMPLETION_TOKENS):
-            return SLICE
-        return max(_SMALLEST_SLICE, (self._limit - self._count) // 2)
 
 
 class TextMonitor:

@@ -29,10 +29,10 @@ def repair_syntax(held: HeldCall, steps: Steps) -> None:
 
 
 def _repair_syntax(held: HeldCall, steps: Steps) -> None:
-    slip, held.slip = held.slip or "", None
+    cause, held.syntax_error = held.syntax_error or "", None
     repaired = syntax.repair_json(held.arguments.read())
     if repaired is None:
-        held.mark_invalid(slip)
+        held.mark_invalid(cause)
     else:
         held.repairs |= {RepairKind.SYNTAX}
         replace_checked(held, repaired, steps)
@@ -41,10 +41,10 @@ def _repair_syntax(held: HeldCall, steps: Steps) -> None:
 def is_whole_once_mended(held: HeldCall) -> bool:
     """False also for arguments that are too long to try on the event loop."""
     is_short = held.arguments.size <= INLINE_REPAIR_BYTES
-    return bool(held.slip and is_short and syntax.repair_json(held.arguments.read()))
+    return bool(held.syntax_error and is_short and syntax.repair_json(held.arguments.read()))
 
 
-def drops_surplus_brace(held: HeldCall, text: str) -> bool:
+def try_drop_surplus_brace(held: HeldCall, text: str) -> bool:
     """Whether `text` is an extra `}` that came after its call was approved. If so, report the repair."""
     if text.strip() != "}" or RepairKind.SYNTAX not in held.limits.settings.repair - held.repairs:
         return False

@@ -1,7 +1,8 @@
-"""One guarded reply: all that a shell may touch.
+"""One guarded reply, which is how a shell drives the core.
 
-The shell passes in what the app sends, with the time. After each call it does the `actions`, and then
-writes the `outbox` to the client. While `job` is set, it passes in nothing more of the app's.
+The shell builds it with an `Account`, and with the `Times` in which it stamps its writes. It passes in
+what the app sends, with the time. After each call it does the `actions`, and then writes the `outbox` to
+the client. While `job` is set, it passes in nothing more of the app's.
 """
 
 import math
@@ -18,24 +19,24 @@ from guardmw.core.endings import EarlyEnding
 from guardmw.core.http import End, Head, Output
 from guardmw.core.jobs import ContinueJob
 from guardmw.core.limits import GetRequestId, Limits
-from guardmw.core.monitor import TokenBudget
 from guardmw.core.opening import AppExit, BodyKind, Opening
 from guardmw.core.outbox import Outbox
 from guardmw.core.retries import DRAIN_SECONDS, CannotStart, FailedAttempt, Retries
 from guardmw.core.steps import PAUSE, Job, Obstacle
-from guardmw.core.unknown import UnknownFrames
+from guardmw.core.token_budget import TokenBudget
 from guardmw.dialects.base import Dialect
 from guardmw.dialects.framing import NotOneDocument
 from guardmw.dialects.routes import SIGNATURE_BYTES, identify_reply
 from guardmw.events import AppError, Finish, StreamEnd
 from guardmw.request import Request
-from guardmw.settings import Settings, only_watches, tokenizer_for
+from guardmw.settings import Settings, shadows_all, tokenizer_for
 from guardmw.states import ReplyState
 from guardmw.violations import Fault, Reason, Unguarded, UnguardedCause, Violation, violation_from
 
-UNDECIDED, ACTIVE, DRAINING, RETRYING, PASSTHROUGH, DONE, TRUNCATED, FAILED, ABANDONED = ReplyState
+UNDECIDED, ACTIVE, DRAINING, RETRY_REQUESTED, RETRYING, PASSTHROUGH, DONE, _, FAILED, ABANDONED = ReplyState
 
-_OPEN_STATES = (ACTIVE, UNDECIDED, DRAINING, RETRYING)
+_BETWEEN_ATTEMPTS = (RETRY_REQUESTED, RETRYING)
+_OPEN_STATES = (ACTIVE, UNDECIDED, DRAINING, *_BETWEEN_ATTEMPTS)
 _EMPTY_CHUNK_BYTES = 64  # charged for an empty chunk, so that a flood of them still yields to the loop
 
 
@@ -62,7 +63,7 @@ class Reply:
         self.state = UNDECIDED
         self.job: Job | None = None
         self.actions: deque[Action] = deque()
-        self._shadows_all = only_watches(settings)
+        self._shadows_all = shadows_all(settings)
         self._outbox = Outbox(self._shadows_all)
         self.outbox = self._outbox.queue
         self.limits = limits = Limits(settings, request, self.actions.append, request_id, stopwatch)
@@ -72,7 +73,7 @@ class Reply:
         # These three are known once the reply is over.
         self.passed_unguarded = False
         self.unknown_events = 0
-        self.app_ending: Finish | StreamEnd | AppError | None = None
+        self.final_event: Finish | StreamEnd | AppError | None = None
 
         self._dialect = dialect
         self._account = account
@@ -85,7 +86,7 @@ class Reply:
         )
         self._opening: Opening | None = None
         self._attempt: Attempt | None = None
-        self._failed: FailedAttempt | None = None  # while DRAINING or RETRYING
+        self._failed: FailedAttempt | None = None  # from DRAINING until the next attempt begins
         self._app_has_finished = False
         self._interruption: Exception | None = None
 
@@ -179,6 +180,8 @@ class Reply:
         opening = self._opening
         if self.state is DRAINING:
             self._drain(data, app_exit)
+        elif self.state is RETRY_REQUESTED:
+            return
         elif opening is None:
             if app_exit:
                 self._pass_through()
@@ -274,50 +277,40 @@ class Reply:
                 self._outbox.add(output)
             self._leave(DONE)
 
-    # Retries. ACTIVE -> DRAINING (`_start_draining`) -> RETRYING (`begin_retry`) -> ACTIVE again.
+    # Retries. ACTIVE -> DRAINING -> RETRY_REQUESTED -> RETRYING -> ACTIVE again.
     # If no new attempt can start, `_cancel_retry` goes back to the failed one.
 
     def _start_draining(self, attempt: Attempt, fault: Fault) -> None:
-        if data := attempt.take_text_before_fault():
-            self._outbox.add(data)
+        attempt.write_text_before_fault()
         self.state, self._attempt, self._failed = self.state.to(DRAINING), None, FailedAttempt(attempt, fault)
         self._deadlines.drains_until = self._times.now + DRAIN_SECONDS
         self.actions.append(Signal.DEADLINE_MOVED)
         self._drain(b"", attempt.exit)
 
     def _drain(self, data: bytes, app_exit: AppExit | None) -> None:
-        # `drains_until` is None once the retry has been asked for. What the app sends after that is dropped.
-        if (
-            self._failed
-            and self._deadlines.drains_until is not None
-            and not self._failed.drain(data, app_exit)
-        ):
+        if self._failed and not self._failed.drain(data, app_exit):
             self._ask_again()
 
     def _ask_again(self) -> None:
         assert self._retries and self._failed
         self._deadlines.drains_until = None
         if ask := self._retries.ask_again(self._failed):
+            self.state = DRAINING.to(RETRY_REQUESTED)
             self.actions.append(ask)
         else:
             self._cancel_retry()
 
     def begin_retry(self, now: float) -> bool:
         """The app is about to be called again. False if the reply has ended meanwhile."""
-        if self.state is DRAINING:
-            self.state, self._opening, self._app_has_finished = DRAINING.to(RETRYING), None, False
+        if self.state is RETRY_REQUESTED:
+            self.state, self._opening, self._app_has_finished = self.state.to(RETRYING), None, False
             self._times.now = self._times.idle_since = now
             self._times.has_token = False  # the server queues and reads the prompt again
         return self.state is RETRYING
 
-    def fail_retry(self, now: float, error: Exception) -> None:
-        """The app has been stopped, and cannot be called again."""
-        if self.begin_retry(now):
-            self._handle(error)
-
     def _cancel_retry(self) -> None:
         """Go back to the failed attempt, and end the reply as that would have."""
-        failed, was_stopped = self._failed, self.state is RETRYING
+        failed, was_stopped = self._failed, self.state in _BETWEEN_ATTEMPTS
         assert failed
         self._drop_attempt()
         self.state, self._attempt, self._failed = self.state.to(ACTIVE), failed.attempt, None
@@ -402,12 +395,12 @@ class Reply:
         if attempt:
             attempt.steps.clear()
             self._note_recognition(attempt)
-        if self.state is RETRYING and isinstance(cause, CannotStart | NotOneDocument):
+        if self.state in _BETWEEN_ATTEMPTS and isinstance(cause, CannotStart | NotOneDocument):
             self._cancel_retry()
         elif attempt is None:
             self._trip(cause)
         elif isinstance(cause, NotOneDocument):  # start over, as a stream
-            self._feed(self._begin(attempt.head, streamed=True), attempt.framing.close(), attempt.exit)
+            self._feed(self._begin(attempt.head, streamed=True), attempt.framing.take_pending(), attempt.exit)
         elif attempt.is_finished:  # the reply is already complete, so ignore the cause
             self._conclude(attempt)
         elif self.state is ACTIVE and self._retries and (fault := self._retries.fault_in(cause)):
@@ -445,7 +438,7 @@ class Reply:
         if not self._shadows_all:
             head: list[Output] = [ending.head] if ending.head and not self._outbox.has_head else []
             self.actions.append(EndEarly([*head, ending.end], self._app_has_finished))
-        self._leave(PASSTHROUGH if self._shadows_all else ending.state)
+        self._leave(ending.state)
 
     def _pass_through(self, cause: UnguardedCause | None = None) -> None:
         """Send what has been kept of this response, and leave the rest alone.
@@ -459,14 +452,14 @@ class Reply:
             return
         if cause:
             try:
-                UnknownFrames(self.limits).refuse_if_asked()
+                self.limits.check_unknown_reply()
             except Violation as violation:
                 self._handle(violation)
                 return
             self._report_unguarded(cause)
         if opening := self._opening:
             self._outbox.add(opening.head)
-            kept = self._attempt.framing.close() if self._attempt else opening.first_bytes
+            kept = self._attempt.framing.take_pending() if self._attempt else opening.first_bytes
             if kept or opening.exit is AppExit.ENDED:
                 self._outbox.add(End(kept) if opening.exit is AppExit.ENDED else kept)
         self._leave(PASSTHROUGH)
@@ -484,13 +477,13 @@ class Reply:
     def abandon(self) -> None:
         """Nobody is listening any more."""
         if self.is_open:
-            self._leave(PASSTHROUGH if self._shadows_all else ABANDONED)
+            self._leave(ABANDONED)
 
     def _leave(self, state: ReplyState) -> None:
-        self.state = self.state.to(state)
+        self.state = self.state.to(PASSTHROUGH if self._shadows_all and state is not DONE else state)
         self._account.charge(0)
         if attempt := self._attempt:
-            self.unknown_events, self.app_ending = attempt.unknown.events, attempt.guard.app_ending
+            self.unknown_events, self.final_event = attempt.unknown.events, attempt.guard.final_event
             if attempt.is_unrecognised and (
                 self.unknown_events or self.limits.settings.on_unknown != "refuse"
             ):

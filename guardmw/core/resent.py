@@ -10,7 +10,7 @@ Fragments that are valid JSON when joined always keep that meaning.
 from copy import deepcopy
 
 from guardmw.core.held_call import COMPLETE, HeldCall
-from guardmw.core.monitor import SLICE
+from guardmw.core.steps import SLICE
 from guardmw.dialects.jsonio import is_placeholder, loads
 from guardmw.parsers.fingerprint import fingerprint
 from guardmw.parsers.scanner import InvalidJSON, ObjectScanner
@@ -96,7 +96,7 @@ class ResendFilter:
             self._replay, self._replayed = text.translate(_NO_SPACES), 0
             if self._replay == "{}" and held.call.state is COMPLETE and not held.partly_sent:
                 self._replay = ""
-                held.start_over()
+                held.reset_arguments()
                 return fragment
         piece = fragment.translate(_NO_SPACES)
         if not self._replay.startswith(piece, self._replayed):

@@ -41,7 +41,7 @@ class FailedAttempt:
         self.fault = fault
         self.exit: AppExit | None = None
         self._tail = bytearray()
-        self._endings: list[Event] = []  # the app's own, after `scan_tail`
+        self._final_events: list[Event] = []  # the app's own, after `scan_tail`
 
     @property
     def held_bytes(self) -> int:
@@ -51,7 +51,7 @@ class FailedAttempt:
         """Keep what the app sends. False once there is no point in waiting for more."""
         self._tail += data
         self.exit = app_exit
-        wants_usage = self.attempt.guard.limits.request.wants_usage and self.fault.reason not in _RUNAWAYS
+        wants_usage = self.attempt.limits.request.wants_usage and self.fault.reason not in _RUNAWAYS
         # Without a violation, how the attempt ends decides whether it has failed at all.
         return (wants_usage or not self.fault.violation) and not app_exit and len(self._tail) < _DRAIN_BYTES
 
@@ -60,25 +60,25 @@ class FailedAttempt:
         attempt, events = self.attempt, list(self.attempt.waiting_events)
         if attempt.unwritten:
             continuation.note_usage(attempt.unwritten)
-        reader = dialect.reader(attempt.guard.limits.request, streamed=True)
+        reader = dialect.reader(attempt.limits.request, streamed=True)
         rest = attempt.chunk[-_DRAIN_BYTES:] + self._tail[-2 * _DRAIN_BYTES :] if attempt.streamed else b""
         with suppress(RecursionError, TooManyItems, Violation):
             for frame in dialect.stream_framing().feed(rest):
                 events += (frame.data and reader.read(frame)) or ()
                 continuation.note_usage(frame)
-        self._endings = [event for event in events if isinstance(event, Finish | StreamEnd | AppError)]
+        self._final_events = [event for event in events if isinstance(event, Finish | StreamEnd | AppError)]
 
     @property
     def has_ended(self) -> bool:
         """Whether the app has had its last word, and so has reported all its usage."""
-        return any(isinstance(event, StreamEnd) for event in self._endings)
+        return any(isinstance(event, StreamEnd) for event in self._final_events)
 
     @property
     def was_cut_by_the_app(self) -> bool:
-        if self.exit is AppExit.RAISED or (self.exit and not self._endings):
+        if self.exit is AppExit.RAISED or (self.exit and not self._final_events):
             return True
         return any(
-            type(event) is AppError or (type(event) is Finish and event.cut) for event in self._endings
+            type(event) is AppError or (type(event) is Finish and event.cut) for event in self._final_events
         )
 
     def resume(self, was_stopped: bool) -> None:
@@ -90,7 +90,7 @@ class FailedAttempt:
             attempt.feed_later(tail, self.exit)
         elif not was_stopped:  # the app goes on sending
             attempt.feed_later(tail, None)
-        elif self._endings:  # we stopped the app after its finish
+        elif self._final_events:  # we stopped the app after its finish
             attempt.feed_later(tail, AppExit.ENDED)
         else:  # we stopped it in mid-reply
             attempt.feed_later(tail, None)
@@ -109,7 +109,7 @@ class Retries:
         self._counted: Usage | None = None  # for a failed attempt that did not get to report its own
         self._continuation = Continuation(dialect)
         self._preamble = Preamble()
-        limits.holds_calls = limits.may_retry = True
+        limits.may_retry = True
 
     @property
     def held_bytes(self) -> int:

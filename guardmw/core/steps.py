@@ -31,6 +31,10 @@ PAUSE = Pause()
 Obstacle = Job | Pause | Fault
 
 MANY_EVENTS = 64  # more than this at once are heavy work, as in a whole reply with many choices or calls
+# Characters that are dealt with in one step. Parsing this many costs about as much as a hop to a worker
+# thread and back, and well under a millisecond on the worst text that we know.
+PARSER_SLICE = 256
+SLICE = 1024  # for text that is only monitored, is checked as JSON, or goes to a custom parser
 
 
 class Steps:

@@ -19,8 +19,9 @@ from guardmw.core import repairs
 from guardmw.core.calls import CallQueue
 from guardmw.core.duplicates import TWICE_UNDER_ONE_ID
 from guardmw.core.held_call import COMPLETE, NAMED, OPEN, SENT, WITHHELD, HeldCall
-from guardmw.core.monitor import TextMonitor, TokenBudget
+from guardmw.core.monitor import TextMonitor
 from guardmw.core.resent import ResendFilter
+from guardmw.core.token_budget import TokenBudget
 from guardmw.dialects.jsonio import is_placeholder
 from guardmw.events import ArgumentsDelta, ArgumentsEnd, ArgumentsPreview, Call, InvalidArguments
 from guardmw.violations import NAME_CHARACTERS, Reason
@@ -162,7 +163,7 @@ class StructuredCalls:
             call.needs_normal_stop &= not held.is_blank  # what it had was only a placeholder
             held.move(NAMED)
             self._forget(call)
-        return "" if call.is_finished and repairs.drops_surplus_brace(held, text) else text
+        return "" if call.is_finished and repairs.try_drop_surplus_brace(held, text) else text
 
     def _wait(self, incoming: _Incoming) -> None:
         if _cannot_be_cut(incoming):
@@ -211,7 +212,7 @@ class StructuredCalls:
             self._queue.leave_out(held, cause)
 
     def settle(self, moved_on: bool = False) -> None:
-        """Approve the call whose JSON has closed; if the model has `moved_on`, all that are complete."""
+        """Check the call whose JSON has closed; if the model has `moved_on`, all that are complete."""
         ready = list(self.maybe_cut.values()) if moved_on else []
         if moved_on:
             self.maybe_cut.clear()
@@ -219,9 +220,9 @@ class StructuredCalls:
             ready.append(self.closed_call)
             self.closed_call = None
         for incoming in ready:
-            self._steps.then(self._approve, incoming)
+            self._steps.then(self._begin_checks, incoming)
 
-    def _approve(self, incoming: _Incoming) -> None:
+    def _begin_checks(self, incoming: _Incoming) -> None:
         held = incoming.held
         incoming.monitor.close()
         same = self._with_same_id_and_name(held.call) or [held]
@@ -229,7 +230,7 @@ class StructuredCalls:
         if was_only_announced and not held.partly_sent:
             self._queue.leave_out(held, TWICE_UNDER_ONE_ID)
         else:
-            self._queue.approve(held)
+            self._queue.begin_checks(held)
 
     def close(self, stop: FinishKind) -> None:
         self.closed_call, self.maybe_cut = None, {}
@@ -242,9 +243,9 @@ class StructuredCalls:
                     self._steps.then(
                         incoming.monitor.in_slices, rest, partial(self._add, incoming), self._steps
                     )
-                self._steps.then(self._approve_if_whole, incoming, stop)
+                self._steps.then(self._check_if_whole, incoming, stop)
 
-    def _approve_if_whole(self, incoming: _Incoming, stop: FinishKind) -> None:
+    def _check_if_whole(self, incoming: _Incoming, stop: FinishKind) -> None:
         held, resends, _ = incoming
         call, scanner = held.call, held.scanner
         self._forget(call)
@@ -254,4 +255,4 @@ class StructuredCalls:
         # A call with a slip has no scanner to show its end, but the model may have gone on to another.
         is_whole |= call is not next(reversed(self._calls)) and repairs.is_whole_once_mended(held)
         if is_whole or stop is FinishKind.NORMAL or (stop is FinishKind.UNSTATED and resends.saw_placeholder):
-            self._approve(incoming)
+            self._begin_checks(incoming)

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from functools import partial
 
 from guardmw.buffer import utf8_size
+from guardmw.core import policy
 from guardmw.core.actions import RepairedCall
 from guardmw.core.calls import CallQueue
 from guardmw.core.held_call import WITHHELD, HeldCall
 from guardmw.core.jobs import CustomParsers, ParseJob
 from guardmw.core.limits import Limits, hint_for
-from guardmw.core.monitor import PARSER_SLICE, SLICE
-from guardmw.core.steps import MANY_EVENTS, PAUSE
+from guardmw.core.steps import MANY_EVENTS, PARSER_SLICE, PAUSE, SLICE
 from guardmw.events import Call, ReasoningDelta, TextDelta
 from guardmw.parsers.engine import FormatParser
 from guardmw.parsers.events import (
@@ -134,7 +134,7 @@ class TextCalls(ABC):
         if held.call.state is not WITHHELD:
             if held.scanner and held.scanner.started and not held.scanner.done:
                 held.mark_invalid("the JSON is unfinished")
-            self._queue.approve(held)
+            self._queue.begin_checks(held)
         self._open, self._last_tool = None, held.call.tool
 
     def _take_slip(self, kind: RepairKind) -> None:
@@ -149,7 +149,7 @@ class TextCalls(ABC):
         """Its text goes to the client, unless the model is asked again."""
         tool = self._open.call.tool if self._open else None
         if self._open:
-            self._queue.cancel(self._open)
+            self._queue.drop_malformed(self._open)
         detail = f"{malformed.cause}; {self._hint}" if self._hint else malformed.cause
         self._open = self._hint = None
         self._limits.note(LogNote("guardmw.malformed_call", tool, detail, utf8_size(malformed.text)))
@@ -161,7 +161,7 @@ class TextCalls(ABC):
         if held := self._open:
             self._limits.check_call(stats, held.size_limit, held.call.tool)
         else:
-            self._limits.check_call(stats, self._limits.call_bytes(), None)
+            self._limits.check_call(stats, policy.size_limit(self._limits.settings), None)
 
 
 class BuiltInCalls(TextCalls):
@@ -265,7 +265,7 @@ class ReasoningCalls:
     def __init__(self, parser: FormatParser, limits: Limits) -> None:
         self._parser: FormatParser | None = parser
         self._limits = limits
-        self._size_limit = limits.call_bytes()
+        self._size_limit = policy.size_limit(limits.settings)
 
     @property
     def held_bytes(self) -> int:

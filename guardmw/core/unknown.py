@@ -5,7 +5,7 @@ import re
 from guardmw.core.limits import Limits
 from guardmw.dialects.framing import BOM, PING_NAMES, Frame
 from guardmw.dialects.jsonio import as_object
-from guardmw.violations import Reason, Violation
+from guardmw.violations import Reason
 
 _PING_DATA = re.compile(
     rb'\s*(?:|\{\}|\[DONE\]|%b|\{"type": ?"(?:%b)"\})\s*' % ((b"|".join(PING_NAMES),) * 2)
@@ -27,18 +27,14 @@ class UnknownFrames:
 
     def admit(self, frame: Frame) -> bool:
         """Whether the client gets this frame. Raises a Violation if it must end the reply."""
-        if _is_filler(frame) or (frame.raw is frame.data and _is_status(frame.value) and not self._refuses):
+        if _is_filler(frame) or (frame.is_document and _is_status(frame.value) and not self._refuses):
             return True
         if frame.data is None and not frame.raw.lstrip().startswith(_DATA_STARTS):
             self.has_stray_text = True  # if that is all there is, it is refused at the end
             return not (self._refuses and self._limits.enforces(Reason.UNKNOWN_REPLY))
-        self.refuse_if_asked()
+        self._limits.check_unknown_reply()
         self.events += 1
         return True
-
-    def refuse_if_asked(self) -> None:
-        if self._refuses:
-            self._limits.violate(Violation(Reason.UNKNOWN_REPLY))
 
     def is_new(self, frame: Frame) -> bool:
         """Whether an event differs from the last. A changing status counts as progress; a ping does not."""

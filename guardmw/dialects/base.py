@@ -106,8 +106,7 @@ class Dialect(ABC):
 
     name: str
     option = ""  # what follows the name in ROUTES
-    # The members of a request that are read. With none, any request counts and its body is left alone.
-    members: tuple[str, ...] = ()
+    members: tuple[str, ...] = ()  # of a request, that are read
     prompt_members: tuple[str, ...] = ()
     tool_members: ClassVar[tuple[str, ...]] = ()
     has_calls: ClassVar[bool] = True  # whether calls and reasoning may be parsed from its text
@@ -122,6 +121,11 @@ class Dialect(ABC):
     signature: ClassVar[re.Pattern[bytes] | None] = (
         None  # matches near the start of its replies, and no others
     )
+
+    @property
+    def reads_request(self) -> bool:
+        """If not, any request counts, and its body is left alone."""
+        return bool(self.members)
 
     @abstractmethod
     def read_request(self, body: RequestBody, max_tools: float) -> Request | None:

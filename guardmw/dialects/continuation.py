@@ -45,7 +45,7 @@ class Continuation:
         dialect = self._dialect
         self.note_usage(frame)
         reply = self._dialect.reply_in(as_object(frame.value))
-        if self._identity is None and reply.get(dialect.identity_members[0]) and frame.raw is not frame.data:
+        if self._identity is None and reply.get(dialect.identity_members[0]) and not frame.is_document:
             self._identity = {key: reply[key] for key in dialect.identity_members if key in reply}
         self.needs_only_usage = bool(self._identity) and not self._is_later
         if self._is_later:

@@ -37,10 +37,15 @@ class Frame(Struct):
     parts: Any = None  # the pieces of `value` that the reader found, for the writer
     is_routine: bool = False  # unless the guard changes it, the writer need not hear of it
 
+    @property
+    def is_document(self) -> bool:
+        """Whether this is a whole reply, with no framing around its data."""
+        return self.raw is self.data
+
     def rewrite(self) -> None:
         """Bring `raw` up to date after a reader has changed `value`."""
         data = dumps(self.value)
-        if self.raw is self.data:
+        if self.is_document:
             self.raw = data
         elif self.data and self.raw.startswith(self.data):  # a line of JSON
             self.raw = data + b"\n"
@@ -62,19 +67,19 @@ def begins_like_sse(head: bytes | bytearray) -> bool | None:
 
 
 class Framing(ABC):
-    """Keeps the unfinished frame. Its caller bounds that, by `pending`."""
+    """Keeps the unfinished frame. Its caller bounds that, by `pending_bytes`."""
 
     def __init__(self) -> None:
         self._buffer = bytearray()
-        self.pending = 0
+        self.pending_bytes = 0
 
     @abstractmethod
     def feed(self, data: bytes) -> list[Frame]:
         """The frames that `data` completes."""
 
-    def close(self) -> bytes:
+    def take_pending(self) -> bytes:
         """Give up the bytes of the unfinished frame."""
-        tail, self._buffer, self.pending = bytes(self._buffer), bytearray(), 0
+        tail, self._buffer, self.pending_bytes = bytes(self._buffer), bytearray(), 0
         return tail
 
 
@@ -152,7 +157,7 @@ class EventStream(StreamFraming):
         buffer += data
         while buffer and (frame := self._next_frame()):
             frames.append(frame)
-        self.pending = len(buffer)
+        self.pending_bytes = len(buffer)
         self._is_clear = not buffer and self.is_between_lines
         return frames
 
@@ -231,10 +236,10 @@ class JsonLines(StreamFraming):
         frames, start = [], 0
         while end := data.find(b"\n", start) + 1:
             line, start = data[start:end], end
-            frames.append(self.parse(self.close() + line if self.pending else line))
+            frames.append(self.parse(self.take_pending() + line if self.pending_bytes else line))
         if start < len(data):
             self._buffer += data[start:]
-            self.pending = len(self._buffer)
+            self.pending_bytes = len(self._buffer)
         return frames
 
     def parse(self, raw: bytes) -> Frame:
@@ -251,6 +256,15 @@ class NotOneDocument(Exception):
     """A body that began with `{` has turned out to be a series of lines."""
 
 
+class _Line(Enum):
+    """How far a body that began with `{` has been judged."""
+
+    FIRST = auto()
+    AFTER_CLOSED = auto()  # the first line ended with `}`
+    AFTER_OPEN = auto()
+    ANY = auto()  # it is one document
+
+
 class Document(Framing):
     """One JSON object, which is a frame only when the body has ended.
 
@@ -262,15 +276,14 @@ class Document(Framing):
         super().__init__()
         self._expected_member = expected_member
         self._searched = 0
-        self._first_line_closes: bool | None = None  # with `}`; None until that line has ended
-        self._is_certain = False
+        self._line = _Line.FIRST
 
     def feed(self, data: bytes) -> list[Frame]:
         self._buffer += data
-        self.pending = len(self._buffer)
-        if self._first_line_closes is None:
+        self.pending_bytes = len(self._buffer)
+        if self._line is _Line.FIRST:
             self._read_first_line()
-        if self._first_line_closes is not None and not self._is_certain:
+        if self._line in (_Line.AFTER_CLOSED, _Line.AFTER_OPEN):
             self._read_second_line()
         return []
 
@@ -280,7 +293,8 @@ class Document(Framing):
         end = buffer.find(b"\n", max(start, self._searched))
         self._searched = len(buffer) if end < 0 else end
         if end >= 0:
-            self._first_line_closes = closes = buffer[max(start, end - 64) : end].rstrip().endswith(b"}")
+            closes = buffer[max(start, end - 64) : end].rstrip().endswith(b"}")
+            self._line = _Line.AFTER_CLOSED if closes else _Line.AFTER_OPEN
             if closes and self._expected_member and buffer.find(self._expected_member, 0, end) < 0:
                 raise NotOneDocument
 
@@ -289,6 +303,6 @@ class Document(Framing):
         self._searched = found.start() if found else len(self._buffer)
         line = self._buffer[self._searched : self._searched + 16]
         if found and (is_event := begins_like_sse(line)) is not None:
-            if is_event or (self._first_line_closes and line[0] not in b",]}"):
+            if is_event or (self._line is _Line.AFTER_CLOSED and line[0] not in b",]}"):
                 raise NotOneDocument
-            self._is_certain = True
+            self._line = _Line.ANY

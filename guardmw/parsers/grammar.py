@@ -9,7 +9,7 @@ from guardmw.parsers.compiled import CompiledFormat
 from guardmw.parsers.cursor import Cursor, Ended, Reading
 from guardmw.parsers.emitter import Emitter
 from guardmw.parsers.lookahead import Scout
-from guardmw.parsers.messages import Messages
+from guardmw.parsers.messages import MessageReader
 from guardmw.parsers.names import NAME_RUN
 from guardmw.parsers.rows import AutoFormat, ChannelFormat, Format, MessageFormat
 from guardmw.parsers.sections import Sections
@@ -30,7 +30,7 @@ def read_reply(
         yield from harmony.read_messages(cursor, emitter, calls=compiled.calls, prefix=format.tool_prefix)
     sections = Sections(format, compiled, cursor, emitter)
     if isinstance(format, MessageFormat):
-        yield from Messages(format, compiled, sections, cursor, emitter).read(starts_in_reasoning)
+        yield from MessageReader(format, compiled, sections, cursor, emitter).read(starts_in_reasoning)
     yield from _PlainReply(format, compiled, sections, cursor, emitter).read(starts_in_reasoning)
     raise AssertionError("only Ended stops a reply")
 

@@ -15,7 +15,7 @@ THINKING, PROSE, PROSE_AND_CALLS, CALLS = MessageKind
 _NO_CALL = "a message to a tool holds no call"
 
 
-class Messages:
+class MessageReader:
     """Text with no header may hold calls, since a server may have stripped the header's markers."""
 
     def __init__(

@@ -324,5 +324,5 @@ def or_infinity(limit: float | None) -> float:
     return math.inf if limit is None else limit
 
 
-def only_watches(settings: Settings) -> bool:
+def shadows_all(settings: Settings) -> bool:
     return len(settings.shadow) == _REASON_COUNT

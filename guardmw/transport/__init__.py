@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, Self
 
 from guardmw.transport._exchange import start_exchange
-from guardmw.transport._guard import Guard
+from guardmw.transport._guard import TransportMiddleware
 from guardmw.transport._library import (
     AsyncBody,
     Pools,
@@ -44,7 +44,7 @@ class GuardTransport(_AnyTransport):  # type: ignore[misc]
 
     def __init__(self, inner: Any = None, **options: Any) -> None:
         _check_inner(inner, "handle_request", "AsyncGuardTransport")
-        self._guard = Guard(options)
+        self._guard = TransportMiddleware(options)
         self._inner = inner or Pools()
 
     def handle_request(self, request: Request) -> Response:
@@ -80,7 +80,7 @@ class AsyncGuardTransport(_AnyTransport):  # type: ignore[misc]
 
     def __init__(self, inner: Any = None, **options: Any) -> None:
         _check_inner(inner, "handle_async_request", "GuardTransport")
-        self._guard = Guard(options)
+        self._guard = TransportMiddleware(options)
         self._inner = inner or Pools()
 
     async def handle_async_request(self, request: Request) -> Response:

@@ -28,7 +28,7 @@ async def _app_in_scope(scope: Scope, receive: Receive, send: Send) -> None:
     await scope[APP_KEY](scope, receive, send)
 
 
-class Guard(GuardMiddleware):
+class TransportMiddleware(GuardMiddleware):
     """Each request brings its own app."""
 
     def __init__(self, options: dict[str, Any]) -> None:

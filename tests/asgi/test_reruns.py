@@ -295,3 +295,26 @@ def test_if_the_next_request_is_too_large_to_build_the_reply_ends_as_it_would_ha
     single, model = ask(dialect, attempts(script), request, **SETTINGS), attempts(script)
     assert ask(dialect, model, request, retries=1, **SETTINGS).summary == single.summary
     assert len(model.replies) == 1
+
+
+async def test_a_retry_that_cannot_be_built_spares_a_finished_apps_background_task():
+    model, ran = attempts([Call("rm", {})]), []
+
+    async def app(scope, receive, send):
+        await model(scope, receive, send)
+        await anyio.sleep(0.1)
+        ran.append(True)
+
+    request = request_for("chat", stream=False, vendor=[0] * 200_000)
+    outcome = await asking("chat", app, request, retries=1, deny_tools="rm", stop_grace=0.01)
+    assert (outcome.exchange.reasons, ran) == (["tool_denied"], [True])
+
+
+async def test_the_hooks_time_after_the_app_has_left_is_not_a_blocked_write():
+    async def slow_hook(call):
+        await anyio.sleep(0.15)
+
+    model = attempts([hermes("ls", "{]"), hermes(*GOOD), hermes("ls", {"path": "b"})])
+    request, settings = request_for("chat", vendor=[0] * 200_000), {"on_call": slow_hook, "send_timeout": 0.2}
+    outcome = await asking("chat", model, request, {"read_delay": 0.001}, retries=1, **settings)
+    assert (len(outcome.calls), outcome.stop) == (2, "normal")

@@ -133,8 +133,9 @@ async def test_an_app_that_ignores_the_disconnect_is_cancelled_after_the_grace()
     assert steps == ["graced", "cancelled"]
 
 
+@pytest.mark.parametrize("spec_version", ["2.3", "2.4"])
 @pytest.mark.parametrize("leave_after", [None, 1])
-async def test_only_a_trip_arms_the_grace(leave_after):
+async def test_only_a_trip_arms_the_grace(leave_after, spec_version):
     ran = []
 
     async def later():
@@ -142,7 +143,9 @@ async def test_only_a_trip_arms_the_grace(leave_after):
         ran.append(True)
 
     app = streaming(ScriptedModel("Hello", Sleep(0.01)), BackgroundTask(later))
-    result = await guarded(app, Exchange(leave_after=leave_after), stop_grace=0.01, total_timeout=0.2)
+    result = await guarded(
+        app, Exchange(leave_after=leave_after, spec_version=spec_version), stop_grace=0.01, total_timeout=0.2
+    )
     assert (ran, result.trips) == ([True], [])
 
 
@@ -153,6 +156,12 @@ async def test_a_disconnect_reaches_the_app_while_a_call_is_held(spec_version, o
     exchange = Exchange(leave_after=2, spec_version=spec_version)
     result = await guarded(streaming(model), exchange, heartbeat=0.03, offload=offload)
     assert (model.replies[0].stopped, result.trips, result.error) == (True, [], None)
+
+
+async def test_an_app_that_neither_listens_nor_sends_is_cancelled_once_a_write_has_failed():
+    exchange = Exchange(leave_after=1, spec_version="2.4")
+    result = await guarded(sending(WORD, WORD, 3600), exchange, stop_grace=0.01)
+    assert (result.error, result.trips) == (None, [])
 
 
 async def test_an_app_that_never_listens_gets_the_servers_error():

@@ -8,7 +8,7 @@ from tests.harness import Exchange, guard, sending, sse_events
 
 def frame(chunks):
     framer = EventStream()
-    return [frame for chunk in chunks for frame in framer.feed(chunk)], framer.close()
+    return [frame for chunk in chunks for frame in framer.feed(chunk)], framer.take_pending()
 
 
 def bytewise(data):

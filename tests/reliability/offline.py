@@ -63,7 +63,7 @@ class Offline:
                 reply.resume(self._now, _failure_of(action))
             elif isinstance(action, EndEarly):
                 self.ended = True
-                reply.outbox += action.ending
+                reply.outbox += action.outputs
             elif isinstance(action, Violation):
                 self.violations.append(action)
         written = [output.data if isinstance(output, End) else output for output in reply.outbox]

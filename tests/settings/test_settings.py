@@ -15,7 +15,7 @@ from starlette.testclient import TestClient
 
 from guardmw import GuardMiddleware, Reason, Settings, SettingsError
 from guardmw.parsers.registry import find_format
-from guardmw.settings import NAMES, only_watches, parser_for, variable
+from guardmw.settings import NAMES, parser_for, shadows_all, variable
 from guardmw.settings.spelling import spell
 from guardmw.testing import ScriptedModel
 from guardmw.tokens import Tokenizer
@@ -203,8 +203,8 @@ def test_only_some_reasons_can_be_shadowed_alone(reason):
 
 
 def test_only_all_leaves_replies_unchanged():
-    assert only_watches(Settings(shadow="all"))
-    assert not only_watches(Settings(shadow=set(Reason) - FATAL))
+    assert shadows_all(Settings(shadow="all"))
+    assert not shadows_all(Settings(shadow=set(Reason) - FATAL))
 
 
 @pytest.mark.parametrize("budget", ["max_prompt_tokens", "max_completion_tokens"])

@@ -16,17 +16,16 @@ from guardmw.core.budget import Account, MemoryBudget
 from guardmw.core.deadlines import Times
 from guardmw.core.http import Head
 from guardmw.core.limits import Peaks
-from guardmw.core.monitor import SLICE
 from guardmw.core.opening import AppExit
 from guardmw.core.reply import DONE, FAILED, Reply
-from guardmw.core.steps import Job
+from guardmw.core.steps import SLICE, Job
 from guardmw.dialects import DIALECTS
 from guardmw.dialects.base import Dialect
 from guardmw.dialects.framing import encode_event
 from guardmw.dialects.jsonio import dumps
 from guardmw.events import AppError, Finish
 from guardmw.request import Request
-from guardmw.settings import Settings, only_watches, parser_for, with_hook
+from guardmw.settings import Settings, parser_for, shadows_all, with_hook
 from guardmw.settings.spelling import spell_parser
 from guardmw.violations import LogNote, Reason, Violation
 from guardmw.workers.runner import JobRunner, Workers
@@ -64,7 +63,7 @@ class Player:
         self._refused = self._stopped = False
         dialect = recording.dialect
         self._request, self._request_dialect = saved.read(dialect) if saved else (Request(), None)
-        if recording.kind is FileKind.STREAM and not dialect.members:
+        if recording.kind is FileKind.STREAM and not dialect.reads_request:
             self._request, self._request_dialect = Request(), None  # the guard never reads such a request
         request = self._request
         request.model = request.model or (saved and saved.model) or recording.model
@@ -202,11 +201,11 @@ class Player:
                 yield reason, Nearness(seen, limit)
 
     def _notes(self) -> Iterator[str]:
-        settings, reply, ending = self._settings, self._reply, self._reply.app_ending
+        settings, reply, ending = self._settings, self._reply, self._reply.final_event
         was_stopped = self._stopped or reply.state is not DONE
         if not settings.enabled:
             yield "ENABLED is false, so a server would not guard this. It is replayed as if it were true."
-        if only_watches(settings):
+        if shadows_all(settings):
             yield "SHADOW is all, so the client gets the reply unchanged."
         if settings.on_call:
             yield "ON_CALL is not run, since a hook may have effects of its own."

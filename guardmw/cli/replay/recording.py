@@ -29,7 +29,7 @@ _REPLY_MEMBER = re.compile(
     r'"(?:finish|stop)_reason"\s*:|"object"\s*:\s*"(?:chat\.completion|text_completion|response")'
 )
 _MODEL = re.compile(rb'"model(?:Version)?"\s*:\s*("(?:[^"\\]|\\.){1,256}")')
-_JSON_DIALECTS = [dialect for dialect in DIALECTS.values() if dialect.members]
+_JSON_DIALECTS = [dialect for dialect in DIALECTS.values() if dialect.reads_request]
 
 
 class FileKind(StrEnum):
@@ -117,7 +117,7 @@ def _stream(text: Text, dialect: Dialect | None, longest: int | None) -> Recordi
             raise Unreadable("its events are cut short, or are JSON in no known dialect; see --dialect")
         dialect = DIALECTS["text"]
     pieces: Iterable[str] = chain(sample, events)
-    if not dialect.members:  # its tokens stand bare, so every space counts
+    if not dialect.reads_request:  # its tokens stand bare, so every space counts
         return Recording(FileKind.STREAM, dialect, pieces)
     return Recording(FileKind.STREAM, dialect, map(_trimmed, pieces), _model_in(frames))
 
@@ -192,12 +192,12 @@ def _document(text: Text, dialect: Dialect | None, longest: int) -> Recording | 
             raise Unreadable("it is a request, not a reply; give it with --request")
         if whole and value.get("error"):
             raise Unreadable("it is an error, and only a 2xx response is guarded")
-        if not (dialect and dialect.members and whole is None and len(sample) > longest):
+        if not (dialect and dialect.reads_request and whole is None and len(sample) > longest):
             return None
     elif whole is None and len(sample) <= longest:
         raise Unreadable(f"it begins as a {found.name} reply, but is cut short or is not one JSON value")
     chosen = dialect or found
-    if not (chosen and chosen.members):
+    if not (chosen and chosen.reads_request):
         return None
     return Recording(
         FileKind.DOCUMENT, chosen, _without_last_lines(_restore_line_ends(text)), _model_in(frames)

@@ -60,7 +60,7 @@ class SavedRequest:
         """The request, and the dialect that it is a whole body of. That need not be the reply's."""
         # A dialect that has no whole replies takes any object for its request.
         for candidate in (dialect, *(other for other in DIALECTS.values() if other.document_member)):
-            if candidate.members and (
+            if candidate.reads_request and (
                 request := candidate.read_request(RequestBody(self.data, candidate.members), math.inf)
             ):
                 return request, candidate

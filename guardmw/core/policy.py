@@ -1,0 +1,56 @@
+"""The rules that go by a tool's name: ALLOW_TOOLS, DENY_TOOLS and MAX_TOOL_CALL_BYTES."""
+
+import math
+
+from guardmw.core.limits import Limits, hint_for
+from guardmw.events import Call
+from guardmw.parsers.repair.kinds import RepairKind
+from guardmw.request import Request
+from guardmw.settings import Settings, matches, or_infinity
+from guardmw.violations import NAME_CHARACTERS, Reason, Violation
+
+
+def size_limit(settings: Settings, call: Call | None = None) -> float:
+    """The cap on a call. Until it shows its name, it may be one of the tool with the most room."""
+    rules = settings.max_tool_call_bytes
+    if len(rules) == 1:
+        return rules[0][1] or math.inf
+    if call is None:
+        return max([or_infinity(limit) for _, limit in rules])
+    names = [name[:NAME_CHARACTERS] for name in _spellings(call.tool, call.namespace)]
+    return or_infinity(next(limit for pattern, limit in rules if _matches_any(names, pattern)))
+
+
+def check(limits: Limits, call: Call) -> None:
+    allowed, denied, request = limits.settings.allow_tools, limits.settings.deny_tools, limits.request
+    if allowed is None and not denied:
+        return
+    # A namespace that the request never declared can get a call denied, but not allowed.
+    is_known = call.namespace in request.namespaces or call.namespace in request.toolsets
+    is_allowed = allowed is None or _is_listed(
+        request, call.tool, call.namespace if is_known else None, allowed
+    )
+    if denied and any(
+        _is_listed(request, name, namespace, denied)
+        for name in (call.name, call.tool)
+        for namespace in request.namespaces_of(name, call.namespace)
+    ):
+        limits.violate(Violation(Reason.TOOL_DENIED, tool=call.tool))
+    elif not is_allowed:
+        hint = hint_for(RepairKind.NAMES) if limits.declared_names.meant_by(call.tool) else None
+        limits.violate(Violation(Reason.TOOL_DENIED, tool=call.tool, hint=hint))
+
+
+def _is_listed(request: Request, name: str, namespace: str | None, patterns: tuple[str, ...]) -> bool:
+    names, is_declared = _spellings(name, namespace), request.declares(name, namespace)
+    return any(
+        is_declared if pattern.lower() == "declared" else _matches_any(names, pattern) for pattern in patterns
+    )
+
+
+def _spellings(name: str, namespace: str | None) -> list[str]:
+    return [name, namespace, f"{namespace}.{name}", f"{namespace}__{name}"] if namespace else [name]
+
+
+def _matches_any(names: list[str], pattern: str) -> bool:
+    return any(matches(name, pattern) for name in names)
