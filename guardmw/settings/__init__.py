@@ -129,7 +129,7 @@ class Settings:
     parse_budget: float | None = _setting(duration, "30s", "The time that parsers spend on one reply.")
     heartbeat: float | None = _setting(duration, "15s", "Silence toward the client before a keep-alive.")
     stop_grace: float | None = _setting(
-        duration, "10s", "From a trip to cancelling an app that still runs, background tasks included."
+        duration, "10s", "From a trip or a failed write to cancelling the app, background tasks included."
     )
 
     allow_tools: tuple[str, ...] | None = _setting(
