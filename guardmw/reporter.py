@@ -61,11 +61,6 @@ class UnguardedLog:
         cause, path = unguarded.cause, path[:NAME_CHARACTERS]
         self._metrics.passed_unguarded(cause.value)
         paths = self._paths.setdefault(cause, set())
-        if not paths and cause in _ENCODING_HINTS:
-            side = cause.value.removeprefix("encoded_")
-            logs.warning(
-                f"guardmw.{cause}", detail=f"A compressed {side} passed unguarded: {_ENCODING_HINTS[cause]}"
-            )
         if path not in paths and len(paths) < _MAX_UNGUARDED_PATHS:
             paths.add(path)
             logs.warning("guardmw.unguarded", path=path, cause=cause.value, hint=_hint(path, unguarded))
@@ -226,6 +221,8 @@ class Reporter:
             if violation.arguments:
                 values = await self._threads.run(Work.SCAN, partial(read_partial, violation.arguments))
                 trip = replace(trip, partial_arguments=values)
+        except Exception as error:  # as when no thread can be started; raised, it would cancel the reply
+            trip = replace(trip, detail=trip.detail or f"the arguments were not read: {type(error).__name__}")
         finally:
             if log:
                 self._log(trip, violation)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable, Mapping
 from copy import copy
 from dataclasses import dataclass, field, fields
@@ -20,12 +21,17 @@ from guardmw.violations import Reason
 
 PREFIX = "GUARDMW_"
 _REASON_COUNT = len(Reason)
+# Kubernetes gives each pod such variables for a Service named guardmw, or guardmw-something.
+_OF_A_SERVICE = re.compile(r"_(SERVICE_(HOST|PORT\w*)=|PORT_\d+_(TCP|UDP|SCTP)\w*=|PORT=(tcp|udp|sctp)://)")
 
 T = TypeVar("T")
 
 
 class SettingsError(ValueError):
     """A setting is wrong. The message names the variable and what it accepts."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(values.without_secrets(message))
 
 
 def _setting(read: Reader[T], default: str | None, doc: str) -> T:
@@ -197,7 +203,9 @@ class Settings:
             try:
                 object.__setattr__(self, setting.name, setting.metadata["read"](given))
             except ValueError as error:
-                raise SettingsError(f"{variable(setting.name)}={given!r}: {error}") from error.__cause__
+                message = f"{variable(setting.name)}={values.quoted(setting.name, given)}: {error}"
+                has_secrets = values.without_secrets(message) != message
+                raise SettingsError(message) from None if has_secrets else error.__cause__
         if any(parser is OF_THE_TOKENIZER for _, parser in self.format):
             own = _format_of(self.tokenizer)
             rules = tuple(
@@ -224,7 +232,7 @@ class Settings:
     def from_env(cls, **overrides: Any) -> Self:
         """Read the `GUARDMW_` variables, and the top of the file that CONFIG names.
 
-        A keyword wins over its variable, and that over the file.
+        A keyword wins over its variable, and that over the file. Denied tools add up.
         """
         return cls(**Sources.read(os.environ, overrides).merged(overrides))
 
@@ -255,10 +263,18 @@ class Sources:
         except ValueError as error:
             raise SettingsError(f"{path}: {error}") from None
 
-    def merged(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    def merged(self, keywords: Mapping[str, Any], profile: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """The strongest source of each setting wins, but no source lifts another's denials."""
         for name in keywords.keys() - NAMES:
             raise SettingsError(f"there is no setting {name}{values.did_you_mean(name, NAMES)}")
-        return {**self.file.top, **self.variables, **_without_empty(keywords)}
+        layers = self.file.top, self.variables, _without_empty(keywords), profile or {}
+        denials = [Settings(deny_tools=layer["deny_tools"]) for layer in layers if "deny_tools" in layer]
+        merged = {name: value for layer in layers for name, value in layer.items()}
+        return merged | {"deny_tools": _denied_by_any(*denials)}
+
+
+def _denied_by_any(*settings: Settings) -> tuple[str, ...] | None:
+    return tuple(dict.fromkeys(glob for one in settings for glob in one.deny_tools or ())) or None
 
 
 def _without_empty(keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -288,7 +304,7 @@ def find_variables(environment: Mapping[str, str]) -> dict[str, str]:
     """The variable of each field that has one set. An unknown `GUARDMW_` name gets a warning."""
     found = {}
     for key in sorted(environment, reverse=True):  # so that the upper-case spelling wins
-        if key.upper().startswith(PREFIX):
+        if key.upper().startswith(PREFIX) and not _OF_A_SERVICE.search(f"{key}={environment[key]}"):
             name = key[len(PREFIX) :].strip().lower()
             if name not in NAMES:
                 hint = values.did_you_mean(key.upper(), map(variable, NAMES))
@@ -310,13 +326,30 @@ def tokenizer_for(settings: Settings) -> Tokenizer | None:
     try:
         return load_tokenizer(settings.tokenizer) if settings.tokenizer else None
     except ValueError as error:
-        raise SettingsError(f"{variable('tokenizer')}: {error}") from error
+        raise SettingsError(f"{variable('tokenizer')}: {error}") from None
 
 
 def with_hook(settings: Settings, on_call: Callable[..., Any] | None) -> Settings:
-    """As `dataclasses.replace`, without reading every other value again."""
+    return _replace(settings, on_call=on_call)
+
+
+def with_policy_of(base: Settings, chosen: Settings) -> Settings:
+    """What `settings_for` chose, with the denials of `base`, and its allowed tools and hook unless replaced.
+
+    Otherwise a `Settings(...)` that was built to change one limit would switch the policy off.
+    """
+    return _replace(
+        chosen,
+        deny_tools=_denied_by_any(base, chosen),
+        allow_tools=base.allow_tools if chosen.allow_tools is None else chosen.allow_tools,
+        on_call=base.on_call if chosen.on_call is None else chosen.on_call,
+    )
+
+
+def _replace(settings: Settings, **changes: Any) -> Settings:
+    """As `dataclasses.replace`, without reading every value again."""
     changed = copy(settings)
-    object.__setattr__(changed, "on_call", on_call)
+    vars(changed).update(changes)
     return changed
 
 

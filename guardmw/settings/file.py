@@ -31,11 +31,14 @@ class ConfigFile:
 def parse_config(text: str, readers: Readers) -> ConfigFile:
     """Raises ValueError, which names the key and what it accepts."""
     try:
-        document = tomllib.loads(text)
+        return _read_document(tomllib.loads(text), readers)
     except tomllib.TOMLDecodeError as error:
-        number = re.search(r"at line (\d+)", str(error))
-        line = text.split("\n")[int(number[1]) - 1 if number else -1].strip()
-        raise ValueError(f"it is not TOML: {error}, in {line[:80]!r}. {_syntax_advice(line)}") from None
+        raise ValueError(_syntax_error(text, error)) from None
+    except RecursionError:
+        raise ValueError("its values are nested too deeply") from None
+
+
+def _read_document(document: Table, readers: Readers) -> ConfigFile:
     keys = [key for key in document if key.lower() == _MODELS]
     models = document.pop(keys[0]) if keys else {}
     if not (isinstance(models, dict) and all(isinstance(table, dict) for table in models.values())):
@@ -44,6 +47,15 @@ def parse_config(text: str, readers: Readers) -> ConfigFile:
         _read_table(document, readers, None),
         {glob: _read_table(table, readers, glob) for glob, table in models.items()},
     )
+
+
+def _syntax_error(text: str, error: tomllib.TOMLDecodeError) -> str:
+    """Shows the character at fault, which may be invisible, but not its line, which may hold a secret."""
+    lines, place = text.split("\n"), re.search(r"at line (\d+), column (\d+)", str(error))
+    line = lines[int(place[1]) - 1] if place else lines[-1]
+    character = line[int(place[2]) - 1 :][:1] if place else ""
+    at = f", at {character!r}" if character else ""
+    return f"it is not TOML: {error}{at}. {_syntax_advice(line.strip())}"
 
 
 def _syntax_advice(line: str) -> str:
@@ -74,7 +86,7 @@ def _read_table(table: Table, readers: Readers, glob: str | None) -> Table:
         try:
             readers[name](value)
         except ValueError as error:
-            raise ValueError(f"{place} = {value!r}: {error}") from None
+            raise ValueError(f"{place} = {values.quoted(name, value)}: {error}") from None
         read[name] = value
     return read
 

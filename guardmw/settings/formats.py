@@ -1,7 +1,6 @@
 """A format by its name, or from the checkpoint that describes it."""
 
 from functools import cache
-from importlib.util import find_spec
 
 from guardmw import checkpoints
 from guardmw.parsers.registry import FROM_CHECKPOINT, find_format
@@ -13,9 +12,8 @@ OF_THE_TOKENIZER = Format("hf")
 
 
 def names_a_checkpoint(name: str) -> bool:
-    """As `hf:/models/tide` does, unless `hf` is a module, whose class it then names."""
-    kind, colon, _ = name.partition(":")
-    return kind.strip().lower() in FROM_CHECKPOINT and not (colon and find_spec(kind.strip()))
+    """As `hf` and `hf:/models/tide` do."""
+    return name.partition(":")[0].strip().lower() in FROM_CHECKPOINT
 
 
 def load_format(name: str) -> Format:

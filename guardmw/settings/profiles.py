@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from guardmw import checkpoints
+from guardmw import checkpoints, logs
 from guardmw.settings import (
     NAMES,
     Settings,
@@ -17,6 +17,7 @@ from guardmw.settings import (
     variable,
 )
 from guardmw.settings.file import heading
+from guardmw.violations import Reason
 
 
 class Profile(NamedTuple):
@@ -36,18 +37,21 @@ class Profiles:
     @classmethod
     def load(cls, sources: Sources, keywords: Mapping[str, Any]) -> Self:
         """Raises SettingsError."""
-        given, by_model = sources.merged(keywords), []
-        tokenizer_for(default := Settings(**given))
+        by_model = []
+        tokenizer_for(default := Settings(**sources.merged(keywords)))
         _check_capture_dir(default.capture_dir)
         for glob, table in sources.file.models.items():
             try:
-                tokenizer_for(settings := Settings(**given | table))
+                tokenizer_for(settings := Settings(**sources.merged(keywords, table)))
                 if settings.enabled and not default.enabled:
                     raise SettingsError("enabled can only be switched off for a model")
                 if or_infinity(settings.max_request_bytes) > or_infinity(default.max_request_bytes):
                     raise SettingsError("max_request_bytes can only be lowered for a model")
             except SettingsError as error:
                 raise SettingsError(f"{sources.path}: {heading(glob)}: {error}") from None
+            if lifted := _policy_lifted(default, settings):
+                detail = f"a client that names such a model escapes {' and '.join(map(variable, lifted))}"
+                logs.warning("guardmw.policy_lifted", profile=glob, detail=detail)
             by_model.append(Profile(glob, settings))
         return cls(Profile("", default), tuple(by_model))
 
@@ -67,6 +71,26 @@ class Profiles:
             if matches(model or "", profile.name):
                 return profile
         return self.default
+
+
+def _policy_lifted(default: Settings, profile: Settings) -> list[str]:
+    """The settings of the policy that bind other models, and not those of a profile."""
+    if not _enforces_policy(default):
+        return []
+    is_off, allowed = not _enforces_policy(profile), profile.allow_tools
+    is_wider = allowed is None or not all(
+        any(matches(glob, limit) for limit in default.allow_tools or ()) for glob in allowed
+    )
+    lifted = {
+        "deny_tools": is_off,
+        "allow_tools": is_off or is_wider,
+        "on_call": is_off or profile.on_call != default.on_call,
+    }
+    return [name for name, is_lifted in lifted.items() if is_lifted and getattr(default, name) is not None]
+
+
+def _enforces_policy(settings: Settings) -> bool:
+    return settings.enabled and Reason.TOOL_DENIED not in settings.shadow
 
 
 def _check_capture_dir(folder: str | None) -> None:

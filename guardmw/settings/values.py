@@ -30,8 +30,12 @@ _QUANTITY = re.compile(r"([0-9]+(?:\.[0-9]+)?|\.[0-9]+)\s*([a-z]*)")
 _LARGEST = 2**63
 # As in `write_*=1,5MiB`, which would be one byte for that tool and 5 MiB for the rest.
 _COMMA_IN_NUMBER = re.compile(r"=\s*\d{1,3},\d[^,=]*(,|$)")
-# A list written as JSON, with semicolons or as a map by model would match no tool, and so deny none.
-_GLOB = re.compile(r"""[^\s;="'“”‘’]+""")
+# Any other character is a sign of JSON, a regular expression or a shell's list, which would match no tool.
+# A glob may have one in brackets, but `[shell]` alone is a list, and `.*` and `rm_.*` are not globs.
+_GLOB = re.compile(r"(?!\[[^]]*\]$|(.*[_-])?\.\*|(?i:all)$)([\w.:/@*?-]|\[[^][]+\])+")
+_ALTERNATIVES = re.compile(r"([\w.-]*)[{(]([\w.*-]+(?:[,|][\w.*-]+)+)[})]([\w.*-]*)")
+_URL_CREDENTIALS = re.compile(r"(?<=:/)(/?)\S*@")  # a `Path` leaves one slash of the two
+_URL_QUERY = re.compile(r"""(:/[^\s?#]*[?#])[^\s'"]+""")
 _LIBRARY = re.compile(r"(tiktoken|hf)\s*:\s*", re.IGNORECASE)
 _BYTES = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 _SECONDS: dict[str, int | Fraction] = {
@@ -43,8 +47,6 @@ _SECONDS: dict[str, int | Fraction] = {
     "min": 60,
     "h": 3600,
 }
-# A list of every reason means `all`, also if it was written before these existed.
-_OPTIONAL_IN_ALL = {Reason.REQUEST_TOOLS, Reason.UNKNOWN_REPLY, Reason.REPEATED_TURNS, Reason.SHUTDOWN}
 _FLAGS = dict.fromkeys(["true", "1", "yes", "on"], True) | dict.fromkeys(["false", "0", "no", "off"], False)
 
 
@@ -58,6 +60,16 @@ def clean(text: str) -> str:
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     return "".join(f" (did you mean {match}?)" for match in get_close_matches(word, list(known), n=1))
+
+
+def without_secrets(text: str) -> str:
+    """Hide the credentials and the query of every URL in `text`."""
+    return _URL_QUERY.sub(r"\1***", _URL_CREDENTIALS.sub(r"\1***@", text))
+
+
+def quoted(name: str, value: object) -> str:
+    """A refused value, for its error. A password in a malformed URL has no shape by which to find it."""
+    return "..." if name == "upstream" else repr(value)
 
 
 def _is_off(value: Any) -> bool:
@@ -176,7 +188,7 @@ def _rules(value: Any, read: Reader[T]) -> tuple[tuple[str, T], ...]:
     for item in _items(value):
         if isinstance(item, tuple) and len(item) == 2:
             pattern, setting = item
-        elif isinstance(item, str) and "=" in item:
+        elif isinstance(item, str) and "=" in item and not _URL_QUERY.search(item):
             pattern, _, setting = item.rpartition("=")
         else:
             pattern, setting = "*", item
@@ -261,8 +273,19 @@ def globs(value: Any) -> tuple[str, ...] | None:
     patterns = _items(value)
     only_commas = isinstance(value, str) and not patterns
     if only_commas or not all(isinstance(pattern, str) and _GLOB.fullmatch(pattern) for pattern in patterns):
-        raise ValueError("expected tool names or globs with commas between them, such as declared,search_*")
+        advice = _as_globs(",".join(map(str, patterns))) or "declared,search_*"
+        raise ValueError(f"expected tool names or globs with commas between them, such as {advice}")
     return tuple(patterns)
+
+
+def _as_globs(text: str) -> str | None:
+    """What a list in another notation, such as `^(shell|rm_.*)$`, would be as globs."""
+    text = _ALTERNATIVES.sub(
+        lambda found: ",".join(found[1] + word + found[3] for word in re.split("[,|]", found[2])), text
+    )
+    words = re.findall(r"""[^][\s,;|{}^$"'“”‘’]+""", text.replace(".*", "*"))
+    words = ["*" if word.lower() == "all" else word for word in words]
+    return ",".join(words) if all(map(_GLOB.fullmatch, words)) else None
 
 
 def repair_kinds(value: Any) -> frozenset[RepairKind]:
@@ -277,7 +300,7 @@ def repair_kinds(value: Any) -> frozenset[RepairKind]:
 
 def reasons(value: Any) -> frozenset[Reason]:
     words = {clean(str(item)).lower() for item in _items(value)}
-    if words == {"all"} or set(Reason) - _OPTIONAL_IN_ALL <= words <= set(Reason):
+    if words in ({"all"}, set(Reason)):
         return frozenset(Reason)
     if words <= {"none", "off"}:
         return frozenset()

@@ -96,4 +96,4 @@ def test_an_unknown_name_warns_once(command, records):
 
 
 def test_a_value_cannot_control_the_terminal(command):
-    assert "a\\x1b[2J" in command(GUARDMW_DENY_TOOLS="a\x1b[2J")[1]
+    assert "a\\x1b[2J" in command(GUARDMW_FORMAT="a\x1b[2J=hermes")[1]

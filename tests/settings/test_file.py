@@ -106,10 +106,12 @@ def test_files_as_people_save_them(save, text, encoding):
     ("text", "message"),
     [
         ("idle_timeout = 90s", "it is not TOML: .*line 1.*in quotes"),
-        ("max_depth =\xa01", r"in 'max_depth =\\xa01'"),
+        ("max_depth =\xa01", r"column 12\), at '\\xa0'"),
         ("[models.qwen*]", "glob in quotes"),
         ('capture_dir = "C:\\Users"\nmax_depth = 1', "single quotes"),
         ('capture_dir = "C:\\temp"', "single quotes"),
+        pytest.param("deny_tools = " + "[" * 5000, "nested too deeply", id="arrays"),
+        pytest.param("deny_tools" + ".a" * 1200 + " = 1", "(nested too deeply|expected tool)", id="keys"),
         ("port = 80", "guardmw serve --port"),
         ('[models."m"]\nmax_request_bytes = "off"', "can only be lowered"),
         ("idle_timout = 9", "idle_timout is not a setting.*idle_timeout"),
