@@ -187,6 +187,7 @@ class UnguardedCause(StrEnum):
     UNKNOWN_EVENT = auto()
     ENCODED_REQUEST = auto()
     ENCODED_RESPONSE = auto()
+    KEPT_BY_SERVER = auto()
 
 
 @dataclass(frozen=True)
