@@ -1,12 +1,16 @@
 """What the guard needs to know of a request, in any dialect."""
 
+import secrets
 from collections.abc import Collection, Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 from msgspec import Struct
 
 from guardmw.decoding import decode_schema
 from guardmw.events import Call
+from guardmw.states import CallState
+from guardmw.violations import NAME_CHARACTERS
 
 
 class Tool(Struct):
@@ -18,6 +22,17 @@ class Tool(Struct):
     schema_by_namespace: dict[str | None, bytes] = {}  # None is the top level
 
 
+def qualified_names(tools: Mapping[str, Tool]) -> dict[str, tuple[str, str]]:
+    """The name and namespace behind each unambiguous spelling such as `crm.lookup` or `crm__lookup`."""
+    meanings: dict[str, tuple[str, str] | None] = {}
+    for name, tool in tools.items():
+        for namespace in tool.schema_by_namespace:
+            if namespace and len(namespace) + len(name) <= NAME_CHARACTERS:
+                for spelling in (f"{namespace}.{name}", f"{namespace.removesuffix('__')}__{name}"):
+                    meanings[spelling] = None if spelling in meanings else (name, namespace)
+    return {spelling: meaning for spelling, meaning in meanings.items() if meaning and spelling not in tools}
+
+
 class Request(Struct):
     """A request, as its dialect has read it."""
 
@@ -25,13 +40,15 @@ class Request(Struct):
     stream: bool = True
     choices: int = 1
     wants_usage: bool = False
+    thinking: bool | None = None  # whether it turns the model's thinking on or off, if it does either
     prompt_tokens: int | None = None  # filled in when there is a tokenizer
 
     tools: dict[str, Tool] = {}
     tool_count: int = 0  # of declarations, named or not
     namespaces: set[str] = set()  # these list their tools
     toolsets: set[str] = set()  # these do not, so any member counts as declared
-    lists_all_tools: bool = True  # false if the server has tools of its own; then any name is declared
+    lists_all_tools: bool = True  # false if some cannot be seen; then any name is declared
+    is_for_agent: bool = False  # the server runs an agent, so it is normal that its own tools are not listed
     allowed_tools: set[str] | None = None  # the names to which `tool_choice` narrows the tools
     expects_calls: bool = False  # calls may be parsed from the reply's text
     requires_call: bool = False  # `tool_choice` leaves the model no other answer
@@ -40,6 +57,11 @@ class Request(Struct):
     legacy_functions: bool = False  # the reply has room for one call only
 
     call_id_prefix: str = "call_"
+    needs_call_ids: bool = False  # the client must get a distinct id for each call, whatever the app sent
+    _given_ids: dict[Call, str] = {}
+    _id_holders: dict[tuple[int, str | None], Call] = {}  # by choice and id
+
+    history_on_server: bool = False  # it goes on from turns that it does not repeat
     repeated_calls: frozenset[bytes] = frozenset()  # the fingerprints that MAX_REPEATED_TURNS stops
     pending_ids: frozenset[str] = frozenset()  # of calls in its messages that have no result yet
     may_be_retried: bool = False  # sending it again would not disturb what the server keeps of it
@@ -53,6 +75,20 @@ class Request(Struct):
     def schemas(self) -> "ToolSchemas":
         return ToolSchemas(self.tools)
 
+    @property
+    def names_a_tool(self) -> bool:
+        """Whether `tool_choice` names a tool or narrows the tools."""
+        return self.allowed_tools is not None
+
+    def id_for(self, call: Call) -> str:
+        """The id that the hook and the client both get: the app's, unless that is missing or taken."""
+        if call not in self._given_ids:
+            holder = self._id_holders.get((call.choice, call.id))
+            is_free = holder is None or holder.state is CallState.WITHHELD
+            id = call.id if call.id and is_free else self.call_id_prefix + secrets.token_hex(12)
+            self._given_ids[call], self._id_holders[call.choice, id] = id, call
+        return self._given_ids[call]
+
     def schema_of(self, name: str, namespace: str | None) -> bytes:
         """As JSON. Empty if the request gives none."""
         tool = self.tools.get(name)
@@ -65,11 +101,9 @@ class Request(Struct):
         tool = self.tools.get(call.tool)
         if tool and None not in tool.schema_by_namespace:
             call.namespace = next(iter(tool.schema_by_namespace), None)
-        for separator in () if tool else (".", "__"):
-            namespace, _, name = call.name.partition(separator)
-            if name in self.tools and namespace in self.tools[name].schema_by_namespace:
-                call.name, call.namespace, tool = name, namespace, self.tools[name]
-                break
+        elif not tool and (meaning := qualified_names(self.tools).get(call.name)):
+            call.name, call.namespace = meaning
+            tool = self.tools[call.name]
         call.free_text = bool(tool and tool.free_text)
 
     def namespaces_of(self, name: str, namespace: str | None) -> Collection[str | None]:
@@ -100,22 +134,32 @@ class Request(Struct):
 
 
 class ToolSchemas(Mapping[str, Any]):
-    """Each tool's schema, decoded when a parser first asks for it."""
+    """Each tool's schema, by its plain and its qualified names, decoded when a parser first asks for it."""
 
     def __init__(self, tools: Mapping[str, Tool]) -> None:
         self._tools = tools
         self._decoded: dict[str, Any] = {}
 
+    @cached_property
+    def _qualified(self) -> dict[str, tuple[str, str]]:
+        return qualified_names(self._tools)
+
     def __getitem__(self, name: str) -> Any:
         if name not in self._decoded:
-            self._decoded[name] = decode_schema(self._tools[name].schema)
+            if name in self._tools:
+                schema = self._tools[name].schema
+            else:
+                plain_name, namespace = self._qualified[name]
+                schema = self._tools[plain_name].schema_by_namespace[namespace]
+            self._decoded[name] = decode_schema(schema)
         return self._decoded[name]
 
     def __contains__(self, name: object) -> bool:
-        return name in self._tools
+        return name in self._tools or name in self._qualified
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._tools)
+        yield from self._tools
+        yield from self._qualified
 
     def __len__(self) -> int:
-        return len(self._tools)
+        return len(self._tools) + len(self._qualified)

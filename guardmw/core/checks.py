@@ -7,14 +7,15 @@ from guardmw.core.jobs import HookJob, SchemaJob
 from guardmw.core.limits import hint_for
 from guardmw.core.steps import PAUSE, SLICE, Steps
 from guardmw.decoding import decode_schema
-from guardmw.dialects.base import new_id
 from guardmw.dialects.jsonio import dumps
+from guardmw.events import Call
 from guardmw.parsers.events import CallStats
 from guardmw.parsers.fingerprint import fingerprint
 from guardmw.parsers.parameters import Parameters
 from guardmw.parsers.repair.arguments import repair_arguments
 from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.parsers.scanner import InvalidJSON, ObjectScanner
+from guardmw.request import Request
 from guardmw.violations import Reason, Violation
 
 _SCHEMA_SECONDS = 30.0  # even with PARSE_TIMEOUT off, a client's schema must not keep a worker for good
@@ -56,15 +57,23 @@ def _repair_hint(job: SchemaJob) -> str | None:
 
 
 def _ask_hook(held: HeldCall, steps: Steps) -> None:
-    call = held.call
-    if call.is_from_text and not call.id:  # so that the hook sees the id that the client will
-        call.id = new_id(held.limits.request.call_id_prefix)
+    call, request = held.call, held.limits.request
     if call.item is None:
-        job = HookJob(call.tool, held.arguments.read(), call.free_text or held.invalid, call.id)
+        job = HookJob(
+            call.tool, held.arguments.read(), call.free_text or held.invalid, _client_id(request, call)
+        )
     else:
         job = HookJob(call.tool, dumps(call.item).decode(), is_free_text=False, id=call.id)
     steps.wait_for(job)
     steps.then(_take_hook_verdict, held, job, steps)
+
+
+def _client_id(request: Request, call: Call) -> str | None:
+    if call.exclusive:  # the old `function_call` has none
+        return None
+    if call.is_from_text:
+        call.id = request.id_for(call)
+    return request.id_for(call) if request.needs_call_ids else call.id
 
 
 def _take_hook_verdict(held: HeldCall, job: HookJob, steps: Steps) -> None:

@@ -343,7 +343,9 @@ class AgUi(Dialect):
 
     def read_request(self, body: RequestBody, max_tools: float) -> Request:
         ids = {key: body.text(key) or "" for key in _IDS}
-        request = Request(lists_all_tools=False, echoed_members=ids, pending_ids=_pending_ids(body))
+        request = Request(
+            lists_all_tools=False, is_for_agent=True, echoed_members=ids, pending_ids=_pending_ids(body)
+        )
         ToolReader(request, max_tools).read_list(body, "tools")
         return request
 

@@ -11,6 +11,7 @@ from guardmw.dialects.framing import EventStream, Frame, StreamFraming
 from guardmw.dialects.history import Turn
 from guardmw.dialects.jsonio import JSON, as_object, dumps
 from guardmw.dialects.prompts import message_texts, tool_texts
+from guardmw.dialects.thinking import THINKING_MEMBERS, only_switches
 from guardmw.dialects.tools import declarations
 from guardmw.events import Ending, Event, Usage
 from guardmw.request import Request
@@ -152,7 +153,8 @@ class Dialect(ABC):
         """A request that reads as this one does, apart from its prompts and the members that we ignore."""
         emptied = {name: [] if body.is_array(name) else "" for name in self.prompt_members if body.has(name)}
         tools = {name: declarations(body, name) for name in self.tool_members if body.has(name)}
-        return body.only(name for name in self.members if name not in emptied) | emptied | tools
+        switches = only_switches(body) if set(THINKING_MEMBERS) <= set(self.members) else {}
+        return body.only(name for name in self.members if name not in emptied) | emptied | tools | switches
 
     def count_prompt_ids(self, body: RequestBody) -> int:
         """How many tokens of the prompt came as ids, not as text."""

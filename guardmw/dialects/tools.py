@@ -6,18 +6,21 @@ from collections.abc import Mapping
 from typing import Any
 
 from guardmw.dialects.body import RequestBody
-from guardmw.dialects.jsonio import MAX_ITEMS, TooManyItems, as_object, loads
-from guardmw.request import Request, Tool
+from guardmw.dialects.jsonio import MAX_ITEMS, TooManyItems, loads
+from guardmw.request import Request, Tool, qualified_names
 
 _MEMBERS = (
     *("type", "name", "description", "parameters", "input_schema"),
-    *("function", "custom", "definition", "tools", "server_label"),
+    *("function", "custom", "definition", "tools", "server_label", "execution"),
 )
+_CHOICE_MEMBERS = (*_MEMBERS, "allowed_tools", "mode")
+_MODES = ("auto", "none", "required", "any")  # of a `tool_choice` that names no tool
+_HOSTED_TOOLS = ("web_search", "file_search", "image_generation", "code_interpreter")  # as their types begin
 _TOOLSET_TYPE = re.compile(r"(\w+)_toolset_\d+")  # as in Anthropic's `computer_toolset_20260801`
 
 # Tools without a name that the client runs, by type, and the name that limits and policy know them by.
 BUILT_IN_TOOLS = {
-    "computer_use_preview": "computer",
+    **dict.fromkeys(("computer_use", "computer_use_preview"), "computer"),
     **{name: name for name in ("computer", "shell", "local_shell", "apply_patch", "tool_search")},
 }
 
@@ -29,6 +32,7 @@ class ToolReader:
         self._request = request
         self._limit = limit
         self.found_named = False  # a tool that a model can call by writing its name
+        self.found_client_search = False  # a tool whose results declare more tools
 
     def read_list(self, body: RequestBody, member: str, namespace: str | None = None) -> None:
         for entry in body.children(member, _MEMBERS, self._limit - self._request.tool_count):
@@ -37,6 +41,30 @@ class ToolReader:
     def read_one(self, body: RequestBody, member: str) -> None:
         if entry := body.child(member, _MEMBERS):
             self._read_entry(entry, None)
+
+    def read_choice(self, body: RequestBody, member: str) -> None:
+        """Read `tool_choice`, or the older `function_call`, once the tools have been read."""
+        request, choice = self._request, body.child(member, _CHOICE_MEMBERS)
+        mode = choice.text("type") if choice else body.text(member)
+        if choice and mode not in _MODES:
+            request.allowed_tools, mode = self._read_named(choice)
+        request.expects_calls = self.found_named and mode != "none"
+        request.requires_call = self.found_named and mode in ("required", "any")
+
+    def _read_named(self, choice: RequestBody) -> tuple[set[str] | None, str | None]:
+        """The names that a choice allows, and its mode. A choice spells a tool as a declaration does."""
+        named, kind = Request(), choice.text("type") or ""
+        reader, mode = ToolReader(named, MAX_ITEMS), "required"
+        if kind == "allowed_tools":
+            choice = choice.child("allowed_tools", ("tools", "mode")) or choice  # Chat nests it
+            reader.read_list(choice, "tools")
+            mode = choice.text("mode") or "auto"
+        else:
+            reader._read_entry(choice, None)
+            if not (named.tools or named.toolsets or kind.startswith(_HOSTED_TOOLS)):
+                return None, None
+        qualified = qualified_names(self._request.tools)
+        return {qualified.get(name, (name,))[0] for name in named.tools} | named.toolsets, mode
 
     def _read_entry(self, entry: RequestBody, namespace: str | None) -> None:
         request = self._request
@@ -54,6 +82,9 @@ class ToolReader:
             self._add(name, namespace or None, tool, kind == "custom")
         elif kind in BUILT_IN_TOOLS:
             request.tools.setdefault(BUILT_IN_TOOLS[kind], Tool())
+            self.found_client_search |= kind == "tool_search" and entry.text("execution") == "client"
+        elif kind == "video_read":  # one declaration for two kinds of call
+            request.tools.update(video_read=Tool(), video_metadata=Tool())
         elif toolset := entry.text("server_label") or _toolset_of(kind):
             request.toolsets.add(toolset)
 
@@ -78,29 +109,10 @@ def declarations(body: RequestBody, member: str) -> list[dict[str, Any]]:
     return [entry.only(_MEMBERS) for entry in body.children(member, _MEMBERS, math.inf)]
 
 
-def read_allowed_tools(body: RequestBody) -> set[str] | None:
-    """The names in a `tool_choice` of type `allowed_tools`. Chat nests the list one level deeper."""
-    choice = body.child("tool_choice", ("type", "allowed_tools", "tools"))
-    if not choice or choice.text("type") != "allowed_tools":
-        return None
-    allowed = Request()
-    ToolReader(allowed, MAX_ITEMS).read_list(choice.child("allowed_tools", ("tools",)) or choice, "tools")
-    return {*allowed.tools, *allowed.toolsets}
-
-
 def asks_for_json(body: RequestBody | None, member: str) -> bool:
     """Whether a member such as `response_format` has a type other than plain text."""
     format = body and body.child(member, ("type",))
     return format is not None and format.text("type") != "text"
-
-
-def requires_call(choice: object) -> bool:
-    """Whether OpenAI's `tool_choice`, or the older `function_call`, demands a call."""
-    if not isinstance(choice, dict):
-        return choice == "required"
-    if choice.get("type") == "allowed_tools":
-        return (as_object(choice.get("allowed_tools")) or choice).get("mode") == "required"
-    return "name" in choice or choice.get("type") in ("function", "custom")
 
 
 def read_tools(body: RequestBody) -> dict[str, Tool]:

@@ -235,7 +235,7 @@ class Vercel(Dialect):
     signature = re.compile(rb'data: ?\{"type": ?"(?:start-step|text-start|tool-input-start)"')
 
     def read_request(self, body: RequestBody, max_tools: float) -> Request:
-        return Request(model=body.text("model"), lists_all_tools=False)
+        return Request(model=body.text("model"), lists_all_tools=False, is_for_agent=True)
 
     def reader(self, request: Request, streamed: bool) -> Reader:
         return _PartReader()

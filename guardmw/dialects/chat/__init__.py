@@ -12,7 +12,8 @@ from guardmw.dialects.chat.writer import ChatDocumentWriter, ChatStreamWriter
 from guardmw.dialects.choices import read_options
 from guardmw.dialects.history import Entry, PastCall, PastResult, Turn, as_result, speaker_of
 from guardmw.dialects.jsonio import JSON, as_arguments, as_object, as_objects, as_text
-from guardmw.dialects.tools import ToolReader, asks_for_json, read_allowed_tools, requires_call
+from guardmw.dialects.thinking import THINKING_MEMBERS, read_thinking
+from guardmw.dialects.tools import ToolReader, asks_for_json
 from guardmw.request import Request
 
 
@@ -36,6 +37,7 @@ class Chat(Dialect):
     members = (
         *("model", "stream", "stream_options", "n", "tool_choice", "function_call", "parallel_tool_calls"),
         "response_format",
+        *THINKING_MEMBERS,
         *prompt_members,
         *tool_members,
     )
@@ -51,15 +53,14 @@ class Chat(Dialect):
         tools = ToolReader(request, max_tools)
         tools.read_list(body, "tools")
         if tools.found_named:
-            choice = body.option("tool_choice")
-            request.allowed_tools = read_allowed_tools(body)
+            tools.read_choice(body, "tool_choice")
             request.parallel_calls = body.option("parallel_tool_calls") is not False
         else:
             tools.read_list(body, "functions")
             request.legacy_functions = tools.found_named
-            choice = body.option("function_call")
-        request.expects_calls = tools.found_named and choice != "none"
-        request.requires_call = tools.found_named and requires_call(choice)
+            tools.read_choice(body, "function_call")
+        request.needs_call_ids = True
+        request.thinking = read_thinking(body)
         request.wants_json = asks_for_json(body, "response_format")
         request.may_be_retried = request.choices == 1
         return request
@@ -68,7 +69,7 @@ class Chat(Dialect):
         return ChatStreamReader(request) if streamed else ChatDocumentReader(request)
 
     def writer(self, request: Request, streamed: bool, parsed: bool) -> Writer:
-        return ChatStreamWriter(request) if streamed else ChatDocumentWriter()
+        return ChatStreamWriter(request) if streamed else ChatDocumentWriter(request)
 
     def last_turns(self, body: RequestBody) -> Iterator[Turn]:
         return history.last_turns(body, "messages", _read_message)

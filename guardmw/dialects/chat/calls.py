@@ -6,7 +6,6 @@ from typing import Any
 
 from msgspec import Struct
 
-from guardmw.dialects.base import new_id
 from guardmw.dialects.jsonio import JSON, as_arguments, as_object, as_text, dumps
 from guardmw.events import ArgumentsDelta, Call, CallDelta, Event
 from guardmw.request import Request
@@ -217,9 +216,9 @@ class CallReader:
 class CallWriter:
     """Gives each call that goes out a position, and an id of its own."""
 
-    def __init__(self) -> None:
+    def __init__(self, request: Request) -> None:
+        self._request = request
         self._indexes: dict[Call, int] = {}
-        self._ids: set[str] = set()
         self._names_sent: dict[Call, str] = {}
         self.updated: set[Call] = set()
         self.finish_reason = "tool_calls"
@@ -237,9 +236,7 @@ class CallWriter:
         entry: JSON = {carrier: function}
         if delta.first:
             self.updated = origin.updated if call.origin else self.updated
-            call_id = call.id if call.id and call.id not in self._ids else new_id("call_")
-            self._ids.add(call_id)
-            entry = {"id": call_id, "type": carrier, **entry}
+            entry = {"id": self._request.id_for(call), "type": carrier, **entry}
         _merge(entry, origin.unsent)
         origin.unsent = {}
         if call.exclusive:

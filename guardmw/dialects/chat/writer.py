@@ -46,7 +46,7 @@ class ChatStreamWriter(ChunkWriter):
         calls = self._calls.get(index)
         if calls and not (events or calls.updated or _has_other_members(choice)):
             return []
-        calls = calls or self._calls.setdefault(index, CallWriter())
+        calls = calls or self._calls.setdefault(index, CallWriter(self.request))
         original = as_object(choice.get("delta"))
         deltas: list[JSON] = []
         reason = None
@@ -85,13 +85,17 @@ class ChatStreamWriter(ChunkWriter):
 class ChatDocumentWriter(ChoiceDocumentWriter):
     """Puts the text and calls that have passed into each choice's `message`."""
 
+    def __init__(self, request: Request) -> None:
+        super().__init__()
+        self._request = request
+
     def render_choice(self, choice: JSON, events: Sequence[Event], finish: Finish | None) -> JSON:
         member = "delta" if choice.get("delta") and not choice.get("message") else "message"
         original = as_object(choice.get(member))
         message = {
             key: value for key, value in original.items() if not (key in CALL_KEYS and has_values(value))
         }
-        calls, entries = CallWriter(), []
+        calls, entries = CallWriter(self._request), []
         for event in events:
             if isinstance(event, CallDelta):
                 written = calls.write(event, streamed=False)

@@ -12,6 +12,7 @@ from guardmw.dialects.history import Entry, PastCall, PastResult, Turn, as_resul
 from guardmw.dialects.jsonio import JSON, MAX_ITEMS, as_arguments, as_object, as_objects, as_text, dumps
 from guardmw.dialects.messages.builder import MessagesBuilder, error_members
 from guardmw.dialects.messages.reader import MessagesReader
+from guardmw.dialects.thinking import THINKING_MEMBERS, read_thinking
 from guardmw.dialects.tools import ToolReader, asks_for_json
 from guardmw.events import Usage
 from guardmw.request import Request
@@ -54,6 +55,8 @@ class Messages(Dialect):
         "tool_choice",
         "fallbacks",
         "output_config",
+        "thread",
+        *THINKING_MEMBERS,
         *prompt_members,
         *tool_members,
     )
@@ -65,23 +68,28 @@ class Messages(Dialect):
     def read_request(self, body: RequestBody, max_tools: float) -> Request | None:
         if not (body.is_array("messages") and (body.has("model") or body.has("max_tokens"))):
             return None
-        choice = as_object(body.option("tool_choice"))
+        choice = body.child("tool_choice", ("disable_parallel_tool_use",))
+        # The server takes the tools of a continued thread from the request that created it.
+        continues_thread = as_object(body.option("thread")).get("type") == "continue"
         request = Request(
             model=body.text("model"),
             stream=bool(body.option("stream")),
             wants_usage=True,
-            parallel_calls=not choice.get("disable_parallel_tool_use"),
+            parallel_calls=not (choice and choice.option("disable_parallel_tool_use")),
+            thinking=read_thinking(body),
+            lists_all_tools=not continues_thread,
+            history_on_server=continues_thread,
             wants_json=asks_for_json(body.child("output_config", ("format",)), "format"),
             may_fall_back=body.json("fallbacks") not in (b"", b"[]"),
             may_be_retried=True,
             call_id_prefix="toolu_",
+            needs_call_ids=True,
         )
         tools = ToolReader(request, max_tools)
         tools.read_list(body, "tools")
         for tool in _added_tools(body):
             tools.read_one(tool, "definition")
-        request.expects_calls = tools.found_named and choice.get("type") != "none"
-        request.requires_call = tools.found_named and choice.get("type") in ("any", "tool")
+        tools.read_choice(body, "tool_choice")
         return request
 
     def without_prompts(self, body: RequestBody) -> JSON:

@@ -122,7 +122,7 @@ class MessagesBuilder(Builder):
         opening = block.opening if block else {}
         members = {
             "type": "tool_use",
-            "id": call.id or new_id(self.request.call_id_prefix),
+            "id": self.request.id_for(call),
             "name": call.tool,
             "input": {},
         }

@@ -13,7 +13,8 @@ from guardmw.dialects.jsonio import JSON, MAX_ITEMS, as_arguments, as_object, as
 from guardmw.dialects.responses.builder import ResponsesBuilder, usage_member
 from guardmw.dialects.responses.items import CALL_TYPES, TOOL_ITEMS, only_declarations, read_item_tools
 from guardmw.dialects.responses.reader import ResponsesReader
-from guardmw.dialects.tools import ToolReader, asks_for_json, read_allowed_tools, requires_call
+from guardmw.dialects.thinking import THINKING_MEMBERS, read_thinking
+from guardmw.dialects.tools import ToolReader, asks_for_json
 from guardmw.events import Usage
 from guardmw.request import Request
 
@@ -46,6 +47,7 @@ class Responses(Dialect):
     members = (
         *("model", "stream", "background", "instructions", "tool_choice", "parallel_tool_calls", "text"),
         *_PROMPT_SOURCES,
+        *THINKING_MEMBERS,
         *tool_members,
     )
     document_member = b'"output"'
@@ -58,7 +60,9 @@ class Responses(Dialect):
             model=body.text("model"),
             stream=bool(body.option("stream")),
             wants_usage=True,
-            allowed_tools=read_allowed_tools(body),
+            needs_call_ids=True,
+            thinking=read_thinking(body),
+            history_on_server=body.has("previous_response_id") or body.has("conversation"),
             parallel_calls=body.option("parallel_tool_calls") is not False,
             wants_json=asks_for_json(body.child("text", ("format",)), "format"),
             resumable=bool(body.option("background")),
@@ -69,14 +73,16 @@ class Responses(Dialect):
         tools.read_list(body, "tools")
         for item in _tool_items(body):
             read_item_tools(item, tools)
-        choice = body.option("tool_choice")
-        request.expects_calls = tools.found_named and choice != "none"
-        request.requires_call = tools.found_named and requires_call(choice)
+        tools.read_choice(body, "tool_choice")
+        # A stored prompt has tools of its own. Stored turns do not pass on their `tools`, but their items may
+        # declare some: the results of the client's tool search, or all the tools of a client that lists none.
+        may_inherit = request.history_on_server and (tools.found_client_search or not body.has("tools"))
+        request.lists_all_tools = not (body.has("prompt") or may_inherit)
         return request
 
     def without_prompts(self, body: RequestBody) -> JSON:
-        kept = {name: value for name, value in super().without_prompts(body).items() if name != "prompt"}
-        return kept | {"input": list(map(only_declarations, _tool_items(body)))}
+        kept = super().without_prompts(body) | {"input": list(map(only_declarations, _tool_items(body)))}
+        return kept | {"prompt": {}} if body.has("prompt") else kept
 
     def reader(self, request: Request, streamed: bool) -> Reader:
         return ResponsesReader(request, streamed)

@@ -163,7 +163,7 @@ class ItemBuilder(Builder):
             if call.origin is None:
                 self._interrupt_message()
             known = {name: value for name, value in app_item.body.items() if value is not None}
-            members = {"call_id": call.id or new_id("call_"), **checked, key: ""}
+            members = {"call_id": self.request.id_for(call), **checked, key: ""}
             self._open_call(call, app_item, {**(app_item.final or {}), **known, **members})
         item = self._shown[call]
         if delta.arguments:
