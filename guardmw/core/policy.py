@@ -6,8 +6,8 @@ from guardmw.core.limits import Limits, hint_for
 from guardmw.events import Call
 from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.request import Request
-from guardmw.settings import Settings, matches, or_infinity
-from guardmw.violations import NAME_CHARACTERS, Reason, Violation
+from guardmw.settings import Settings, matches, or_infinity, parser_for, variable
+from guardmw.violations import NAME_CHARACTERS, Reason, Unguarded, UnguardedCause, Violation
 
 
 def size_limit(settings: Settings, call: Call | None = None) -> float:
@@ -39,6 +39,23 @@ def check(limits: Limits, call: Call) -> None:
     elif not is_allowed:
         hint = hint_for(RepairKind.NAMES) if limits.declared_names.meant_by(call.tool) else None
         limits.violate(Violation(Reason.TOOL_DENIED, tool=call.tool, hint=hint))
+
+
+def report_unseen(settings: Settings, request: Request) -> list[Unguarded]:
+    """A record of the settings that need tools or turns which the request does not show, if any are set."""
+    hides_tools = not (request.lists_all_tools or request.is_for_agent)
+    hides_turns = request.history_on_server and (hides_tools or bool(request.tools))
+    if not (hides_tools or hides_turns):
+        return []
+    lacks_input = {
+        "allow_tools": hides_tools and "declared" in map(str.lower, settings.allow_tools or ()),
+        "validate_arguments": hides_tools and settings.validate_arguments,
+        "format": hides_tools and parser_for(settings, request.model) is not None,
+        "max_repeated_turns": hides_turns and settings.max_repeated_turns,
+    }
+    names = ", ".join(variable(name) for name, lacks in lacks_input.items() if lacks)
+    hint = f"the request does not show all its tools or earlier turns, which these settings need: {names}"
+    return [Unguarded(UnguardedCause.KEPT_BY_SERVER, hint=hint)] if names else []
 
 
 def _is_listed(request: Request, name: str, namespace: str | None, patterns: tuple[str, ...]) -> bool:
