@@ -267,7 +267,8 @@ class Sources:
         """The strongest source of each setting wins, but no source lifts another's denials."""
         for name in keywords.keys() - NAMES:
             raise SettingsError(f"there is no setting {name}{values.did_you_mean(name, NAMES)}")
-        layers = self.file.top, self.variables, _without_empty(keywords), profile or {}
+        layers: list[Mapping[str, Any]]
+        layers = [self.file.top, self.variables, _without_empty(keywords), profile or {}]
         denials = [Settings(deny_tools=layer["deny_tools"]) for layer in layers if "deny_tools" in layer]
         merged = {name: value for layer in layers for name, value in layer.items()}
         return merged | {"deny_tools": _denied_by_any(*denials)}
