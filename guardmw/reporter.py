@@ -73,7 +73,8 @@ def _hint(path: str, unguarded: Unguarded) -> str:
         return _ENCODING_HINTS[cause]
     if unguarded.hint and not dialect:
         hint = unguarded.hint.format(route=route)
-        return hint if cause is UnguardedCause.UNKNOWN_ROUTE else f"{hint}, or {refuse}"
+        can_be_refused = cause in (UnguardedCause.UNKNOWN_REPLY, UnguardedCause.UNKNOWN_EVENT)
+        return f"{hint}, or {refuse}" if can_be_refused else hint
     if cause is UnguardedCause.UNKNOWN_EVENT:
         return f"the rest of the reply was guarded; {refuse}"
     if cause is UnguardedCause.UNKNOWN_REQUEST:
