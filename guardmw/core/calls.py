@@ -89,6 +89,7 @@ class CallQueue:
             policy.check(self.limits, call)
             held.checked_as = call.name, call.namespace
             held.size_limit = policy.size_limit(self.limits.settings, call)
+            held.check_name_length()
         if call.state is OPEN:
             held.move(NAMED)
 
@@ -180,7 +181,7 @@ class CallQueue:
         call = held.call
         as_repaired = fingerprint(call.tool, held.arguments.read()) if held.repairs else held.fingerprint
         in_namespace = fingerprint(call.namespace, "") + as_repaired if call.namespace else as_repaired
-        if cause := self._duplicates.add(call, as_repaired) or self._echoes.add(in_namespace, held.repairs):
+        if cause := self._duplicates.add(held, as_repaired) or self._echoes.add(in_namespace, held.repairs):
             self.leave_out(held, cause)
             return
         self._count_identical(in_namespace, call.tool)

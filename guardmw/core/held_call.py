@@ -9,11 +9,12 @@ from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.parsers.repair.syntax import could_repair_json
 from guardmw.parsers.scanner import InvalidJSON, ObjectScanner
 from guardmw.states import CallState
-from guardmw.violations import Reason, Violation
+from guardmw.violations import NAME_CHARACTERS, Reason, Violation
 
 OPEN, NAMED, COMPLETE, CHECKING, APPROVED, SENT, WITHHELD, MALFORMED = CallState
 
 INLINE_REPAIR_BYTES = 2048  # repairing more would keep the event loop waiting
+_EMPTY_BYTES = 16  # of `{}` with any usual spacing
 
 
 class HeldCall:
@@ -46,6 +47,12 @@ class HeldCall:
     @property
     def is_blank(self) -> bool:
         return self.scanner is not None and not self.scanner.started
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether its arguments are blank, or an object with no members."""
+        is_short = self.scanner is not None and self.arguments.size <= _EMPTY_BYTES
+        return is_short and "".join(self.arguments.read().split()) in ("", "{}")
 
     def scan(self, fragment: str) -> str:
         """Validate and store a fragment from the app or a custom parser. Return the text to send."""
@@ -89,6 +96,14 @@ class HeldCall:
 
     def check_limits(self) -> None:
         self.limits.check_call(self.stats, self.size_limit, self.call.tool)
+
+    def check_name_length(self) -> None:
+        """A name that comes in pieces could grow without end, and policy reads all of it at each piece."""
+        call = self.call
+        limit = self.size_limit if call.renamed_to else NAME_CHARACTERS  # a repair found values in the name
+        if len(call.name) > limit and call.name not in self.limits.request.tools:
+            detail = "the tool's name is too long"
+            self.limits.violate(Violation(Reason.TOOL_CALL_BYTES, limit, len(call.name), call.tool, detail))
 
     def mark_invalid(self, cause: str, could_repair: bool = False) -> None:
         tool, hint = self.call.tool or None, hint_for(RepairKind.SYNTAX) if could_repair else None

@@ -77,11 +77,14 @@ class ResendFilter:
         if 4 * len(fragment) < arguments.size or not fragment.startswith(so_far := arguments.read()):
             return fragment
         # After `{"a": ` the text `{"a": 1}` may be all the arguments so far, or the value of "a".
-        if not (earlier or self._is_cumulative) and (trial := _continued(scanner, fragment)):
-            if trial.done or len(fragment) == len(so_far):
+        # After `{` it may be all the arguments so far, or the rest of a call with doubled braces.
+        if not (earlier or self._is_cumulative):
+            trial = _continued(scanner, fragment)
+            if trial and (trial.done or len(fragment) == len(so_far)):
                 return fragment
-            self._undecided = fragment
-            return ""
+            if trial or so_far.strip() == "{":
+                self._undecided = fragment
+                return ""
         self._is_cumulative = True
         return fragment[len(so_far) :]
 

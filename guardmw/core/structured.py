@@ -4,8 +4,8 @@
     JSON that has closed                              with the app's next event, or after a short silence
     What would look the same if it had been cut       when the model begins something else, or stops normally
 
-The second kind is free text, no arguments at all, an object that a server may have closed by itself, and
-`{}` where that may be a placeholder. A call waits even after its closing brace, because junk, a signature
+The second kind is free text, an object that a server may have closed by itself, and empty arguments, which
+may be a placeholder for the real ones. A call waits even after its closing brace, because junk, a signature
 or word that it is void may still follow.
 """
 
@@ -24,7 +24,7 @@ from guardmw.core.resent import ResendFilter
 from guardmw.core.token_budget import TokenBudget
 from guardmw.dialects.jsonio import is_placeholder
 from guardmw.events import ArgumentsDelta, ArgumentsEnd, ArgumentsPreview, Call, InvalidArguments
-from guardmw.violations import NAME_CHARACTERS, Reason
+from guardmw.violations import Reason
 
 
 class FinishKind(Enum):
@@ -41,12 +41,6 @@ class _Incoming(NamedTuple):
     held: HeldCall
     resends: ResendFilter
     monitor: TextMonitor
-
-
-def _cannot_be_cut(incoming: _Incoming) -> bool:
-    """Whether arguments that look finished would look different if they had been cut."""
-    call = incoming.held.call
-    return not (call.needs_normal_stop or (call.has_end_event and incoming.resends.saw_placeholder))
 
 
 class StructuredCalls:
@@ -110,7 +104,7 @@ class StructuredCalls:
 
     def _open(self, event: ArgumentsDelta) -> None:
         call = event.call
-        call.needs_normal_stop |= call.free_text or is_placeholder(event.text)
+        call.needs_normal_stop |= call.free_text
         held = self._queue.open(call, scan=not call.free_text)
         self._calls[call] = _Incoming(held, ResendFilter(held), TextMonitor(self._queue.limits, self._tokens))
         if call.id:
@@ -130,11 +124,8 @@ class StructuredCalls:
         return incoming._replace(monitor=TextMonitor(self._queue.limits, None))
 
     def _check_name(self, held: HeldCall, has_arguments: bool) -> None:
-        name, limits = held.call.name, self._queue.limits
-        if len(name) > NAME_CHARACTERS:  # one that comes in pieces could grow without end
-            limits.check(Reason.TOOL_CALL_BYTES, len(name), held.size_limit, name)
         # A few servers send a name in pieces, and the first piece must not be judged by itself.
-        tools = limits.request.tools
+        name, tools = held.call.name, self._queue.limits.request.tools
         if name and (has_arguments or name in tools or not any(tool.startswith(name) for tool in tools)):
             self._queue.check_name(held)
             self._queue.start_sending(held)
@@ -151,8 +142,7 @@ class StructuredCalls:
             if held.partly_sent and call.state in (NAMED, COMPLETE):
                 self._queue.send_piece(held, text)
         if held.scanner and (held.scanner.done or resends.saw_placeholder) and call.state is NAMED:
-            if resends.saw_placeholder and self._queue.limits.request.needs_arguments(call):
-                call.needs_normal_stop = True
+            call.needs_normal_stop |= held.is_empty
             held.move(COMPLETE)
             self._wait(incoming)
 
@@ -166,11 +156,12 @@ class StructuredCalls:
         return "" if call.is_finished and repairs.try_drop_surplus_brace(held, text) else text
 
     def _wait(self, incoming: _Incoming) -> None:
-        if _cannot_be_cut(incoming):
+        call = incoming.held.call
+        if call.needs_normal_stop:
+            self.maybe_cut[call] = incoming
+        else:
             self.closed_call = incoming
             self._on_wait()
-        else:
-            self.maybe_cut[incoming.held.call] = incoming
 
     def _forget(self, call: Call) -> None:
         self.maybe_cut.pop(call, None)
@@ -190,11 +181,6 @@ class StructuredCalls:
         elif event.cut:
             self._forget(call)
             self._queue.mark_cut(held)
-        elif call.state is COMPLETE and resends.saw_placeholder:
-            resends.saw_placeholder = False  # it was all there is
-            self._forget(call)
-            self.settle()
-            self._wait(incoming)
         elif call.state is NAMED and (held.is_blank or held.scanner is None) and not resends.is_undecided:
             call.needs_normal_stop = True
             held.move(COMPLETE)
@@ -210,6 +196,12 @@ class StructuredCalls:
         elif self._queue.is_queued(held := self._calls[call].held):
             self._forget(call)
             self._queue.leave_out(held, cause)
+
+    def keep_empty_calls_for_the_finish(self) -> None:
+        """Text follows them, in which a server may leak the same call with its arguments."""
+        for call in [call for call, incoming in self.maybe_cut.items() if incoming.held.is_empty]:
+            call.needs_normal_stop = False
+            del self.maybe_cut[call]
 
     def settle(self, moved_on: bool = False) -> None:
         """Check the call whose JSON has closed; if the model has `moved_on`, all that are complete."""
@@ -246,13 +238,15 @@ class StructuredCalls:
                 self._steps.then(self._check_if_whole, incoming, stop)
 
     def _check_if_whole(self, incoming: _Incoming, stop: FinishKind) -> None:
-        held, resends, _ = incoming
+        held = incoming.held
         call, scanner = held.call, held.scanner
         self._forget(call)
         if scanner and scanner.started and not scanner.done:
             return
-        is_whole = (call.state is COMPLETE or bool(scanner and scanner.done)) and _cannot_be_cut(incoming)
+        has_closed = incoming.resends.saw_placeholder or bool(scanner and scanner.done)
+        is_whole = (call.state is COMPLETE or has_closed) and not call.needs_normal_stop
         # A call with a slip has no scanner to show its end, but the model may have gone on to another.
         is_whole |= call is not next(reversed(self._calls)) and repairs.is_whole_once_mended(held)
-        if is_whole or stop is FinishKind.NORMAL or (stop is FinishKind.UNSTATED and resends.saw_placeholder):
+        is_whole |= stop is FinishKind.UNSTATED and has_closed and held.is_empty
+        if is_whole or stop is FinishKind.NORMAL:
             self._begin_checks(incoming)

@@ -6,15 +6,14 @@ from guardmw.parsers.repair.kinds import RepairKind
 
 
 class Echoes:
-    """A model that has made its calls sometimes goes on, and writes them again in a sloppier form."""
+    """A model sometimes writes a call again in another form: more sloppily, or to correct itself."""
 
     def __init__(self) -> None:
-        self._well_formed: set[bytes] = set()
+        self._first_repairs: dict[bytes, frozenset[RepairKind]] = {}
 
     def add(self, fingerprint: bytes, repairs: Collection[RepairKind]) -> str | None:
         """Why the call is to be left out, if it is."""
-        if not repairs:
-            self._well_formed.add(fingerprint)
-        elif fingerprint in self._well_formed:
-            return "it needed a repair, and repeats a call that needed none"
+        needed = frozenset(repairs)
+        if self._first_repairs.setdefault(fingerprint, needed) != needed:
+            return "it repeats an earlier call in another spelling"
         return None
