@@ -10,6 +10,7 @@ from guardmw.core.structured import FinishKind, StructuredCalls
 from guardmw.core.text_calls import ReasoningCalls
 from guardmw.core.token_budget import TokenBudget
 from guardmw.events import ReasoningDelta, TextDelta
+from guardmw.parsers.identify import FormatSpotter
 from guardmw.violations import Violation
 
 
@@ -32,6 +33,8 @@ class Choice:
         self._text = TextMonitor(queue.limits, tokens, max_slice, self._spotter)
         self._reasoning: TextMonitor | None = None
         self._reasoning_calls: ReasoningCalls | None = None
+        self._reasoning_spotter: FormatSpotter | None = None
+        self._has_reasoning = False  # that the app has set apart
         self._has_text = False
 
     @property
@@ -42,6 +45,8 @@ class Choice:
     def take_text(self, delta: TextDelta) -> None:
         structured, text = self.structured, delta.text
         if structured.closed_call or (structured.maybe_cut and text.strip()):
+            if self.text_calls and text.strip():
+                structured.keep_empty_calls_for_the_finish()
             structured.settle(moved_on=bool(text.strip()))
             self._steps.then(self.take_text, delta)
         elif len(text) > self._text.slice_size:
@@ -50,12 +55,17 @@ class Choice:
             )
         else:
             if not self._has_text and text.strip():
-                self._has_text, self._reasoning_calls = True, None
+                self._begin_text(text)
             self._text.feed(text)
             if self.text_calls:
                 self.text_calls.feed(delta)
             else:
                 self._passed.append(delta)
+
+    def _begin_text(self, text: str) -> None:
+        self._has_text, self._reasoning_calls = True, None
+        if self._parsers.is_past_reasoning(text, self._has_reasoning):
+            self.text_calls = self._parsers.for_text(self.queue, may_be_reasoning=False)
 
     def take_reasoning(self, delta: ReasoningDelta) -> None:
         structured, text, monitor = self.structured, delta.text, self._reasoning or self._begin_reasoning()
@@ -67,6 +77,7 @@ class Choice:
                 text, lambda piece: self.take_reasoning(ReasoningDelta(delta.choice, piece)), self._steps
             )
         else:
+            self._has_reasoning = True
             monitor.feed(text)
             if self._reasoning_calls:
                 self._reasoning_calls.feed(text)
@@ -80,7 +91,8 @@ class Choice:
     def _begin_reasoning(self) -> TextMonitor:
         self._reasoning_calls = None if self._has_text else self._parsers.for_reasoning(self.queue)
         max_slice = PARSER_SLICE if self._reasoning_calls else SLICE
-        self._reasoning = TextMonitor(self.queue.limits, self._tokens, max_slice)
+        self._reasoning_spotter = spotter = self._parsers.spotter(self.queue.limits)
+        self._reasoning = TextMonitor(self.queue.limits, self._tokens, max_slice, spotter)
         return self._reasoning
 
     def switch_model(self, cause: str) -> None:
@@ -99,9 +111,10 @@ class Choice:
         self._close_text(cut=stop is not FinishKind.NORMAL)
         self._steps.then(self.structured.close, stop)
         self._steps.then(self._drop_parsers, stop)
-        if self._spotter and self._has_text:
-            self._steps.then(self._parsers.report_format, self._spotter, self.queue)
-        self._spotter = None
+        # Before an answer in words, a call in the reasoning was only a draft.
+        if spotter := self._spotter if self._has_text else self._reasoning_spotter:
+            self._steps.then(self._parsers.report_format, spotter, self.queue)
+        self._spotter = self._reasoning_spotter = None
 
     def _close_text(self, cut: bool) -> None:
         if self.text_calls:

@@ -21,6 +21,8 @@ class Parsers:
         self._settings = settings
         self._schemas = request.schemas
         self._repair = settings.repair
+        self._starts_in_reasoning = settings.starts_in_reasoning and request.thinking is not False
+        self._wants_json = request.wants_json
         if request.wants_json and not request.requires_call:
             self._repair -= {RepairKind.UNMARKED}
         self._format = spec if isinstance(spec, Format) else None
@@ -32,15 +34,21 @@ class Parsers:
         splits = settings.reasoning == "split" or bool(self._format and self._format.always_splits)
         self.parses_text = has_calls and (self._finds_calls or splits)
 
-    def for_text(self, queue: CallQueue) -> TextCalls | None:
+    def for_text(self, queue: CallQueue, may_be_reasoning: bool = True) -> TextCalls | None:
         if self._custom:
             return CustomCalls(queue, self._custom)
         if not self.parses_text:
             return None
-        settings = self._settings
-        return BuiltInCalls(
-            queue, self._built_in(settings.reasoning == "split", settings.starts_in_reasoning)
-        )
+        starts_in_reasoning = self._starts_in_reasoning and may_be_reasoning
+        return BuiltInCalls(queue, self._built_in(self._settings.reasoning == "split", starts_in_reasoning))
+
+    def is_past_reasoning(self, first_text: str, was_set_apart: bool) -> bool:
+        """Whether a reply's text is its answer, although STARTS_IN_REASONING says otherwise.
+
+        Either the server has taken the reasoning out, or its grammar for JSON left no room for any.
+        """
+        is_json = self._wants_json and first_text.lstrip().startswith(("{", "["))
+        return self._starts_in_reasoning and not self._custom and (was_set_apart or is_json)
 
     def spotter(self, limits: Limits) -> FormatSpotter | None:
         return FormatSpotter() if self._may_miss_calls or limits.formats_seen is not None else None
