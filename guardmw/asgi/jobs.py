@@ -6,6 +6,7 @@ import anyio
 
 from guardmw.core.reply import Reply
 from guardmw.core.steps import Job
+from guardmw.violations import Reason, Violation
 from guardmw.workers.runner import JobRunner
 
 
@@ -13,6 +14,7 @@ class Jobs:
     """Does a reply's jobs one at a time, and resumes it after each. Any task may wait for one."""
 
     def __init__(self, reply: Reply, runner: JobRunner) -> None:
+        self.cancellation: Violation | None = None  # the trip, should the app go on after cancelling a job
         self._reply = reply
         self._runner = runner
         self._scope: anyio.CancelScope | None = None
@@ -29,7 +31,9 @@ class Jobs:
             with anyio.CancelScope(shield=True) as self._scope:
                 error = await self._runner.run(job)
         except BaseException:  # asyncio's own cancelling passes the shield, and the job's text is lost
-            error = RuntimeError("the app's send was cancelled during a job")
+            error = self.cancellation = Violation(
+                Reason.INTERNAL_ERROR, hint="the app's send was cancelled during a job"
+            )
             raise
         finally:
             self._scope = None

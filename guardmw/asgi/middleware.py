@@ -2,7 +2,6 @@
 
 import inspect
 import os
-from collections.abc import Awaitable, Callable
 from typing import Any
 
 import anyio
@@ -22,7 +21,7 @@ from guardmw.core.admission import Admission
 from guardmw.core.budget import MemoryBudget
 from guardmw.dialects.base import Dialect
 from guardmw.dialects.routes import Routes, is_below_a_route
-from guardmw.reporter import OnTrip, Reporter, UnguardedLog
+from guardmw.reporter import Reporter, UnguardedLog
 from guardmw.request import Request
 from guardmw.settings import Settings, SettingsError, Sources, or_infinity, shadows_all, variable, with_hook
 from guardmw.settings.profiles import Profiles
@@ -30,8 +29,6 @@ from guardmw.violations import Unguarded, UnguardedCause, Violation
 from guardmw.workers.runner import Workers
 
 REQUEST_ID_KEY = "guardmw.request_id"  # in the scope of a guarded request
-
-SettingsFor = Callable[[Scope, str | None], Settings | Awaitable[Settings | None] | None]
 
 
 class GuardMiddleware:
@@ -42,20 +39,12 @@ class GuardMiddleware:
     request, or None. `on_call(call)` may allow, deny or change each call. Each may be sync or async.
     """
 
-    def __init__(
-        self,
-        app: ASGIApp,
-        *,
-        on_trip: OnTrip | None = None,
-        settings_for: SettingsFor | None = None,
-        **settings: Any,
-    ) -> None:
+    def __init__(self, app: ASGIApp, **settings: Any) -> None:
         self.app = app
         self._error: SettingsError | None = None
         self._responders: set[Responder] = set()
-        callbacks = {"on_trip": on_trip, "settings_for": settings_for}
         try:
-            self._start(self._load_profiles(settings | {k: v for k, v in callbacks.items() if v is not None}))
+            self._start(self._load_profiles(settings))
         except SettingsError as error:
             # Starlette builds middleware on the first call, which is the lifespan's. There uvicorn
             # takes an exception for "lifespan unsupported" and starts anyway.

@@ -130,11 +130,12 @@ class Responder:
                 if reply.actions:
                     await self._act(in_apps_send=True)
                 if runner.state is RUNNING:
-                    if reply.outbox:
-                        await self._client.flush()
-                    return
-        except OSError as error:
-            runner.take_send_error(error)
+                    try:
+                        if reply.outbox:
+                            await self._client.flush()
+                        return
+                    except OSError as error:
+                        runner.take_send_error(error)
         except BaseException as error:
             if not runner.should_swallow(error):
                 raise
@@ -293,5 +294,8 @@ class Responder:
         for action in reply.actions.copy():
             if isinstance(action, Report):
                 reply.actions.remove(action)
-                self._reporter.report(action, reply.attempt_number)
+                if (
+                    action is not self._jobs.cancellation
+                ):  # the whole request was cancelled, which is no fault
+                    self._reporter.report(action, reply.attempt_number)
         self._jobs.close_if_over()

@@ -1,5 +1,6 @@
 """Timers, keep-alives and stopping the app, on asyncio and trio."""
 
+import asyncio
 import itertools
 
 import anyio
@@ -287,3 +288,25 @@ async def test_a_call_goes_out_in_the_silence_after_a_large_chunk():
         stop_grace=0.01,
     )
     assert result.body.index(b'"rm"') < result.body.index(b": keep-alive")
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize(("cancelled", "reasons"), [("request", []), ("send", ["internal_error"])])
+async def test_cancelling_during_a_job_is_a_trip_only_if_the_reply_goes_on(cancelled, reasons, records):
+    tasks = {}
+
+    async def hook(call):
+        tasks[cancelled].cancel()
+        await anyio.sleep_forever()
+
+    async def app(scope, receive, send):
+        async def send_in_a_task(message):
+            tasks["send"] = asyncio.ensure_future(send(message))
+            await asyncio.wait([tasks["send"]])
+
+        steps = piece("{}", "ls", id="c"), chunk("tool_calls"), DONE
+        await sending(*steps)(scope, receive, send_in_a_task if cancelled == "send" else send)
+
+    tasks["request"] = asyncio.ensure_future(guarded(app, on_call=hook))
+    await asyncio.wait([tasks["request"]])
+    assert [record.reason for record in records()] == reasons
