@@ -23,7 +23,15 @@ from guardmw.dialects.base import Dialect
 from guardmw.dialects.routes import Routes, is_below_a_route
 from guardmw.reporter import Reporter, UnguardedLog
 from guardmw.request import Request
-from guardmw.settings import Settings, SettingsError, Sources, or_infinity, shadows_all, variable, with_hook
+from guardmw.settings import (
+    Settings,
+    SettingsError,
+    Sources,
+    or_infinity,
+    shadows_all,
+    variable,
+    with_policy_of,
+)
 from guardmw.settings.profiles import Profiles
 from guardmw.violations import Unguarded, UnguardedCause, Violation
 from guardmw.workers.runner import Workers
@@ -219,9 +227,7 @@ class GuardMiddleware:
             chosen = await chosen
         if not isinstance(chosen, Settings | None):
             raise TypeError(f"settings_for must return Settings or None, not {type(chosen).__name__}")
-        if chosen and chosen.on_call is None and by_profile.on_call is not None:
-            return with_hook(chosen, by_profile.on_call)  # or it would be silently off
-        return chosen or by_profile
+        return with_policy_of(by_profile, chosen) if chosen else by_profile
 
 
 def _in_event_loop() -> bool:

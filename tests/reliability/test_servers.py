@@ -169,7 +169,7 @@ def test_replies_that_are_not_streamed(site, records):
     if site.name == "gzip-inner":
         # The guard cannot read a compressed reply, and says so.
         assert ChatView.of(site.post("healthy", stream=False).json()).content.endswith("</tool_call>")
-        assert len(records("guardmw.encoded_response")) == 1
+        assert len(records("guardmw.unguarded")) == 1
         site.client.headers["accept-encoding"] = "identity"
     post = partial(site.post, stream=False)
 
