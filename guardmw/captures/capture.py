@@ -1,11 +1,13 @@
 """What is captured of one request: its body, and a recording of each attempt."""
 
+import json
 from functools import partial
 from typing import Any
 
 from starlette.types import Message, Send
 
 from guardmw import logs
+from guardmw.captures.credentials import blank, blank_reply
 from guardmw.captures.folder import OPENING, CaptureFolder
 from guardmw.captures.recording import Recording
 from guardmw.dialects.jsonio import dumps
@@ -49,15 +51,17 @@ class Capture:
                 facts = {"version": VERSION, **context, "attempt": recording.attempt, **recording.fault}
                 try:
                     await threads.run(Work.CAPTURE, partial(self._write, recording, facts))
-                except OSError as error:
-                    logs.error("guardmw.capture_failed", **context, detail=error.strerror)
+                except Exception as error:
+                    detail = getattr(error, "strerror", None) or type(error).__name__
+                    logs.error("guardmw.capture_failed", **context, detail=detail)
 
     def _write(self, recording: Recording, facts: dict[str, Any]) -> None:
         if not recording.is_whole:
             raise OSError(0, "there was too little memory to keep the reply")
-        members = self._request.strip().removeprefix(b"{").lstrip()
+        body = self._request.decode(json.detect_encoding(self._request), "replace").encode()
+        members = blank(body).strip().removeprefix(b"{").lstrip()
         request = OPENING + dumps(facts) + (b"" if members == b"}" else b",") + members
-        self._folder.save(facts["request_id"], request, recording.pieces(), recording.size)
+        self._folder.save(facts["request_id"], request, blank_reply(recording.pieces()), recording.size)
 
     def free(self) -> None:
         for recording in self._recordings:
