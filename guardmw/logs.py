@@ -1,7 +1,11 @@
-"""Log records go through the host's structlog or `logging`, or else to stderr. Nothing is configured."""
+"""Log records go through the host's structlog or `logging`, or else to stderr. Nothing is configured.
+
+Logging never raises, since a record is written in the middle of a reply that must go on.
+"""
 
 import json
 import logging
+from contextlib import suppress
 from typing import Any
 
 import structlog
@@ -18,20 +22,55 @@ def error(event: str, **fields: Any) -> None:
     _write(logging.ERROR, event, fields)
 
 
+def printable(text: str) -> str:
+    """Spell out control and format characters and lone surrogates, so that no terminal obeys them."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+def printable_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    """For a renderer that prints a string as it is. Only a traceback keeps its line ends."""
+    shown = dict(fields)
+    for key, value in fields.items():
+        if isinstance(value, str):
+            shown[key] = "\n".join(map(printable, value.split("\n") if key == "traceback" else [value]))
+        elif isinstance(value, list):
+            shown[key] = [printable(item) if isinstance(item, str) else item for item in value]
+    return shown
+
+
 def _write(level: int, event: str, fields: dict[str, Any]) -> None:
+    try:
+        _to_the_host(level, event, fields)
+    except Exception as failure:
+        with suppress(Exception):  # stderr may be the sink that failed
+            _to_stderr(level, event, fields | {"log_error": type(failure).__name__})
+
+
+def _to_the_host(level: int, event: str, fields: dict[str, Any]) -> None:
     logger = logging.getLogger(_NAME)
     unheard = _is_unheard(logger, level)
     # Unconfigured, structlog would print to stdout, past the host's handlers and levels.
     if structlog.is_configured() and not (unheard and _structlog_ends_in_logging()):
         bound = structlog.get_logger(_NAME)
-        (bound.error if level == logging.ERROR else bound.warning)(event, **fields)
-        return
-    # As JSON, a name that a model chose cannot forge a line or reach a terminal as a control sequence.
-    pairs = " ".join(f"{key}={json.dumps(value)}" for key, value in fields.items() if value is not None)
-    if unheard or not (_is_configured(logger) or logger.hasHandlers()):
-        _to_stderr(logging.LogRecord(_NAME, level, __file__, 0, "%s %s", (event, pairs), None))
+        (bound.error if level == logging.ERROR else bound.warning)(event, **printable_fields(fields))
+    elif unheard or not (_is_configured(logger) or logger.hasHandlers()):
+        _to_stderr(level, event, fields)
     else:
-        logger.log(level, "%s %s", event, pairs, extra=fields)
+        logger.log(level, "%s %s", event, _pairs(fields), extra=printable_fields(fields))
+
+
+def _pairs(fields: dict[str, Any]) -> str:
+    return " ".join(f"{key}={_as_json(value)}" for key, value in fields.items() if value is not None)
+
+
+def _as_json(value: object) -> str:
+    """As JSON, a name that a model chose cannot forge a line or reach a terminal as a control sequence."""
+    try:
+        return json.dumps(value, default=str)
+    except (ValueError, RecursionError):  # arguments with a huge number, or nested too deeply
+        return '"..."'
 
 
 def _is_configured(logger: logging.Logger) -> bool:
@@ -49,9 +88,9 @@ def _structlog_ends_in_logging() -> bool:
     return isinstance(structlog.get_config()["logger_factory"], structlog.stdlib.LoggerFactory)
 
 
-def _to_stderr(record: logging.LogRecord) -> None:
+def _to_stderr(level: int, event: str, fields: dict[str, Any]) -> None:
     """As the last resort of `logging` does, but with the time and the level."""
-    if record.levelno > logging.root.manager.disable:
+    if level > logging.root.manager.disable:
         handler = logging.StreamHandler()  # made now, since the host may have replaced sys.stderr
         handler.setFormatter(_LINE)
-        handler.handle(record)
+        handler.handle(logging.LogRecord(_NAME, level, __file__, 0, "%s %s", (event, _pairs(fields)), None))

@@ -1,13 +1,17 @@
 """Prometheus metrics. No label takes a value that a client or a model chooses."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable
 from copy import copy
-from functools import cache
-from typing import Any, Self
+from functools import cache, wraps
+from typing import Any, Self, TypeVar, cast
 
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
+
+from guardmw import logs
+
+Method = TypeVar("Method", bound=Callable[..., None])
 
 
 class Metrics:
@@ -40,36 +44,40 @@ class Metrics:
     def workers_changed(self, change: int) -> None: ...
 
 
-class _WithoutEmptyProfiles:
-    """A collector that leaves the `profile` label off the series that have none."""
+def _never_raising(method: Method) -> Method:
+    """With several processes the counts are kept in files, which may fail. A reply must not."""
 
-    def __init__(self, inner: Any) -> None:
-        self._inner = inner
+    @wraps(method)
+    def record(*arguments: Any, **keywords: Any) -> None:
+        try:
+            method(*arguments, **keywords)
+        except Exception as error:
+            _log_once(getattr(error, "strerror", None) or type(error).__name__)
 
-    def collect(self) -> Iterator[Any]:
-        for family in self._inner.collect():
-            for sample in family.samples if family.name.startswith("guardmw_") else ():
-                if sample.labels.get("profile") == "":
-                    del sample.labels["profile"]
-            yield family
+    return cast(Method, record)
+
+
+@cache
+def _log_once(detail: str) -> None:
+    logs.error("guardmw.metrics_failed", detail=detail)
 
 
 class _Prometheus(Metrics):
     """Records in prometheus_client's default registry."""
 
     def __init__(self) -> None:
-        from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram
+        from prometheus_client import Counter, Gauge, Histogram
 
-        registry, self._profile = CollectorRegistry(), ""
+        self._profile = ""
 
         def counter(name: str, doc: str, *labels: str) -> Counter:
-            return Counter(f"guardmw_{name}", doc, labels, registry=registry)
+            return Counter(f"guardmw_{name}", doc, labels)
 
         def histogram(name: str, doc: str, buckets: list[float]) -> Histogram:
-            return Histogram(f"guardmw_{name}", doc, by_reply, buckets=buckets, registry=registry)
+            return Histogram(f"guardmw_{name}", doc, by_reply, buckets=buckets)
 
         def gauge(name: str, doc: str) -> Gauge:
-            return Gauge(f"guardmw_{name}", doc, multiprocess_mode="livesum", registry=registry)
+            return Gauge(f"guardmw_{name}", doc, multiprocess_mode="livesum")
 
         by_reply = "dialect", "profile"
         self._streams = counter("streams", "Guarded replies, streamed or not.", *by_reply)
@@ -85,46 +93,56 @@ class _Prometheus(Metrics):
         self._active = gauge("active_streams", "Replies under way.")
         self._held = gauge("held_bytes", "Bytes held.")
         self._busy = gauge("busy_workers", "Workers at work.")
-        REGISTRY.register(_WithoutEmptyProfiles(registry))
 
     def for_profile(self, name: str) -> Self:
         metrics = copy(self)
         metrics._profile = name
         return metrics
 
+    @_never_raising
     def reply_began(self) -> None:
         self._active.inc()
 
+    @_never_raising
     def reply_ended(self, dialect: str, parse_seconds: float, was_guarded: bool) -> None:
         self._active.dec()
         if was_guarded:
             self._streams.labels(dialect, self._profile).inc()
             self._parse_seconds.labels(dialect, self._profile).observe(parse_seconds)
 
+    @_never_raising
     def call_sent(self, dialect: str, size: int) -> None:
         self._call_bytes.labels(dialect, self._profile).observe(size)
 
+    @_never_raising
     def call_malformed(self, dialect: str) -> None:
         self._malformed.labels(dialect, self._profile).inc()
 
+    @_never_raising
     def repaired(self, dialect: str, kind: str) -> None:
         self._repairs.labels(dialect, self._profile, kind).inc()
 
+    @_never_raising
     def retried(self, dialect: str, reason: str) -> None:
         self._retries.labels(dialect, self._profile, reason).inc()
 
+    @_never_raising
     def passed_unguarded(self, cause: str) -> None:
         self._unguarded.labels(cause).inc()
 
+    @_never_raising
     def tripped(self, dialect: str, reason: str, enforced: bool) -> None:
         self._trips.labels(dialect, self._profile, reason, str(enforced).lower()).inc()
 
+    @_never_raising
     def upstream_failed(self, cause: str) -> None:
         self._upstream.labels(cause).inc()
 
+    @_never_raising
     def held_changed(self, change: int) -> None:
         self._held.inc(change)
 
+    @_never_raising
     def workers_changed(self, change: int) -> None:
         self._busy.inc(change)
 
@@ -148,8 +166,7 @@ def metrics_app() -> ASGIApp:
     registry = REGISTRY
     if os.environ.get("PROMETHEUS_MULTIPROC_DIR"):
         registry = CollectorRegistry()
-        workers = MultiProcessCollector(None)  # type: ignore[no-untyped-call]
-        registry.register(_WithoutEmptyProfiles(workers))
+        MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
 
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
         page = await to_thread.run_sync(generate_latest, registry)

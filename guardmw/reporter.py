@@ -214,7 +214,7 @@ class Reporter:
     def _error_fields(self, violation: Violation) -> dict[str, Any]:
         if not violation.traceback:
             return {}
-        message = f": {violation.error_message}" if self.settings.log_arguments else ""
+        message = logs.printable(f": {violation.error_message}") if self.settings.log_arguments else ""
         return {"traceback": violation.traceback + message}
 
     async def _follow_up(self, trip: Trip, violation: Violation, log: bool) -> None:
@@ -231,6 +231,6 @@ class Reporter:
             try:
                 with anyio.fail_after(_CALLBACK_SECONDS):
                     await call_back(self._threads, Work.CALLBACK, self._on_trip, trip)
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 fields = self._error_fields(violation_from(trip.reason, error))
                 logs.error("guardmw.on_trip_failed", **self.context(), **fields)

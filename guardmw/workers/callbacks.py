@@ -15,7 +15,7 @@ from guardmw.dialects.jsonio import loads
 from guardmw.hook import Deny, ToolCall
 from guardmw.settings import Settings, or_infinity
 from guardmw.violations import Reason, Violation, violation_from
-from guardmw.workers.threads import Threads, Work
+from guardmw.workers.threads import Threads, TooManyHung, Work
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ async def call_back(threads: Threads, work: Work, function: Callable[[T], object
     if inspect.iscoroutinefunction(function):
         result: object = function(argument)
     else:
-        result = await threads.run(work, partial(function, argument), abandon_on_cancel=True)
+        result = await threads.run_callback(work, partial(function, argument))
     return await result if inspect.isawaitable(result) else result
 
 
@@ -57,6 +57,8 @@ async def _ask(job: HookJob, call: ToolCall, settings: Settings, threads: Thread
         job.denial = Violation(
             Reason.TOOL_DENIED, settings.on_call_timeout, detail="the hook ran out of time"
         )
+    except TooManyHung as error:
+        job.denial = Violation(Reason.TOOL_DENIED, detail=f"the hook {error}")
     except (Exception, SystemExit, cancelled) as error:
         # The hook may also have awaited something that was cancelled.
         if isinstance(error, cancelled) and anyio.current_effective_deadline() == -math.inf:

@@ -2,11 +2,11 @@
 
 import math
 import threading
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from enum import Enum, auto
 from time import monotonic
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import anyio
 from anyio import CapacityLimiter, to_thread
@@ -40,6 +40,10 @@ class Work(Enum):
 _MOST_THREADS = {Work.SCAN: 2, Work.REQUEST: 2, Work.CAPTURE: 1}
 
 
+class TooManyHung(Exception):
+    """So many threads are stuck in the user's code that no more are started for it."""
+
+
 class _TimedCall(Generic[T]):
     """A call that its thread times, since the event loop may be late in noticing its start or its end."""
 
@@ -59,6 +63,10 @@ class _TimedCall(Generic[T]):
                 self.error = error
             self.finished = monotonic()
 
+    def withdraw(self) -> bool:
+        """Keep the function from starting. False if it has started already."""
+        return self._claim.acquire(blocking=False)
+
     @property
     def seconds(self) -> float:
         return (self.finished or monotonic()) - self.started if self.started else 0.0
@@ -71,7 +79,7 @@ class Threads:
         self._size = size
         self._metrics = metrics
         self._limiters: RunVar[dict[Work, CapacityLimiter]] = RunVar("guardmw.limiters")
-        self._hung: dict[object, list[_TimedCall[object]]] = {}
+        self._hung: dict[object, list[_TimedCall[Any]]] = {}
 
     def limiter(self, kind: Work) -> CapacityLimiter:
         # A limiter belongs to one event loop, and a middleware may outlive its first.
@@ -83,7 +91,7 @@ class Threads:
 
     @asynccontextmanager
     async def _slot(self, kind: Work) -> AsyncIterator[CapacityLimiter]:
-        """Wait for a worker. Yields the limiter for anyio, which has nothing left to limit."""
+        """Wait for a worker. Yields an unlimited limiter, so that anyio does not use its shared one."""
         async with self.limiter(kind):
             self._metrics.workers_changed(1)
             try:
@@ -95,25 +103,41 @@ class Threads:
         async with self._slot(kind) as limiter:
             return await to_thread.run_sync(function, abandon_on_cancel=abandon_on_cancel, limiter=limiter)
 
-    async def run_parser(self, owner: object, function: Callable[[], T], timeout: float) -> tuple[T, float]:
-        """Run code that may never return. Give its result and its time, or raise a Violation.
+    @contextmanager
+    def _may_hang(self, owner: object, call: _TimedCall[T]) -> Iterator[None]:
+        """A thread cannot be killed, so one that overruns is left behind, up to a bound for each `owner`."""
+        hung = self._hung[owner] = [other for other in self._hung.get(owner, ()) if not other.finished]
+        if len(hung) >= self._size * _HUNG_THREADS_PER_WORKER:
+            raise TooManyHung(f"has hung in {len(hung)} threads")
+        try:
+            yield
+        finally:
+            if not (call.withdraw() or call.finished):
+                self._hung[owner].append(call)
 
-        A thread cannot be killed, so one that overruns is left behind, up to a bound for each `owner`.
-        """
+    async def run_callback(self, kind: Work, function: Callable[[], T]) -> T:
+        """Run a function of the user's, which is left behind if this is cancelled. Raises TooManyHung."""
+        call = _TimedCall(function)
+        async with self._slot(kind) as limiter:
+            with self._may_hang(kind, call):
+                await to_thread.run_sync(call, abandon_on_cancel=True, limiter=limiter)
+        if call.error:
+            raise call.error
+        return call.result
+
+    async def run_parser(self, owner: object, function: Callable[[], T], timeout: float) -> tuple[T, float]:
+        """Run code that may never return. Give its result and its time, or raise a Violation."""
         call = _TimedCall(function)
         async with self._slot(Work.CUSTOM_PARSER) as limiter:
-            hung = self._hung[owner] = [other for other in self._hung.get(owner, ()) if not other.finished]
-            if len(hung) >= self._size * _HUNG_THREADS_PER_WORKER:
-                raise Violation(Reason.PARSER_ERROR, detail=f"the parser has hung in {len(hung)} threads")
             try:
-                while not call.started:
-                    with anyio.move_on_after(max(timeout, _POLL_SECONDS)):
-                        await to_thread.run_sync(call, abandon_on_cancel=True, limiter=limiter)
-                while not call.finished and call.seconds <= timeout:
-                    await anyio.sleep(_POLL_SECONDS)
-            finally:
-                if call.started and not call.finished:
-                    self._hung[owner].append(call)  # type: ignore[arg-type]
+                with self._may_hang(owner, call):
+                    while not call.started:
+                        with anyio.move_on_after(max(timeout, _POLL_SECONDS)):
+                            await to_thread.run_sync(call, abandon_on_cancel=True, limiter=limiter)
+                    while not call.finished and call.seconds <= timeout:
+                        await anyio.sleep(_POLL_SECONDS)
+            except TooManyHung as error:
+                raise Violation(Reason.PARSER_ERROR, detail=f"the parser {error}") from None
         if (seconds := call.seconds) > timeout:
             raise Violation(Reason.PARSE_TIMEOUT, timeout, round(seconds, 6))
         if call.error:

@@ -96,6 +96,7 @@ def test_a_bug_of_ours_ends_one_stream(method, monkeypatch, records):
 
 def test_metrics():
     def sample(name, **labels):
+        labels |= {"profile": ""} if labels else {}
         return REGISTRY.get_sample_value(f"guardmw_{name}", labels) or 0
 
     def read():
@@ -119,7 +120,8 @@ def test_metrics():
 def test_recovery_is_counted():
     def read():
         return [
-            REGISTRY.get_sample_value(f"guardmw_{name}_total", {"dialect": "chat", **labels}) or 0
+            REGISTRY.get_sample_value(f"guardmw_{name}_total", {"dialect": "chat", "profile": "", **labels})
+            or 0
             for name, labels in [
                 ("malformed_calls", {}),
                 ("retries", {"reason": "malformed_call"}),
