@@ -1,18 +1,20 @@
 """The parsers and the token counter, for programs that have no ASGI app."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Protocol, cast
 
 from guardmw import tokens
 from guardmw.dialects import DIALECTS
 from guardmw.dialects.body import RequestBody
+from guardmw.dialects.completions import count_ids
 from guardmw.dialects.jsonio import dumps
 from guardmw.dialects.prompts import message_texts, tool_texts
 from guardmw.dialects.tools import read_tools
 from guardmw.parsers.engine import FormatParser
 from guardmw.parsers.events import ParserEvent
 from guardmw.parsers.repair.parser import RepairingParser
-from guardmw.request import ToolSchemas
+from guardmw.request import Tool, ToolSchemas
 from guardmw.settings import Settings
 from guardmw.settings.formats import load_format
 
@@ -38,7 +40,7 @@ def create_parser(
     `tools` is a request's list of tools, in any dialect. The rest are as the settings of those names.
     """
     settings = Settings(reasoning=reasoning, starts_in_reasoning=starts_in_reasoning, repair=repair)
-    schemas = ToolSchemas(read_tools(RequestBody(dumps({"tools": list(tools)}), ("tools",))))
+    schemas = ToolSchemas(_read_tools(tools))
     parser = FormatParser(
         load_format(format),
         schemas,
@@ -52,6 +54,14 @@ def create_parser(
     return cast(BuiltInParser, parser)  # without `measured`, it returns only those
 
 
+def _read_tools(tools: Iterable[Mapping[str, Any]]) -> dict[str, Tool]:
+    """Gemini groups its declarations in a way of its own. The other dialects share one reader."""
+    gemini = DIALECTS["gemini"]
+    body = RequestBody(dumps({"contents": [], "tools": list(tools)}), gemini.members)
+    as_gemini = gemini.read_request(body, math.inf)
+    return read_tools(body) | (as_gemini.tools if as_gemini else {})
+
+
 def count_tokens(
     prompt: str | Iterable[str] | Mapping[str, Any],
     tokenizer: tokens.TokenizerSpec,
@@ -63,8 +73,10 @@ def count_tokens(
     `tokenizer` is as the setting of that name. It is loaded once, and `ValueError` says why if it cannot
     be. With `limit`, counting stops early, so a result above the limit is only a lower bound.
     """
-    texts = _request_texts(prompt) if isinstance(prompt, Mapping) else prompt
-    return tokens.count_tokens(texts, tokenizer, limit=limit)
+    if not isinstance(prompt, Mapping):
+        return tokens.count_tokens(prompt, tokenizer, limit=limit)
+    ids = count_ids(items) if isinstance(items := prompt.get("prompt"), list | tuple) else 0
+    return ids + tokens.count_tokens(_request_texts(prompt), tokenizer, limit=limit)
 
 
 def _request_texts(request: Mapping[str, Any]) -> Iterator[str]:
@@ -74,4 +86,5 @@ def _request_texts(request: Mapping[str, Any]) -> Iterator[str]:
     if all(request.get(member) is None for member in prompts):
         raise ValueError("a request has messages, input or prompt, and this has none of them")
     yield from message_texts(request.get(member) for member in prompts)
-    yield from tool_texts(tool for member in tools for tool in request.get(member) or ())
+    for declared in filter(None, map(request.get, tools)):
+        yield from tool_texts([declared] if isinstance(declared, Mapping) else declared)

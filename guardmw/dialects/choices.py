@@ -282,10 +282,16 @@ class ChunkWriter(Writer):
 
 
 class ChoiceDocumentReader(Reader):
-    """Reads a whole reply. A choice is known by its position."""
+    """Reads a whole reply's choices with the stream's reader. A choice is known by its position."""
 
-    @abstractmethod
-    def read_choice(self, index: int, choice: JSON) -> list[Event]: ...
+    def __init__(self, chunks: ChunkReader) -> None:
+        self._chunks = chunks
+
+    def _read_choice(self, index: int, choice: JSON, frame: Frame) -> list[Event]:
+        events: list[Event] = []
+        as_in_chunk = {"text": choice.get("text"), "delta": choice.get("message") or choice.get("delta")}
+        self._chunks.read_choice(index, as_in_chunk, events, frame)
+        return events + _read_finish(index, choice)
 
     def read(self, frame: Frame) -> list[Event] | None:
         frame.value = as_object(load_event(frame.raw))
@@ -293,9 +299,7 @@ class ChoiceDocumentReader(Reader):
         if not choices:
             return None
         _check_choices(len(choices), MAX_ITEMS)
-        groups = [
-            self.read_choice(at, choice) + _read_finish(at, choice) for at, choice in enumerate(choices)
-        ]
+        groups = [self._read_choice(at, choice, frame) for at, choice in enumerate(choices)]
         # A trip ends every choice after it, so the ones that stopped by themselves go first.
         groups.sort(key=lambda events: any(isinstance(event, Finish) and event.cut for event in events))
         return [*(event for events in groups for event in events), StreamEnd()]

@@ -1,7 +1,8 @@
 """OpenAI's legacy Completions: text alone, so only the timers and the limits on text apply."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from guardmw.dialects.base import Dialect, Reader, Writer
 from guardmw.dialects.body import RequestBody
@@ -19,8 +20,10 @@ from guardmw.events import Event, Finish, TextDelta
 from guardmw.request import Request
 
 
-def _read_text(index: int, choice: JSON) -> list[Event]:
-    return [TextDelta(index, text)] if (text := as_text(choice.get("text"))) else []
+def count_ids(prompt: Iterable[Any]) -> int:
+    """How many token ids are in a prompt's items, each of which may be a list of them."""
+    items = (item if isinstance(item, list | tuple) else [item] for item in prompt)
+    return sum(isinstance(token, int) for item in items for token in item)
 
 
 def _joined(events: Sequence[Event]) -> str:
@@ -31,7 +34,8 @@ class _StreamReader(ChunkReader):
     """Reads `choices[].text`."""
 
     def read_choice(self, index: int, choice: JSON, events: list[Event], frame: Frame) -> None:
-        events += _read_text(index, choice)
+        if text := as_text(choice.get("text")):
+            events.append(TextDelta(index, text))
 
 
 class _StreamWriter(ChunkWriter):
@@ -45,13 +49,6 @@ class _StreamWriter(ChunkWriter):
         reason = next((finish_reason(choice, event) for event in events if isinstance(event, Finish)), None)
         replacement = {"logprobs": None, **choice, "index": index, "text": _joined(events)}
         return [{**replacement, "finish_reason": reason}] if events else []
-
-
-class _DocumentReader(ChoiceDocumentReader):
-    """Reads each choice's `text`."""
-
-    def read_choice(self, index: int, choice: JSON) -> list[Event]:
-        return _read_text(index, choice)
 
 
 class _DocumentWriter(ChoiceDocumentWriter):
@@ -75,11 +72,10 @@ class Completions(Dialect):
         return read_options(body) if body.has("prompt") else None
 
     def count_prompt_ids(self, body: RequestBody) -> int:
-        items = (item if isinstance(item, list) else [item] for item in body.values("prompt"))
-        return sum(isinstance(token, int) for item in items for token in item)
+        return count_ids(body.values("prompt"))
 
     def reader(self, request: Request, streamed: bool) -> Reader:
-        return _StreamReader() if streamed else _DocumentReader()
+        return _StreamReader() if streamed else ChoiceDocumentReader(_StreamReader())
 
     def writer(self, request: Request, streamed: bool, parsed: bool) -> Writer:
         return _StreamWriter(request) if streamed else _DocumentWriter()

@@ -167,8 +167,8 @@ def test_our_count_is_billed_when_the_apps_is_stale(delta, ending):
     assert json.loads(usage)["usage"] == {"prompt_tokens": 7, "completion_tokens": 31, "total_tokens": 38}
 
 
-def test_the_same_call_twice_without_ids_is_two_calls():
-    app = sending(ROLE, *[piece("{}", "ls")] * 4, chunk("stop"), DONE)
+def test_equal_calls_without_ids_at_different_indexes_all_go_out():
+    app = sending(ROLE, *[piece("{}", "ls", index) for index in range(4)], chunk("stop"), DONE)
     assert guard(app).chat.calls == [("ls", {})] * 4
 
 

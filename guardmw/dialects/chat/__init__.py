@@ -7,9 +7,10 @@ from typing import Any
 from guardmw.dialects import history
 from guardmw.dialects.base import Dialect, Reader, Writer, bypass_by_tool_choice
 from guardmw.dialects.body import RequestBody
-from guardmw.dialects.chat.reader import ChatDocumentReader, ChatStreamReader
+from guardmw.dialects.chat.calls import WHOLE_MESSAGE
+from guardmw.dialects.chat.reader import ChatStreamReader
 from guardmw.dialects.chat.writer import ChatDocumentWriter, ChatStreamWriter
-from guardmw.dialects.choices import read_options
+from guardmw.dialects.choices import ChoiceDocumentReader, read_options
 from guardmw.dialects.history import Entry, PastCall, PastResult, Turn, as_result, speaker_of
 from guardmw.dialects.jsonio import JSON, as_arguments, as_object, as_objects, as_text
 from guardmw.dialects.thinking import THINKING_MEMBERS, read_thinking
@@ -66,7 +67,9 @@ class Chat(Dialect):
         return request
 
     def reader(self, request: Request, streamed: bool) -> Reader:
-        return ChatStreamReader(request) if streamed else ChatDocumentReader(request)
+        if streamed:
+            return ChatStreamReader(request)
+        return ChoiceDocumentReader(ChatStreamReader(request, WHOLE_MESSAGE))
 
     def writer(self, request: Request, streamed: bool, parsed: bool) -> Writer:
         return ChatStreamWriter(request) if streamed else ChatDocumentWriter(request)

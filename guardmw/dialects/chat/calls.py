@@ -166,6 +166,9 @@ class CallReader:
             call.origin = _Origin(
                 slot, self._updated, source=source, listed=hash(arguments), came_whole=came_whole
             )
+            earlier = self._slots.get(slot) if source is DELTA and slot is not None and not call_id else None
+            if earlier and earlier.name == name and earlier.origin.last_chunk != self._chunks:
+                call.copy_of = earlier  # neither an index nor an id tells the two apart
             self._calls.append(call)
         origin: _Origin = call.origin
         if call_id and not call.id:

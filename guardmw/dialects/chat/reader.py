@@ -1,9 +1,9 @@
 """Reads a Chat reply. A chunk's `delta` and a whole reply's `message` have the same members."""
 
-from guardmw.dialects.chat.calls import CALL_KEYS, DELTA, MESSAGE_IN_CHUNK, WHOLE_MESSAGE, CallReader
-from guardmw.dialects.choices import ChoiceDocumentReader, ChunkReader
+from guardmw.dialects.chat.calls import CALL_KEYS, DELTA, MESSAGE_IN_CHUNK, CallReader, Source
+from guardmw.dialects.choices import ChunkReader
 from guardmw.dialects.framing import Frame
-from guardmw.dialects.jsonio import JSON, as_object, as_text
+from guardmw.dialects.jsonio import JSON, as_object
 from guardmw.dialects.prompts import KEYS_WITH_TEXT, message_texts
 from guardmw.events import Activity, Event, ReasoningDelta, TextDelta
 from guardmw.request import Request
@@ -28,8 +28,9 @@ def other_members(delta: JSON) -> JSON:
 class ChatStreamReader(ChunkReader):
     """Reads each choice's `delta`."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, source: Source = DELTA) -> None:
         super().__init__()
+        self._source = source
         self._request = request
         self._calls: dict[int, CallReader] = {}
 
@@ -53,7 +54,7 @@ class ChatStreamReader(ChunkReader):
         """Read a delta's calls. Any member without a rule is activity, if it has text or stands alone."""
         has_calls = delta.get("tool_calls") or delta.get("function_call")
         if has_calls:
-            self._calls_of(index).read(delta, DELTA, events)
+            self._calls_of(index).read(delta, self._source, events)
         if delta.get("content") or not _CALL_DELTA_KEYS.issuperset(delta):
             others = {key: value for key, value in delta.items() if value and _is_other(key, value)}
             if others and not ((is_token or has_calls) and KEYS_WITH_TEXT.isdisjoint(others)):
@@ -78,18 +79,3 @@ class ChatStreamReader(ChunkReader):
         choice["delta"] = choice.get("delta") or {}
         frame.rewrite()
         self._calls_of(index).read(calls, MESSAGE_IN_CHUNK, events)
-
-
-class ChatDocumentReader(ChoiceDocumentReader):
-    """Reads each choice's `message`."""
-
-    def __init__(self, request: Request) -> None:
-        self._request = request
-
-    def read_choice(self, index: int, choice: JSON) -> list[Event]:
-        message = as_object(choice.get("message") or choice.get("delta"))
-        reasoning = as_text(message.get("reasoning_content")) or as_text(message.get("reasoning"))
-        events: list[Event] = [ReasoningDelta(index, reasoning)] if reasoning else []
-        events += [TextDelta(index, text)] if (text := as_text(message.get("content"))) else []
-        CallReader(index, self._request, lambda size: None).read(message, WHOLE_MESSAGE, events)
-        return events
