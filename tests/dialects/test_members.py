@@ -14,13 +14,15 @@ from tests.dialects.apis import (
     Item,
     Says,
     each_api,
+    each_delivery,
     each_release,
+    either_form,
     payloads,
     pieces,
     wire,
 )
-from tests.dialects.blocks import outline
-from tests.harness import DONE, ENVELOPE, chunk, event, guard, hermes, sending, sending_json
+from tests.dialects.blocks import outline, sse
+from tests.harness import DONE, ENVELOPE, chunk, event, guard, hermes, piece, sending, sending_json
 
 ARGUMENTS = '{"path":  "/tmp/caf\\u00e9"}'
 RM = Calls("rm", *pieces(ARGUMENTS))
@@ -185,3 +187,103 @@ def test_the_sdks_types_accept_the_ending_of_a_cut_server_tool(item):
 def test_a_streamed_call_keeps_its_id_and_the_spelling_of_its_arguments(api, release):
     result = api.ask(Calls("rm", ARGUMENTS), release=release)
     assert (api.read(result).ids, json.dumps(ARGUMENTS).encode() in result.body) == (["call_1"], True)
+
+
+def with_marks(steps, kind, mark):
+    """Let `mark` change each event of this kind, given its number among them."""
+    events = [json.loads(step.partition(b"data: ")[2]) for step in steps]
+    for number, data in enumerate(data for data in events if kind in json.dumps(data)):
+        mark(data, number)
+    return sending(*map(sse, events))
+
+
+@each_release
+@pytest.mark.parametrize(("api", "kind"), [(MESSAGES, "input_json_delta"), (RESPONSES, "arguments.delta")])
+def test_unknown_members_of_a_calls_deltas_survive(api, kind, release):
+    def mark(data, number):
+        data[f"outer_{number}"] = number
+        if api is MESSAGES:
+            data["delta"][f"inner_{number}"] = number
+
+    result = guard(
+        with_marks(api.stream(Calls("rm", '{"a"', ": 1", "}")), kind, mark), api.exchange(), release=release
+    )
+    assert api.read(result).calls == [("rm", {"a": 1})]
+    deltas = [data for data in payloads(result.body) if kind in json.dumps(data)]
+    for number in range(3):
+        assert [data[f"outer_{number}"] for data in deltas if f"outer_{number}" in data] == [number]
+        assert api is RESPONSES or sum(f"inner_{number}" in data["delta"] for data in deltas) == 1
+
+
+@each_api()
+@each_delivery
+def test_the_hook_sees_the_ids_that_the_client_gets(api, delivery):
+    seen = []
+    calls = [Calls("rm", f'{{"n": {n}}}', id=id) for n, id in enumerate([None, "same", "same"])]
+    text = Says(*pieces(hermes("ls", {"n": 9})))
+    ids = api.read(api.ask(text, *calls, format="hermes", on_call=seen.append, **delivery)).ids
+    assert sorted(call.id for call in seen) == sorted(ids)
+    assert len(set(ids)) == 4 and "same" in ids
+
+
+def test_the_hook_sees_no_id_where_the_client_gets_none():
+    seen, request = [], {"tools": None, "functions": [{"name": "ls"}]}
+    CHAT.ask(Says(hermes("ls", {})), request=request, format="hermes", on_call=seen.append)
+    assert [call.id for call in seen] == [None]
+
+
+@each_release
+@pytest.mark.parametrize(("values", "expected"), [([1, 1, 1], [1]), ([1, 2], [1, 2])])
+def test_a_call_sent_again_at_its_index_without_an_id_goes_out_once(values, expected, release):
+    calls = [piece(f'{{"n": {n}}}', "rm") for n in values]
+    result = guard(sending(*calls, chunk("tool_calls"), DONE), release=release)
+    assert result.chat.calls == [("rm", {"n": n}) for n in expected]
+
+
+@either_form
+def test_thinking_that_a_parser_found_has_a_signature(stream):
+    text = Says(*pieces("<think>Weigh it.</think>Two kilos."))
+    result = MESSAGES.ask(text, format="hermes", reasoning="split", stream=stream)
+    thinking, answer = MESSAGES.reply(result)["content"]
+    assert (thinking["thinking"], answer["text"]) == ("Weigh it.", "Two kilos.") and thinking["signature"]
+    assert not stream or result.body.count(b"signature_delta") == 1  # the AI SDK reads it nowhere else
+
+
+PAUSED = {"type": "max_tokens", "resumption": {"type": "available", "token": "abc"}}
+
+
+@pytest.mark.parametrize("arguments", [{"n": 1}, {}], ids=["arguments", "none"])
+def test_under_resumption_the_last_block_is_whole(arguments):
+    call = Calls("rm", json.dumps(arguments))
+
+    def calls_of_whole(**members):
+        document = MESSAGES.whole(call, finish="cut") | members
+        return MESSAGES.read(guard(sending_json(document), MESSAGES.exchange(stream=False))).calls
+
+    assert calls_of_whole(stop_details=PAUSED, incomplete_content=[]) == [("rm", arguments)]
+    assert calls_of_whole(incomplete_content=[{"type": "incomplete_tool_use"}]) == [("rm", arguments)]
+    assert calls_of_whole(incomplete_content=[]) == []
+    app = with_marks(
+        MESSAGES.stream(call, finish="cut"),
+        "message_delta",
+        lambda data, _: data["delta"].update(stop_details=PAUSED),
+    )
+    assert MESSAGES.read(guard(app, MESSAGES.exchange())).calls == [("rm", arguments)]
+
+
+@pytest.mark.parametrize(
+    ("change", "is_lost"),
+    [
+        ({"call_id": "other", "arguments": '{"n": 2}'}, True),
+        ({"call_id": "other", "arguments": '{"n":1}'}, False),
+        ({"call_id": "other", "arguments": '{"n'}, False),
+        ({"arguments": '{"n": {}'}, False),
+    ],
+)
+def test_a_call_that_only_a_snapshot_has_is_logged_despite_a_namesake(change, is_lost, records):
+    call = Calls("rm", '{"n": 1}')
+    [item] = RESPONSES.whole(call)["output"]
+    first, *rest = RESPONSES.stream(call)
+    snapshot = sse({"type": "response.in_progress", "response": {"id": "resp_1", "output": [item | change]}})
+    guard(sending(first, snapshot, *rest), RESPONSES.exchange())
+    assert [record.tool for record in records("guardmw.withheld_call")] == ["rm"] * is_lost

@@ -13,7 +13,14 @@ from guardmw.request import Request
 _ERROR_TYPES = {400: "invalid_request_error", 413: "request_too_large", 504: "timeout_error"}
 _CUT = {"stop_reason": "max_tokens", "stop_sequence": None}
 _TOOL_USE = {"stop_reason": "tool_use", "stop_sequence": None}
-_DELTA_TEXTS = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
+_DELTA_TEXTS = {
+    "text_delta": "text",
+    "thinking_delta": "thinking",
+    "signature_delta": "signature",
+    "input_json_delta": "partial_json",
+}
+# For thinking that a parser found. Clients drop a block without one, or send it back as the user's words.
+_OWN_SIGNATURE = {"type": "signature_delta", "signature": "Z3VhcmRtdw=="}
 
 
 def error_members(status: int, code: str, message: str, details: JSON | None) -> JSON:
@@ -106,11 +113,11 @@ class MessagesBuilder(Builder):
         # The SDK's accumulator raises if the input so far is only whitespace.
         if arguments := delta.arguments if call in self._with_input else delta.arguments.lstrip(" \t\r\n"):
             self._with_input.add(call)
-            self.emit(
-                DELTA,
-                index=self._indexes[call],
-                delta={"type": "input_json_delta", "partial_json": arguments},
-            )
+        unknown = call.origin and call.origin.unknown
+        of_event, of_delta = (members.take() for members in unknown) if unknown else ({}, {})
+        if arguments or of_event or of_delta:
+            piece = {"type": "input_json_delta", "partial_json": arguments, **of_delta}
+            self.emit(DELTA, index=self._indexes[call], delta=piece, **of_event)
         if delta.last:
             parts = call.origin.held_parts if call.origin else ()
             self._close(call, next((part for part in parts if part.kind == STOP), None))
@@ -155,6 +162,8 @@ class MessagesBuilder(Builder):
 
     def _close(self, key: Block | Call, part: Part | None = None) -> None:
         if key in self._open:
+            if key is self._thinking:
+                self.emit(DELTA, index=self._open[key], delta=_OWN_SIGNATURE)
             self.pass_on(part or Part(STOP, {}), {"index": self._open.pop(key)})
             if part and part.data.get("incomplete"):  # the client deletes the block, and its index is free
                 self.block_count -= 1

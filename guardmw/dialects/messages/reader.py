@@ -3,7 +3,9 @@
 from msgspec import Raw
 
 from guardmw.dialects.blocks.reader import CLOSING, IN_ORDER, OPENING, Block, BlockReader
+from guardmw.dialects.delta_members import DeltaMembers
 from guardmw.dialects.jsonio import JSON, as_arguments, as_index, as_object, as_objects, as_text
+from guardmw.dialects.whole_calls import end_of_calls
 from guardmw.events import (
     Activity,
     ArgumentsDelta,
@@ -28,10 +30,18 @@ class ContentBlock(Block):
 
     # The `input` that a call's block opened with. Deltas replace it, so it counts only if none come.
     opening_input: str = ""
+    # Of a call, once a delta has unknown members: those of the events, and those of the `delta` in them.
+    unknown: tuple[DeltaMembers, DeltaMembers] | None = None
 
 
 def _opening(content: JSON) -> JSON:
     return {"type": START, "index": None, "content_block": content}
+
+
+def _can_resume(stop: JSON) -> bool:
+    """Whether a turn has stopped under `resumption`, which leaves a cut block out of the content."""
+    resumption = as_object(as_object(stop.get("stop_details")).get("resumption"))
+    return bool(stop.get("incomplete_content") or resumption.get("token"))
 
 
 class MessagesReader(BlockReader):
@@ -58,7 +68,7 @@ class MessagesReader(BlockReader):
         elif kind == "message_start":
             self._start_message(data)
         elif kind == "message_delta":
-            self._read_message_delta(data)
+            self._read_message_delta(data, _can_resume(as_object(data.get("delta"))))
         elif kind == "message_stop":
             self._close_calls()
             self.add_after_guard(kind, data, event=StreamEnd())
@@ -76,7 +86,9 @@ class MessagesReader(BlockReader):
         if not (is_message and isinstance(document.get("content"), list)):
             return False
         self._start_message({"message": document})
-        self._read_message_delta({"delta": {"stop_reason": document.get("stop_reason")}})
+        self._read_message_delta(
+            {"delta": {"stop_reason": document.get("stop_reason")}}, _can_resume(document)
+        )
         self.add_after_guard("message_stop", {}, event=StreamEnd())
         return True
 
@@ -85,9 +97,10 @@ class MessagesReader(BlockReader):
         self.add("message_start", data)
         contents = as_objects(message.get("content"))
         reason = as_text(message.get("stop_reason"))
+        ends_in_cut = bool(reason) and reason not in NORMAL_STOPS and not _can_resume(message)
         fallbacks = [index for index, content in enumerate(contents) if content.get("type") == "fallback"]
         for index, content in enumerate(contents):
-            cut = index == len(contents) - 1 and bool(reason) and reason not in NORMAL_STOPS
+            cut = ends_in_cut and index == len(contents) - 1
             self._blocks[index] = self._spell_out(content, cut, void=index < max(fallbacks[-1:], default=0))
 
     def _spell_out(self, content: JSON, cut: bool, void: bool) -> ContentBlock:
@@ -149,6 +162,8 @@ class MessagesReader(BlockReader):
             if block is None or block.call is None:
                 block = self._blocks[index] = ContentBlock(_opening({"type": "tool_use"}))
                 self._open_call(block, Call(0))
+            if len(data) > 3 or len(delta) > 2:
+                self._keep_unknown(block, data, delta)
             if block.call and (arguments := as_arguments(delta.get("partial_json"))):
                 block.opening_input = ""
                 self.events.append(ArgumentsDelta(block.call, arguments))
@@ -158,6 +173,13 @@ class MessagesReader(BlockReader):
             self.add(DELTA, data, block=block)
         else:
             self.add_after_guard(DELTA, data, block)
+
+    def _keep_unknown(self, block: ContentBlock, data: JSON, delta: JSON) -> None:
+        block.unknown = of_event, of_delta = block.unknown or (
+            DeltaMembers("type", "index", "delta"),
+            DeltaMembers("type", "partial_json"),
+        )
+        self.held_bytes += of_event.add(data) + of_delta.add(delta)
 
     def _stop(self, data: JSON, block: ContentBlock | None) -> None:
         if block and block.call:
@@ -181,12 +203,14 @@ class MessagesReader(BlockReader):
         for block in list(self._unclosed_calls):
             self._close_call(block)
 
-    def _read_message_delta(self, data: JSON) -> None:
+    def _read_message_delta(self, data: JSON, can_resume: bool) -> None:
         reason = as_text(as_object(data.get("delta")).get("stop_reason"))
         if not reason or self._finished:
             self.add("message_delta", data)
             return
         self._finished = True
+        if can_resume and not self._unclosed_calls:  # so even a call without arguments is whole
+            self.events.append(end_of_calls(0))
         self._close_calls()
         if reason in NORMAL_STOPS or reason == "refusal":  # so it was not a limit that cut them
             self.events += (Withdrawal(0, call) for call in self._incomplete_calls)

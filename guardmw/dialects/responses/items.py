@@ -8,6 +8,7 @@ from msgspec import field
 
 from guardmw.dialects.blocks.reader import Block
 from guardmw.dialects.body import RequestBody
+from guardmw.dialects.delta_members import DeltaMembers
 from guardmw.dialects.jsonio import JSON, as_index, as_object, as_text
 from guardmw.dialects.tools import BUILT_IN_TOOLS, ToolReader, declarations
 
@@ -79,6 +80,7 @@ class AppItem(Block):
     children: dict[int, "AppItem"] = field(default_factory=dict)
     closed: bool = False
     latest: dict[str, JSON] = field(default_factory=dict)  # of a call: the app's last event of each type
+    delta_members: DeltaMembers = field(default_factory=lambda: DeltaMembers("delta"))  # of a call
     streamed: int = 0  # characters of its text or arguments that came in deltas
     measured: int = 0  # characters of a built-in call that the guard has been given
     _checksum: int = 0

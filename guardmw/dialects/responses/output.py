@@ -168,16 +168,14 @@ class ItemBuilder(Builder):
         item = self._shown[call]
         if delta.arguments:
             self.held_bytes += item.arguments.write(delta.arguments)
-            self._pass_on_latest(item, f"{stem}.delta", {"delta": delta.arguments})
+            part = Part(f"{stem}.delta", app_item.delta_members.take())
+            self.pass_on(part, {**item.address, "delta": delta.arguments})
         if delta.last:
             arguments, item.arguments = item.arguments.read(), TextBuffer()
             name = {"name": call.tool} if app_item.type == "function_call" else {}
-            self._pass_on_latest(item, f"{stem}.done", {**name, key: arguments})
+            part = Part(f"{stem}.done", app_item.latest.pop(f"{stem}.done", {}))
+            self.pass_on(part, {**item.address, **name, key: arguments})
             self._close_call(item, {"call_id": item.body["call_id"], **checked, key: arguments})
-
-    def _pass_on_latest(self, item: ShownItem, kind: str, checked: JSON) -> None:
-        """Write an event about a call with the members of the app's own, if it sent one."""
-        self.pass_on(Part(kind, item.app_item.latest.pop(kind, {})), {**item.address, **checked})
 
     def _open_call(self, call: Call, app_item: AppItem, body: JSON) -> ShownItem:
         if not body.get("id") and (self.request.stream or call.origin is None):

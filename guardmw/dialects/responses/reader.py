@@ -47,6 +47,7 @@ from guardmw.events import (
     StreamEnd,
     Withdrawal,
 )
+from guardmw.parsers.fingerprint import fingerprint
 from guardmw.request import Request
 from guardmw.states import CallState
 
@@ -77,6 +78,13 @@ def _name_of(call: JSON) -> str:
     return as_text(call.get("name")) if is_named else kind.removesuffix("_call")
 
 
+def _fingerprint_of(call: JSON) -> bytes:
+    """Empty unless it is a function's call whose arguments look finished."""
+    arguments = as_arguments(call.get("arguments"))
+    is_finished = arguments.rstrip().endswith("}") and not is_placeholder(arguments)
+    return fingerprint(_name_of(call), arguments) if is_finished else b""
+
+
 def _is_placeholder(item: AppItem, text: str) -> bool:
     """Such text is not counted as streamed, since the real arguments would not go on from it."""
     return not item.streamed and item.type == "function_call" and is_placeholder(text)
@@ -90,7 +98,7 @@ class ResponsesReader(BlockReader):
         self._request = request
         self._items = Items()
         self._response_keys: set[str] = set()
-        self._snapshot_calls: set[str] = set()  # by name, since some servers change ids between events
+        self._snapshot_calls: set[tuple[str, str, bytes]] = set()  # each one's name, id and fingerprint
         self._call_cut = False
 
     def recognises(self, kind: str) -> bool:
@@ -131,16 +139,30 @@ class ResponsesReader(BlockReader):
         return True
 
     def read_end(self) -> list[Event]:
-        lost = self._snapshot_calls - {"", *(item.call.name for item in self._items if item.call)}
-        return [Withdrawal(0, Call(0, name), "the app had it only in a snapshot") for name in sorted(lost)]
+        """Some servers change ids between events, so a snapshot's call is also known by its arguments."""
+        if not self._snapshot_calls:
+            return []
+        known: set[tuple[str, str | bytes | None]] = set()
+        for item in self._items:
+            if call := item.call:
+                known.update((call.name, mark) for mark in (call.id, _fingerprint_of(item.final or {}), b""))
+        lost = {
+            (name, arguments)
+            for name, id, arguments in self._snapshot_calls
+            if name and (name, id) not in known and (name, arguments) not in known
+        }
+        return [Withdrawal(0, Call(0, name), "the app had it only in a snapshot") for name, _ in sorted(lost)]
 
     def _read_snapshot(self, kind: str, data: JSON) -> None:
         """The last event repeats its items, and they are read then. A call must not slip out here first."""
         bodies = as_objects(self._read_response(data).get("output"))
-        if names := {_name_of(body) for body in bodies if is_call(body)}:
-            for _ in names - self._snapshot_calls:
+        if calls := {
+            (_name_of(body), as_text(body.get("call_id")), _fingerprint_of(body))
+            for body in filter(is_call, bodies)
+        }:
+            for _ in calls - self._snapshot_calls:
                 self.count_record()
-            self._snapshot_calls |= names
+            self._snapshot_calls |= calls
             self.add("", {}, CALL)
         self.add(kind, data)
 
@@ -274,14 +296,16 @@ class ResponsesReader(BlockReader):
     def _read_arguments(self, kind: str, data: JSON) -> None:
         item_type = _CALL_EVENTS[kind]
         item = self._items.find(data, item_type) or self._unannounced(data, {"type": item_type})
-        item.latest[kind] = data
         if kind.endswith(".done"):
+            item.latest[kind] = data
             self.count_record()
             self._read_copy_of_call(item, data)
             if item.call and item.call.free_text:
                 item.closed = True
                 self.events.append(ArgumentsEnd(item.call))
-        elif item.call and (delta := as_arguments(data.get("delta"))):
+            return
+        self.held_bytes += item.delta_members.add(data)
+        if item.call and (delta := as_arguments(data.get("delta"))):
             self.events.append(
                 ArgumentsDelta(item.call, delta if _is_placeholder(item, delta) else item.record_delta(delta))
             )
