@@ -63,7 +63,7 @@ class Request(Struct):
 
     history_on_server: bool = False  # it goes on from turns that it does not repeat
     repeated_calls: frozenset[bytes] = frozenset()  # the fingerprints that MAX_REPEATED_TURNS stops
-    pending_ids: frozenset[str] = frozenset()  # of calls in its messages that have no result yet
+    pending_calls: tuple[tuple[str, bytes], ...] = ()  # the id and fingerprint of each that has no result yet
     may_be_retried: bool = False  # sending it again would not disturb what the server keeps of it
 
     may_fall_back: bool = False  # another model may take over in mid-reply, which voids the calls so far

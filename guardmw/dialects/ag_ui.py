@@ -1,6 +1,7 @@
 """AG-UI, the Agent User Interaction protocol, as server-sent events."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -10,6 +11,7 @@ from msgspec import Raw
 from guardmw.buffer import TextBuffer
 from guardmw.dialects.base import DETAILS_KEY, Dialect, Reader, Writer
 from guardmw.dialects.body import RequestBody
+from guardmw.dialects.delta_members import DeltaMembers
 from guardmw.dialects.framing import Frame
 from guardmw.dialects.front_ends import FrontEndReader, FrontEndWriter, decoded, encode, read_token
 from guardmw.dialects.jsonio import (
@@ -56,8 +58,10 @@ _TOKENS: dict[str, type[TextDelta | ReasoningDelta]] = {
 _START, _ARGS, _END, _CHUNK = (f"TOOL_CALL_{kind}" for kind in ("START", "ARGS", "END", "CHUNK"))
 _RESULT, _SNAPSHOT = "TOOL_CALL_RESULT", "MESSAGES_SNAPSHOT"
 _IDS = ("threadId", "runId")
+_SUBAGENT = "subagentRunId"
 # What closes each thing that a client wants closed, and the member that says which.
 _CLOSERS = {
+    "SUBAGENT_STARTED": ("SUBAGENT_ERROR", _SUBAGENT),
     "STEP_STARTED": ("STEP_FINISHED", "stepName"),
     **{
         f"{kind}_START": (f"{kind}_END", "messageId")
@@ -85,6 +89,9 @@ class _CallEvents:
     stage: _Stage = _Stage.OPEN
     end: JSON | None = None
     arguments: TextBuffer = field(default_factory=TextBuffer)
+    delta_members: DeltaMembers = field(
+        default_factory=lambda: DeltaMembers("type", "toolCallId", "toolCallName", "parentMessageId", "delta")
+    )
 
 
 @dataclass
@@ -106,13 +113,17 @@ def _calls_without_result(messages: Iterable[JSON]) -> list[tuple[JSON, JSON]]:
     return [call for namesakes in calls.values() for call in namesakes]
 
 
+def _fingerprint_of(function: JSON) -> bytes:
+    return fingerprint(as_text(function.get("name")), as_arguments(function.get("arguments")) or "{}")
+
+
 class _RunReader(FrontEndReader):
     """Judges a call's arguments at its end. Broken ones for the server's own tool are its business."""
 
     def __init__(self, request: Request) -> None:
         super().__init__()
         self._front_end_tools = request.tools
-        self._pending_ids = request.pending_ids
+        self._past_calls = Counter(request.pending_calls)
         self._chunked: Call | None = None  # in the short form, which any other event ends
 
     def read(self, frame: Frame) -> list[Event] | None:
@@ -145,7 +156,10 @@ class _RunReader(FrontEndReader):
             self._chunked = call if kind == _CHUNK else None
             return [ArgumentsDelta(call, ""), *self._add(call, as_text(event.get("delta")))]
         if kind in (_ARGS, _CHUNK):
-            return self._add(call, as_text(event.get("delta"))) if call else []
+            if call is None:
+                return []
+            self.held_bytes += call.origin.delta_members.add(event)
+            return self._add(call, as_text(event.get("delta")))
         if kind == _END:
             if call is None or call.origin.stage is not _Stage.OPEN:
                 return []  # a client would refuse it
@@ -205,11 +219,16 @@ class _RunReader(FrontEndReader):
         if isinstance(messages := frame.value.get("messages"), Raw):
             frame.value["messages"] = messages = loads(messages)
         snapshot, events = _Snapshot([], []), list[Event]()
+        copies = Counter[tuple[str, bytes]]()
         for message, entry in _calls_without_result(as_objects(messages)):
             id, function = as_text(entry.get("id")), as_object(entry.get("function"))
-            if self.call_with(id) and not self.has_result(id):
+            copies[key := (id, _fingerprint_of(function))] += 1
+            known = None if self.has_result(id) else self.call_with(id)
+            if copies[key] <= self._past_calls[key] and not (known and known.name == function.get("name")):
+                continue
+            if known:
                 snapshot.pending.append(entry)
-            elif id not in self._pending_ids:
+            else:
                 start = {"type": _START, "toolCallId": id, "parentMessageId": message.get("id")}
                 call = self.open_call(
                     id, as_text(function.get("name")), _CallEvents(start, _Stage.IN_SNAPSHOT)
@@ -225,10 +244,16 @@ class _RunReader(FrontEndReader):
         return [*events, frame.parts]
 
 
-def _is_same_call(function: JSON, delta: CallDelta) -> bool:
-    arguments = as_arguments(function.get("arguments")) or "{}"
-    sent = fingerprint(delta.call.tool, delta.arguments)
-    return fingerprint(as_text(function.get("name")), arguments) == sent
+def _owner_of(event: JSON) -> str:
+    """Each subagent has its own names for steps. Other ids hold for the whole run."""
+    return as_text(event.get(_SUBAGENT)) if event["type"].startswith("STEP_") else ""
+
+
+def _closing_event(closer: str, id: str, owner: str, ending: Ending) -> JSON:
+    members = {"type": closer, _SUBAGENT: owner, _KEY_OF_CLOSER[closer]: id}
+    if closer == "SUBAGENT_ERROR":
+        members |= {"code": ending.details["reason"], "message": "Stopped by guardmw"}
+    return {key: value for key, value in members.items() if value}
 
 
 class _RunWriter(FrontEndWriter):
@@ -252,7 +277,7 @@ class _RunWriter(FrontEndWriter):
             delta, function = self._sent.get(as_text(entry.get("id"))), as_object(entry.get("function"))
             if delta is None:
                 entry.clear()
-            elif _is_same_call(function, delta):
+            elif _fingerprint_of(function) == fingerprint(delta.call.tool, delta.arguments):
                 continue
             else:
                 entry["function"] = function | {"name": delta.call.tool, "arguments": delta.arguments}
@@ -276,12 +301,14 @@ class _RunWriter(FrontEndWriter):
             self.held_bytes -= len(delta.arguments)
 
     def note(self, event: JSON) -> None:
-        kind = event["type"]
+        kind = (
+            "SUBAGENT_ERROR" if event["type"] == "SUBAGENT_FINISHED" else event["type"]
+        )  # either closes one
         if kind in _CLOSERS:
             closer, key = _CLOSERS[kind]
-            self.note_open(closer, as_text(event.get(key)))
+            self.note_open(closer, as_text(event.get(key)), _owner_of(event))
         elif kind in _KEY_OF_CLOSER:
-            self.note_closed(kind, as_text(event.get(_KEY_OF_CLOSER[kind])))
+            self.note_closed(kind, as_text(event.get(_KEY_OF_CLOSER[kind])), _owner_of(event))
         elif kind == _RESULT:
             self._forget_sent(as_text(event.get("toolCallId")))
         elif kind.startswith("RUN_"):
@@ -295,8 +322,8 @@ class _RunWriter(FrontEndWriter):
         if seen.stage is _Stage.IN_SNAPSHOT:
             return b""
         start = seen.start | {"toolCallName": delta.call.tool}
-        arguments, end = {"type": _ARGS, **id, "delta": delta.arguments}, seen.end or {"type": _END, **id}
-        return encode(start) + encode(arguments) + encode(end)
+        arguments = {"type": _ARGS, **id, "delta": delta.arguments, **seen.delta_members.take()}
+        return encode(start) + encode(arguments) + encode(seen.end or {"type": _END, **id})
 
     def write_finish(self, frame: Frame, finish: Finish) -> bytes:
         assert finish.violation
@@ -313,21 +340,22 @@ class _RunWriter(FrontEndWriter):
                 {"type": "RUN_ERROR", "message": ending.error, "code": ending.details["reason"], **note}
             )
         events: list[JSON] = [] if self._has_started else [{"type": "RUN_STARTED", **self._ids}]
-        events += (
-            {"type": kind} | ({_KEY_OF_CLOSER[kind]: id} if id else {}) for kind, id in reversed(self.open)
-        )
+        events += (_closing_event(*opened, ending) for opened in reversed(self.open))
         return b"".join(map(encode, [*events, {"type": "RUN_FINISHED", **self._ids, **note}]))
 
 
-def _pending_ids(body: RequestBody) -> frozenset[str]:
+def _pending_calls(body: RequestBody) -> tuple[tuple[str, bytes], ...]:
     if not body.mentions(b'"toolCalls"'):
-        return frozenset()
+        return ()
     members = ("role", "toolCallId", "toolCalls")
     messages = (
         {name: loads(message.json(name)) for name in members if message.has(name)}
         for message in body.children("messages", members, MAX_ITEMS)
     )
-    return frozenset(as_text(entry.get("id")) for _, entry in _calls_without_result(messages))
+    return tuple(
+        (as_text(entry.get("id")), _fingerprint_of(as_object(entry.get("function"))))
+        for _, entry in _calls_without_result(messages)
+    )
 
 
 class AgUi(Dialect):
@@ -344,7 +372,7 @@ class AgUi(Dialect):
     def read_request(self, body: RequestBody, max_tools: float) -> Request:
         ids = {key: body.text(key) or "" for key in _IDS}
         request = Request(
-            lists_all_tools=False, is_for_agent=True, echoed_members=ids, pending_ids=_pending_ids(body)
+            lists_all_tools=False, is_for_agent=True, echoed_members=ids, pending_calls=_pending_calls(body)
         )
         ToolReader(request, max_tools).read_list(body, "tools")
         return request

@@ -60,6 +60,12 @@ class FrontEndReader(Reader):
         self._calls.setdefault(id, []).append(call)
         return call
 
+    def release_ids(self) -> list[Call]:
+        """Let later calls take the ids of all so far. Return the calls that had no result."""
+        unanswered = self._calls.keys() - self._answered
+        self._answered |= unanswered
+        return [call for id in unanswered for call in self._calls[id]]
+
     def keep(self, frame: Frame) -> None:
         """Count an event that stays with its call: as bytes, and decoded."""
         self.held_bytes += 2 * len(frame.raw)
@@ -88,15 +94,16 @@ class FrontEndWriter(Writer):
 
     def __init__(self) -> None:
         self._results: dict[Call, list[bytes]] = {}
-        self.open: dict[tuple[str, str], None] = {}  # the type that closes each thing, and its id, in order
+        # In order: the type that closes each thing, its id, and the subagent within which that id holds.
+        self.open: dict[tuple[str, str, str], None] = {}
 
-    def note_open(self, closer: str, id: str) -> None:
-        self.held_bytes += 0 if (closer, id) in self.open else len(id) + _OPEN_BYTES
-        self.open[closer, id] = None
+    def note_open(self, closer: str, id: str, owner: str = "") -> None:
+        self.held_bytes += 0 if (closer, id, owner) in self.open else len(id) + len(owner) + _OPEN_BYTES
+        self.open[closer, id, owner] = None
 
-    def note_closed(self, closer: str, id: str) -> None:
-        self.held_bytes -= len(id) + _OPEN_BYTES if (closer, id) in self.open else 0
-        self.open.pop((closer, id), None)
+    def note_closed(self, closer: str, id: str, owner: str = "") -> None:
+        self.held_bytes -= len(id) + len(owner) + _OPEN_BYTES if (closer, id, owner) in self.open else 0
+        self.open.pop((closer, id, owner), None)
 
     @abstractmethod
     def note(self, event: JSON) -> None:

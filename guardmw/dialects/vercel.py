@@ -32,6 +32,7 @@ from guardmw.states import CallState
 
 _KNOWN_TYPE = re.compile(
     r"(?:start|finish)(?:-step)?|(?:text|reasoning|tool|data|source)-.+|file|error|abort|message-metadata"
+    r"|custom|reset-step|steering-message"
 ).fullmatch
 _TERMINATOR = DONE.decode()
 _CLOSERS = {"text-start": "text-end", "reasoning-start": "reasoning-end", "start-step": "finish-step"}
@@ -60,7 +61,7 @@ class _PartReader(FrontEndReader):
         if kind == "text-delta" or kind == "reasoning-delta":
             frame.is_routine = True
             return read_token(TextDelta if kind == "text-delta" else ReasoningDelta, frame)
-        if kind in ("finish-step", "finish"):  # a server runs its tools within the step
+        if kind in ("finish-step", "reset-step", "finish"):  # a server runs its tools within the step
             self.forget_running()
         if frame.data and frame.data.startswith(DONE):
             frame.value, frame.parts = {"type": _TERMINATOR}, StreamEnd()
@@ -68,11 +69,19 @@ class _PartReader(FrontEndReader):
             return None
         elif kind.startswith("tool-"):
             return self._read_tool(kind, frame)
+        elif kind == "reset-step":
+            return self._read_reset(frame)
         elif kind in ("finish", "abort"):
             frame.parts = Finish(0, cut=kind == "abort" or part.get("finishReason") in _CUTS)
         else:
             frame.parts = AppError() if kind == "error" else Activity(begins=kind == "finish-step")
         return [frame.parts]
+
+    def _read_reset(self, frame: Frame) -> list[Event]:
+        """The server runs the step again, and the client forgets what it has had of it."""
+        for call in self.release_ids():
+            self._drop_deltas(call)
+        return [Withdrawal(0, cause="the app marked it as void"), *_pass_unchecked(frame)]
 
     def _read_tool(self, kind: str, frame: Frame) -> list[Event]:
         id = as_text(frame.value.get("toolCallId"))
@@ -185,9 +194,12 @@ class _PartWriter(FrontEndWriter):
             self.note_open(_CLOSERS[kind], id)
         elif kind in ("finish", "abort", "error", _TERMINATOR):
             self._last_word = kind
-        else:  # a client forgets a step's parts with the step
-            for closer, closed in list(self.open) if kind == "finish-step" else [(kind, id)]:
-                self.note_closed(closer, closed)
+        elif kind in ("finish-step", "reset-step"):  # a client forgets a step's parts with the step
+            for closer, closed, _ in list(self.open):
+                if closer != "finish-step" or kind == "finish-step":
+                    self.note_closed(closer, closed)
+        else:
+            self.note_closed(kind, id)
 
     def write_call(self, delta: CallDelta) -> bytes:
         parts: _CallParts = delta.call.origin
@@ -219,7 +231,7 @@ class _PartWriter(FrontEndWriter):
         if ending.error and self._last_word != "error":
             parts = [{"type": "error", "errorText": ending.error, DETAILS_KEY: ending.details}]
         elif not self._last_word:
-            parts = [{"type": kind} | ({"id": id} if id else {}) for kind, id in reversed(self.open)]
+            parts = [{"type": kind} | ({"id": id} if id else {}) for kind, id, _ in reversed(self.open)]
             parts.append({"type": "finish", "finishReason": "length", DETAILS_KEY: ending.details})
         return b"".join(map(encode, parts)) + encode_event(DONE)
 

@@ -297,3 +297,88 @@ def test_a_snapshot_has_a_call_only_as_the_guard_passed_it(is_streamed):
     changed = play_call('{"path": "/"}', on_call=lambda call: replace(call, arguments={"path": "/tmp"}))
     assert changed == ([[said("rm", '{"path": "/tmp"}')]], [])
     assert play_call('{"path": "/s') == ([[said("rm", "") | {"toolCalls": []}]], ["incomplete_call"])
+
+
+def test_a_pending_id_excuses_only_the_call_that_had_it():
+    past = said("ls", '{"path": "a"}')
+
+    def play_after_past(*messages, **settings):
+        snapshot = typed("MESSAGES_SNAPSHOT", messages=list(messages))
+        return snapshots(snapshot, snapshot, history=[past], **settings)
+
+    other = said("rm", '{"path": "b"}')
+    assert play_after_past(past, other) == ([[past, other]] * 2, [])
+    assert play_after_past(other, deny_tools="rm") == ([], ["tool_denied"])
+    assert play_after_past(said("ls", '{"path": "b"}'), deny_tools="ls") == ([], ["tool_denied"])
+    assert play_after_past(past, past, deny_tools="ls") == ([], ["tool_denied"])
+
+
+def test_the_hook_can_change_a_pending_call_that_is_streamed_again():
+    past = said("rm", '{"path": "/"}')
+    events = *call("ag-ui", "rm", '{"path": "/"}'), typed("MESSAGES_SNAPSHOT", messages=[past])
+    sent, _ = snapshots(*events, history=[past], on_call=lambda call: replace(call, arguments={"path": "/a"}))
+    assert sent == [[said("rm", '{"path": "/a"}')]]
+
+
+def received(dialect, *events, **settings):
+    exchange = guard(
+        run(dialect, *events), Exchange(request_in(dialect), "/ui"), routes=f"/ui={dialect}", **settings
+    )
+    return [json.loads(data) for _, data in sse_events(exchange.body) if data != "[DONE]"], exchange.reasons
+
+
+@both
+def test_an_agents_own_tools_are_not_logged_as_unseen(dialect, records):
+    received(dialect, *call(dialect, "search", '{"q": 1}'), allow_tools="declared", validate_arguments=True)
+    assert records("guardmw.unguarded") == []
+
+
+def test_ag_ui_keeps_the_members_of_a_calls_deltas():
+    start, _, end = call("ag-ui", "ls", "")
+    first = typed("TOOL_CALL_ARGS", toolCallId="c1", delta='{"a"', metadata={"k": 1})
+    second = typed("TOOL_CALL_ARGS", toolCallId="c1", delta=": 1}", timestamp=5)
+    events, _ = received("ag-ui", start, first, second, end)
+    members = {"toolCallId": "c1", "delta": '{"a": 1}', "metadata": {"k": 1}, "timestamp": 5}
+    assert events[2] == {"type": "TOOL_CALL_ARGS", **members}
+
+
+def test_the_soft_ending_closes_subagents_and_their_steps():
+    events, _ = received(
+        "ag-ui",
+        typed("STEP_STARTED", stepName="plan"),
+        typed("SUBAGENT_STARTED", subagentRunId="done", name="a"),
+        typed("SUBAGENT_FINISHED", subagentRunId="done"),
+        typed("SUBAGENT_STARTED", subagentRunId="busy", name="b"),
+        typed("STEP_STARTED", stepName="plan", subagentRunId="busy"),
+        5,
+        idle_timeout=0.05,
+    )
+    assert [(each["type"], each.get("subagentRunId")) for each in events[6:]] == [
+        ("STEP_FINISHED", "busy"),
+        ("SUBAGENT_ERROR", "busy"),
+        ("STEP_FINISHED", None),
+        ("RUN_FINISHED", None),
+    ]
+    assert events[7]["message"] and events[7]["code"] == "idle_timeout"
+
+
+def test_the_soft_ending_closes_nothing_that_a_reset_has_dropped():
+    parts = typed("reasoning-start", id="old"), typed("reset-step"), typed("text-start", id="new")
+    others = typed("custom", kind="a.b"), typed("steering-message", id="s", parts=[])
+    events, reasons = received("vercel", *parts, *others, 5, idle_timeout=0.05, on_unknown="refuse")
+    assert [each["type"] for each in events[7:]] == ["text-end", "finish-step", "finish"]
+    assert reasons == ["idle_timeout"]
+
+
+def test_a_reset_step_voids_its_calls_and_frees_their_ids():
+    whole = call("vercel", "ls", '{"q": 1}')
+    cut = typed("tool-input-start", toolCallId="c2", toolName="rm")
+    events, reasons = received("vercel", *whole, cut, typed("reset-step"), *whole)
+    assert [each.get("toolName") or each["type"] for each in events[2:-2]] == [
+        "ls",
+        "ls",
+        "reset-step",
+        "ls",
+        "ls",
+    ]
+    assert reasons == []
