@@ -6,6 +6,7 @@ An agent runs its tools before any middleware sees them, so only this can stop t
 `GuardMiddleware`, with the upstream as the app, and so has no policy of its own.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Self
 
@@ -13,7 +14,6 @@ from guardmw.transport._exchange import start_exchange
 from guardmw.transport._guard import TransportMiddleware
 from guardmw.transport._library import (
     AsyncBody,
-    Pools,
     Request,
     Response,
     SyncBody,
@@ -22,6 +22,7 @@ from guardmw.transport._library import (
     with_body,
 )
 from guardmw.transport._loop import close_in_shared_loop, run_in_shared_loop
+from guardmw.transport._pools import Pools
 from guardmw.transport._upstream import AsyncUpstream, SyncUpstream, Upstream
 
 __all__ = ["AsyncGuardTransport", "GuardTransport"]
@@ -34,6 +35,10 @@ def _check_inner(inner: object, method: str, other_class: str) -> None:
     if inner is not None and not hasattr(inner, method):
         kind = type(inner).__name__
         raise TypeError(f"expected a transport with {method}, not {kind}; did you mean {other_class}?")
+
+
+def _transport_for(request: Request, inner: Any, *, is_async: bool) -> Any:
+    return inner.pool_for(request, is_async=is_async) if isinstance(inner, Pools) else inner
 
 
 class GuardTransport(_AnyTransport):  # type: ignore[misc]
@@ -50,18 +55,22 @@ class GuardTransport(_AnyTransport):  # type: ignore[misc]
     def handle_request(self, request: Request) -> Response:
         check_same_library(self._inner, request)
         if not self._guard.takes(request):
-            return self._guard.watch(request, self._inner.handle_request(request))
+            inner = _transport_for(request, self._inner, is_async=False)
+            return self._guard.watch(request, inner.handle_request(request))
         request.read()
-        exchange = run_in_shared_loop(partial(start_exchange, self._guard, request, self._upstream))
+        exchange = run_in_shared_loop(
+            partial(start_exchange, self._guard, request, self._upstreams_for(request))
+        )
         read, close = (
             partial(run_in_shared_loop, exchange.read),
             partial(close_in_shared_loop, exchange.close),
         )
         return exchange.response(with_body(library_of(request), SyncBody)(read, close))
 
-    def _upstream(self) -> Upstream:
-        # Our own connections are async ones, which can be closed at any moment.
-        return AsyncUpstream(self._inner) if isinstance(self._inner, Pools) else SyncUpstream(self._inner)
+    def _upstreams_for(self, request: Request) -> Callable[[], Upstream]:
+        if isinstance(self._inner, Pools):  # async connections can be closed at any moment
+            return partial(AsyncUpstream, self._inner.pool_for(request, is_async=True))
+        return partial(SyncUpstream, self._inner)
 
     def close(self) -> None:
         self._inner.close()
@@ -85,10 +94,11 @@ class AsyncGuardTransport(_AnyTransport):  # type: ignore[misc]
 
     async def handle_async_request(self, request: Request) -> Response:
         check_same_library(self._inner, request)
+        inner = _transport_for(request, self._inner, is_async=True)
         if not self._guard.takes(request):
-            return self._guard.watch(request, await self._inner.handle_async_request(request))
+            return self._guard.watch(request, await inner.handle_async_request(request))
         await request.aread()
-        exchange = await start_exchange(self._guard, request, partial(AsyncUpstream, self._inner))
+        exchange = await start_exchange(self._guard, request, partial(AsyncUpstream, inner))
         return exchange.response(with_body(library_of(request), AsyncBody)(exchange.read, exchange.close))
 
     async def aclose(self) -> None:

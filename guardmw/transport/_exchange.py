@@ -3,15 +3,17 @@
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import anyio
+from anyio.streams.memory import MemoryObjectReceiveStream
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from guardmw import logs
 from guardmw.core import http
 from guardmw.transport._guard import APP_KEY
-from guardmw.transport._library import Request, Response, library_of
+from guardmw.transport._library import Library, Request, Response, can_decode, library_of
 from guardmw.transport._loop import start_task
 from guardmw.transport._upstream import Upstream
 
@@ -45,13 +47,15 @@ class Exchange:
         self._is_complete = False
         self._guard_error: Exception | None = None  # that the middleware has raised
         self._reader_has_left = anyio.Event()
+        # No method: the body's finalizer holds this, and an error's traceback leads from `self` to the body.
+        self._leave = partial(_leave, self._reader_has_left, self._reader)
         self._has_ended = anyio.Event()
         self._call_soon = start_task(self._run)
 
     # The reader's side
 
     def response(self, body: object) -> Response:
-        weakref.finalize(body, self._call_soon, self._leave).atexit = False  # if nobody closes it
+        weakref.finalize(body, self._call_soon, self._leave).atexit = False  # if nobody closes the body
         status, upstream = self.head["status"], self._app.response
         extensions = dict(upstream.extensions) if upstream and upstream.status_code == status else {}
         return library_of(self._request).Response(
@@ -78,10 +82,6 @@ class Exchange:
         with anyio.move_on_after(_CLOSING_SECONDS, shield=True):
             await self._has_ended.wait()
 
-    def _leave(self) -> None:
-        self._reader_has_left.set()
-        self._reader.close()
-
     # The middleware's side
 
     async def _run(self) -> None:
@@ -104,6 +104,11 @@ class Exchange:
         if message.get("more_body") or not self._app.upstream_error:
             with suppress(anyio.BrokenResourceError):
                 await self._writer.send(message)
+
+
+def _leave(has_left: anyio.Event, reader: MemoryObjectReceiveStream[Message]) -> None:
+    has_left.set()
+    reader.close()
 
 
 def _scope_of(request: Request) -> Scope:
@@ -175,7 +180,7 @@ class _UpstreamApp:
         has_begun = False
         try:
             self.response = await upstream.send(self._request_for(scope, body))
-            await send(_start_of(self.response))
+            await send(_start_of(library_of(self._request), self.response))
             while (chunk := await upstream.read()) is not None:
                 has_begun = has_begun or b"{" in chunk
                 await send({"type": "http.response.body", "body": chunk, "more_body": True})
@@ -198,8 +203,11 @@ class _UpstreamApp:
         return request
 
 
-def _start_of(response: Response) -> Message:
+def _start_of(library: Library, response: Response) -> Message:
     head = http.Head(response.status_code, response.headers.raw)
-    if http.compression(head.headers):
-        head = http.without_compression(head)
+    codings = response.headers.get_list("content-encoding", split_commas=True)
+    left = [coding for coding in codings if not can_decode(library, coding)]
+    if left != codings:
+        headers = http.without_compression(head).headers
+        head = http.Head(head.status, headers + [(b"content-encoding", coding.encode()) for coding in left])
     return {"type": "http.response.start", "status": head.status, "headers": head.headers}

@@ -1,7 +1,6 @@
 """The middleware as a transport uses it."""
 
 import os
-import zlib
 from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from itertools import takewhile
@@ -12,10 +11,9 @@ from starlette.types import Receive, Scope, Send
 from guardmw.asgi.middleware import GuardMiddleware
 from guardmw.asgi.unguarded import Sniffer
 from guardmw.core import http
-from guardmw.core.inflating import Inflater
 from guardmw.settings import Sources
 from guardmw.settings.profiles import Profiles
-from guardmw.transport._library import Request, Response, library_of, with_body
+from guardmw.transport._library import Library, Request, Response, library_of, new_decoder, with_body
 from guardmw.violations import Unguarded, UnguardedCause
 
 APP_KEY = "guardmw.app"  # in the scope
@@ -54,24 +52,24 @@ class TransportMiddleware(GuardMiddleware):
             sniffer = self._sniffer(path, UnguardedCause.UNKNOWN_ROUTE)
             sniffer.begin(response.status_code, response.headers.raw)
             if sniffer.is_looking:
-                response.stream = with_body(library_of(request), _WatchedBody)(response, sniffer)
+                library = library_of(request)
+                response.stream = with_body(library, _WatchedBody)(library, response, sniffer)
         return response
 
 
 class _WatchedBody:
     """A body that passes as it is, sync or async."""
 
-    def __init__(self, response: Response, sniffer: Sniffer) -> None:
+    def __init__(self, library: Library, response: Response, sniffer: Sniffer) -> None:
         self._body = response.stream
         self._sniffer = sniffer
-        is_compressed = http.compression(response.headers.raw)
-        self._inflater = Inflater() if is_compressed else None
+        self._decode = new_decoder(library, response)
+        self._decoding_error = library.DecodingError
 
     def _look_at(self, chunk: bytes) -> bytes:
         if self._sniffer.is_looking:
-            with suppress(zlib.error):
-                pieces = self._inflater.feed(chunk) if self._inflater else [chunk]
-                for piece in takewhile(lambda _: self._sniffer.is_looking, pieces):
+            with suppress(self._decoding_error):  # the client raises its own
+                for piece in takewhile(lambda _: self._sniffer.is_looking, self._decode(chunk)):
                     self._sniffer.feed(piece)
         return chunk
 

@@ -1,9 +1,7 @@
 """httpx2 and httpx have the same API but separate classes. Each request says which one is in use."""
 
-import os
 import sys
-import urllib.request
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from functools import cache
 from typing import Any, TypeVar, cast
 
@@ -12,7 +10,6 @@ Request = Any
 Response = Any
 
 _LIBRARIES = ("httpx2", "httpx")
-_CONNECTIONS = {"max_connections": 1000, "max_keepalive_connections": 100}  # as the SDKs' own clients have
 
 Body = TypeVar("Body")
 
@@ -32,6 +29,17 @@ def check_same_library(inner: object, request: Request) -> None:
             raise TypeError(
                 f"the client is from {library.__name__}, but the inner transport is from {other.__name__}"
             )
+
+
+def can_decode(library: Library, coding: str) -> bool:
+    """A library skips any content coding for which no decoder is installed."""
+    return coding.lower() in library._decoders.SUPPORTED_DECODERS.keys() - {"identity"}
+
+
+def new_decoder(library: Library, response: Response) -> Callable[[bytes], Iterable[bytes]]:
+    """Undoes the codings of one body as the client will. Raises the library's DecodingError."""
+    decode = library.Response(200, headers=response.headers)._get_content_decoder().decode
+    return decode if library.__name__ == "httpx2" else lambda chunk: [decode(chunk)]
 
 
 def with_body(library: Library, body: type[Body]) -> type[Body]:
@@ -71,49 +79,3 @@ class AsyncBody:
         if chunk := await self._read():
             return chunk
         raise StopAsyncIteration
-
-
-class Pools:
-    """The inner transport when none is given.
-
-    A client that has a transport ignores `HTTPS_PROXY` and its kin, so they are honoured here.
-    """
-
-    def __init__(self) -> None:
-        self._proxies = urllib.request.getproxies()
-        self._pools: dict[tuple[type, str | None], Any] = {}
-        self._process = os.getpid()
-
-    def handle_request(self, request: Request) -> Response:
-        return self._pool_for(request, library_of(request).HTTPTransport).handle_request(request)
-
-    async def handle_async_request(self, request: Request) -> Response:
-        pool = self._pool_for(request, library_of(request).AsyncHTTPTransport)
-        return await pool.handle_async_request(request)
-
-    def _pool_for(self, request: Request, kind: type) -> Any:
-        if self._process != os.getpid():  # the connections and their event loop are the parent's
-            self._pools, self._process = {}, os.getpid()
-        key = kind, self._proxy_for(request.url)
-        if key not in self._pools:
-            self._pools.setdefault(key, kind(proxy=key[1], limits=library_of(request).Limits(**_CONNECTIONS)))
-        return self._pools[key]
-
-    def _proxy_for(self, url: Any) -> str | None:
-        proxy = self._proxies.get(url.scheme) or self._proxies.get("all")
-        is_exempt = urllib.request.proxy_bypass_environment  # type: ignore[attr-defined]
-        if not proxy or any(is_exempt(host, self._proxies) for host in (url.netloc.decode(), url.host)):
-            return None
-        return proxy if "://" in proxy else f"http://{proxy}"
-
-    def close(self) -> None:
-        for pool in self._take("close"):
-            pool.close()
-
-    async def aclose(self) -> None:
-        for pool in self._take("aclose"):
-            await pool.aclose()
-
-    def _take(self, method: str) -> list[Any]:
-        keys = [key for key in self._pools if hasattr(key[0], method) and self._process == os.getpid()]
-        return [self._pools.pop(key) for key in keys]

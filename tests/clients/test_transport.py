@@ -12,8 +12,9 @@ import pytest
 from langchain.agents import create_agent
 from langchain_anthropic import ChatAnthropic
 from langchain_openai import ChatOpenAI
+from starlette.responses import RedirectResponse
 
-from guardmw.testing import ScriptedModel, Stall
+from guardmw.testing import Call, ScriptedModel, Stall
 from guardmw.transport import AsyncGuardTransport, GuardTransport
 from tests.clients import drivers
 from tests.clients.drivers import CREDENTIALS, DRIVERS, new_transport
@@ -108,6 +109,18 @@ def test_a_sync_client(url, name):
     assert runs(WHOLE + CUT, **GUARD) == [INTENDED] * len(WHOLE)
     assert runs(WHOLE, deny_tools="rm", **GUARD) == []
     assert runs([CONTROL]) == [HARM]
+
+
+def test_a_redirect_is_followed_and_its_target_is_guarded():
+    model = ScriptedModel(Call("rm", {}))
+    with (
+        serve(model) as url,
+        serve(RedirectResponse(f"{url}/v1/chat/completions"), lifespan="off") as old_url,
+        openai.DefaultHttpxClient(transport=GuardTransport(deny_tools="rm")) as http,
+        pytest.raises(openai.APIError) as caught,
+    ):
+        ask_openai(old_url, http, "Hi", pytest.fail)
+    assert caught.value.code == "tool_denied"
 
 
 def test_the_sdks_own_timeout_and_retries_still_work():

@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import gc
+import gzip
 import json
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import anyio
 import httpx
 import httpx2
 import pytest
+from starlette.responses import Response
 
 from guardmw import Deny, Settings, SettingsError
 from guardmw.testing import Arguments, Call, Crash, Drop, RunAway, ScriptedModel, Sleep, Stall
@@ -197,6 +199,19 @@ def test_a_whole_call_arrives_before_the_error_of_a_broken_connection(connect, w
     assert (view.calls, view.finish, view.error) == ([("ls", {"a": 1})], None, None)
 
 
+@pytest.mark.parametrize("sent", [b"", b"da", b": ping\n\n", b'data: {"choi'])
+def test_a_connection_that_breaks_before_any_event_is_the_clients_own_error(connect, way, sent):
+    async def app(scope, receive, send):
+        await receive()  # closing a socket with unread data would reset it
+        headers = [(b"content-type", b"text/event-stream")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": sent, "more_body": True})
+        raise RuntimeError
+
+    with pytest.raises(way.library.RemoteProtocolError):
+        connect(app).post()
+
+
 @pytest.mark.parametrize(("ours", "other"), [(httpx2, httpx), (httpx, httpx2)])
 def test_an_inner_transport_of_the_other_library_is_named(ours, other):
     client = ours.Client(transport=GuardTransport(other.HTTPTransport()))
@@ -266,20 +281,18 @@ def test_it_can_be_switched_off(connect, monkeypatch):
     assert ChatView(connect(ScriptedModel(Call("rm", {})), deny_tools="rm").post()[1]).calls == [("rm", {})]
 
 
-@pytest.mark.parametrize(("exempt", "target"), [("", "http://127.0.0.1:"), ("127.0.0.1", "/v1")])
-def test_the_environments_proxy_is_used(monkeypatch, exempt, target):
-    targets = []
+@pytest.mark.parametrize(("codings", "left"), [("dcz", "dcz"), ("x-gzip", "x-gzip"), ("dcz, gzip", "dcz")])
+def test_a_coding_that_the_library_cannot_undo_stays_in_the_header(connect, records, codings, left):
+    body = gzip.compress(b"\x5e\x2a") if "," in codings else b"\x5e\x2a"
+    response, got = connect(Response(body, headers={"content-encoding": codings})).post(WHOLE)
+    assert (got, response.headers["content-encoding"]) == (b"\x5e\x2a", left)
+    assert [record.cause for record in records("guardmw.unguarded")] == ["encoded_response"]
 
-    async def app(scope, receive, send):
-        targets.append(scope["raw_path"].decode())
-        await sending(*PROSE)(scope, receive, send)
 
-    with serve(app, lifespan="off", http="h11") as url:  # its own proxy, which is asked for whole URLs
-        for name, value in {"http_proxy": url, "no_proxy": exempt}.items():
-            monkeypatch.setenv(name, value)
-        with WAYS[0].connect(url) as client:
-            client.post()
-    assert targets[0].startswith(target)
+def test_a_model_on_another_route_is_noticed_in_brotli(connect, records):
+    body = pytest.importorskip("brotli").compress(b"".join(PROSE))
+    assert connect(Response(body, headers={"content-encoding": "br"})).post(path="/ask")[1] == b"".join(PROSE)
+    assert len(records("guardmw.unguarded")) == 1
 
 
 # Set-up and lifetime
