@@ -15,7 +15,7 @@ from guardmw.settings import variable
 from guardmw.settings.profiles import Profiles
 from guardmw.sidecar import stalls
 from guardmw.sidecar.connections import open_session
-from guardmw.sidecar.proxy import Proxy
+from guardmw.sidecar.proxy import Proxy, UpstreamBrokeOff
 from guardmw.sidecar.sources import SidecarSources
 
 # Under a prefix of our own, since model servers have a /health and a /metrics too.
@@ -81,7 +81,10 @@ class Sidecar(GuardMiddleware):
             await own_route(scope, receive, send)
         else:
             patience = stalls.patience_under(self._settings)
-            await stalls.with_upload_timer(super().__call__, patience, scope, receive, send)
+            try:
+                await stalls.with_upload_timer(super().__call__, patience, scope, receive, send)
+            except UpstreamBrokeOff:
+                stalls.break_connection(send)
 
     async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._proxy(scope, receive, send)

@@ -7,17 +7,22 @@ of reply.
 """
 
 import asyncio
+import re
 from enum import Enum, auto
-from typing import Any
+from functools import partial
+from typing import Any, Self
 from weakref import WeakKeyDictionary
 
 import aiohttp
+from aiohttp.client_proto import ResponseHandler
 from aiohttp.connector import Connection
+from aiohttp.http import HttpProcessingError
 
 _CONNECT_SECONDS = 10.0
 _IDLE_SECONDS = 1.5  # servers close an idle connection after 2 s (gunicorn) or more
 _TRIAL_SECONDS = 0.025
 _MAX_HEADER_BYTES = 64 * 1024
+_CONTROL_CHARACTER = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 
 
 class _Kind(Enum):
@@ -49,15 +54,50 @@ class ConnectionLost(aiohttp.ClientError):
     """Before the reply began. aiohttp would answer the errors that this replaces by sending a GET again."""
 
 
+class InvalidHead(aiohttp.ClientError):
+    """A status or header that aiohttp reads, but that HTTP forbids and uvicorn would not send on."""
+
+
 class _Response(aiohttp.ClientResponse):
     """Notes its kind for the connector."""
 
     async def start(self, connection: Connection) -> aiohttp.ClientResponse:
         protocol = connection.protocol  # which a short reply lets go of at once
         await super().start(connection)
+        if not 200 <= self.status < 600 or any(_CONTROL_CHARACTER.search(v) for _, v in self.raw_headers):
+            raise InvalidHead
         kind = _Kind.WHOLE if "content-length" in self.headers else _Kind.STREAM
         _latest_kinds[protocol] = _Kind.FAILURE if self.status >= 500 else kind
         return self
+
+
+class Chunks:
+    """A response's body. If it breaks off, all that had arrived comes before the ClientPayloadError."""
+
+    def __init__(self, response: aiohttp.ClientResponse) -> None:
+        self._content = response.content
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytes:
+        try:
+            chunk = await self._content.readany()
+        except Exception as error:  # which aiohttp raises ahead of the bytes in its buffer
+            if not (chunk := self._content._read_nowait(-1)):
+                raise aiohttp.ClientPayloadError from error
+        if not chunk:
+            raise StopAsyncIteration
+        return chunk
+
+
+class _Protocol(ResponseHandler):
+    """When the chunking breaks, aiohttp tells whoever waits for a head, but not the reader of the body."""
+
+    def set_exception(self, error: BaseException, *cause: BaseException) -> None:
+        super().set_exception(error, *cause)
+        if isinstance(error, HttpProcessingError) and self._payload and not self._payload.is_eof():
+            self._loop.call_soon(self._payload.set_exception, error)  # a reader that is waking would miss it
 
 
 class _Connector(aiohttp.TCPConnector):
@@ -65,6 +105,7 @@ class _Connector(aiohttp.TCPConnector):
 
     def __init__(self) -> None:
         super().__init__(limit=0, keepalive_timeout=_IDLE_SECONDS)
+        self._factory = partial(_Protocol, loop=self._loop)  # type: ignore[assignment]
         self._kept_open_after: set[_Kind] = set()
 
     async def connect(self, *arguments: Any, **options: Any) -> Connection:

@@ -17,13 +17,19 @@ from guardmw.dialects import DIALECTS
 from guardmw.dialects.routes import Routes
 from guardmw.metrics import Metrics
 from guardmw.sidecar import headers
+from guardmw.sidecar.connections import Chunks
 from guardmw.sidecar.inflating import inflated
 
 # Every model server has this, and answers it without running a model. LiteLLM's /health does run them.
 _READY_PATH = "/v1/models"
 _READY_TIMEOUT = aiohttp.ClientTimeout(total=2)
-_WITHOUT_A_WHOLE_BODY = (204, 206, 304)
+_WITHOUT_A_BODY = (204, 304)
+_WITHOUT_A_WHOLE_BODY = (*_WITHOUT_A_BODY, 206)
 _MOST_AT_ONCE = 1 << 20  # aiohttp warns of a larger body that is not streamed
+
+
+class UpstreamBrokeOff(Exception):
+    """In the middle of a body. It has been logged."""
 
 
 class Proxy:
@@ -71,6 +77,10 @@ class Proxy:
         """The upstream's response, or an error of our own."""
         if scope["method"] == "CONNECT" or not scope["raw_path"].startswith(b"/"):
             return self._error(scope, 400, "bad_request", "The request target must be a path.")
+        if http.header(scope["headers"], b"sec-websocket-key"):  # on a 426, clients fall back to HTTP at once
+            return self._error(
+                scope, 426, "websocket_not_supported", "WebSockets are not forwarded. Use HTTP."
+            )
         try:
             return await self._session.request(
                 scope["method"],
@@ -93,7 +103,7 @@ class Proxy:
         # Leaving early closes the connection. A body that breaks off raises, so it never passes for whole.
         async with response:
             head = self._head(response, scope)
-            chunks: AsyncIterator[bytes] = response.content.iter_any()
+            chunks: AsyncIterator[bytes] = Chunks(response)
             has_body = scope["method"] != "HEAD" and head.status not in _WITHOUT_A_WHOLE_BODY
             if has_body and http.compression(head.headers) in http.INFLATABLE:
                 head, chunks = http.without_compression(head), inflated(chunks)
@@ -105,12 +115,14 @@ class Proxy:
                     await send({"type": "http.response.body", "body": chunk, "more_body": True})
             except (aiohttp.ClientError, zlib.error) as error:
                 self._report("broke_off", scope, error)
-                raise
+                raise UpstreamBrokeOff from None
         await send({"type": "http.response.body", "body": b"", "more_body": False})
 
     def _head(self, response: aiohttp.ClientResponse, scope: Scope) -> http.Head:
         version = "1.0" if response.version == aiohttp.HttpVersion10 else "1.1"
         forwarded = headers.for_client(response.raw_headers, version, self._origin, self._prefix)
+        if response.status in _WITHOUT_A_BODY:  # uvicorn would expect a body of that length
+            forwarded = [pair for pair in forwarded if pair[0] != b"content-length"]
         return http.Head(response.status, http.with_request_id(forwarded, scope.get(REQUEST_ID_KEY)))
 
     def _report(self, failure: str, scope: Scope, error: Exception) -> None:

@@ -9,11 +9,15 @@ from typing import Any, cast
 
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
-from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from guardmw import logs
 from guardmw.settings import Settings
 from guardmw.violations import Reason
+
+try:
+    from guardmw.sidecar.upgrades import DecliningProtocol as HttpProtocol
+except ImportError:  # httptools is only for CPython. h11 reads past an offer to upgrade by itself
+    from uvicorn.protocols.http.h11_impl import H11Protocol as HttpProtocol  # type: ignore[assignment]
 
 _TOO_SLOW = PlainTextResponse("The request's body did not arrive in time.", 408, {"connection": "close"})
 
@@ -37,7 +41,7 @@ def _queued_in_kernel(transport: asyncio.Transport) -> int:
     return int.from_bytes(answer, sys.byteorder)
 
 
-class WatchedProtocol(cast(Any, AutoHTTPProtocol)):  # type: ignore[misc]
+class WatchedProtocol(cast(Any, HttpProtocol)):  # type: ignore[misc]
     """uvicorn's HTTP for one connection, which can tell how long it has been waiting for its client."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:
@@ -80,6 +84,17 @@ def drop_stalled_connections(patience: float, is_draining: bool) -> None:
 def drop_all_connections() -> None:
     for connection in list(_connections):
         connection.transport.abort()
+
+
+def break_connection(send: Send) -> None:
+    """Leave a response unfinished, after the bytes that were sent. `send` is uvicorn's own.
+
+    An app that raises has the same effect, but uvicorn then logs a traceback.
+    """
+    cycle = cast(Any, send).__self__
+    if not cycle.response_complete:
+        cycle.disconnected = True
+        cycle.transport.close()
 
 
 class _Upload(Enum):
