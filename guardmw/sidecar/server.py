@@ -23,6 +23,8 @@ METRICS_DIRECTORY = "PROMETHEUS_MULTIPROC_DIR"
 
 # Longer than the 60 s of nginx and most load balancers, so that they close an idle connection first.
 KEEP_ALIVE_SECONDS = 75
+# A worker that is silent for so long is killed. On a busy machine, uvicorn's 5 s are too few to start in.
+_HEALTH_CHECK_SECONDS = 20
 STARTUP_FAILURE = 3  # as uvicorn's own command reports it
 
 
@@ -47,6 +49,7 @@ def serve(sources: SidecarSources, host: str, port: int, workers: int, drain_tim
         lifespan="on",
         ws="none",
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_worker_healthcheck=_HEALTH_CHECK_SECONDS,
         # By then every connection is gone. This cancels what outlives one, such as a slow `on_trip`.
         timeout_graceful_shutdown=None
         if drain_timeout is None
