@@ -1,6 +1,9 @@
 """Small text files as people save them, and those of a checkpoint in a folder or on the Hugging Face Hub."""
 
+import codecs
+import io
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,20 +25,34 @@ def local_path(name: str | Path) -> Path:
     return path
 
 
-def read_text(path: Path) -> str:
-    """Raises ValueError, which names the file."""
+def decode_text(blocks: Iterator[bytes], may_be_cut: bool = False) -> Iterator[str]:
+    """Decode a file in UTF-8, -16 or -32. No block of the result ends between a CR and its LF.
+
+    With `may_be_cut`, half a character at the end is dropped. Raises ValueError, which names the line.
+    """
+    block, line = next(blocks, b""), 1
+    characters = codecs.getincrementaldecoder(json.detect_encoding(block))()
+    decoder = io.IncrementalNewlineDecoder(characters, translate=False)
+    try:
+        while block:
+            following = next(blocks, b"")
+            yield (text := decoder.decode(block, final=not (following or may_be_cut)))
+            block, line = following, line + text.count("\n")
+    except UnicodeError as error:
+        line += error.object[: error.start].count(b"\n") if isinstance(error, UnicodeDecodeError) else 0
+        raise ValueError(f"line {line} is not UTF-8 or UTF-16 text") from None
+
+
+def read_text(path: Path, max_bytes: int = _MAX_BYTES) -> str:
+    """The text, with LF for every line end. Raises ValueError, which names the file."""
     try:
         with path.open("rb") as file:
-            data = file.read(_MAX_BYTES + 1)
-    except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) > _MAX_BYTES:
-        raise ValueError(f"{path} is over {_MAX_BYTES >> 20} MiB, too large for a template or settings")
-    try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError:
-        raise ValueError(f"{path} is not text in UTF-8 or UTF-16") from None
-    return text.replace("\r\n", "\n")
+            data = file.read(max_bytes + 1)
+        if len(data) > max_bytes:
+            raise ValueError(f"it is too large: over {max_bytes >> 20} MiB")
+        return io.StringIO("".join(decode_text(iter([data]))), newline=None).read()
+    except (OSError, ValueError) as error:
+        raise ValueError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -69,9 +86,14 @@ def _download(repository: str, name: str) -> Path | None:
     try:
         return Path(hf_hub_download(repository, name))
     except Exception as error:  # anything from a bad name to a lost connection
+        # The Hub says what is missing. A mirror may answer with a bare 404, which the library may wrap.
+        response = getattr(error, "response", getattr(error.__cause__, "response", None))
+        is_404 = response is not None and response.status_code == 404
+        if is_404 and not isinstance(error, errors.RepositoryNotFoundError):
+            return None
         if isinstance(error, errors.EntryNotFoundError) and not isinstance(
             error, errors.LocalEntryNotFoundError
         ):
-            return None
+            return None  # as the cache remembers
         cause = str(error).strip().partition("\n")[0]
         raise ValueError(f"cannot get {name} of {repository} from the Hub: {cause}") from None

@@ -13,6 +13,8 @@ from importlib.metadata import version
 from guardmw import SettingsError
 from guardmw.cli import demo, detect, env_file, replay, serve, settings
 from guardmw.cli.errors import CommandError
+from guardmw.logs import printable
+from guardmw.settings.values import without_secrets
 
 COMMANDS = [demo, serve, detect, replay, settings]
 
@@ -57,5 +59,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
     except KeyboardInterrupt:
         return 130
-    print(f"guardmw {args.command}: {problem}", file=sys.stderr)
+    print(f"guardmw {args.command}: {printable(without_secrets(problem))}", file=sys.stderr)
     return 2

@@ -2,11 +2,11 @@
 
 import argparse
 import io
-import json
 import os
 from collections.abc import Mapping, MutableMapping, Sequence
 from pathlib import Path
 
+from guardmw.checkpoints import read_text
 from guardmw.cli.errors import CommandError
 
 
@@ -46,18 +46,15 @@ def read(path: Path) -> dict[str, str]:
     import dotenv.parser
 
     try:
-        data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))  # UTF-8, -16 or -32, with or without a BOM
-    except OSError as error:
-        raise CommandError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise CommandError(f"cannot read {path}: it is not UTF-8 or UTF-16 text") from error
+        text = read_text(path)
+    except ValueError as error:
+        raise CommandError(str(error)) from None
 
     # dotenv skips a line that it cannot parse, and the limit on that line would silently not apply.
-    for binding in dotenv.parser.parse_stream(io.StringIO(text, newline=None)):
+    for binding in dotenv.parser.parse_stream(io.StringIO(text)):
         source = binding.original.string
         if binding.error or "\0" in source or (binding.key and (binding.value is None or "=" in binding.key)):
             line = binding.original.line + source.count("\n", 0, len(source) - len(source.lstrip()))
             raise CommandError(f"{path}, line {line}: expected NAME=value")
-    values = dotenv.dotenv_values(stream=io.StringIO(text, newline=None))
+    values = dotenv.dotenv_values(stream=io.StringIO(text))
     return {name: value or "" for name, value in values.items()}

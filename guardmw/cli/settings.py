@@ -12,11 +12,13 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from guardmw.cli.replay.terminal import printable, tolerant_stdout
+from guardmw.cli.terminal import tolerant_stdout
+from guardmw.logs import printable
 from guardmw.settings import NAMES, SettingsError, Sources, variable
 from guardmw.settings.file import heading
 from guardmw.settings.profiles import Profile, Profiles
 from guardmw.settings.spelling import spell
+from guardmw.settings.values import without_secrets
 
 
 @dataclass
@@ -55,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
 def describe(profile: Profile, sources: Sources, env_files: Mapping[str, Path]) -> Iterator[tuple[str, Row]]:
     files = {key.upper(): str(path) for key, path in env_files.items()}
     for name in NAMES:
-        key, value = variable(name), spell(name, getattr(profile.settings, name))
+        key, value = variable(name), without_secrets(spell(name, getattr(profile.settings, name)))
         if name in sources.file.models.get(profile.name, ()):
             yield key, Row(value, "profile", f"{sources.path} {heading(profile.name)}")
         elif name in sources.variables:

@@ -4,9 +4,11 @@ import os
 from collections.abc import Callable, Hashable, Mapping, Sized
 from functools import lru_cache
 from importlib import import_module
+from pathlib import Path
 from threading import Lock
 from typing import Any, SupportsIndex
 
+from guardmw.checkpoints import read_text
 from guardmw.tokens.tokenizer import Tokenizer
 
 TokenFunction = Callable[[str], int | Sized]
@@ -14,6 +16,7 @@ TokenizerSpec = str | os.PathLike[str] | TokenFunction | Tokenizer
 
 _ACCEPTED = "tiktoken:NAME, hf:REPO, the path of a tokenizer.json, or a callable"
 _SHORT_TEXT = 256  # characters that take less time to count than the GIL may take to come back
+_MAX_FILE_BYTES = 256 << 20  # real ones reach a few tens of MiB
 
 _loaded: dict[str, Tokenizer] = {}
 _loading = Lock()
@@ -55,7 +58,7 @@ def _load(name: str) -> Tokenizer:
     path = os.path.join(name, "tokenizer.json") if os.path.isdir(name) else name
     if not os.path.isfile(path):
         raise FileNotFoundError(f"there is no file {path}; expected {_ACCEPTED}")
-    return _from_tokenizers(_require("tokenizers").Tokenizer.from_file(path))
+    return _from_tokenizers(_require("tokenizers").Tokenizer.from_str(read_text(Path(path), _MAX_FILE_BYTES)))
 
 
 def _require(package: str) -> Any:

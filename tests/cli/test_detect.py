@@ -180,7 +180,7 @@ def test_a_checkpoints_own_response_template_is_tried_too(detect, tmp_path):
         (None, "there is no file"),
         (b"{}", "has no chat template"),
         (b"{", "not JSON"),
-        (b"\x80\0", "not text"),
+        (b"{\n\x80", "line 2 is not UTF-8"),
     ],
 )
 def test_a_bad_source_is_explained(detect, tmp_path, content, cause):

@@ -1,8 +1,6 @@
-import bz2
 import gzip
 import io
 import json
-import lzma
 import os
 import random
 import subprocess
@@ -18,7 +16,7 @@ from starlette.testclient import TestClient
 
 from guardmw import Arguments, CallEnd, CallStart
 from guardmw.cli import main
-from guardmw.cli.replay import saved, terminal
+from guardmw.cli.replay import saved
 from guardmw.testing import Call, Drop, OutOfTokens, ScriptedModel
 from tests.reliability.streams import OF_FRONT_ENDS, WITH_WHOLE_CALLS, perform, request_in
 
@@ -380,9 +378,7 @@ SAVINGS = {
     "cut-character": lambda text: (text + "語").encode()[:-1],
 }
 STREAM_SAVINGS = {
-    "trailing-spaces": lambda text: text.replace("\n", " \n"),
     "indented": lambda text: "    " + text.replace("\n", "\n    "),
-    "no-blank-lines": lambda text: text.replace("\n\n", "\n"),
     "command-on-top": lambda text: "$ curl -N localhost:8000/v1\n\n" + text,
     "long-wait": lambda text: ": keep-alive\n\n" * 9000 + text,
 }
@@ -399,11 +395,6 @@ def test_how_a_file_was_saved_does_not_matter(replay, kind):
     assert calls(expected) == [("write", {"text": "one\n\ntwö", "n": 12})]
     for name, save in (SAVINGS | (STREAM_SAVINGS if kind in PATHS else {})).items():
         assert replay(save(clean), request=TOOLS) == expected, name
-
-
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-def test_utf_16_that_is_mostly_cjk(replay, encoding):
-    assert calls(replay(("今天下雨，我们在家。" * 90 + hermes(*WEATHER[0])).encode(encoding))) == WEATHER
 
 
 def test_a_models_own_crlf_survives(replay):
@@ -423,11 +414,10 @@ def test_a_crlf_may_straddle_two_blocks(replay, shift):
 DOCUMENT = '{"object": "chat.completion", "choices": [{"message": {"content": "Hi"}}]}'
 UNREADABLE = {
     "it is empty": [b"", b" \r\n", b"\xff\xfe", b"\xef\xbb\xbf\n"],
-    "compressed (gzip)": [gzip.compress(b"data: x\n\n")],
-    "compressed (bzip2)": [bz2.compress(b"data: x\n\n")],
-    "compressed (xz)": [lzma.compress(b"data: x\n\n")],
-    "curl --compressed": [HEADERS.encode() + gzip.compress(b"data: x\n\n")],
-    "binary": [bytes(500), random.Random(1).randbytes(5000), b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"],
+    "unpack it": [gzip.compress(b"data: x\n\n"), HEADERS.encode() + gzip.compress(b"data: x\n\n")],
+    "is not UTF-8": [random.Random(1).randbytes(5000), "今天下雨 rain".encode("utf-16-be")],
+    "binary": [bytes(500)],
+    "no blank lines": [b'data: {"choices": []}\ndata: {"choices": []}\n'],
     "line 2 is not UTF-8": ["a\ncafé au lait".encode("cp1252")],
     "status 429": [b'HTTP/1.1 429 Too Many Requests\r\n\r\n{"error": {}}'],
     "no body": [HEADERS.encode()],
@@ -505,20 +495,16 @@ def test_a_terminal_that_has_only_ascii(tmp_path):
     assert b"\\u" not in done.stdout
 
 
-def test_progress_goes_to_stderr_once_input_is_long(command, monkeypatch):
-    Path("long").write_text(" ".join(map(str, range(40_000))))
-    monkeypatch.setattr(terminal, "QUIET_SECONDS", 3600)
-    _, quiet, err = command("long", "--json")
-    assert err == ""
-    monkeypatch.setattr(terminal, "QUIET_SECONDS", 0)
-    _, out, err = command("long", "--json")
-    assert (out, err.splitlines()[0]) == (quiet, "long: 0.1 of 0.2 MiB (29%)")
+def test_deep_nesting_is_one_line(command):
+    Path("deep").write_text('data: {"type": ' + "[" * 9000 + "]" * 9000 + "}\n\n")
+    status, out, err = command("deep")
+    assert (status, out, len(err.splitlines())) == (2, "", 1)
 
 
 @pytest.mark.parametrize("dialect", ["raw", "chat"])
 def test_memory_does_not_follow_the_size_of_the_file(command, dialect):
     def peak(count):
-        text = "".join(hermes("a", {"n": n, "text": "xy" * 4000}) for n in range(count))
+        text = "".join("xy" * 4000 + hermes("a", {"n": n}) for n in range(count))
         Path("big").write_bytes(text.encode() if dialect == "raw" else record(dialect, text, token_size=900))
         tracemalloc.start()
         try:

@@ -8,8 +8,9 @@ import sys
 
 from guardmw.cli.detect.finding import Finding
 from guardmw.cli.errors import CommandError
-from guardmw.cli.replay.terminal import printable, tolerant_stdout
 from guardmw.cli.serve import upstream_url
+from guardmw.cli.terminal import tolerant_stdout
+from guardmw.logs import printable
 from guardmw.settings import variable
 
 
@@ -46,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
     try:
         finding = _detect(args)
     except ValueError as error:
-        raise CommandError(printable(str(error))) from None
+        raise CommandError(str(error)) from None
     problems = finding.warnings if finding.settings else finding.notes
     if finding.settings:
         with tolerant_stdout():

@@ -5,6 +5,7 @@ enforced, and 2 if a file could not be replayed.
 """
 
 import argparse
+import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -12,14 +13,14 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from guardmw.cli.errors import CommandError
-from guardmw.cli.replay import report
 from guardmw.cli.replay.player import play
 from guardmw.cli.replay.recording import RAW, identify
 from guardmw.cli.replay.request import SavedRequest, read_request, request_beside, sibling
 from guardmw.cli.replay.result import Result
 from guardmw.cli.replay.saved import STDIN, Unreadable, open_saved
-from guardmw.cli.replay.terminal import Progress, printable, tolerant_stdout
+from guardmw.cli.terminal import tolerant_stdout
 from guardmw.dialects import DIALECTS, find_dialect
+from guardmw.logs import printable
 from guardmw.metrics import Metrics
 from guardmw.settings import Sources
 from guardmw.settings.profiles import Profiles
@@ -60,25 +61,26 @@ def run(args: argparse.Namespace) -> int:
     try:
         request = None if args.request is None else read_request(args.request)
     except Unreadable as error:
-        raise CommandError(printable(f"{args.request}: {error}")) from None
+        raise CommandError(f"{args.request}: {error}") from None
     workers = Workers(profiles.default.settings.max_workers, Metrics())  # which are not a server's
     statuses = [0]
 
     def results() -> Iterator[Result]:
         for name in without_requests(args.files):
-            with Result(name) as result:
-                try:
-                    with redirect_stdout(sys.stderr):  # a custom parser may print
-                        replay(result, request, args.dialect, profiles, workers)
-                except Unreadable as error:
-                    result.error = str(error)
-                    print(printable(f"guardmw replay: {name}: {error}"), file=sys.stderr)
-                statuses.append(result.status)
-                yield result
+            result = Result(name)
+            try:
+                with redirect_stdout(sys.stderr):  # a custom parser may print
+                    replay(result, request, args.dialect, profiles, workers)
+            except (Unreadable, RecursionError) as error:
+                result.error = str(error) if isinstance(error, Unreadable) else "it is nested too deeply"
+                print(printable(f"guardmw replay: {name}: {result.error}"), file=sys.stderr)
+            statuses.append(result.status)
+            yield result
 
     with tolerant_stdout():
         if args.json:
-            report.write_json(results())
+            # All in ASCII, so that no control character reaches a terminal.
+            print(json.dumps([result.as_json() for result in results()], indent=2, default=vars))
         else:
             from guardmw.cli.replay import tables
 
@@ -103,9 +105,9 @@ def holds_request(name: str) -> bool:
 def replay(
     result: Result, request: SavedRequest | None, dialect: str | None, profiles: Profiles, workers: Workers
 ) -> None:
-    with Progress(result.file) as progress, open_saved(result.file, progress.update) as text:
+    with open_saved(result.file) as text:
         request = request or request_beside(result.file)
         dialect = dialect or (request.captured_dialect if request else None)
-        recording = identify(text, dialect, profiles.default.settings.max_event_bytes)
+        recording = identify(text, dialect)
         model = (request and request.model) or recording.model
         play(recording, request, profiles.for_model(model).settings, workers, result)

@@ -9,7 +9,7 @@ from anyio.lowlevel import checkpoint
 from guardmw.cli.replay.recording import FileKind, Recording
 from guardmw.cli.replay.request import SavedRequest
 from guardmw.cli.replay.result import LIMITS, Malformed, Nearness, Repair, Result, Tripped
-from guardmw.cli.replay.saved import Text, Unreadable
+from guardmw.cli.replay.saved import Unreadable
 from guardmw.core.actions import Action, RepairedCall, SentCall, UnparsedCall
 from guardmw.core.admission import Admission
 from guardmw.core.budget import Account, MemoryBudget
@@ -130,8 +130,9 @@ class Player:
             return
         # Text with nothing around it is played as a Chat stream that stops normally.
         size = _TOKEN_CHARACTERS if isinstance(self._parser, type) else SLICE
-        for text in Text(self._recording.pieces).pieces(size):
-            yield encode_event(dumps({"choices": [{"delta": {"content": text}}]}))
+        for block in self._recording.pieces:
+            for at in range(0, len(block), size):
+                yield encode_event(dumps({"choices": [{"delta": {"content": block[at : at + size]}}]}))
         yield encode_event(dumps({"choices": [{"finish_reason": "stop"}]})) + encode_event(b"[DONE]")
 
     async def _act(self, jobs: JobRunner) -> None:

@@ -1,32 +1,30 @@
 """What a file holds, told from its content, and the pieces in which a server would have sent it."""
 
-import io
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
-from itertools import chain, pairwise
+from itertools import chain, groupby, islice
 
 from guardmw.cli.replay.request import is_request
-from guardmw.cli.replay.saved import BLOCK, Text, Unreadable
+from guardmw.cli.replay.saved import Text, Unreadable
 from guardmw.dialects import DIALECTS, find_dialect
 from guardmw.dialects.base import Dialect
 from guardmw.dialects.framing import EventStream, Frame, JsonLines
-from guardmw.dialects.jsonio import as_object, as_text, dumps, loads, read_partial
+from guardmw.dialects.jsonio import JSON, as_object, as_text, loads
 from guardmw.dialects.routes import identify_reply
 from guardmw.events import AppError, ArgumentsDelta, ReasoningDelta, TextDelta
 from guardmw.request import Request
 
 RAW = "raw"
 
-_LONGEST_SAMPLE = 16 * 2**20  # of one event or reply, unless MAX_EVENT_BYTES allows more
 _SAMPLE_EVENTS = 32
 _FIELDS = ("data:", "event:", "id:", "retry:", ":")
-_LINE_END = re.compile(r"\r\n?|\n")
 _JSON_MEMBER = re.compile(rb'\{\s*"[^"]*"\s*:')
-_JSON_OPENINGS = ("{", "[{", "[\n", "[\r", "```", "//", "#", "$ ")
+_JSON_OPENINGS = ("{", "[", "```", "//", "#", "$ ")
 _REPLY_MEMBER = re.compile(
-    r'"(?:finish|stop)_reason"\s*:|"object"\s*:\s*"(?:chat\.completion|text_completion|response")'
+    r'"(?:(?:finish|stop)_reason|finishReason|done_reason)"\s*:|"(?:choices|candidates)"\s*:\s*\[\s*\{'
+    r'|"object"\s*:\s*"(?:chat\.completion|text_completion|response")|"type"\s*:\s*"message"'
 )
 _MODEL = re.compile(rb'"model(?:Version)?"\s*:\s*("(?:[^"\\]|\\.){1,256}")')
 _JSON_DIALECTS = [dialect for dialect in DIALECTS.values() if dialect.reads_request]
@@ -50,164 +48,98 @@ class Recording:
     model: str | None = None  # as the reply names it
 
 
-def identify(text: Text, forced: str | None, event_limit: int | None) -> Recording:
+def identify(text: Text, forced: str | None) -> Recording:
+    raw = Recording(FileKind.RAW, DIALECTS["text"], text.blocks)
     if forced == RAW:
-        return _raw(text)
-    dialect = find_dialect(forced) if forced else None
-    longest = max(event_limit or 0, _LONGEST_SAMPLE)
-    head = text.peek()
+        return raw
+    dialect, head = find_dialect(forced) if forced else None, text.head.strip()
     if _looks_like_sse(head):
-        return _stream(text, dialect, longest if event_limit else None)
-    if recording := _json_lines(text, dialect, longest if event_limit else None):
+        return _stream(text, dialect)
+    if recording := _json_lines(text, dialect):
         return recording
-    if head.lstrip().startswith("{") and (recording := _document(text, dialect, longest)):
-        return recording
-    if head.lstrip().startswith(_JSON_OPENINGS) and _REPLY_MEMBER.search(head) and not _is_object(head):
-        raise Unreadable(
-            "it looks like a reply, but is not one JSON object; for model text use --dialect raw"
-        )
-    if dialect:
-        raise Unreadable(f"it is not a reply in the {dialect.name} dialect; for model text use --dialect raw")
-    return _raw(text)
-
-
-def _is_object(text: str) -> bool:
-    return isinstance(loads(text.encode()), dict)
-
-
-def _raw(text: Text) -> Recording:
-    return Recording(FileKind.RAW, DIALECTS["text"], _restore_line_ends(text))
-
-
-def _restore_line_ends(text: Text) -> Iterator[str]:
-    """The first line end shows how the file was saved. After an LF there, any CR is the model's own."""
-    head = text.peek()
-    first = _LINE_END.search(head)
-    saved_as = first[0] if first and (first[0] != "\r" or "\n" not in head) else "\n"
-    for block in text.pieces():
-        if block.endswith("\r") and text.peek(1) == "\n":
-            block += text.read(1)
-        yield block.replace(saved_as, "\n")
+    if head.startswith("{"):
+        raw.pieces = [whole := "".join(text.blocks)]
+        if isinstance(value := loads(data := whole.strip().encode()), dict):
+            if recording := _document(data, value, dialect):
+                return recording
+            head = ""  # some models write a call as bare JSON, whose arguments may look like anything
+    if head.startswith(_JSON_OPENINGS) and _REPLY_MEMBER.search(head):
+        problem = "it looks like a reply, but is cut short or is not one JSON object"
+    elif dialect:
+        problem = f"it is not a reply in the {dialect.name} dialect"
+    elif "\0" in head:
+        problem = "it is binary, or UTF-16 without a byte-order mark"
+    else:
+        return raw
+    raise Unreadable(f"{problem}; for model text use --dialect raw")
 
 
 def _looks_like_sse(head: str) -> bool:
-    lines = [line for line in map(str.strip, _LINE_END.split(head)) if line]
+    lines = [line for line in map(str.strip, head.split("\n")) if line]
     fields = [line.startswith(_FIELDS) for line in lines]
     # A command line or a title may stand on top, and a long wait leaves nothing but keep-alives.
     mostly = sum(fields) > len(lines) / 2
     has_data = any(line.startswith("data:") for line in lines)
-    return (has_data and (mostly or fields[0])) or (mostly and len(head) == BLOCK)
+    return (has_data and (mostly or fields[0])) or (mostly and len(lines) > _SAMPLE_EVENTS)
 
 
-def _stream(text: Text, dialect: Dialect | None, longest: int | None) -> Recording:
-    events = _events(_lines(text, longest), longest)
-    sample, frames, size = [], [], 0
-    for event in events:
-        frame = EventStream().parse(_trimmed(event).encode())
-        if frame.data is not None:
-            sample.append(event)
-            frames.append(frame)
-            size += len(event)
-            if len(sample) == _SAMPLE_EVENTS or size > _LONGEST_SAMPLE:
-                break
+def _stream(text: Text, dialect: Dialect | None) -> Recording:
+    # An event is a run of lines that are not blank. Keep-alives do not count as events.
+    lines = (line.lstrip() for line in _lines(text) if not line.startswith(":"))
+    runs = ("\n".join(run) + "\n\n" for is_event, run in groupby(lines, bool) if is_event)
+    events = (run for run in runs if run.startswith("data:") or "\ndata:" in run)
+    sample = list(islice(events, _SAMPLE_EVENTS))
+    frames = [EventStream().parse(event.encode()) for event in sample]
+    payloads = [frame.data for frame in frames if frame.data and frame.data.strip() != b"[DONE]"]
     dialect = dialect or _best_dialect(frames, streamed=True)
-    if dialect is None:
-        payloads = [frame.data for frame in frames if frame.data and frame.data != b"[DONE]"]
-        if payloads and all(map(_JSON_MEMBER.match, payloads)) and not _has_tokens(frames):
-            raise Unreadable("its events are cut short, or are JSON in no known dialect; see --dialect")
-        dialect = DIALECTS["text"]
-    pieces: Iterable[str] = chain(sample, events)
-    if not dialect.reads_request:  # its tokens stand bare, so every space counts
-        return Recording(FileKind.STREAM, dialect, pieces)
-    return Recording(FileKind.STREAM, dialect, map(_trimmed, pieces), _model_in(frames))
+    if dialect is None and payloads and all(map(_JSON_MEMBER.match, payloads)) and not _has_tokens(frames):
+        raise Unreadable(
+            "its events are cut short, have no blank lines between them, or are JSON in no known dialect; "
+            "see --dialect"
+        )
+    dialect = dialect or DIALECTS["text"]
+    model = _model_in(frames) if dialect.reads_request else None
+    return Recording(FileKind.STREAM, dialect, chain(sample, events), model)
 
 
-def _json_lines(text: Text, dialect: Dialect | None, longest: int | None) -> Recording | None:
+def _json_lines(text: Text, dialect: Dialect | None) -> Recording | None:
     """None unless the file has several lines, and the first is one of a dialect that streams them."""
-    first, _, rest = _LINE_END.sub("\n", text.peek()).strip().partition("\n")
+    first, _, rest = text.head.strip().partition("\n")
     frames = [Frame(data := first.encode(), data)]
     if not (dialect or (name := identify_reply(data)) is None):
         dialect = DIALECTS[name]
-    if not (dialect and dialect.stream_framing is JsonLines and _is_object(first)):
+    if not (dialect and dialect.stream_framing is JsonLines and (value := as_object(loads(data)))):
         return None
-    if not rest and as_object(loads(data)).get("done"):
+    if not rest and value.get("done"):
         return None
-    lines = (f"{line}\n" for line in map(str.strip, _lines(text, longest)) if line)
+    lines = (f"{line}\n" for line in map(str.strip, _lines(text)) if line)
     return Recording(FileKind.STREAM, dialect, lines, _model_in(frames))
 
 
-def _lines(text: Text, longest: int | None) -> Iterator[str]:
-    """Lines without their ends. One that is far too long to pass comes in parts."""
-    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+def _lines(text: Text) -> Iterator[str]:
+    """Lines without their ends."""
     begun: list[str] = []
-    for block in text.pieces():
-        *lines, rest = newlines.decode(block).split("\n")
+    for block in text.blocks:
+        *lines, rest = re.split(r"\r\n?|\n", block)
         if lines:
             lines[0], begun = "".join([*begun, lines[0]]), []
             yield from lines
         begun.append(rest)
-        if longest and (len(begun) - 2) * BLOCK > longest:
-            yield "".join(begun)
-            begun = []
     yield "".join(begun)
 
 
-def _events(lines: Iterable[str], longest: int | None) -> Iterator[str]:
-    """Whole events, even where the blank lines were padded with spaces, filtered out or left off the end."""
-    event: list[str] = []
-    size = data_lines = 0
-    for line in chain(map(str.lstrip, lines), [""]):
-        is_data = line.startswith("data:")
-        runs_on = data_lines == 1 and (is_data or line.startswith("event:")) and _is_whole(event[-1])
-        if event and (not line or runs_on or (longest and size > longest)):
-            yield "\n".join(event) + "\n\n"
-            event, size, data_lines = [], 0, 0
-        if line and not line.startswith(":"):
-            event.append(line)
-            size += len(line) + 1
-            data_lines += is_data
-
-
-def _is_whole(line: str) -> bool:
-    """Whether a line has all of an event of a JSON dialect, which names its type or its choices."""
-    payload = as_object(loads(line.removeprefix("data:").encode()))
-    return not payload.keys().isdisjoint(("type", "choices", "candidates"))
-
-
-def _trimmed(event: str) -> str:
-    if " \n" not in event and "\t\n" not in event:
-        return event
-    return "\n".join(line.rstrip(" \t") for line in event.split("\n"))
-
-
-def _document(text: Text, dialect: Dialect | None, longest: int) -> Recording | None:
-    """None for JSON that is no reply, since some models write a call as bare JSON."""
-    sample = text.peek(longest + 1)
-    whole = loads(sample.encode()) if len(sample) <= longest else None
-    value = as_object(whole or read_partial(sample[: BLOCK // 4]))
-    frames = [Frame(data := dumps(value), data)]
-    found = _best_dialect(frames, streamed=False)
-    if found is None:
-        if is_request(value):
-            raise Unreadable("it is a request, not a reply; give it with --request")
-        if whole and value.get("error"):
-            raise Unreadable("it is an error, and only a 2xx response is guarded")
-        if not (dialect and dialect.reads_request and whole is None and len(sample) > longest):
-            return None
-    elif whole is None and len(sample) <= longest:
-        raise Unreadable(f"it begins as a {found.name} reply, but is cut short or is not one JSON value")
-    chosen = dialect or found
-    if not (chosen and chosen.reads_request):
-        return None
-    return Recording(
-        FileKind.DOCUMENT, chosen, _without_last_lines(_restore_line_ends(text)), _model_in(frames)
-    )
-
-
-def _without_last_lines(blocks: Iterable[str]) -> Iterator[str]:
-    """The blank space that an editor leaves at the end is no part of a reply's size."""
-    for block, following in pairwise(chain(blocks, [""])):
-        yield block if following else block.rstrip()
+def _document(data: bytes, value: JSON, dialect: Dialect | None) -> Recording | None:
+    """None for JSON that is no reply."""
+    frames = [Frame(data, data)]
+    if found := _best_dialect(frames, streamed=False):
+        chosen = dialect or found
+        recording = Recording(FileKind.DOCUMENT, chosen, [data.decode()], _model_in(frames))
+        return recording if chosen.reads_request else None
+    if is_request(value):
+        raise Unreadable("it is a request, not a reply; give it with --request")
+    if value.get("error"):
+        raise Unreadable("it is an error, and only a 2xx response is guarded")
+    return None
 
 
 def _has_tokens(frames: list[Frame]) -> bool:

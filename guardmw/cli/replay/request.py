@@ -17,7 +17,6 @@ from guardmw.dialects.tools import read_tools
 from guardmw.request import Request
 from guardmw.violations import Reason, Violation
 
-_MAX_CHARACTERS = 256 * 2**20
 _PROMPTS = ("messages", "input", "prompt", "previous_response_id", "conversation")
 _NOT_IN_THE_BYTES = (
     *(Reason.FIRST_TOKEN_TIMEOUT, Reason.IDLE_TIMEOUT, Reason.TOTAL_TIMEOUT, Reason.SEND_TIMEOUT),
@@ -80,7 +79,7 @@ def is_request(value: dict[str, Any]) -> bool:
 def read_request(name: str) -> SavedRequest:
     """Read a request's body, an object that has one under `request`, or a list of tools."""
     with open_saved(name) as text:
-        source = text.read(_MAX_CHARACTERS)
+        source = "".join(text.blocks)
     try:
         value = json.loads(source)
         if isinstance(value, list):

@@ -1,12 +1,7 @@
 """What the replay of one file found."""
 
-import json
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from tempfile import SpooledTemporaryFile
 from typing import Self
-
-from msgspec.structs import astuple
 
 from guardmw.core.actions import SentCall
 from guardmw.violations import Reason, Violation
@@ -75,28 +70,6 @@ class Nearness:
     limit: float | None
 
 
-class CallLog:
-    """Calls, kept on disk once they are large, since a file may hold any number."""
-
-    def __init__(self) -> None:
-        self._file = SpooledTemporaryFile(2**20)  # noqa: SIM115
-        self._count = 0
-
-    def append(self, call: SentCall) -> None:
-        self._file.write(json.dumps(astuple(call)).encode() + b"\n")
-        self._count += 1
-
-    def __len__(self) -> int:
-        return self._count
-
-    def __iter__(self) -> Iterator[SentCall]:
-        self._file.seek(0)
-        return (SentCall(*json.loads(line)) for line in self._file)
-
-    def close(self) -> None:
-        self._file.close()
-
-
 @dataclass
 class Result:
     """One file's findings, or its `error`."""
@@ -111,7 +84,7 @@ class Result:
     request: str | None = None
     tools: list[str] = field(default_factory=list)
     ending: str | None = None  # the guard's, if it gave one: soft, error or refusal
-    calls: CallLog = field(default_factory=CallLog)
+    calls: list[SentCall] = field(default_factory=list)
     trips: list[Tripped] = field(default_factory=list)
     malformed: list[Malformed] = field(default_factory=list)
     repairs: list[Repair] = field(default_factory=list)
@@ -122,8 +95,8 @@ class Result:
     def status(self) -> int:
         return 2 if self.error else int(any(trip.enforced for trip in self.trips))
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.calls.close()
+    def as_json(self) -> dict[str, object]:
+        if self.error:
+            return {"file": self.file, "error": self.error}
+        calls = [{"choice": one.choice, "name": one.name, "arguments": one.arguments} for one in self.calls]
+        return {**vars(self), "calls": calls, "not_judged": TIMERS}

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from guardmw.cli.replay.result import LIMITS, Result, Tripped
-from guardmw.cli.replay.terminal import printable
+from guardmw.logs import printable
 from guardmw.violations import Reason
 
 _MAX_CALLS = 40
@@ -35,7 +35,8 @@ def show(results: Iterable[Result]) -> None:
 
 
 def plain(text: str | None, style: str = "", most: int = _PREVIEW) -> Text:
-    return Text(printable(text or "", most), style)
+    text = text or ""
+    return Text(printable(text if len(text) <= most else text[:most] + "..."), style)
 
 
 def counted(number: int, noun: str) -> str:
