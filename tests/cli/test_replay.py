@@ -216,9 +216,9 @@ def test_a_bad_request_is_named(command, content, message):
 @pytest.mark.parametrize("release", ["call", "stream"])
 @pytest.mark.parametrize("dialect", PATHS)
 def test_a_cut_call_is_not_listed_as_a_call(replay, dialect, release):
-    content = record(dialect, Call("ls", {}), Call("rm", '{"path": "/srv'), Drop())
+    content = record(dialect, Call("ls", {"a": 1}), Call("rm", '{"path": "/srv'), Drop())
     result = replay(content, status=1, release=release)
-    assert calls(result) == [("ls", {})]
+    assert calls(result) == [("ls", {"a": 1})]
     (trip,) = result["trips"]
     assert (trip["reason"], trip["withheld"], trip["arguments"]) == (
         "incomplete_call",
