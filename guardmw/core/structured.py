@@ -75,8 +75,9 @@ class StructuredCalls:
             self.settle(moved_on=has_begun and not self._with_same_id_and_name(call))
             self._steps.then(self._open, event)
             return
-        if self.closed_call and self.closed_call is not incoming:
-            self.settle()
+        has_moved_on = bool(self.maybe_cut) and self._follows_waiting_calls(event)
+        if has_moved_on or (self.closed_call and self.closed_call is not incoming):
+            self.settle(has_moved_on)
             self._steps.then(self.take, event)
             return
         held, resends, monitor = incoming
@@ -94,6 +95,13 @@ class StructuredCalls:
             self._add(incoming, text)
         else:
             monitor.in_slices(text, partial(self._add, incoming), self._steps)
+
+    def _follows_waiting_calls(self, event: ArgumentsDelta) -> bool:
+        """Whether these are real arguments of the latest call, so that the calls before it have ended."""
+        call = event.call
+        is_latest = call is next(reversed(self._calls)) and call not in self.maybe_cut
+        is_real = bool(event.text.strip()) and not is_placeholder(event.text)
+        return is_latest and is_real and not self._with_same_id_and_name(call)[1:]
 
     def take_preview(self, event: ArgumentsPreview) -> None:
         held, _, monitor = self._calls[event.call]

@@ -25,6 +25,18 @@ def test_empty_arguments_go_out_at_a_normal_finish_and_not_at_a_cut(api, empty):
 
 
 @each_api()
+def test_empty_arguments_go_out_once_the_next_call_has_arguments(api):
+    result = api.ask(Calls("ls", "{}"), Calls("rm", '{"pa', id="call_2"), finish="cut", ending="finish")
+    assert (api.read(result).calls, result.trips[0].withheld) == ([("ls", {})], ("rm",))
+
+
+def test_calls_that_are_all_announced_with_placeholders_wait_for_their_arguments():
+    announced = [piece("{}", name, index, id=name) for index, name in enumerate(["ls", "rm"])]
+    app = sending(*announced, piece(ARGUMENTS), 0.4, piece(ARGUMENTS, index=1), chunk("tool_calls"), DONE)
+    assert guard(app).chat.calls == [LS, ("rm", LS[1])]
+
+
+@each_api()
 @either_form
 @pytest.mark.parametrize("order", [1, -1], ids=["text first", "structured first"])
 def test_a_call_in_the_text_and_its_twin_without_arguments_are_one(api, stream, order, records):
