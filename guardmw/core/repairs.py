@@ -3,23 +3,79 @@
 from guardmw.core.actions import RepairedCall
 from guardmw.core.checks import replace_checked
 from guardmw.core.held_call import INLINE_REPAIR_BYTES, HeldCall
+from guardmw.core.limits import Limits
 from guardmw.core.steps import PAUSE, Steps
 from guardmw.decoding import decode_schema
+from guardmw.events import Call
+from guardmw.parsers.names import id_for_name
 from guardmw.parsers.parameters import Parameters
 from guardmw.parsers.repair import arguments, syntax
+from guardmw.parsers.repair.call_in_name import InnerCall, read_call_in_name
 from guardmw.parsers.repair.kinds import OF_ARGUMENTS, RepairKind
+from guardmw.parsers.repair.names import DeclaredNames
+from guardmw.request import Request
+
+_INLINE_CHECK_BYTES = 64 * 1024  # only decoded, as an event of this size is
 
 
 def repair_name(held: HeldCall) -> None:
     """As soon as the name is known, since policy and the cap go by it."""
-    call, request = held.call, held.limits.request
-    has_declared_name = (
-        request.lists_all_tools and call.item is None and call.namespace not in request.toolsets
+    call, request, kinds = held.call, held.limits.request, held.limits.settings.repair
+    call.renamed_to = None  # an earlier piece of the name may have had a repair
+    if call.name in request.tools or call.item is not None:
+        return
+    if not request.lists_all_tools or call.namespace in request.toolsets:
+        return
+    inside = _call_inside_name(held)
+    meant = Call(call.choice, inside.name if inside else call.name)
+    if RepairKind.NAMES in kinds:
+        meant.renamed_to = _plain_name_meant_by(meant.name, held.limits)
+    elif not inside:
+        return
+    request.resolve(meant)
+    if meant.renamed_to:
+        meant.namespace = call.namespace or meant.namespace
+    if not _may_become(call, meant, request):
+        return
+    call.renamed_to, call.namespace = meant.tool, meant.namespace
+    call.needs_normal_stop |= bool(inside)  # a cut between two values would look the same
+    if call.is_from_text:
+        call.free_text, call.id = meant.free_text, id_for_name(call.id, meant.tool)
+
+
+def _plain_name_meant_by(name: str, limits: Limits) -> str | None:
+    """`crm.lookup` is no misspelling of `crm_lookup` if the namespace `crm` has a `lookup`."""
+    meant = limits.declared_names.meant_by(name)
+    return (
+        DeclaredNames(limits.request.schemas).meant_by(name) if meant and limits.request.namespaces else meant
     )
-    if has_declared_name and RepairKind.NAMES in held.limits.settings.repair:
-        call.renamed_to = held.limits.declared_names.meant_by(call.name)
-        if call.renamed_to and call.is_from_text:
-            request.resolve(call)
+
+
+def _may_become(call: Call, meant: Call, request: Request) -> bool:
+    """Only a tool that the request lists by name, and never one of another namespace."""
+    tool = request.tools.get(meant.tool)
+    if tool is None or meant.namespace not in tool.schema_by_namespace:
+        return False
+    lacks_namespace = meant.renamed_to and meant.namespace and not call.namespace
+    if call.namespace not in (None, meant.namespace) or (
+        lacks_namespace and len(tool.schema_by_namespace) > 1
+    ):
+        return False
+    # A call in text takes its kind of input from its tool, and is left out if `tool_choice` excludes that.
+    return call.is_from_text or (
+        call.free_text == meant.free_text and request.allows(meant.tool, meant.namespace)
+    )
+
+
+def _call_inside_name(held: HeldCall) -> InnerCall | None:
+    call, limits = held.call, held.limits
+    if (
+        call.free_text
+        or len(call.name) > INLINE_REPAIR_BYTES
+        or RepairKind.SYNTAX not in limits.settings.repair
+    ):
+        return None
+    return read_call_in_name(call.name, limits.request.schemas)
 
 
 def repair_syntax(held: HeldCall, steps: Steps) -> None:
@@ -55,11 +111,31 @@ def try_drop_surplus_brace(held: HeldCall, text: str) -> bool:
 
 def repair_values(held: HeldCall, steps: Steps) -> None:
     """Mend the keys and types of a whole call. Afterwards `held.repairs` has every kind that it needed."""
-    call, limits = held.call, held.limits
-    if call.renamed_to:
+    if held.call.renamed_to:
+        _finish_renaming(held, steps)
+    if not held.limits.settings.repair.isdisjoint(OF_ARGUMENTS):
+        steps.then(_check_values, held, steps)
+
+
+def _finish_renaming(held: HeldCall, steps: Steps) -> None:
+    inside = _call_inside_name(held)
+    if inside is None:
         held.repairs |= {RepairKind.NAMES}
-    schema = limits.request.schema_of(call.tool, call.namespace)
-    if schema and limits.settings.repair & OF_ARGUMENTS and not (call.free_text or held.invalid):
+    elif "".join(held.arguments.read()[:INLINE_REPAIR_BYTES].split()) == "{}":
+        held.repairs |= {RepairKind.SYNTAX}
+        replace_checked(held, inside.arguments, steps)
+    else:
+        held.mark_invalid("the call has arguments both in its name and after it")
+        held.call.renamed_to = None  # if that is shadowed, the call goes out as it came
+
+
+def _check_values(held: HeldCall, steps: Steps) -> None:
+    call = held.call
+    schema = held.limits.request.schema_of(call.tool, call.namespace)
+    if not schema or call.free_text or held.invalid:
+        return
+    is_quick = held.arguments.size + len(schema) <= _INLINE_CHECK_BYTES
+    if not is_quick or arguments.may_need_repair(held.arguments.read(), decode_schema(schema)):
         _move_off_the_loop_if_large(held, steps, len(schema))
         steps.then(_repair_values, held, schema, steps)
 

@@ -39,7 +39,7 @@ _KINDS = {
     "object": ("object", "dict"),
 }
 _KIND_BY_NAME = {name: kind for kind, names in _KINDS.items() for name in names}
-_KIND_BY_CLASS: dict[type, str] = {
+KIND_BY_CLASS: dict[type, str] = {
     type(None): "null",
     bool: "boolean",
     int: "integer",
@@ -56,8 +56,6 @@ class Types(NamedTuple):
     kinds: frozenset[str]
     # Strings that the schema lists, and that stay strings even if they look like another permitted type.
     strings: frozenset[str] = frozenset()
-    # Whether a branch of the schema names no type, so that other types may be valid too.
-    is_partial: bool = False
 
 
 STRING = Types(frozenset({"string"}))
@@ -77,8 +75,7 @@ def _either(branches: list[Types | None]) -> Types | None:
     if not any(branches):
         return None
     known = [branch or STRING for branch in branches]
-    is_partial = any(branch is None or branch.is_partial for branch in branches)
-    return Types(frozenset().union(*(types.kinds for types in known)), _strings_in(known), is_partial)
+    return Types(frozenset().union(*(types.kinds for types in known)), _strings_in(known))
 
 
 def _strings_in(known: list[Types]) -> frozenset[str]:
@@ -91,8 +88,7 @@ def _all(constraints: list[Types | None]) -> Types | None:
         return known[0] if known else None
     kinds = frozenset.intersection(*(t.kinds for t in known))
     # Nothing can satisfy a contradiction, so take it for the list of choices that was probably meant.
-    is_partial = any(types.is_partial for types in known)
-    return Types(kinds, _strings_in(known), is_partial) if kinds else _either([*known])
+    return Types(kinds, _strings_in(known)) if kinds else _either([*known])
 
 
 def _permits_any_contents(schema: Any) -> bool:
@@ -101,6 +97,22 @@ def _permits_any_contents(schema: Any) -> bool:
         return schema is True or isinstance(schema, dict)
     is_container = schema.get("type") in ("object", "array")
     return is_container and all(schema.get(key, True) in (True, {}) for key in _ABOUT_CONTENTS)
+
+
+def resolve_reference(root: Any, reference: Any) -> Any:
+    """None unless it is a pointer to something inside the schema."""
+    if not isinstance(reference, str) or len(reference) > _MAX_REFERENCE_CHARACTERS:
+        return None
+    anchor, *steps = unquote(reference).split("/")
+    target = root if anchor == "#" else None
+    for step in steps:
+        if isinstance(target, dict):
+            target = target.get(step.replace("~1", "/").replace("~0", "~"))
+        elif isinstance(target, list) and step.isdecimal() and int(step) < len(target):
+            target = target[int(step)]
+        else:
+            return None
+    return target
 
 
 class Budget:
@@ -122,7 +134,7 @@ class Parameters:
     """The parameters of one tool, or what the schema says of a value inside them."""
 
     def __init__(self, root: Any, budget: Budget | None = None, schemas: list[Any] | None = None) -> None:
-        self._root = root
+        self.root = root
         self._budget = budget or Budget()
         self._schemas = [root] if schemas is None else schemas
         self._known: dict[int, Types | None] = {}
@@ -155,13 +167,20 @@ class Parameters:
         return tables[0] if len(tables) == 1 else ChainMap(*tables)
 
     @cached_property
-    def describes_members(self) -> bool:
-        return bool(self.keys or self._values_of("additionalProperties"))
+    def listed_in_any_case(self) -> dict[str, str | None]:
+        """The strings of `enum` and `const`, by their case-folded form. None where two share one."""
+        index: dict[str, str | None] = {}
+        enums = (self._budget.items(values) for values in self._values_of("enum"))
+        for value in chain(self._values_of("const"), *enums):
+            if isinstance(value, str):
+                folded = value.casefold()
+                index[folded] = value if index.get(folded, value) == value else None
+        return index
 
     @cached_property
     def keys_with_colons(self) -> list[str]:
         """At any depth, the longest first."""
-        found, waiting = set[str](), [self._root]
+        found, waiting = set[str](), [self.root]
         while waiting and len(found) < _MAX_KEYS_WITH_COLONS:
             node = waiting.pop()
             if isinstance(node, dict | list) and self._budget.spend(len(node) // _KEYS_PER_STEP):
@@ -231,7 +250,7 @@ class Parameters:
 
     def _remember(self, step: str | int | None, schemas: list[Any]) -> "Parameters | None":
         is_known = schemas and not self._may_hold_anything and self._budget.spend()
-        self._inner[step] = Parameters(self._root, self._budget, schemas) if is_known else None
+        self._inner[step] = Parameters(self.root, self._budget, schemas) if is_known else None
         return self._inner[step]
 
     def _schemas_of(self, key: str) -> list[Any]:
@@ -249,18 +268,8 @@ class Parameters:
                     self._add_parts(part, seen)
 
     def _resolve(self, reference: Any) -> Any:
-        if not isinstance(reference, str) or len(reference) > _MAX_REFERENCE_CHARACTERS:
-            return None
-        anchor, *steps = unquote(reference).split("/")
-        target = self._root if anchor == "#" and self._budget.spend(len(steps)) else None
-        for step in steps:
-            if isinstance(target, dict):
-                target = target.get(step.replace("~1", "/").replace("~0", "~"))
-            elif isinstance(target, list) and step.isdecimal() and int(step) < len(target):
-                target = target[int(step)]
-            else:
-                return None
-        return target
+        steps = reference.count("/", 0, _MAX_REFERENCE_CHARACTERS) if isinstance(reference, str) else 0
+        return resolve_reference(self.root, reference) if self._budget.spend(steps) else None
 
     def _types(self, schema: Any, nesting: int) -> Types | None:
         if not isinstance(schema, dict):
@@ -305,6 +314,6 @@ class Parameters:
     def _listed(self, values: Any) -> Types | None:
         if not isinstance(values, list) or not self._budget.spend(len(values) // _ENUM_VALUES_PER_STEP):
             return None
-        kinds = {_KIND_BY_CLASS[type(value)] for value in values if type(value) in _KIND_BY_CLASS}
+        kinds = {KIND_BY_CLASS[type(value)] for value in values if type(value) in KIND_BY_CLASS}
         strings = (value for value in values if isinstance(value, str) and _LOOKS_TYPED.match(value, 0, 16))
         return _types_of(kinds, frozenset(islice(strings, _MAX_LISTED_STRINGS)))

@@ -112,3 +112,42 @@ def test_a_servers_own_tool_is_not_taken_for_a_misspelling():
     request = {**run, "messages": [], "tools": [{"name": "lookUp", "parameters": WITH_AN_ID}]}
     result = guard(sending(*map(event, events)), Exchange(request, "/ag-ui"), routes=ROUTES, repair="on")
     assert [json.loads(data) for _, data in sse_events(result.body)] == events
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("crm.purge", ("crm", "purge")),
+        ("CRM.purge", (None, "CRM.purge")),  # it fits `crm_purge` too
+        ("billing__lookup", ("billing", "lookup")),
+        ("billing.purge", (None, "billing.purge")),
+        ("Lookup", (None, "Lookup")),  # two namespaces have it
+        ("SH", (None, "SH")),  # its input is not JSON
+        ("Shell", (None, "Shell")),  # it is built in
+    ],
+)
+def test_a_structured_call_s_name_is_mended_only_to_one_function(name, expected, stream):
+    request = {
+        "model": "m",
+        "stream": stream,
+        "input": "Hi",
+        "tools": [*TOOLS, function("crm_purge"), {"type": "shell"}],
+    }
+    result = guard(attempts([Call(name, {"id": 1})]), Exchange(request, "/v1/responses"), repair="names")
+    response = json.loads(sse_events(result.body)[-1][1])["response"] if stream else json.loads(result.body)
+    assert [(item.get("namespace"), item["name"]) for item in response["output"]] == [expected]
+
+
+def test_a_joined_namespace_is_checked_as_the_tool_that_it_names():
+    call = Call("crm__purge", {"id": 1})
+    assert with_namespaces(call, repair="on", deny_tools="purge") == ([], ["tool_denied"])
+    assert with_namespaces(call, repair="on", allow_tools="declared") == ([("crm", "purge")], [])
+
+
+def test_a_name_is_not_mended_to_a_tool_that_the_request_excludes():
+    only = {"mode": "auto", "tools": [{"type": "function", "function": {"name": "ls"}}]}
+    request = request_for("chat", tool_choice={"type": "allowed_tools", "allowed_tools": only})
+    assert ask("chat", attempts([Call("RM", {"path": "/"})]), request, repair="on").calls == [
+        ("RM", {"path": "/"})
+    ]

@@ -6,12 +6,22 @@ import threading
 import pytest
 
 from guardmw.core import repairs
+from guardmw.parsers.repair.call_in_name import read_call_in_name
 from guardmw.testing import Call, OutOfTokens
 from tests.core.test_growth import assert_linear
 from tests.dialects.apis import CHAT, MESSAGES, RESPONSES, Calls, Says, each_api, pieces
 from tests.harness import DATA, DONE, chat_request, event, guard, hermes, piece, sending, tool
 from tests.parsers.repair.test_cases import CASES as SLIPS
-from tests.recovering import GOOD, ask, attempts, both_forms, every_dialect, request_for
+from tests.recovering import (
+    GOOD,
+    SCHEMA,
+    ask,
+    attempts,
+    both_forms,
+    both_kinds_of_call,
+    every_dialect,
+    request_for,
+)
 
 WIRE = [json.loads(line) for line in (DATA / "wire-repairs.jsonl").read_text(encoding="utf-8").splitlines()]
 SLOPPY = "{'path': '/tmp',}"
@@ -220,3 +230,63 @@ def test_an_answer_that_was_asked_for_as_json_is_not_an_unmarked_call(dialect):
     assert ask(dialect, attempts([answer]), repair="on").calls == [GOOD]
     outcome = ask(dialect, attempts([answer]), request_for(dialect, **ASKS_FOR_JSON[dialect]), repair="on")
     assert (outcome.text, outcome.calls) == (answer, [])
+
+
+@every_dialect
+@both_forms
+@both_kinds_of_call
+@pytest.mark.parametrize("arguments", [{"path": "/tmp", "depth": None}, {"input": {"path": "/tmp"}}])
+def test_nulls_and_wrappers_in_every_dialect(dialect, stream, call, arguments):
+    model = attempts([call("ls", arguments)])
+    assert ask(dialect, model, request_for(dialect, stream), repair="on").calls == [GOOD]
+
+
+IN_THE_NAME = [
+    "ls<arg_key>path</arg_key><arg_value>/tmp</arg_value><arg_key>depth</arg_key><arg_value>2</arg_value>",
+    "<function=ls><parameter=path>/tmp</parameter><parameter=depth>2</parameter></function>",
+    '{"name": "ls", "arguments": {"path": "/tmp", "depth": 2}}',
+    "LS(path='/tmp', depth='2')",
+]
+
+
+@every_dialect
+@both_forms
+@pytest.mark.parametrize("name", IN_THE_NAME[::3])
+def test_a_call_inside_the_name(dialect, stream, name):
+    outcome = ask(dialect, attempts([Call(name, {})]), request_for(dialect, stream), repair="on")
+    assert outcome.calls == [("ls", {"path": "/tmp", "depth": 2})]
+
+
+@pytest.mark.parametrize("name", IN_THE_NAME)
+def test_no_cut_value_inside_a_name_is_completed(name):
+    found = [read_call_in_name(name[:end], {"ls": SCHEMA}) for end in range(len(name) + 1)]
+    assert found[-1] and all(json.loads(call.arguments)["path"] == "/tmp" for call in found if call)
+    assert sum(map(bool, found)) == 1 + ("<arg_key>" in name)  # GLM's body may end after any value
+
+
+@pytest.mark.parametrize(
+    ("script", "settings", "reason"),
+    [
+        ([Call(IN_THE_NAME[0], {}), OutOfTokens()], {}, "incomplete_call"),
+        ([Call(IN_THE_NAME[0], {"path": "/"})], {}, "invalid_arguments"),
+        ([Call(IN_THE_NAME[0], {})], {"deny_tools": "ls"}, "tool_denied"),
+    ],
+)
+@both_forms
+def test_a_call_inside_the_name_that_may_not_go_out(script, settings, reason, stream):
+    outcome = ask(
+        "chat", attempts(script), request_for("chat", stream), repair="on", ending="finish", **settings
+    )
+    assert (outcome.calls, outcome.summary[-1]) == ([], [reason])
+
+
+def test_a_kimi_id_has_the_mended_name():
+    text = "<|tool_calls_section_begin|><|tool_call_begin|>functions.LS:7"
+    text += "<|tool_call_argument_begin|>{}<|tool_call_end|><|tool_calls_section_end|>"
+    assert b'"id":"functions.ls:7"' in CHAT.ask(Says(text), format="kimi_k2", repair="names").body
+
+
+def test_a_long_valid_call_is_only_looked_at(monkeypatch):
+    monkeypatch.delattr(repairs.arguments, "repair_arguments")
+    call = "ls", {"path": "".join(f"/{n}" for n in range(2000))}
+    assert ask("chat", attempts([Call(*call)]), repair="on").summary == ("", [call], "normal", [])

@@ -6,16 +6,20 @@ from functools import cached_property
 
 from guardmw.parsers.cursor import MAX_NAME_CHARACTERS
 
-# A marker, with the word that belongs to it in harmony. Any other text beside a name may be an argument.
+# A special token, a closing tag, or the opener of a call. Any other text beside a name may be an argument, or
+# may change the meaning, as in `rm<dry_run>`.
 _MARKER = re.compile(
-    r"<\|(?:channel|constrain)\|>\s*+(?:commentary|analysis|final|json)*+|<[^<>\s]*+>|\[/?[A-Z_]++\]|[<>]"
+    r"<\|(?:channel|constrain)\|>\s*+(?:commentary|analysis|final|json)*+"
+    r"|<(?:[|｜/]|tool|function)[^<>\s=]*+>|\[/?(?:TOOL_[A-Z]++|ARGS)\]|[<>]"
 )
 _PREFIX = re.compile(r"\A\s*+functions[./:](.*?)(?::[0-9]++)?\Z", re.DOTALL | re.IGNORECASE)
 _SEPARATORS = re.compile(r"[\s_./:-]++")
+# Between digits a separator counts: `zone_1_2` is not `zone_12`.
+_BETWEEN_DIGITS = re.compile(r"(?<=\d)[\s_./:-]++(?=\d)")
 
 
 def _folded(name: str) -> str:
-    return _SEPARATORS.sub("", _PREFIX.sub(r"\1", name)).casefold()
+    return _SEPARATORS.sub("", _BETWEEN_DIGITS.sub(",", _PREFIX.sub(r"\1", name))).casefold()
 
 
 class DeclaredNames:

@@ -16,6 +16,7 @@ from guardmw.parsers.events import (
     TakeBack,
 )
 from guardmw.parsers.fingerprint import fingerprint
+from guardmw.parsers.names import id_for_name
 from guardmw.parsers.repair.arguments import repair_arguments
 from guardmw.parsers.repair.echoes import Echoes
 from guardmw.parsers.repair.kinds import OF_ARGUMENTS, RepairKind
@@ -58,15 +59,16 @@ class RepairingParser:
                 yield event
 
     def _whole_call(self) -> Iterator[ParserEvent]:
-        name, arguments = self._start.name, self._arguments.read()
+        name, id, arguments = self._start.name, self._start.id, self._arguments.read()
         self._arguments.clear()
         if self._kinds & OF_ARGUMENTS:
             arguments, kinds = repair_arguments(arguments, self._tools.parameters(name), self._kinds)
             self._repairs |= kinds
         if (declared := self._tools.declared_name(name) or name) != name:
             self._repairs.add(RepairKind.NAMES)
+            id = id_for_name(id, declared)
         if self._echoes.add(fingerprint(declared, arguments), self._repairs):
             return
-        yield CallStart(declared, self._start.id)
+        yield CallStart(declared, id)
         yield Arguments(arguments)
         yield CallEnd()
