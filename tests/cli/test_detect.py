@@ -2,17 +2,18 @@
 
 import json
 import re
+import subprocess
 import sys
 
 import pytest
 from starlette.requests import Request
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response
 
 from guardmw.cli import main
 from guardmw.cli.detect import rendering
 from guardmw.testing import Call, OutOfTokens, ScriptedModel
 from tests.parsers.writing import render
-from tests.servers import free_port, serve
+from tests.servers import ROOT, free_port, serve
 
 ENVELOPE = '{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}'
 HERMES = f"<tool_call>{ENVELOPE}</tool_call>"
@@ -188,6 +189,20 @@ def test_a_bad_source_is_explained(detect, tmp_path, content, cause):
         (tmp_path / "config.json").write_bytes(content)
     status, _, _, err = detect(tmp_path / "config.json")
     assert status == 2 and cause in err
+
+
+def test_a_mirror_of_the_hub_whose_404s_are_bare(tmp_path):
+    async def mirror(scope, receive, send):
+        response = Response(status_code=404)
+        if scope["path"].endswith("/main/chat_template.jinja"):
+            response = Response(template(HERMES), headers={"etag": '"t"', "x-repo-commit": "1" * 40})
+        await response(scope, receive, send)
+
+    with serve(mirror, lifespan="off") as url:
+        env = {"HF_ENDPOINT": url, "HF_HOME": str(tmp_path), "HF_HUB_DISABLE_TELEMETRY": "1"}
+        argv = [sys.executable, "-m", "guardmw.cli", "detect", "hf:harbour/pilot"]
+        done = subprocess.run(argv, env=env, cwd=ROOT, capture_output=True, text=True, timeout=90)
+    assert "GUARDMW_FORMAT=hermes" in done.stdout, done.stderr
 
 
 def test_an_unreadable_source_is_named(detect, tmp_path):
