@@ -4,11 +4,12 @@ import zlib
 from contextlib import suppress
 from itertools import islice
 
-from guardmw.core import http
+from guardmw.core import http, policy
 from guardmw.core.actions import Report
 from guardmw.core.http import End, Head, Headers
 from guardmw.core.inflating import Inflater
 from guardmw.core.limits import GetRequestId, Limits
+from guardmw.decoding import TooManyValues, check_name
 from guardmw.dialects.base import Dialect
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.history import Turn
@@ -31,6 +32,12 @@ def _repeated_calls(turns: list[Turn], needed: int) -> frozenset[bytes]:
         {(fingerprint(call.name, call.arguments), dumps(result)) for call, result in turn} for turn in turns
     ]
     return frozenset(call for call, _ in set.intersection(*made)) if len(turns) == needed else frozenset()
+
+
+def _check_names(request: Request) -> None:
+    check_name(request.model or "", "the model's name", Reason.REQUEST_BYTES)
+    longest = max([*request.tools, *request.namespaces, *request.toolsets], key=len, default="")
+    check_name(longest, "a tool's name", Reason.REQUEST_BYTES)
 
 
 class Admission:
@@ -80,9 +87,10 @@ class Admission:
         """None if the request is not in the dialect."""
         dialect, limit = self._dialect, self.limits.settings.max_request_tools
         try:
-            self.body = self._decode() if dialect.reads_request else RequestBody(b"{}", ())
+            self.body = self._decode() if dialect.reads_request else RequestBody({})
             if request := dialect.read_request(self.body, or_infinity(limit)):
                 dialect.read_path(self._path, request)
+                _check_names(request)
             return request
         except ValueError:
             return None
@@ -90,6 +98,8 @@ class Admission:
             raise Violation(
                 Reason.REQUEST_TOOLS, limit, detail="the request declares too many tools"
             ) from None
+        except TooManyValues as error:
+            raise Violation(Reason.REQUEST_BYTES, detail=error.detail) from None
         except RecursionError:
             # Passing it on would let a client slip past the guard to a server that nests deeper.
             self.limits.violate(Violation(Reason.DEPTH, detail="the request is nested too deeply to read"))
@@ -97,14 +107,13 @@ class Admission:
 
     def _decode(self) -> RequestBody:
         """The app gets the request as it came. It may inflate all of that, the first member, or nothing."""
-        members = self._dialect.members
         if self._compression in http.INFLATABLE:
             data, first_size = self._inflate()
             with suppress(ValueError):
-                return RequestBody(data, members)
+                return RequestBody(data)
             with suppress(ValueError):
-                return RequestBody(data[:first_size], members)
-        return RequestBody(self.data, members)
+                return RequestBody(data[:first_size])
+        return RequestBody(self.data)
 
     def _inflate(self) -> tuple[bytearray, int]:
         """As much as inflates, and the size of the first gzip member in it."""
@@ -139,19 +148,20 @@ class Admission:
             request.repeated_calls = _repeated_calls(
                 [*islice(self._dialect.last_turns(self.body), turns)], turns
             )
+        self.reports += policy.report_unseen(settings, request)
 
     def body_for_retries(self, request: Request) -> bytes | None:
         """The request to send again, if the reply may come to that."""
         assert self.body
         settings = self.limits.settings
         is_wanted = settings.retries and request.may_be_retried and not shadows_all(settings)
-        return self.body.data if is_wanted else None
+        return bytes(self.body.data) if is_wanted else None
 
     def body_for_capture(self) -> bytes:
-        """As JSON in UTF-8. Without LOG_ARGUMENTS it has only what the guard reads, and no prompt."""
+        """As JSON. Without LOG_ARGUMENTS it has only what the guard reads, and no prompt."""
         assert self.body
         if self.limits.settings.log_arguments:
-            return self.body.replace()
+            return bytes(self.body.data)
         return dumps(self._dialect.without_prompts(self.body))
 
     def rewrite_for_backend(self, request: Request) -> bytes | None:

@@ -1,116 +1,79 @@
-"""A JSON request, decoded only as far as it is asked about."""
+"""A JSON request, or an object in one. A member that is null or of another type reads as missing."""
 
 import json
-import math
-from collections.abc import Callable, Iterable, Iterator
-from functools import cache
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-import msgspec
 from msgspec import Raw
 
-from guardmw.decoding import MAX_VALUES, count_values
-from guardmw.dialects.jsonio import (
-    Data,
-    TooManyItems,
-    decode_mending,
-    dumps,
-    loads,
-    split_array,
-    split_object,
-)
-
-_OPTION_BYTES = 4096  # of a member such as `stream` or `tool_choice`
-_NULL = Raw(b"null")
-_OBJECT, _ARRAY, _STRING = b'{["'  # the first byte of each
-
-
-@cache
-def _decoder(members: tuple[str, ...]) -> Callable[[Data], Any]:
-    fields = [(name, Raw, _NULL) for name in members]
-    return msgspec.json.Decoder(msgspec.defstruct("Members", fields)).decode
+from guardmw.decoding import Data, decode_verbatim
+from guardmw.dialects.jsonio import JSON, as_objects, dumps
 
 
 class RequestBody:
-    """A JSON object, of which only the named `members` can be asked for."""
+    """A decoded object, which keeps the text of its values if it is written again."""
 
-    __slots__ = ("_data", "_members")
+    __slots__ = ("_members", "data")
 
-    def __init__(self, data: Data, members: tuple[str, ...]) -> None:
-        """Raise ValueError unless `data` is a JSON object, and RecursionError if it is too deep to tell."""
-        self._data = data
-        try:
-            self._members = decode_mending(_decoder(members), data)
-        except msgspec.DecodeError as error:
-            raise ValueError(str(error)) from None
-
-    @property
-    def data(self) -> bytes:
-        return bytes(self._data)
-
-    def _member(self, name: str, opening: int) -> Raw | None:
-        raw: Raw = getattr(self._members, name)
-        return raw if raw is not _NULL and memoryview(raw)[0] == opening else None
+    def __init__(self, source: Data | JSON, members: object = ()) -> None:
+        """Raise ValueError unless `source` is a JSON object, and whatever `decode_verbatim` raises."""
+        self.data: Data = b""  # the JSON that it was decoded from
+        if not isinstance(source, dict):
+            self.data = source
+            if b"\0" in source[:4]:  # apps in Python read UTF-16 and UTF-32 too
+                source = source.decode(json.detect_encoding(source)).encode()
+            source = decode_verbatim(source)
+        if not isinstance(source, dict):
+            raise ValueError("the request is not a JSON object")
+        self._members: JSON = source
 
     def has(self, name: str) -> bool:
-        return bool(getattr(self._members, name) != _NULL)
+        return self._members.get(name) is not None
 
     def is_array(self, name: str) -> bool:
-        return self._member(name, _ARRAY) is not None
+        return isinstance(self._members.get(name), list)
 
     def option(self, name: str) -> Any:
-        """A member that should be small. None if it is missing or is not."""
-        raw = getattr(self._members, name)
-        return loads(raw) if raw is not _NULL and len(raw) <= _OPTION_BYTES else None
+        """A member of any type."""
+        return self._members.get(name)
 
     def text(self, name: str) -> str | None:
-        return loads(raw) if (raw := self._member(name, _STRING)) else None
+        return value if isinstance(value := self._members.get(name), str) else None
 
     def json(self, name: str) -> bytes:
-        """A member's own JSON, copied so that it does not keep the request alive. Empty if missing."""
-        return bytes(getattr(self._members, name)) if self.has(name) else b""
+        """A member as JSON. Empty if it is missing."""
+        return dumps(self._members[name]) if self.has(name) else b""
 
-    def only(self, names: Iterable[str]) -> dict[str, Any]:
-        """Those of these members that it has, undecoded."""
-        return {name: Raw(self.json(name)) for name in names if self.has(name)}
+    def only(self, names: Iterable[str]) -> JSON:
+        """Those of these members that it has."""
+        return {name: self._members[name] for name in names if self.has(name)}
 
     def mentions(self, *words: bytes) -> bool:
-        """Whether any of these stands anywhere in the body: a quick test before a slow search."""
-        data = bytes(self._data) if isinstance(self._data, Raw) else self._data
-        return any(word in data for word in words) or b"\0" in data[:4]  # UTF-16 hides them
+        """Whether any of these stands anywhere in the request: a quick test before a slow search."""
+        return any(word in self.data for word in words) or b"\0" in self.data[:4]  # UTF-16 hides them
 
-    def child(self, name: str, members: tuple[str, ...]) -> "RequestBody | None":
-        return RequestBody(raw, members) if (raw := self._member(name, _OBJECT)) else None
+    def child(self, name: str, members: object = ()) -> "RequestBody | None":
+        return RequestBody(value) if isinstance(value := self._members.get(name), dict) else None
 
-    def items(self, name: str, limit: float) -> list[Raw]:
-        """An array's items, undecoded. Raises TooManyItems if there are over `limit`."""
-        return split_array(raw, limit) if (raw := self._member(name, _ARRAY)) else []
+    def children(self, name: str, members: object = (), limit: object = ()) -> Iterator["RequestBody"]:
+        """The objects in an array."""
+        return map(RequestBody, as_objects(self._members.get(name)))
 
-    def children(self, name: str, members: tuple[str, ...], limit: float) -> Iterator["RequestBody"]:
-        """The objects in an array. Raises TooManyItems if it has over `limit` items."""
-        for item in self.items(name, limit):
-            if memoryview(item)[0] == _OBJECT:
-                yield RequestBody(item, members)
+    def values(self, name: str) -> list[Any]:
+        """A new list of an array's items; or of any other member, as the only item."""
+        value = self._members.get(name)
+        return [*value] if isinstance(value, list) else [] if value is None else [value]
 
-    def values(self, name: str) -> Iterator[Any]:
-        """An array's items, decoded one at a time; or any other member, as the only item."""
-        if self.is_array(name):
-            yield from map(loads, self.items(name, math.inf))
-        elif self.has(name):
-            yield loads(getattr(self._members, name))
+    def count_ids(self, name: str) -> int:
+        """How many token ids a member has, in one array or in several."""
+        if isinstance(bulk := self._members.get(name), Raw):
+            return bytes(bulk).count(b",") + 1
+        arrays = (item if isinstance(item, list) else [item] for item in self.values(name))
+        return sum(isinstance(token, int) for array in arrays for token in array)
 
     def check_other_members(self) -> None:
-        """Raise TooManyItems if it may have so many that `replace` would stall the event loop."""
-        known = msgspec.structs.astuple(self._members)
-        if (
-            len(self._data) - sum(map(len, known)) > MAX_VALUES
-            and count_values(self._data) - sum(map(count_values, known)) > MAX_VALUES
-        ):
-            raise TooManyItems
+        pass
 
     def replace(self, **changes: Any) -> bytes:
         """The whole body, with some members set."""
-        try:
-            return msgspec.json.encode({**split_object(self._data), **changes})
-        except (ValueError, msgspec.DecodeError):
-            return dumps({**json.loads(bytes(self._data)), **changes})
+        return dumps(self._members | changes)

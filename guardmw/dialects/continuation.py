@@ -2,21 +2,25 @@
 
 from typing import Any
 
+from msgspec import Raw
+
 from guardmw.dialects.base import Dialect
 from guardmw.dialects.framing import Frame
-from guardmw.dialects.jsonio import JSON, as_object
+from guardmw.dialects.jsonio import JSON, as_object, loads
 from guardmw.events import Usage
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
+def _as_number(value: Any) -> float | None:
+    """One with a fraction, such as a cost, comes as its text."""
+    value = loads(bytes(value)) if isinstance(value, Raw) else value
+    return value if type(value) in (int, float) else None
 
 
 def _add(earlier: JSON, later: JSON) -> JSON:
     total = dict(earlier)
     for key, value in later.items():
-        if _is_number(value) and _is_number(total.get(key)):
-            total[key] += value
+        if (more := _as_number(value)) is not None and (so_far := _as_number(total.get(key))) is not None:
+            total[key] = so_far + more
         elif isinstance(value, dict):
             total[key] = _add(as_object(total.get(key)), value)
         elif value is not None or key not in total:
@@ -61,6 +65,6 @@ class Continuation:
         self.earlier_usage, self._usage = _add(self.earlier_usage, self._usage), {}
         self._is_later, self.needs_only_usage = True, False
         for key, ours in self._dialect.usage_of(counted).items() if counted else ():
-            theirs = self.earlier_usage.get(key)
-            if theirs is None or (_is_number(theirs) and theirs < ours):
+            theirs = _as_number(self.earlier_usage.get(key))
+            if self.earlier_usage.get(key) is None or (theirs is not None and theirs < ours):
                 self.earlier_usage[key] = ours

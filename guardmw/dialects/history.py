@@ -5,7 +5,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from guardmw.dialects.body import RequestBody
-from guardmw.dialects.jsonio import JSON, MAX_ITEMS, TooManyItems, as_objects, as_text, load_small_object
+from guardmw.dialects.jsonio import JSON, as_object, as_objects, as_text
 
 
 class PastCall(NamedTuple):
@@ -53,12 +53,8 @@ def last_turns(body: RequestBody, member: str, read: Callable[[JSON], Iterable[E
     """
     turn: Turn = []
     results: dict[str, list[Any]] = {}  # one with no id counts for every call of its turn
-    try:
-        messages = body.items(member, MAX_ITEMS)
-    except TooManyItems:
-        return
-    for message in reversed(messages):
-        for entry in reversed([*read(load_small_object(message))]):
+    for message in reversed(body.values(member)):
+        for entry in reversed([*read(as_object(message))]):
             if turn and (entry is Speaker.USER or isinstance(entry, PastResult)):
                 yield turn
                 turn, results = [], {}
@@ -79,9 +75,9 @@ def with_note(body: RequestBody, member: str, note: str, part_type: str = "text"
     """
     if (text := body.text(member)) is not None:
         return body.replace(**{member: f"{text}\n\n{note}"})
-    messages: list[Any] = body.items(member, MAX_ITEMS)
+    messages = body.values(member)
     end, last = len(messages), {}
-    while end and speaker_of(last := load_small_object(messages[end - 1])) is Speaker.MODEL:
+    while end and speaker_of(last := as_object(messages[end - 1])) is Speaker.MODEL:
         end -= 1
     content = last.get("content") if end and last.get("role") == "user" else None
     if isinstance(content, str):

@@ -8,7 +8,7 @@ from guardmw.buffer import TextBuffer
 from guardmw.dialects.base import DONE, Dialect, Reader, Writer, new_id
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.framing import PING_NAMES, Frame, encode_event
-from guardmw.dialects.jsonio import dumps, loads
+from guardmw.dialects.jsonio import dumps, load_event
 from guardmw.events import (
     Activity,
     AppError,
@@ -92,7 +92,7 @@ class _TokenReader(Reader):
         if name not in _TOKEN_EVENTS and (not self._is_given or name in _REASONING_EVENTS):
             return [Activity()]
         if self._paths:
-            frame.value = value = loads(frame.data)
+            frame.value = value = load_event(frame.data)
             for path in self._paths:
                 if (token := _token_at(path, value)) is not None:
                     self._paths, frame.parts = [path], path
@@ -173,7 +173,7 @@ class _TokenWriter(Writer):
         if not delta.last:
             return b""
         text = self._arguments.pop(call).read()
-        arguments = loads(text.encode(errors="backslashreplace"))
+        arguments = load_event(text.encode(errors="backslashreplace"))
         event = {"id": call.id or new_id("call_"), "name": call.tool}
         return encode_event(
             dumps({**event, "arguments": text if arguments is None else arguments}), b"tool_call"

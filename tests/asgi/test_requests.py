@@ -76,7 +76,7 @@ async def test_a_compressed_request_is_guarded(records):
     assert (await guarded(echo, compressed(body))).body == body
     assert (await guarded(echo, compressed(body), max_request_bytes=999)).status == 413
     assert (await guarded(echo, compressed(b"(zstd)", b"zstd"))).body == b"(zstd)"
-    assert len(records("guardmw.encoded_request")) == 1
+    assert records("guardmw.unguarded")[-1]["cause"] == "encoded_request"
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ async def test_a_request_that_python_can_read_is_guarded_whatever_its_label(body
 
 
 async def test_a_request_too_deep_to_read_is_refused():
-    body = b'{"messages": [], "x": ' + b"[" * 10**6 + b"]" * 10**6 + b"}"
+    body = b'{"messages": [], "x": ' + b"[" * 10**5 + b"]" * 10**5 + b"}"
     result = await guarded(echo, Exchange(body))
     assert (result.status, result.reasons) == (400, ["depth"])
 
@@ -174,7 +174,7 @@ async def test_an_encoded_response_passes_with_one_warning(records):
     packed = gzip.compress(HALF_CALL)
     app = GuardMiddleware(sending(packed, headers=[(b"content-encoding", b"gzip")]))
     assert [(await Exchange().run(app)).body for _ in range(2)] == [packed] * 2
-    assert len(records("guardmw.encoded_response")) == 1
+    assert len(records("guardmw.unguarded")) == 1
 
 
 async def test_a_stream_loses_its_content_length():

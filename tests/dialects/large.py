@@ -22,7 +22,7 @@ def swollen(data, bulk):
 
 
 def with_logprobs(api, size, *parts, text="Hi."):
-    document = api.whole(Says(text, members={"logprobs" if api is RESPONSES else "citations": BULK}), *parts)
+    document = api.whole(Says(text, members={"logprobs": BULK}), *parts)
     if api is CHAT:
         document["choices"][0]["logprobs"] = {"content": BULK}
     return swollen(json.dumps(document).encode(), array(LOGPROB, size))

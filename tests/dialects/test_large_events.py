@@ -1,4 +1,4 @@
-"""Large replies and requests are guarded without being decoded whole. `benchmarks.stalls` times them."""
+"""Large replies and requests pass up to the limits on values and names. `benchmarks.stalls` times them."""
 
 import json
 import tracemalloc
@@ -6,14 +6,14 @@ import tracemalloc
 import pytest
 
 from guardmw import Settings
+from guardmw.decoding import MAX_NAME_CHARACTERS, MAX_VALUES
 from guardmw.testing import Call
-from tests.dialects.apis import MESSAGES, RESPONSES, Says, each_api, either_form, wire
+from tests.dialects.apis import CHAT, MESSAGES, RESPONSES, Says, each_api, either_form, wire
 from tests.dialects.large import (
     BULK,
     BULK_PLACES,
     MIB,
     PLACES,
-    RECOVERY,
     RM,
     array,
     beside_an_image,
@@ -26,7 +26,7 @@ from tests.dialects.large import (
     with_logprobs,
     with_vendor_member,
 )
-from tests.harness import guard, hermes, sending
+from tests.harness import Exchange, guard, hermes, sending
 from tests.reliability.offline import Offline
 from tests.reliability.streams import WITH_STRUCTURED_CALLS, perform, request_in
 
@@ -80,10 +80,11 @@ def test_logprobs_are_not_decoded(api, kind):
 
 @each_api()
 @pytest.mark.parametrize("carrier", [b"Hello", b'"rm"'], ids=["text", "call"])
-def test_an_events_unknown_member_is_not_decoded(api, carrier):
+def test_an_event_with_too_many_values_trips_undecoded(api, carrier):
     bulk = array(b"[]", 2 * MIB)
     result, peak = peak_of(sending(*with_vendor_member(api, carrier, bulk)), api.exchange())
-    assert (result.reasons, b"/secret" in result.body, bulk in result.body) == ([], True, True)
+    assert (result.reasons, b"/secret" in result.body) == (["event_bytes"], False)
+    assert "500,000 JSON values" in result.trips[0].detail
     assert peak < COPIES * len(bulk)
 
 
@@ -99,12 +100,39 @@ def test_an_odd_value_beside_an_image_costs_one_copy_at_most(api, odd):
     assert ask(odd) < ask(b'"plain"') + 1.5
 
 
-@pytest.mark.parametrize(("count", "reasons"), [(3, []), (2000, []), (32_769, ["held_bytes"])])
-def test_a_large_array_is_read_whatever_its_length_up_to_the_limit(count, reasons):
-    block = {"type": "text", "text": "," * (MIB // count)}
-    body = json.dumps({**MESSAGES.whole(Says("Hi.")), "content": [block] * count}).encode()
+def test_a_long_array_of_blocks_passes():
+    block = {"type": "text", "text": ","}
+    body = json.dumps({**MESSAGES.whole(Says("Hi.")), "content": [block] * 33_000}).encode()
     result = guard(whole(body), MESSAGES.exchange(stream=False), max_repetition_bytes="off")
-    assert (result.reasons, result.body == body) == (reasons, not reasons)
+    assert (result.reasons, result.body == body) == ([], True)
+
+
+@each_api()
+def test_punctuation_in_a_long_conversation_is_no_value(api):
+    turns = [{"role": "user", "content": '{"a": [1, 2], "b\\\\": {}},' * 40}] * 4000
+    result = guard(api.app(RM), api.exchange(**{turns_of(api): turns}), deny_tools="rm")
+    assert result.reasons == ["tool_denied"]
+
+
+def test_a_prompt_of_token_ids_passes_at_any_length():
+    request = b'{"model": "m", "prompt": [%b]}' % array(b"7", 4 * MAX_VALUES)
+    body = b'{"choices": [{"index": 0, "text": "Hi.", "finish_reason": "stop"}]}'
+    result = guard(whole(body), Exchange(request, "/v1/completions"))
+    assert (result.reasons, result.body) == ([], body)
+
+
+@pytest.mark.parametrize(
+    ("cause", "members"),
+    [
+        ("the model's name", lambda name: {"model": name}),
+        ("a tool's name", lambda name: {"tools": [CHAT.tool(name)]}),
+    ],
+)
+def test_a_name_past_the_limit_is_refused(cause, members):
+    name = "n" * MAX_NAME_CHARACTERS
+    assert guard(CHAT.app(Says("Hi.")), CHAT.exchange(**members(name))).status == 200
+    result = guard(unreachable, CHAT.exchange(**members(name + "n")))
+    assert result.status == 413 and f"{cause} has more than 2,048" in result.json["error"]["message"]
 
 
 each_place = pytest.mark.parametrize(("api", "members"), PLACES.values(), ids=PLACES)
@@ -158,32 +186,14 @@ def test_a_tool_with_a_large_schema_is_one_tool(api):
     assert api.ask(Says("Hi."), request={"tools": [tool]}, max_request_tools=1).status == 200
 
 
-@each_place
-def test_a_flood_of_tools_is_refused_before_it_is_decoded(api, members):
-    flood = array(b"{}", MIB // 2)
-    peak_of(api.app(Says("Hi.")), listing(api, members, flood))  # the first builds a decoder, which is kept
-    exchange = listing(api, members, flood)
-    result, peak = peak_of(api.app(Says("Hi.")), exchange)
-    assert_refused(result)
-    assert peak < COPIES * len(exchange.request)
-
-
-@each_api()
-def test_a_flood_of_turns_is_not_decoded(api):
-    exchange = listing(api, {turns_of(api): BULK}, array(b"{}", MIB))
-    result, peak = peak_of(api.app(RM), exchange, deny_tools="rm")
-    assert result.reasons == ["tool_denied"]
-    assert peak < COPIES * len(exchange.request)
-
-
 @each_api()
 @pytest.mark.parametrize("place", BULK_PLACES)
-def test_recovery_decodes_no_flood_of_values(api, place):
-    guard(api.app(RM), with_bulk_in(api, place, 2 * MIB), **RECOVERY)  # builds a decoder, which is kept
-    exchange = with_bulk_in(api, place, 2 * MIB)
-    result, peak = peak_of(api.app(RM), exchange, **RECOVERY)
-    assert result.reasons == ["tool_denied"] and result.complete
-    assert peak < COPIES * len(exchange.request)
+def test_a_request_with_too_many_values_is_refused_undecoded(api, place):
+    exchange = with_bulk_in(api, place, 5 * MIB)
+    result, peak = peak_of(unreachable, exchange)
+    assert (result.status, result.reasons) == (413, ["request_bytes"])
+    assert "500,000 JSON values" in result.json["error"]["message"]
+    assert peak < 3 * len(exchange.request)
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,10 @@ import re
 from enum import Enum, auto
 from json.encoder import encode_basestring
 
+from guardmw.decoding import check_name
 from guardmw.dialects.gemini.spelling import get, spellings
-from guardmw.dialects.jsonio import JSON, as_arguments, as_objects, as_text, dumps, loads
+from guardmw.dialects.jsonio import JSON, as_arguments, as_objects, as_text, dumps, load_event
+from guardmw.violations import Reason
 
 _STEP = re.compile(r"""\.([^.\[]+)|\[([0-9]{1,9})\]|\[(?:'([^']*)'|"([^"]*)")\]""")
 
@@ -26,6 +28,7 @@ class _String(Enum):
 
 def _steps_of(path: str) -> list[_Step]:
     """Empty unless all of the path can be read."""
+    check_name(path, "a jsonPath", Reason.EVENT_BYTES)
     steps: list[_Step] = []
     at = 1
     while path.startswith("$") and (found := _STEP.match(path, at)):
@@ -65,7 +68,7 @@ class PartialArguments:
 
     def add(self, function: JSON) -> str:
         """The JSON that a `functionCall` adds. Raises BadPiece."""
-        members = loads(as_arguments(function.get("args") or {}).encode(errors="backslashreplace"))
+        members = load_event(as_arguments(function.get("args") or {}).encode(errors="backslashreplace"))
         if not isinstance(members, dict):
             raise BadPiece("args is not an object")
         whole = [self._move_to([key]) + dumps(value).decode() for key, value in members.items()]

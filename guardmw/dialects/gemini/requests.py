@@ -1,25 +1,21 @@
 """Reads a Gemini request."""
 
-import math
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from guardmw.decoding import is_quick_to_decode
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.gemini.spelling import get, spellings
 from guardmw.dialects.history import Entry, PastCall, PastResult, Speaker
 from guardmw.dialects.jsonio import (
     JSON,
-    MAX_ITEMS,
     TooManyItems,
     as_arguments,
     as_object,
     as_objects,
     as_text,
     dumps,
-    load_small_object,
-    loads,
+    load_event,
 )
 from guardmw.request import Request, Tool
 
@@ -36,14 +32,12 @@ _GENERATION_OPTIONS = (*_CANDIDATE_COUNT, *_MIME_TYPE)
 def read_request(body: RequestBody, max_tools: float) -> Request:
     request = Request(wants_usage=True)
     for member in _GENERATION_CONFIG:
-        if config := body.child(member, _GENERATION_OPTIONS):
+        if config := body.child(member):
             count = next(filter(None, map(config.option, _CANDIDATE_COUNT)), 1)
             request.choices = min(count, _MAX_CANDIDATES) if isinstance(count, int) and count > 0 else 1
             request.wants_json = "application/json" in map(config.text, _MIME_TYPE)
     _read_tools(body, request, max_tools)
-    calling = get(
-        load_small_object(body.json(_TOOL_CONFIG[0]) or body.json(_TOOL_CONFIG[1])), "functionCallingConfig"
-    )
+    calling = get(get(body.only(_TOOL_CONFIG), "toolConfig"), "functionCallingConfig")
     mode, names = as_text(get(calling, "mode")).upper(), get(calling, "allowedFunctionNames")
     if names and isinstance(names, list):
         request.allowed_tools = set(map(as_text, names))
@@ -54,26 +48,24 @@ def read_request(body: RequestBody, max_tools: float) -> Request:
 
 
 def without_prompts(body: RequestBody) -> JSON:
-    tools = [tool.only(_DECLARATIONS) for tool in body.children("tools", _DECLARATIONS, math.inf)]
+    tools = [tool.only(_DECLARATIONS) for tool in body.children("tools")]
     kept: JSON = {"contents": [], "tools": tools}
     for names, members in ((_GENERATION_CONFIG, _GENERATION_OPTIONS), (_TOOL_CONFIG, _CALLING_CONFIG)):
-        kept |= {name: config.only(members) for name in names if (config := body.child(name, members))}
+        kept |= {name: config.only(members) for name in names if (config := body.child(name))}
     return kept
 
 
 def _read_tools(body: RequestBody, request: Request, limit: float) -> None:
-    only = body.child("tools", _DECLARATIONS)
-    for group in [only] if only else body.children("tools", _DECLARATIONS, limit):
+    only = body.child("tools")
+    for group in [only] if only else body.children("tools"):
         for member in _DECLARATIONS:
-            for function in group.children(
-                member, ("name", "description", "parameters", *_JSON_SCHEMA), limit
-            ):
+            for function in group.children(member):
                 request.tool_count += 1
                 if request.tool_count > limit:
                     raise TooManyItems
                 schema = b"".join(map(function.json, _JSON_SCHEMA))
-                if not schema and (schema := function.json("parameters")) and is_quick_to_decode(schema):
-                    schema = dumps(_as_json_schema(loads(schema)))
+                if not schema and (schema := function.json("parameters")):
+                    schema = dumps(_as_json_schema(load_event(schema)))
                 if name := function.text("name"):
                     request.tools[name] = Tool(
                         schema, function.text("description"), schema_by_namespace={None: schema}
@@ -118,8 +110,8 @@ def read_content(content: JSON) -> Iterator[Entry]:
 
 def with_note(body: RequestBody, note: str) -> bytes:
     """A turn of results may hold nothing else, so after one the note is a turn of its own."""
-    contents: list[Any] = body.items("contents", MAX_ITEMS)
-    last = load_small_object(contents[-1]) if contents else {}
+    contents = body.values("contents")
+    last = as_object(contents[-1]) if contents else {}
     if last and next(read_content(last)) is Speaker.USER:
         parts = last.get("parts")
         contents[-1] = {**last, "parts": [*(parts if isinstance(parts, list) else [parts]), {"text": note}]}
