@@ -9,7 +9,6 @@ import json
 import logging
 import sys
 import time
-from dataclasses import replace
 from functools import partial
 
 from tests.dialects import large
@@ -66,13 +65,8 @@ def images(stream):
 
 
 def empty_lists(api, carrier):
-    bulk = array(b"[]", 15 * MB)
-
-    def check(result):
-        rest = replace(result, chunks=[result.body.replace(bulk, b"0")])
-        return not result.trips and bulk in result.body and api.read(rest).calls == CALLS
-
-    return streaming(wire(large.with_vendor_member(api, carrier, bulk))), api.exchange(), {}, check
+    steps = large.with_vendor_member(api, carrier, array(b"[]", 15 * MB))
+    return streaming(wire(steps)), api.exchange(), {}, trips("event_bytes")
 
 
 def odd_value(api, value):
@@ -80,18 +74,16 @@ def odd_value(api, value):
     return api.app(RM), exchange, {"deny_tools": "rm"}, trips("tool_denied")
 
 
-def empty_turns(api):
-    exchange = large.listing(api, {large.turns_of(api): BULK}, array(b"{}", 15 * MB))
-    return api.app(RM), exchange, {"deny_tools": "rm"}, trips("tool_denied")
+def flood(api, place):
+    return api.app(RM), large.with_bulk_in(api, place, 15 * MB), {}, trips("request_bytes")
 
 
 def recovering(api, place):
-    return api.app(RM), large.with_bulk_in(api, place, 15 * MB), large.RECOVERY, trips("tool_denied")
+    return api.app(RM), large.with_bulk_in(api, place, MB // 2), large.RECOVERY, trips("tool_denied")
 
 
-def empty_tools(api, members, size):
-    exchange = large.listing(api, members, array(b"{}", size))
-    return api.app(RM), exchange, {}, lambda result: result.status == 400 and trips("request_tools")(result)
+def empty_tools(api, members, size, reason):
+    return api.app(RM), large.listing(api, members, array(b"{}", size)), {}, trips(reason)
 
 
 def most_tools(api):
@@ -111,11 +103,13 @@ def cases():
             "event, 15 MB of [] beside a call": partial(empty_lists, api, b'"rm"'),
             "request, 50 MB and a lone surrogate": partial(odd_value, api, b'"\\ud83d"'),
             "request, 50 MB and NaN": partial(odd_value, api, b"NaN"),
-            "request, 15 MB of empty turns": partial(empty_turns, api),
             "request, 10,000 tools": partial(most_tools, api),
-            "request, 60 MB of empty tools": partial(empty_tools, api, {"tools": BULK}, 60 * MB),
+            "request, 60 MB of empty tools": partial(
+                empty_tools, api, {"tools": BULK}, 60 * MB, "request_bytes"
+            ),
+            **{f"request, 15 MB of {place}": partial(flood, api, place) for place in large.BULK_PLACES},
             **{
-                f"request, 15 MB of {place}, with recovery": partial(recovering, api, place)
+                f"request, 0.5 MB of {place}, with recovery": partial(recovering, api, place)
                 for place in large.BULK_PLACES
             },
         }.items():
@@ -124,7 +118,10 @@ def cases():
     yield "responses: events, five images of 4 MB", partial(images, stream=True)
     for place, (api, members) in large.PLACES.items():
         where = "tools" if place == api.name else place
-        yield f"{api.name}: request, 2 MB of {{}} in {where}", partial(empty_tools, api, members, 2 * MB)
+        yield (
+            f"{api.name}: request, 0.5 MB of {{}} in {where}",
+            partial(empty_tools, api, members, MB // 2, "request_tools"),
+        )
 
 
 async def longest_stall(work):

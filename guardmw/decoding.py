@@ -132,18 +132,19 @@ def _outlines(data: Data) -> Iterator[bytes]:
 
 def _find_bulk(data: Data) -> Iterator[tuple[int, int]]:
     """Where each stretch of bulk starts and ends. Raises TooManyValues as soon as the rest has too many."""
-    values = depth = start = at = end = 0
+    values = depth = at = end = 0
+    start = 0  # of the bulk that is open, or else of what follows the last
     for outline in _outlines(data):
         offset, end = end, end + len(outline)
-        search_from = max(offset - _KEY_BYTES, 0)
         while at < end:
             if depth:
                 passed, depth = _pass_brackets(outline[at - offset :], depth)
                 at += passed
                 if not depth:
                     yield start, at
+                    start = at
                 continue
-            found = _BULK.search(data, max(search_from, start), end + _KEY_BYTES)
+            found = _BULK.search(data, max(offset - _KEY_BYTES, start), end + _KEY_BYTES)
             bracket = found.start(found.lastindex or 0) if found else end
             values += _count_values(outline[at - offset : bracket - offset])
             at = end

@@ -29,12 +29,12 @@ from guardmw.request import Request
 _NORMAL_STOPS = ("", "stop", "load", "unload")
 _COUNTS = ("prompt_eval_count", "eval_count")
 _USAGE = (*_COUNTS, "total_duration", "load_duration", "prompt_eval_duration", "eval_duration")
-_LINE_KEYS = frozenset({"model", "created_at", "message", "done", "response", "thinking"})
+_LINE_KEYS = frozenset({"model", "created_at", "message", "done", "response", "thinking", "tool_calls"})
 _MESSAGE_KEYS = frozenset({"role", "content", "thinking", "tool_calls"})
 
 
 class _LineReader(Reader):
-    """Reads `message`, or in a reply to `/api/generate` the line's own `response` and `thinking`."""
+    """Reads `message`, or in a reply to `/api/generate` the line itself."""
 
     def read(self, frame: Frame) -> list[Event] | None:
         frame.value = line = load_event(frame.data)
@@ -56,16 +56,17 @@ class _LineReader(Reader):
             events.append(ReasoningDelta(0, thinking))
         if text and type(text) is str:
             events.append(TextDelta(0, text))
-        if "tool_calls" in message or line.get("done"):
-            events += _read_calls_and_finish(line, message)
-            self.held_bytes += len(frame.raw) if message.get("tool_calls") else 0  # each call keeps its entry
+        if "tool_calls" in message or line.get("done") or "tool_calls" in line:
+            entries = as_objects(line.get("tool_calls"))
+            entries += as_objects(as_object(line.get("message")).get("tool_calls"))
+            events += _read_calls_and_finish(line, entries)
+            self.held_bytes += len(frame.raw) if entries else 0  # each call keeps its entry
         else:
             frame.is_routine = True
         return events
 
 
-def _read_calls_and_finish(line: JSON, message: JSON) -> Iterator[Event]:
-    entries = as_objects(message.get("tool_calls"))
+def _read_calls_and_finish(line: JSON, entries: list[JSON]) -> Iterator[Event]:
     for entry in entries:
         function = as_object(entry.get("function"))
         call = Call(0, as_text(function.get("name")), as_text(entry.get("id")) or None, origin=entry)
@@ -89,12 +90,12 @@ class _Lines:
         line = line or {"model": self._model, "created_at": datetime.now(UTC).isoformat()}
         text = "".join(event.text for event in events if type(event) is TextDelta)
         thinking = "".join(event.text for event in events if type(event) is ReasoningDelta)
-        if self._has_messages:
-            calls = [self._entry(event) for event in events if type(event) is CallDelta]
+        calls = [self._entry(event) for event in events if type(event) is CallDelta]
+        if type(line.get("message")) is dict or (self._has_messages and "response" not in line):
             message = {"role": "assistant", **as_object(line.get("message")), "content": text}
-            line = {**line, "message": _with(message, thinking=thinking, tool_calls=calls)}
+            line = _with(line, message=_with(message, thinking=thinking, tool_calls=calls), tool_calls=[])
         else:
-            line = _with({**line, "response": text}, thinking=thinking)
+            line = _with({**line, "response": text}, thinking=thinking, tool_calls=calls)
         finish = next((event for event in events if type(event) is Finish), None)
         details = finish.violation.wire_details() if finish and finish.violation else details
         if details:
@@ -204,7 +205,7 @@ class Ollama(Dialect):
     name = "ollama"
     prompt_members: tuple[str, ...] = ("messages",)
     tool_members = ("tools",)
-    members: tuple[str, ...] = ("model", "stream", "messages", "tools", "format")
+    members: tuple[str, ...] = ("model", "stream", "messages", "tools", "format", "think")
     stream_framing = JsonLines
     releases = ("call", "reply")
     document_member = b'"done"'
@@ -248,7 +249,7 @@ class Ollama(Dialect):
 
 
 class OllamaGenerate(Ollama):
-    """`POST /api/generate`: text alone, so only the timers and the limits on text apply."""
+    """`POST /api/generate`: its text is not parsed, but the calls that the server has found are checked."""
 
     name = "ollama-generate"
     prompt_members = ("prompt", "system", "suffix")
@@ -264,4 +265,9 @@ class OllamaGenerate(Ollama):
 
 
 def _read_options(body: RequestBody) -> Request:
-    return Request(model=body.text("model"), stream=body.option("stream") is not False, wants_usage=True)
+    return Request(
+        model=body.text("model"),
+        stream=body.option("stream") is not False,
+        wants_usage=True,
+        thinking=bool(body.option("think")) if body.has("think") else None,
+    )

@@ -27,6 +27,7 @@ from guardmw.request import Request
 _Path = tuple[str, ...]
 
 _LINE_END = re.compile(r"\r\n?")
+_INSIDE_DONE = re.compile(r"(?<=\[)(?=DONE\])")
 _TOKEN_EVENTS = (None, b"", b"message", b"token", b"delta", b"chunk", b"text", b"content", b"data")
 _ENDING_EVENTS = (b"done", b"end")
 _REASONING_EVENTS = (b"reasoning", b"thinking")
@@ -65,7 +66,9 @@ def _only_token(path: _Path, value: Any, token: str) -> Any:
 
 
 def _encode_text(text: str, name: bytes | None = None) -> bytes:
-    return encode_event(_LINE_END.sub("\n", text).encode(errors="replace"), name)
+    """Held tokens go out joined, and must not spell the terminator by that."""
+    pieces = _INSIDE_DONE.split(_LINE_END.sub("\n", text))
+    return b"".join(encode_event(piece.encode(errors="replace"), name) for piece in pieces)
 
 
 class _TokenReader(Reader):

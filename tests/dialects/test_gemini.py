@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from guardmw.dialects.body import RequestBody
+from guardmw.dialects.gemini import Gemini
 from guardmw.testing import Call, Stall
 from tests.harness import Exchange, event, guard, hermes, sending, sending_json, sse_events
 from tests.recovering import GOOD, ask, attempts, both_forms, request_for
@@ -232,3 +234,60 @@ def test_pieces_and_the_finish_in_snake_case(finish, reasons):
     whole = {"function_call": {"name": "rm", "args": {"a": "b", "n": 0}}}
     assert (parts_in(result), result.reasons) == ([] if reasons else [whole], reasons)
     assert json.loads(sse_events(result.body)[-1][1])["candidates"][0]["finish_reason"] == finish
+
+
+LS = {"functionCall": {"name": "ls", "args": {"path": "a"}}}
+
+
+@pytest.mark.parametrize(("number", "name"), [(1, "STOP"), (2, "MAX_TOKENS"), (3, "SAFETY")])
+@pytest.mark.parametrize("parts", [[LS], [OPENING, pieces(("$.path", "a")), CLOSING]])
+def test_a_finish_reason_means_the_same_as_a_number(number, name, parts):
+    by_number, by_name = stream(reply(*parts, finish=number)), stream(reply(*parts, finish=name))
+    assert (parts_in(by_number), by_number.reasons) == (parts_in(by_name), by_name.reasons)
+    assert number != 1 or len(parts_in(by_number)) == 1
+
+
+def test_a_numeric_stop_does_not_stand_after_a_withheld_call():
+    result = stream(reply(OPENING, pieces(("$.path", "a")), finish=1))
+    assert json.loads(sse_events(result.body)[-1][1])["candidates"][0]["finishReason"] == "MAX_TOKENS"
+
+
+@pytest.mark.parametrize(
+    "members", [{"cached_content": "cachedContents/1"}, {"tools": [{"computerUse": {}}]}]
+)
+def test_tools_that_the_server_keeps_are_unknown_and_reported(members, records):
+    result = stream(reply(LS, finish="STOP"), request={"contents": [], **members}, allow_tools="declared")
+    assert parts_in(result) == [LS]
+    assert [record.cause for record in records("guardmw.unguarded")] == ["kept_by_server"]
+
+
+@pytest.mark.parametrize("names", [["ls"], "ls"])
+def test_a_forced_function_is_the_only_one_read_from_text(names):
+    config = {"functionCallingConfig": {"mode": "ANY", "allowedFunctionNames": names}}
+    tools = [{"functionDeclarations": [{"name": "ls"}, {"name": "rm"}]}]
+    request = {"contents": [], "tools": tools, "toolConfig": config}
+    text = {"text": hermes("rm", {"path": "a"}) + hermes("ls", {"path": "a"})}
+    result = stream(reply(text, finish="STOP"), request=request, format="hermes")
+    assert [part["functionCall"]["name"] for part in parts_in(result) if "functionCall" in part] == ["ls"]
+
+
+def test_a_request_with_numeric_enums_reads_the_same_without_its_prompts():
+    schema = {"type": 6, "properties": {"n": {"type": 3}}}
+    body = RequestBody(
+        {
+            "contents": [{"parts": [{"text": "Hi"}]}],
+            "tools": [{"function_declarations": [{"name": "ls", "parameters": schema}]}, {"computerUse": {}}],
+            "toolConfig": {"functionCallingConfig": {"mode": 2}},
+            "generation_config": {"thinking_config": {"thinking_budget": 0}},
+        }
+    )
+    request = Gemini().read_request(body, 9)
+    assert request.schemas["ls"] == {"type": "object", "properties": {"n": {"type": "integer"}}}
+    assert (request.requires_call, request.thinking, request.lists_all_tools) == (True, False, False)
+    assert Gemini().read_request(RequestBody(Gemini().without_prompts(body)), 9) == request
+
+
+def test_a_path_past_the_limit_on_names_trips():
+    result = stream(reply(OPENING, pieces(("$" + ".k" * 1024, 1)), CLOSING, finish="STOP"))
+    assert (result.reasons, parts_in(result)) == (["event_bytes"], [])
+    assert result.trips[0].detail == "a jsonPath has more than 2,048 characters"

@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from guardmw.dialects.body import RequestBody
+from guardmw.dialects.ollama import Ollama
 from guardmw.testing import Call, ScriptedModel
 from tests.harness import Exchange, guard, hermes, sending, sending_json
 from tests.recovering import request_for
@@ -89,3 +91,31 @@ def test_another_api_on_this_path_is_left_alone_and_named(records):
     [record] = records("guardmw.unguarded")
     assert "GUARDMW_ROUTES=/api/chat=vercel" in record.hint
     assert guard(sending_json({"ok": True}), Exchange({"text": "Hi"}, "/api/chat")).json == {"ok": True}
+
+
+@pytest.mark.parametrize("path", ["/api/generate", "/api/chat"])
+@pytest.mark.parametrize(
+    "members",
+    [
+        {"response": "", "tool_calls": [CALL]},
+        {"message": {"content": "", "tool_calls": [CALL]}},
+        {"message": {"content": ""}, "tool_calls": [CALL]},
+    ],
+)
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_call_is_checked_wherever_a_line_has_it(path, members, stream):
+    def ask(**settings):
+        body = encode({"model": "m", **members, "done": not stream}) + line(done="stop") * stream
+        request = {"model": "m", "prompt": "Hi", "messages": [], "stream": stream}
+        app = sending(body, content_type=NDJSON if stream else "application/json")
+        return guard(app, Exchange(request, path), **settings)
+
+    denied = ask(deny_tools="rm")
+    assert (denied.reasons, b"arguments" in denied.body) == (["tool_denied"], False)
+    assert [ask(release=release).body.count(b"arguments") for release in ("call", "reply")] == [1, 1]
+
+
+@pytest.mark.parametrize(("think", "thinking"), [(None, None), (False, False), (True, True), ("low", True)])
+def test_think_says_whether_the_model_thinks(think, thinking):
+    body = RequestBody({"model": "m", "messages": [], "think": think})
+    assert Ollama().read_request(body, 9).thinking is thinking

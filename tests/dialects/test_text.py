@@ -174,3 +174,10 @@ def test_reasoning_has_a_list_where_the_tokens_have_one():
     chunks = wrapped("<think>H</think>Yes", None, lambda token: json.dumps({"choices": [{"text": token}]}))
     result = generate_as("text:choices.0.text", *chunks, format="hermes", reasoning="split")
     assert ("reasoning", '{"choices":[{"text":"H"}]}') in sse_events(result.body)
+
+
+@pytest.mark.parametrize("words", [["Mark ", "[", "DONE]", " here"], ["[", "DO", "NE]"], ["[", "DONE] "]])
+def test_held_tokens_never_join_into_the_terminator(words):
+    result = generate(*(b"data: %b\n\n" % word.encode() for word in words), DONE, format="mistral")
+    *texts, last = (data for _, data in sse_events(result.body))
+    assert ("".join(texts), last, result.body.count(b"[DONE]")) == ("".join(words), "[DONE]", 1)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from guardmw.dialects.base import DETAILS_KEY, DocumentWriter, Reader, Writer
 from guardmw.dialects.framing import Frame, encode_event
 from guardmw.dialects.gemini.partial_args import BadPiece, PartialArguments
-from guardmw.dialects.gemini.spelling import get, key_in, spellings, without
+from guardmw.dialects.gemini.spelling import enum_name, get, key_in, spellings, without
 from guardmw.dialects.jsonio import JSON, as_object, as_text, dumps, load_event
 from guardmw.dialects.whole_calls import as_member, end_of_calls, is_unchanged, read_whole_call
 from guardmw.events import (
@@ -34,6 +34,7 @@ from guardmw.violations import Reason, Violation
 _MAX_CANDIDATES = 128
 _STOP, _TOKEN_LIMIT, _MALFORMED = "STOP", "MAX_TOKENS", "MALFORMED_FUNCTION_CALL"
 _UNSPECIFIED = "FINISH_REASON_UNSPECIFIED"
+_REASONS = (_UNSPECIFIED, _STOP, _TOKEN_LIMIT)  # by number; Vertex AI numbers the later ones in its own way
 _TEXT_KEYS = frozenset({"text", "thought"})
 _CANDIDATE_KEYS = frozenset({"index", "content", *spellings("finishReason"), *spellings("finishMessage")})
 _KEYS_WITHOUT_CANDIDATES = (*spellings("usageMetadata"), *spellings("promptFeedback"))
@@ -124,6 +125,7 @@ class CandidatesReader(Reader):
     def _read_candidate(self, index: int, candidate: JSON, events: list[Event]) -> None:
         content = candidate.get("content")
         reason = candidate.get("finishReason") or candidate.get("finish_reason")
+        reason = reason and enum_name(reason, _REASONS)
         parts = content.get("parts") if type(content) is dict else None
         for part in parts if type(parts) is list else ():
             if type(part) is not dict:
@@ -221,7 +223,7 @@ def _render_candidate(candidate: JSON, events: Sequence[Event], details: JSON | 
             del rendered["content"]["role"]
     finish = next((event for event in events if type(event) is Finish), None)
     key = key_in(candidate, "finishReason")
-    if finish and _agrees_with(finish, candidate.get(key)):
+    if finish and _agrees_with(finish, enum_name(candidate.get(key), _REASONS)):
         return rendered
     rendered = without(rendered, "finishMessage", "finishReason")
     if finish or details:
@@ -231,7 +233,7 @@ def _render_candidate(candidate: JSON, events: Sequence[Event], details: JSON | 
 
 def _agrees_with(finish: Finish, apps_reason: object) -> bool:
     """Whether the app's own reason may stand. `STOP` may not, once the guard has withheld a call."""
-    return bool(apps_reason) and not (finish.cut and apps_reason == _STOP)
+    return bool(apps_reason) and apps_reason != _UNSPECIFIED and not (finish.cut and apps_reason == _STOP)
 
 
 def _by_candidate(events: Sequence[Event]) -> dict[int, list[Event]]:

@@ -4,8 +4,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from msgspec import Raw
+
 from guardmw.dialects.body import RequestBody
-from guardmw.dialects.gemini.spelling import get, spellings
+from guardmw.dialects.gemini.spelling import enum_name, get, spellings
 from guardmw.dialects.history import Entry, PastCall, PastResult, Speaker
 from guardmw.dialects.jsonio import (
     JSON,
@@ -21,59 +23,80 @@ from guardmw.request import Request, Tool
 
 _MAX_CANDIDATES = 8  # the API's own limit
 _LIMITS = frozenset({"minItems", "maxItems", "minLength", "maxLength", "minProperties", "maxProperties"})
-_TOOL_CONFIG, _GENERATION_CONFIG = spellings("toolConfig"), spellings("generationConfig")
-OPTIONS = (*_TOOL_CONFIG, *_GENERATION_CONFIG)
-_DECLARATIONS, _JSON_SCHEMA = spellings("functionDeclarations"), spellings("parametersJsonSchema")
-_CANDIDATE_COUNT, _CALLING_CONFIG = spellings("candidateCount"), spellings("functionCallingConfig")
-_MIME_TYPE = spellings("responseMimeType")
-_GENERATION_OPTIONS = (*_CANDIDATE_COUNT, *_MIME_TYPE)
+_MODES = ("MODE_UNSPECIFIED", "AUTO", "ANY", "NONE")  # by number, as are the types
+_TYPES = ("TYPE_UNSPECIFIED", "STRING", "NUMBER", "INTEGER", "BOOLEAN", "ARRAY", "OBJECT", "NULL")
+OPTIONS = (*spellings("toolConfig"), *spellings("generationConfig"), *spellings("cachedContent"))
+_GENERATION_OPTIONS = ("candidateCount", "responseMimeType", "thinkingConfig")
 
 
 def read_request(body: RequestBody, max_tools: float) -> Request:
-    request = Request(wants_usage=True)
-    for member in _GENERATION_CONFIG:
-        if config := body.child(member):
-            count = next(filter(None, map(config.option, _CANDIDATE_COUNT)), 1)
-            request.choices = min(count, _MAX_CANDIDATES) if isinstance(count, int) and count > 0 else 1
-            request.wants_json = "application/json" in map(config.text, _MIME_TYPE)
+    request, options = Request(wants_usage=True), body.only(OPTIONS)
+    config = get(options, "generationConfig")
+    count = get(config, "candidateCount")
+    request.choices = min(count, _MAX_CANDIDATES) if isinstance(count, int) and count > 0 else 1
+    request.wants_json = get(config, "responseMimeType") == "application/json"
+    request.thinking = _is_thinking(get(config, "thinkingConfig"))
+    request.lists_all_tools = not get(options, "cachedContent")  # the request may not repeat the cache's
     _read_tools(body, request, max_tools)
-    calling = get(get(body.only(_TOOL_CONFIG), "toolConfig"), "functionCallingConfig")
-    mode, names = as_text(get(calling, "mode")).upper(), get(calling, "allowedFunctionNames")
-    if names and isinstance(names, list):
-        request.allowed_tools = set(map(as_text, names))
+    calling = get(get(options, "toolConfig"), "functionCallingConfig")
+    mode = as_text(enum_name(get(calling, "mode"), _MODES)).upper()
+    if names := get(calling, "allowedFunctionNames"):
+        request.allowed_tools = set(map(as_text, _as_list(names)))
     request.expects_calls = bool(request.tools) and mode != "NONE"
     request.requires_call = bool(request.tools) and mode == "ANY"
     request.may_be_retried = request.choices == 1 and body.is_array("contents")
     return request
 
 
+def _as_list(value: Any) -> list[Any]:
+    """The API takes a lone item for a list of one."""
+    return value if isinstance(value, list) else [value]
+
+
+def _is_thinking(config: Any) -> bool | None:
+    if (budget := get(config, "thinkingBudget")) is not None:
+        return budget not in (0, "0")
+    return True if get(config, "thinkingLevel") else None
+
+
 def without_prompts(body: RequestBody) -> JSON:
-    tools = [tool.only(_DECLARATIONS) for tool in body.children("tools")]
-    kept: JSON = {"contents": [], "tools": tools}
-    for names, members in ((_GENERATION_CONFIG, _GENERATION_OPTIONS), (_TOOL_CONFIG, _CALLING_CONFIG)):
-        kept |= {name: config.only(members) for name in names if (config := body.child(name))}
-    return kept
+    options = body.only(OPTIONS)
+    return {
+        "contents": [],
+        "tools": [_only(group, "functionDeclarations", "computerUse") for group in body.values("tools")],
+        "generationConfig": _only(get(options, "generationConfig"), *_GENERATION_OPTIONS),
+        "toolConfig": _only(get(options, "toolConfig"), "functionCallingConfig"),
+        **_only(options, "cachedContent"),
+    }
+
+
+def _only(members: Any, *names: str) -> JSON:
+    return {name: value for name in names if (value := get(members, name)) is not None}
 
 
 def _read_tools(body: RequestBody, request: Request, limit: float) -> None:
-    only = body.child("tools")
-    for group in [only] if only else body.children("tools"):
-        for member in _DECLARATIONS:
-            for function in group.children(member):
-                request.tool_count += 1
-                if request.tool_count > limit:
-                    raise TooManyItems
-                schema = b"".join(map(function.json, _JSON_SCHEMA))
-                if not schema and (schema := function.json("parameters")):
-                    schema = dumps(_as_json_schema(load_event(schema)))
-                if name := function.text("name"):
-                    request.tools[name] = Tool(
-                        schema, function.text("description"), schema_by_namespace={None: schema}
-                    )
+    for group in body.values("tools"):
+        if get(group, "computerUse") is not None:  # the server declares functions such as `click_at`
+            request.lists_all_tools = False
+        for function in as_objects(_as_list(get(group, "functionDeclarations"))):
+            request.tool_count += 1
+            if request.tool_count > limit:
+                raise TooManyItems
+            if name := as_text(function.get("name")):
+                schema, description = _schema_of(function), as_text(function.get("description")) or None
+                request.tools[name] = Tool(schema, description, schema_by_namespace={None: schema})
+
+
+def _schema_of(function: JSON) -> bytes:
+    if (schema := get(function, "parametersJsonSchema")) is None:
+        schema = _as_json_schema(function.get("parameters"))
+    return b"" if schema is None else dumps(schema)
 
 
 def _as_json_schema(schema: Any) -> Any:
     """`parameters` is in OpenAPI's terms, with types in capitals and large numbers as strings."""
+    if isinstance(schema, Raw):  # a property with the name of bulk, such as `logprobs`
+        schema = load_event(bytes(schema))
     if not isinstance(schema, dict):
         return schema
     converted: JSON = {}
@@ -88,7 +111,7 @@ def _as_json_schema(schema: Any) -> Any:
             converted[key] = int(value[:18])
         elif value is not None:
             converted["$ref" if key == "ref" else key] = _as_json_schema(value) if key == "items" else value
-    if kind := as_text(converted.get("type")).lower():
+    if kind := as_text(enum_name(converted.get("type"), _TYPES)).lower():
         converted["type"] = kind
         if kind == "type_unspecified":
             del converted["type"]
@@ -113,8 +136,7 @@ def with_note(body: RequestBody, note: str) -> bytes:
     contents = body.values("contents")
     last = as_object(contents[-1]) if contents else {}
     if last and next(read_content(last)) is Speaker.USER:
-        parts = last.get("parts")
-        contents[-1] = {**last, "parts": [*(parts if isinstance(parts, list) else [parts]), {"text": note}]}
+        contents[-1] = {**last, "parts": [*_as_list(last.get("parts")), {"text": note}]}
     else:
         contents.append({"role": "user", "parts": [{"text": note}]})
     return body.replace(contents=contents)

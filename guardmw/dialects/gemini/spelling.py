@@ -1,6 +1,7 @@
 """Google's APIs and SDKs take each member's name in camel case or in snake case."""
 
 import re
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -21,6 +22,11 @@ def key_in(members: JSON, name: str) -> str:
 def get(value: Any, name: str) -> Any:
     members = as_object(value)
     return members.get(key_in(members, name))
+
+
+def enum_name(value: Any, names: Sequence[str]) -> Any:
+    """Google's generated clients send an enum as its number, and ask for replies in that form."""
+    return names[value] if type(value) is int and 0 <= value < len(names) else value
 
 
 def without(members: JSON, *names: str) -> JSON:
