@@ -44,7 +44,7 @@ class RequestReader:
         return {**message, "body": bytes(message["body"])} if "body" in message else message
 
     async def collect(self, admission: Admission) -> bool:
-        """False if the body is not JSON, or the client left before its end."""
+        """Read to the body's end, or until it proves not to be JSON. False if the client left first."""
         admission.check_headers()
         more = True
         try:
@@ -55,7 +55,7 @@ class RequestReader:
                     return False
                 more = message.get("more_body", False)
                 if not admission.feed(message.get("body", b"")):
-                    return False
+                    break
                 self._budget.charge(self._evict, admission.size)
                 self._check_eviction()
         finally:

@@ -1,6 +1,7 @@
 """Whether a request is ours, and whether it may reach the app."""
 
 import zlib
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import islice
 
@@ -11,7 +12,7 @@ from guardmw.core.inflating import Inflater
 from guardmw.core.limits import GetRequestId, Limits
 from guardmw.decoding import TooManyValues, check_name
 from guardmw.dialects.base import Dialect
-from guardmw.dialects.body import RequestBody
+from guardmw.dialects.body import BLANK_REQUEST, RequestBody
 from guardmw.dialects.history import Turn
 from guardmw.dialects.jsonio import TooManyItems, dumps
 from guardmw.parsers.fingerprint import fingerprint
@@ -77,8 +78,6 @@ class Admission:
         if not self._is_json and (start := chunk.lstrip(_BEFORE_JSON)):
             self._is_json = start.startswith(b"{")
             if not self._is_json:
-                if self._compression:
-                    self.reports.append(Unguarded(UnguardedCause.ENCODED_REQUEST))
                 return False
         self._check_size(self.size)
         return True
@@ -88,12 +87,7 @@ class Admission:
         dialect, limit = self._dialect, self.limits.settings.max_request_tools
         try:
             self.body = self._decode() if dialect.reads_request else RequestBody({})
-            if request := dialect.read_request(self.body, or_infinity(limit)):
-                dialect.read_path(self._path, request)
-                _check_names(request)
-            return request
-        except ValueError:
-            return None
+            request = dialect.read_request(self.body, or_infinity(limit)) if self.body else None
         except TooManyItems:
             raise Violation(
                 Reason.REQUEST_TOOLS, limit, detail="the request declares too many tools"
@@ -103,17 +97,38 @@ class Admission:
         except RecursionError:
             # Passing it on would let a client slip past the guard to a server that nests deeper.
             self.limits.violate(Violation(Reason.DEPTH, detail="the request is nested too deeply to read"))
-            return None
+            request = None
+        if request is None and self.body is None and self._compression:
+            self.reports.append(Unguarded(UnguardedCause.ENCODED_REQUEST))
+            request = self._assume_request()
+        if request:
+            dialect.read_path(self._path, request)
+            _check_names(request)
+        return request
 
-    def _decode(self) -> RequestBody:
+    def _assume_request(self) -> Request:
+        """The app may well read what we cannot, so its reply is guarded as if it had unknown tools."""
+        self.body = RequestBody(BLANK_REQUEST)
+        request = self._dialect.read_request(self.body, 0)
+        assert request
+        request.model, request.lists_all_tools, request.expects_calls = None, False, True
+        request.may_be_retried = False
+        return request
+
+    @property
+    def _is_assumed(self) -> bool:
+        return self.body is not None and self.body.data is BLANK_REQUEST
+
+    def _decode(self) -> RequestBody | None:
         """The app gets the request as it came. It may inflate all of that, the first member, or nothing."""
+        readings: Iterable[bytearray] = [self.data] if self._is_json else []
         if self._compression in http.INFLATABLE:
             data, first_size = self._inflate()
+            readings = (data, data[:first_size], self.data) if first_size < len(data) else (data, self.data)
+        for reading in readings:
             with suppress(ValueError):
-                return RequestBody(data)
-            with suppress(ValueError):
-                return RequestBody(data[:first_size])
-        return RequestBody(self.data)
+                return RequestBody(reading)
+        return None
 
     def _inflate(self) -> tuple[bytearray, int]:
         """As much as inflates, and the size of the first gzip member in it."""
@@ -148,7 +163,8 @@ class Admission:
             request.repeated_calls = _repeated_calls(
                 [*islice(self._dialect.last_turns(self.body), turns)], turns
             )
-        self.reports += policy.report_unseen(settings, request)
+        if not self._is_assumed:  # which has a record of its own
+            self.reports += policy.report_unseen(settings, request)
 
     def body_for_retries(self, request: Request) -> bytes | None:
         """The request to send again, if the reply may come to that."""
@@ -168,7 +184,8 @@ class Admission:
         """Another body for the app, if that makes its server leave the calls to us."""
         assert self.body
         settings = self.limits.settings
-        if shadows_all(settings) or not (request.expects_calls and parser_for(settings, request.model)):
+        is_parsed = request.expects_calls and parser_for(settings, request.model)
+        if shadows_all(settings) or self._is_assumed or not is_parsed:
             return None
         return self._dialect.rewrite_for_vllm(self.body, request)
 

@@ -9,6 +9,9 @@ from msgspec import Raw
 from guardmw.decoding import Data, decode_verbatim
 from guardmw.dialects.jsonio import JSON, as_objects, dumps
 
+# Every dialect reads this, as a request for a whole reply that says nothing else.
+BLANK_REQUEST = b'{"model":"?","stream":false,"messages":[],"input":[],"contents":[],"prompt":""}'
+
 
 class RequestBody:
     """A decoded object, which keeps the text of its values if it is written again."""

@@ -67,7 +67,7 @@ async def test_what_is_not_sse_is_not_held_back(chunks):
     assert (result.chunks, result.trips) == ([*chunks, b""], [])
 
 
-async def test_a_compressed_request_is_guarded(records):
+async def test_a_compressed_request_is_guarded():
     def compressed(body, encoding=b"gzip"):
         return Exchange(body, request_headers=[(b"content-encoding", encoding)])
 
@@ -75,8 +75,18 @@ async def test_a_compressed_request_is_guarded(records):
     assert (await guarded(sending(HALF_CALL), compressed(body))).reasons == ["incomplete_call"]
     assert (await guarded(echo, compressed(body))).body == body
     assert (await guarded(echo, compressed(body), max_request_bytes=999)).status == 413
-    assert (await guarded(echo, compressed(b"(zstd)", b"zstd"))).body == b"(zstd)"
-    assert records("guardmw.unguarded")[-1]["cause"] == "encoded_request"
+
+
+async def test_a_request_that_cannot_be_read_is_neither_rewritten_nor_sent_again():
+    bodies = []
+
+    async def app(scope, receive, send):
+        bodies.append(await Request(scope, receive).body())
+        await sending(piece("{}", "rm"), chunk("tool_calls"), DONE)(scope, receive, send)
+
+    exchange = Exchange([b"(zs", b"td)"], request_headers=[(b"content-encoding", b"zstd")])
+    result = await guarded(app, exchange, backend="vllm", format="hermes", retries=1, deny_tools="rm")
+    assert (bodies, result.reasons) == ([b"(zstd)"], ["tool_denied"])
 
 
 @pytest.mark.parametrize(

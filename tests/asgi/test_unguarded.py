@@ -190,19 +190,28 @@ def test_on_unknown_takes_two_words():
         Settings(on_unknown="block")
 
 
-def test_a_compressed_reply_is_reported_or_refused(records, reports):
+def test_a_compressed_reply_is_reported_or_refused(reports):
     body = gzip.compress(wire(CHAT.stream(RM)))
     app = sending(body, headers=[(b"content-encoding", b"gzip")])
     assert (guard(app).body, reports()) == (body, [(CHAT.path, "encoded_response")])
-    assert len(records("guardmw.encoded_response")) == 1
     result = guard(app, on_unknown="refuse")
     assert (result.status, result.reasons) == (502, ["unknown_reply"])
     assert "content-encoding" not in result.headers
 
 
-def test_a_compressed_request_is_reported(records, reports):
-    guard(CHAT.app(RM), Exchange(b"(zstd)", request_headers=[(b"content-encoding", b"zstd")]))
-    assert (reports(), len(records("guardmw.encoded_request"))) == ([(CHAT.path, "encoded_request")], 1)
+@each_api()
+@either_form
+@pytest.mark.parametrize("encoding", [b"zstd", b"br", b"gzip"])
+def test_the_reply_to_a_request_that_cannot_be_inflated_is_guarded(api, stream, encoding, reports):
+    def ask(**settings):
+        exchange = Exchange(b"(packed)", api.path, request_headers=[(b"content-encoding", encoding)])
+        return guard(api.app(RM, stream=stream), exchange, **settings)
+
+    denied = ask(deny_tools="rm")
+    assert (denied.reasons, b"/secret" in denied.body) == (["tool_denied"], False)
+    assert reports() == [(api.path, "encoded_request")]
+    allowed = ask(allow_tools="declared", on_unknown="refuse")
+    assert (allowed.reasons, b"/secret" in allowed.body) == ([], True)
 
 
 def test_each_path_and_cause_is_logged_once_and_counted_every_time(reports):
@@ -236,9 +245,9 @@ def test_a_path_cannot_forge_or_swell_a_log_line(records):
     ids=["events", "document", "compressed", "partly"],
 )
 def test_a_reply_that_passed_wholly_unguarded_is_not_counted_as_guarded(app, cause, streams):
-    before = counted("streams", dialect="chat"), counted("unguarded", cause=cause)
+    before = counted("streams", dialect="chat", profile=""), counted("unguarded", cause=cause)
     guard(app, metrics=True)
-    after = counted("streams", dialect="chat"), counted("unguarded", cause=cause)
+    after = counted("streams", dialect="chat", profile=""), counted("unguarded", cause=cause)
     assert after == (before[0] + streams, before[1] + 1)
     assert REGISTRY.get_sample_value("guardmw_active_streams") == 0
 
