@@ -7,7 +7,7 @@ from guardmw.parsers.cursor import Markers
 from guardmw.parsers.overrun import Overrun
 from guardmw.parsers.repair.forms import misspelt_forms, unmarked_forms
 from guardmw.parsers.repair.kinds import RepairKind
-from guardmw.parsers.rows import AutoFormat, Form, Format
+from guardmw.parsers.rows import AutoFormat, Form, Format, MessageFormat
 
 
 class CompiledFormat:
@@ -39,6 +39,10 @@ class CompiledFormat:
         self.framing = (*format.framing, *(format.answer_tags if split else ()))  # dropped from the answer
         self.in_answer = markers(*self.forms_by_trigger, *self.think_openers, *stray_closers, *self.framing)
         self.in_thinking = markers(*self.forms_by_trigger, *self.think_closers)
+        starts, ends = (format.starts, format.ends) if isinstance(format, MessageFormat) else ((), ())
+        # What may follow a call without being prose: first `trailers`, and then one of `followers`.
+        self.trailers = (*format.end_of_turn, *format.framing, *ends)
+        self.followers = (*self.forms_by_trigger, *starts)
         self.ends_draft = markers(*self.think_closers)
 
 

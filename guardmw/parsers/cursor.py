@@ -8,6 +8,7 @@ turns a whole token into events without waking the reader, or returns None if th
 """
 
 import re
+from bisect import bisect
 from collections.abc import Callable, Generator
 from typing import TypeAlias, TypeVar
 
@@ -27,6 +28,10 @@ Reading: TypeAlias = Generator[Shortcut | None, None, _T]
 
 class Mismatch(Exception):
     """The text at the cursor does not continue a call. The message never quotes the text."""
+
+
+class ThinkingEnded(Mismatch):
+    """The think block closes here. A reader that was only looking ahead may catch this, as with `Ended`."""
 
 
 class Ended(Exception):
@@ -82,6 +87,10 @@ class Cursor:
         self.cut = False  # set before `Ended` is thrown
         self.lookahead_left: int | None = None  # characters until a candidate that is not committed fails
         self.raw = RawText()
+        # Once the whole reply is known: the positions at which each quotation in a raw value starts and ends.
+        self.quoted: list[int] | None = None
+        self.backlog = ""  # the end of the reply, which the engine is to give again
+        self._given = 0  # characters of the reply
         self._recording = False
         self._recorded = 0  # the index in `text` up to which `raw` is filled
         self._stops: Markers | None = None
@@ -91,6 +100,7 @@ class Cursor:
         unread = self.text[self.at :]
         self.text = unread + self._hidden + text
         self.at = self._recorded = 0
+        self._given += len(text)
         if self.lookahead_left is not None:
             self.lookahead_left -= len(text)
         if self._stops is not None:
@@ -117,6 +127,14 @@ class Cursor:
     def unread(self) -> str:
         return self.text[self.at :]
 
+    @property
+    def position(self) -> int:
+        """In characters, not counting tokens that took a shortcut."""
+        return self._given - len(self._hidden) - len(self.text) + self.at
+
+    def is_in_quotation(self, ahead: int = 0) -> bool:
+        return self.quoted is not None and bisect(self.quoted, self.position + ahead) % 2 == 1
+
     def start_lookahead(self) -> None:
         self.raw = RawText()
         self._recording, self._recorded = True, self.at
@@ -138,6 +156,12 @@ class Cursor:
         """Go back over `text`, which is the last that was read."""
         self.recorded.take_back(utf8_size(text))
         self.put_back(text)
+
+    def read_again(self, size: int) -> None:
+        """Go back over the last `size` bytes of the reply, which may be too many to read in one piece."""
+        self.backlog = self.recorded.tail(size)
+        self.recorded.take_back(size)
+        self._given -= len(self.backlog)
 
     def put_back(self, text: str) -> None:
         """The same for text that was read while nothing was recorded."""

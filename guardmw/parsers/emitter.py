@@ -6,6 +6,7 @@ from typing import Any
 
 from guardmw.buffer import TextBuffer, utf8_size
 from guardmw.parsers.cursor import Cursor, Ended, Markers, Mismatch, Reading
+from guardmw.parsers.drafts import MAX_DRAFTS, PROSE_AFTER_DRAFT, Drafts, with_drafts
 from guardmw.parsers.events import (
     Arguments,
     CallEnd,
@@ -19,16 +20,13 @@ from guardmw.parsers.events import (
     TakeBack,
     Text,
 )
+from guardmw.parsers.markdown import BATCH_CHARACTERS, Code, Markdown
 from guardmw.parsers.names import NAME_RUN, IdRule, Ids, is_plausible, split_kimi_header
 from guardmw.parsers.parameters import Parameters
+from guardmw.parsers.quotations import Markup
 from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.parsers.scanner import SPACE_RUN
 from guardmw.parsers.tools import Tools
-
-# A model that goes on thinking for this long after a call did not mean it.
-_PROSE_AFTER_DRAFT = 1024
-# Each draft costs a few hundred bytes beyond its text. A block with more has run away, and stays text.
-_MAX_DRAFTS = 256
 
 
 class CallCandidate:
@@ -38,7 +36,7 @@ class CallCandidate:
     after that it is a `MalformedCall`. Before that, as in `use <tool_call> tags`, it is plain text.
     """
 
-    def __init__(self, emitter: "Emitter", cursor: Cursor) -> None:
+    def __init__(self, emitter: "Emitter", cursor: Cursor, code: Code | None) -> None:
         # Weak, so that a dropped parser frees its text at once and not when the collector runs.
         self._emitter: Emitter = weakref.proxy(emitter)
         self._cursor = cursor
@@ -46,8 +44,19 @@ class CallCandidate:
         self.id_rule: IdRule = None
         self.doubles_names = False
         self.openers: tuple[str, ...] = ()  # of its form, with which another call would begin
+        self.closers: tuple[str, ...] = ()
+        self.trailers: tuple[str, ...] = ()  # markers that may follow its closers, such as the end of a turn
+        self.followers: tuple[str, ...] = ()  # those that begin the next call or message
+        self.markup: Markup | None = None
+        self.no_call = ""
+        self.code = code  # the Markdown code in which it stands
+        self.follows_failure = emitter.has_failed_call
         self.is_committed = False
-        self.is_draft = emitter.thinking or emitter.in_unmarked_answer
+        self.is_draft = emitter.makes_drafts
+        self.has_raw_text = False  # a value without escapes, which may quote markup
+        self.head_bytes = 0  # of its text, up to the end of the name
+        self.searched_bytes = 0  # of its text, for the opener of another call
+        self.prose_after = ""  # that was held with it when the reply was cut
         self.tools = emitter.tools
         self.mends_syntax = RepairKind.SYNTAX in emitter.repair
         self.slips: tuple[RepairKind, ...] = ()
@@ -61,6 +70,13 @@ class CallCandidate:
 
     def is_declared(self, name: str) -> bool:
         return self.tools.declared_name(name) is not None
+
+    @property
+    def declines(self) -> bool:
+        """Whether it is the model's way of calling nothing."""
+        return (
+            self.opening is not None and self.opening.name == self.no_call and self.no_call not in self.tools
+        )
 
     @property
     def may_be_an_example(self) -> bool:
@@ -112,6 +128,8 @@ class CallCandidate:
             self._emitter.report(self._cursor.raw.stats)
         self._commit()
         self.opening = CallStart(name, id)
+        self.is_draft |= self.declines
+        self.head_bytes = self.searched_bytes = self._cursor.recorded.size
         if not self.is_draft:
             self._emitter.add(self.opening)
             if self.held_arguments.size:
@@ -138,18 +156,7 @@ class CallCandidate:
     def _commit(self) -> None:
         self.is_committed = True
         self._cursor.lookahead_left = None
-        self._emitter.drop_gap()
-
-
-class _Drafts:
-    """Calls in an open think block or an unmarked answer, kept as text and as calls until that ends."""
-
-    def __init__(self) -> None:
-        self.as_text = TextBuffer()
-        self.as_calls: list[MeasuredEvent | str] = []
-        self.stats = CallStats()
-        self.count = 0
-        self.prose_since = 0
+        self._emitter.commit_call()
 
 
 class Emitter:
@@ -178,7 +185,12 @@ class Emitter:
         self.in_unmarked_answer = False  # its calls are an example, unless nothing else follows
         self.gap = ""  # whitespace or a separator after a call: dropped unless prose follows
         self._call: CallCandidate | None = None
-        self._drafts: _Drafts | None = None
+        self._markdown = Markdown()
+        self._has_answer = False  # prose before the last think block
+        self._has_called = False
+        # Nothing shows where the values of a failed call end, so later calls may be examples in them.
+        self.has_failed_call = False
+        self._drafts: Drafts | None = None
         self._too_many_drafts = False
 
     def write(self, kind: Callable[[str], MeasuredEvent], text: str) -> None:
@@ -216,6 +228,19 @@ class Emitter:
         return self._call is not None
 
     @property
+    def makes_drafts(self) -> bool:
+        """Whether what follows a call that begins here may yet make it text."""
+        if self.thinking or self.in_unmarked_answer or self.has_failed_call or self._markdown.code:
+            return True
+        return self._drafts is not None and not self._drafts.ends_thinking
+
+    def is_in_code(self) -> bool:
+        """For a marker that has just come."""
+        self._markdown.end_run()
+        self._judge_drafts()
+        return self._markdown.code is not None
+
+    @property
     def holds_nothing(self) -> bool:
         """Whether no output is held back, so that a shortcut's events cannot overtake any."""
         call = self._call
@@ -226,16 +251,22 @@ class Emitter:
     @property
     def stats(self) -> CallStats:
         current = self._cursor.raw.stats if self._call and self._call.is_committed else self._no_stats
-        return _with_drafts(self._drafts, current)
+        return with_drafts(self._drafts, current)
 
     # Prose
 
     def read_prose(self, until: Markers) -> Reading[str]:
         """Emit text up to a marker, and return the marker without consuming it."""
         kind, initial, search = self.prose_kind, until.initial, until.search
+        markdown = Markdown() if self._is_other_message else self._markdown
 
         def shortcut(token: str) -> list[MeasuredEvent] | None:
-            return None if (not initial or initial in token) and search(token) else [kind(token)]
+            if (not initial or initial in token) and search(token):
+                return None
+            markdown.unread = unread = markdown.unread + token
+            if len(unread) > BATCH_CHARACTERS:
+                markdown.read()
+            return [kind(token)]
 
         while not (marker := self._cursor.copy_until(until, self.prose)):
             yield shortcut
@@ -251,28 +282,56 @@ class Emitter:
                 return cursor.text[cursor.at]
             yield None
 
+    @property
+    def _is_other_message(self) -> bool:
+        """Whether the prose is reasoning in a message of its own, and so no part of the answer."""
+        return self.prose_kind is Reasoning and not self.thinking
+
     def prose(self, text: str) -> None:
         if not text:
             return
         text, self.gap = self.gap + text, ""
-        drafts = self._drafts
-        if drafts is None:
+        if self._is_other_message:
+            self.write(Reasoning, text)
+            return
+        # A character at a time, so that the drafts' reported size does not depend on the chunking.
+        at = 0
+        while (drafts := self._drafts) and at < len(text) and not drafts.is_shown:
+            if drafts.prose_since == PROSE_AFTER_DRAFT:
+                self._stop_holding_prose(drafts)
+                break
+            drafts.hold_prose(text[at])
+            self._markdown.read(text[at])
+            self._judge_drafts(text[at])
+            at += 1
+        if text := text[at:]:
             self.write(self.prose_kind, text)
-            return
-        # Split exactly at the limit, so that the drafts' reported size does not depend on the chunking.
-        room = _PROSE_AFTER_DRAFT - drafts.prose_since
-        drafts.as_text.write(text[:room])
-        if len(text) > room:
+            self._markdown.read(text)
+            self._judge_drafts(text)
+
+    def _stop_holding_prose(self, drafts: Drafts) -> None:
+        """A model that thinks on for so long did not mean its drafts. In the answer they may yet be calls."""
+        if self.thinking:
             self._release_drafts()
-            self.write(self.prose_kind, text[room:])
+        else:
+            self._show_drafts(drafts)
+
+    def _judge_drafts(self, prose: str = "") -> None:
+        """Make the drafts text or calls, if the prose after them has decided that."""
+        drafts, markdown = self._drafts, self._markdown
+        if drafts is None:
             return
-        last = drafts.as_calls[-1]
-        drafts.as_calls[-1:] = [last + text] if isinstance(last, str) else [last, text]
-        drafts.prose_since += len(text)
+        code = drafts.code
+        if drafts.is_cancelled_by(prose) or (code and code.is_closed and markdown.has_prose):
+            self._release_drafts()
+        elif code and not (code.is_closed or code is markdown.code):  # its backtick was a stray one
+            if drafts.is_shown or self.thinking or self.has_failed_call:
+                return
+            self._confirm_drafts()
 
     def framing(self, text: str) -> None:
         """Drop markup around calls, such as `</tool_call>`, unless the calls may go out as text."""
-        if self._drafts is not None:
+        if self._drafts is not None and not self._drafts.is_shown:
             self._drafts.as_text.write(text)
         elif self._too_many_drafts:
             self.prose(text)
@@ -282,9 +341,25 @@ class Emitter:
         self.framing(gap)
 
     def set_thinking(self, thinking: bool, marker: str = "") -> None:
-        self._release_drafts()
+        drafts = self._drafts
+        if drafts and not (self.thinking or drafts.ends_thinking):
+            self._confirm_drafts()
+        elif (
+            drafts
+            and self.thinking
+            and not (self._has_answer or self._has_called)
+            and drafts.keep_last_calls()
+        ):
+            self._show_drafts(drafts)
+            drafts.ends_thinking = True
+        else:
+            self._release_drafts()
         gap, self.gap = self.gap, ""
-        self.prose(gap if self.split else gap + marker)
+        self.write(self.prose_kind, gap if self.split else gap + marker)
+        if not self.thinking:
+            self._markdown.end_run()
+            self._has_answer |= self._markdown.has_prose
+        self._markdown = Markdown(has_prose=thinking or self._has_answer)
         self.thinking, self._too_many_drafts = thinking, False
         self.prose_kind = Reasoning if thinking and self.split else Text
 
@@ -296,18 +371,40 @@ class Emitter:
         self._release_drafts()
         self.in_unmarked_answer = self._too_many_drafts = False
 
+    def _show_drafts(self, drafts: Drafts) -> None:
+        if not drafts.is_shown:
+            self.report(with_drafts(drafts, self._no_stats))
+            self.write(self.prose_kind if self.thinking else Text, drafts.show())
+
     def _release_drafts(self) -> None:
+        """They are text."""
         if self._drafts is not None:
-            self.report(_with_drafts(self._drafts, self._no_stats))
-            self.write(self.prose_kind, self._drafts.as_text.read())
+            self._show_drafts(self._drafts)
             self._drafts = None
+
+    def _confirm_drafts(self) -> None:
+        """They are calls."""
+        for event in self._drafts.as_calls if self._drafts else ():
+            if isinstance(event, CallStats):
+                self.report(event)
+            elif isinstance(event, str):
+                self.write(self.prose_kind if self.thinking else Text, event)
+            else:
+                self.add(event)
+        self._drafts = None
 
     # Calls
 
     def begin_call(self) -> CallCandidate:
+        self.is_in_code()
         self._cursor.start_lookahead()
-        self._call = CallCandidate(self, self._cursor)
+        self._call = CallCandidate(self, self._cursor, self._markdown.code)
         return self._call
+
+    def commit_call(self) -> None:
+        if self._drafts and self._drafts.ends_thinking:
+            self._release_drafts()
+        self.drop_gap()
 
     def _stop_call(self) -> tuple[CallCandidate | None, TextBuffer, CallStats]:
         call, self._call = self._call, None
@@ -317,38 +414,60 @@ class Emitter:
     def end_call(self) -> None:
         call, text, stats = self._stop_call()
         assert call is not None and call.opening is not None
+        self._markdown.pass_call()
+        if call.declines and not self.makes_drafts:
+            return
         if not call.is_draft:
             self.report_slips(call.slips)
             self.report(stats)
             self.add(CallEnd())
+            self._has_called = True
             return
-        if self._too_many_drafts or (self._drafts is not None and self._drafts.count == _MAX_DRAFTS):
-            self.report(_with_drafts(self._drafts, stats))
+        if self._too_many_drafts or (self._drafts is not None and self._drafts.count == MAX_DRAFTS):
+            self.report(with_drafts(self._drafts, stats))
             self._release_drafts()
             self._too_many_drafts = True
             self.prose(text.read())
             return
-        drafts = self._drafts = self._drafts or _Drafts()
-        drafts.stats = _with_drafts(drafts, stats)
-        drafts.as_text.write(text.read())
+        drafts = self._drafts = self._drafts or Drafts()
         slips = map(Slip, call.slips if self._measured else ())
-        drafts.as_calls += [call.opening, Arguments(call.held_arguments.read()), *slips, stats, CallEnd()]
-        drafts.count += 1
-        drafts.prose_since = 0
+        events: list[MeasuredEvent] = [
+            call.opening,
+            Arguments(call.held_arguments.read()),
+            *slips,
+            stats,
+            CallEnd(),
+        ]
+        drafts.add(text.read(), [] if call.declines else events, stats, call.code)
+        if call.has_raw_text or (self.has_failed_call and not self.thinking):
+            drafts.closers = call.closers
 
     def fail_call(self, cause: str) -> None:
         call, text, stats = self._stop_call()
         if call is not None and call.is_committed:
-            self.report_slips(() if call.is_draft else set(call.slips) - self.repair)
-            self.report(_with_drafts(self._drafts, stats))
-            if not call.is_draft:
+            in_answer = not (self.thinking or self.in_unmarked_answer)
+            is_an_example = call.code and self._markdown.has_prose
+            # A mention such as `<function=NAME>` has no values in which later calls could stand.
+            if in_answer and not (is_an_example and self._cursor.text.startswith("`", self._cursor.at)):
+                self.has_failed_call = True
+            if self._drafts or not in_answer or is_an_example:
+                self.report(with_drafts(self._drafts, stats))
+            if in_answer and not is_an_example:
+                self._release_drafts()
+                if call.is_draft and call.opening is not None and not call.declines:
+                    self.add(call.opening)
+                self.report_slips(set(call.slips) - self.repair)
+                self.report(stats)
                 self.add(MalformedCall(text.read(), cause))
+                self._markdown.pass_call()
                 return
         self.prose(text.read())
 
-    def drop_call(self) -> None:
+    def drop_call(self, markup: str | None = None) -> None:
         """Discard what was read since `begin_call`, such as the header of a harmony message."""
-        self._stop_call()
+        text = self._stop_call()[1]
+        if self._drafts is not None:
+            self.framing(text.read() if markup is None else markup)
 
     def rewind_call(self) -> None:
         """Go back to `begin_call`, for another form to read the text."""
@@ -361,34 +480,33 @@ class Emitter:
         unread, cursor.at = cursor.unread, len(cursor.text)
         if self._call is None:
             self.prose(unread)
-        elif not self._call.is_committed or (self._call.is_draft and (cursor.cut or self._too_many_drafts)):
+        elif not self._call.is_committed or self._is_unfinished_text(self._call):
             self.fail_call("")
         self.drop_gap()
-        if cursor.cut:
+        self.is_in_code()
+        if cursor.cut or (self.has_failed_call and self._drafts and self._drafts.ends_in_brackets):
             self._release_drafts()
-        elif self._drafts is not None:
-            for event in self._drafts.as_calls:
-                if isinstance(event, CallStats):
-                    self.report(event)
-                else:
-                    self.add(self.prose_kind(event) if isinstance(event, str) else event)
-            self._drafts = None
+        self._confirm_drafts()
         if (call := self._call) is not None:
             _, text, stats = self._stop_call()
             if call.is_draft and call.opening is not None:
                 self.add(call.opening)
             self.report_slips(set(call.slips) - self.repair)
             self.report(stats)
-            self.add(IncompleteCall(text.read()))
+            self._add_incomplete(text.read(), call.prose_after)
 
+    def _is_unfinished_text(self, call: CallCandidate) -> bool:
+        """Whether a call that is open at the end was only a thought, or an example."""
+        if self.thinking or self.in_unmarked_answer:
+            return self._cursor.cut or self._too_many_drafts
+        return bool(
+            call.code and self._markdown.has_prose and call.code.opener in self._cursor.recorded.read()
+        )
 
-def _with_drafts(drafts: _Drafts | None, call: CallStats) -> CallStats:
-    """Add the drafts' stats to a call's. They are all in memory at once, so one cap covers them."""
-    if drafts is None:
-        return call
-    earlier = drafts.stats
-    return CallStats(
-        drafts.as_text.size + call.size,
-        max(earlier.depth, call.depth),
-        max(earlier.whitespace, call.whitespace),
-    )
+    def _add_incomplete(self, text: str, prose: str) -> None:
+        """`prose` is in `text`, between the call and any that was begun after it."""
+        call, prose, rest = text.rpartition(prose) if prose.strip() else (text, "", "")
+        self.add(IncompleteCall(call))
+        self.write(Text, prose)
+        if rest:
+            self.add(IncompleteCall(rest))

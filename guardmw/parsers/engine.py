@@ -6,7 +6,7 @@ from typing import Any
 
 from guardmw.buffer import utf8_size
 from guardmw.parsers.compiled import compile_format
-from guardmw.parsers.cursor import LOOKAHEAD_CHARACTERS, Cursor, Ended, Mismatch, Shortcut
+from guardmw.parsers.cursor import LOOKAHEAD_CHARACTERS, Cursor, Ended, Mismatch, Shortcut, ThinkingEnded
 from guardmw.parsers.emitter import Emitter
 from guardmw.parsers.events import CallStats, MeasuredEvent, Text
 from guardmw.parsers.grammar import read_reply
@@ -83,22 +83,26 @@ class FormatParser:
             return [Text(text)]
         self._record_tokens()
         cursor, emitter = self._cursor, self._emitter
-        start, shortcut = 0, None
-        while start < len(text):
-            end = start + min(_SLICE_CHARACTERS, cursor.lookahead_left or _SLICE_CHARACTERS)
-            cursor.extend(text[start:end])
-            shortcut = next(self._reader)
-            while cursor.is_at_stop:
-                shortcut = self._reader.throw(Mismatch("the think block closed"))
-            while cursor.lookahead_left == 0:
-                shortcut = self._reader.throw(Mismatch("no name came"))
-            cursor.record()
-            start = end
+        shortcut = self._read_slices(text)
         is_clear = cursor.at == len(cursor.text) and emitter.holds_nothing
         self._shortcut = shortcut if shortcut and is_clear else _no_shortcut
         self._unrecorded = [] if emitter.in_call else None
         self.stats = emitter.stats
         return emitter.take_events()
+
+    def _read_slices(self, text: str) -> Shortcut | None:
+        cursor, start, shortcut = self._cursor, 0, None
+        while start < len(text):
+            end = start + min(_SLICE_CHARACTERS, cursor.lookahead_left or _SLICE_CHARACTERS)
+            cursor.extend(text[start:end])
+            shortcut = next(self._reader)
+            while cursor.is_at_stop:
+                shortcut = self._reader.throw(ThinkingEnded("the think block closed"))
+            while cursor.lookahead_left == 0:
+                shortcut = self._reader.throw(Mismatch("no name came"))
+            cursor.record()
+            start = end
+        return shortcut
 
     def close(self, cut: bool = False) -> list[MeasuredEvent]:
         """End the reply. `cut` says that it did not stop normally, so a missing closer is not assumed."""
@@ -106,11 +110,14 @@ class FormatParser:
             return []
         self._closed, self._shortcut, self._cursor.cut = True, _no_shortcut, cut
         self._record_tokens()
-        while self._cursor.clear_stop():
-            next(self._reader)
+        cursor = self._cursor
         try:
             while True:
+                while cursor.clear_stop():
+                    next(self._reader)
                 self._reader.throw(Ended())
+                backlog, cursor.backlog = cursor.backlog, ""
+                self._read_slices(backlog)
         except Ended:
             self._emitter.finish()
         self.stats = self._emitter.stats

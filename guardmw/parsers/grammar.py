@@ -63,6 +63,7 @@ class _PlainReply:
         self._emitter = emitter
         is_auto = isinstance(format, AutoFormat)
         self._no_reasoning = format.no_reasoning if emitter.split or not is_auto else ()
+        self._has_thought = False
         # Framing is prose until this has matched.
         self._awaited_sign = format.framing_sign if isinstance(format, AutoFormat) else None
 
@@ -104,10 +105,14 @@ class _PlainReply:
         cursor.at += len(marker)
         if emitter.thinking:
             emitter.set_thinking(False, marker)
+            self._has_thought = True
             yield from sections.read_unmarked()
+        elif (marker in compiled.think_openers or not self._is_framing(marker)) and emitter.is_in_code():
+            emitter.prose(marker)
         elif marker in compiled.think_openers:
             emitter.set_thinking(True, marker)
         elif not self._is_framing(marker):
             emitter.prose(marker)
-            if marker in compiled.think_closers:  # with no opener
+            if marker in compiled.think_closers and not self._has_thought:  # the prompt had the opener
+                self._has_thought = True
                 yield from sections.read_unmarked()

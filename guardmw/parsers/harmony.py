@@ -8,8 +8,11 @@ from guardmw.parsers.bodies.tagged import TaggedValues
 from guardmw.parsers.cursor import Cursor, Markers, Mismatch, Reading
 from guardmw.parsers.emitter import CallCandidate, Emitter
 from guardmw.parsers.events import Reasoning, Text
+from guardmw.parsers.lookahead import SPACE
 from guardmw.parsers.names import NAME_RUN
 from guardmw.parsers.overrun import Overrun, Punctuation
+from guardmw.parsers.quotations import Markup, any_of
+from guardmw.parsers.value_ends import refuse_quoted_end
 
 _START, _CHANNEL, _CONSTRAIN, _MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
 _RECIPIENT, _FUNCTIONS = "to=", "functions."
@@ -33,6 +36,14 @@ _TERMINATORS = Markers(*_ENDS)
 # Its patterns are slow to compile, so that waits for the first call.
 _overrun = cache(partial(Overrun, Punctuation(), in_list=False, closer_is_due=True))
 
+_MARKUP = Markup(
+    _TAGS.raw_syntax._replace(
+        before_name=f"{any_of([_FUNCTIONS])}?+", after_name=rf"[^\n]{{0,300}}?{any_of([_MESSAGE])}{SPACE}"
+    ),
+    _RECIPIENT,
+    _ENDS,
+)
+
 
 def read_messages(cursor: Cursor, emitter: Emitter, *, calls: bool, prefix: str) -> Reading[NoReturn]:
     while True:
@@ -49,8 +60,11 @@ def read_messages(cursor: Cursor, emitter: Emitter, *, calls: bool, prefix: str)
                 continue
             channel, recipient, is_xml = yield from _read_header(cursor, call if calls else None, prefix)
             if call.opening is not None:
+                call.markup, call.followers, call.closers = _MARKUP, (_START, _CHANNEL), _ENDS
+                call.openers, call.searched_bytes = (_MESSAGE,), cursor.recorded.size
                 yield from (_TAGS.read_values if is_xml else read_json_arguments)(cursor, call, _TERMINATORS)
                 yield from _overrun().refuse(cursor, call, _TERMINATORS)
+                yield from refuse_quoted_end(cursor, call, _TERMINATORS)
                 call.end()
                 continue
             emitter.prose_kind = Reasoning if channel == "analysis" else Text

@@ -43,30 +43,30 @@ class Lookahead:
 class Scout:
     """Reads markers ahead of the cursor without moving it. Whitespace may come before each."""
 
-    __slots__ = ("_ahead", "_cursor")
+    __slots__ = ("_ahead", "cursor")
 
     def __init__(self, cursor: Cursor, ahead: int = 0) -> None:
-        self._cursor = cursor
+        self.cursor = cursor
         self._ahead = ahead
 
     def _after_gap(self) -> int:
-        return _GAP_RUN(self._cursor.text, self._cursor.at + self._ahead).end()
+        return _GAP_RUN(self.cursor.text, self.cursor.at + self._ahead).end()
 
     def take(self, among: Markers) -> Reading[str]:
         """Pass and return the next marker, if there is one."""
-        while (marker := self._cursor.marker_at(self._after_gap(), among)) is None:
+        while (marker := self.cursor.marker_at(self._after_gap(), among)) is None:
             yield None
         if marker:
-            self._ahead = self._after_gap() + len(marker) - self._cursor.at
+            self._ahead = self._after_gap() + len(marker) - self.cursor.at
         return marker
 
     def take_run(self, run: Run) -> Reading[re.Match[str]]:
         """The run must have a bounded length."""
-        while (found := run(self._cursor.text, self._after_gap())).end() == len(self._cursor.text):
+        while (found := run(self.cursor.text, self._after_gap())).end() == len(self.cursor.text):
             yield None
-        self._ahead = found.end() - self._cursor.at
+        self._ahead = found.end() - self.cursor.at
         return found
 
     def bring_cursor(self) -> None:
         """Consume what has been passed."""
-        self._cursor.at, self._ahead = self._cursor.at + self._ahead, 0
+        self.cursor.at, self._ahead = self.cursor.at + self._ahead, 0

@@ -47,6 +47,7 @@ class MessageReader:
             if marker in format.ends:
                 cursor.at, kind = cursor.at + len(marker), PROSE_AND_CALLS
                 emitter.drop_gap()
+                emitter.framing(marker)
             elif marker in format.starts and (next_kind := (yield from self._begin_message())):
                 kind = next_kind
             elif marker in triggers:
@@ -65,6 +66,7 @@ class MessageReader:
             yield from self._read_calls(header)
         else:
             self._cursor.at += len(header)
+            self._emitter.framing(header)
         return PROSE_AND_CALLS if kind is CALLS else kind
 
     def _peek_header(self) -> Reading[tuple[MessageKind | None, str]]:
@@ -98,7 +100,7 @@ class MessageReader:
             emitter.fail_call(_NO_CALL)
             return
         if (prose := cursor.recorded.read().removeprefix(header)).strip():
-            emitter.drop_call()
+            emitter.drop_call(header)
             emitter.prose(prose)
             call = emitter.begin_call()
             call.commit_if_marked()

@@ -7,7 +7,15 @@ Prose may follow a call too, so only a whole key, or a bracket with nothing to c
 import re
 from typing import NamedTuple
 
-from guardmw.parsers.cursor import MAX_NAME_CHARACTERS, Cursor, Ended, Markers, Mismatch, Reading
+from guardmw.parsers.cursor import (
+    MAX_NAME_CHARACTERS,
+    Cursor,
+    Ended,
+    Markers,
+    Mismatch,
+    Reading,
+    ThinkingEnded,
+)
 from guardmw.parsers.emitter import CallCandidate
 from guardmw.parsers.lookahead import SPACE, WORD, Lookahead, Steps, literally
 from guardmw.parsers.scanner import SPACE_RUN, WHITESPACE, run_of
@@ -18,6 +26,13 @@ _SURPLUS_BRACE = run_of(rf"(?:{SPACE}\}}{SPACE})?+")
 _QUOTED_KEYS = [(quote, rf"[^{quote}\n]{{0,{MAX_NAME_CHARACTERS}}}+", quote, SPACE, ":") for quote in "\"'"]
 _VALUE_STARTS = [(r'[-0-9"\[{]',), *map(tuple, ("true", "false", "null"))]
 _ANOTHER_OBJECT = Lookahead((r"\{", SPACE, '"', f"({WORD})", '"'), after=SPACE)
+# Python in which the call is only a part, as in `[tide_at(days=2) for port in ports]`.
+_EXPRESSION_GOES_ON: list[Steps] = [
+    *(literally(f"{word} ") for word in ("for", "if", "and", "or")),
+    ("[+*/%|&]",),
+    (r"\.", r"[^\W\d]"),
+    (r"\[", "[-0-9'\"]"),
+]
 _ENVELOPE_KEYS = frozenset({"name", "arguments", "parameters", "type", "id"})
 
 
@@ -52,6 +67,8 @@ class Overrun:
         # A string that ended too early leaves its real closing quote behind: `{"x": "a"}"}`.
         signs += [('"', *steps) for steps in signs]
         signs += [(*key, SPACE, *value) for key in _QUOTED_KEYS for value in _VALUE_STARTS]
+        if punctuation.assignment == "=" and (in_list or closer_is_due):
+            signs += _EXPRESSION_GOES_ON
         self._signs = Lookahead(*signs, after=SPACE)
 
     def refuse(self, cursor: Cursor, call: CallCandidate, closers: Markers) -> Reading[None]:
@@ -64,6 +81,8 @@ class Overrun:
             # In a user's format, the surplus bracket may be the form's closer.
             while (closer := cursor.marker_at(SPACE_RUN(cursor.text, cursor.at).end(), closers)) is None:
                 yield None
+        except ThinkingEnded:
+            return
         except Ended:
             rest = cursor.unread.lstrip(WHITESPACE)
             if cursor.cut and rest.startswith(",") and (not self._in_list or '"' in rest):

@@ -11,6 +11,7 @@ from guardmw.parsers.emitter import CallCandidate
 from guardmw.parsers.lookahead import SPACE, Lookahead, literally
 from guardmw.parsers.names import IdRule
 from guardmw.parsers.overrun import Punctuation
+from guardmw.parsers.quotations import Markup, RawSyntax, any_of
 
 # The longest built-in marker, a pair of PLaMo's tokens, has under 70 characters.
 _MAX_MARKER_CHARACTERS = 100
@@ -42,6 +43,11 @@ class CallSyntax:
     chains = False
     # For noticing arguments that go on after the end of the call.
     punctuation = Punctuation()
+
+    @property
+    def raw_syntax(self) -> RawSyntax | None:
+        """None if its strings have escapes, so that no marker in one can be taken for its end."""
+        return None
 
     def read(self, cursor: Cursor, call: CallCandidate, closers: Markers) -> Reading[None]:
         """Return as soon as the call is whole, leaving any closer unread. Raises `Mismatch`."""
@@ -78,6 +84,8 @@ class Form:
     doubles_names: bool = False
     # Whether whitespace after the opener shows that it is prose.
     touches_opener: bool = False
+    # A name that the model calls to say that it calls nothing.
+    no_call: str = ""
 
     def __post_init__(self) -> None:
         if not isinstance(self.body, CallSyntax):
@@ -124,6 +132,11 @@ class Form:
         """What comes before the list of calls if that is in an object."""
         key = literally(f'"{self.list_key}"')
         return Lookahead((r"\{", SPACE, *key, SPACE, ":", SPACE, r"\[")) if self.list_key else None
+
+    @cached_property
+    def markup(self) -> Markup | None:
+        syntax = self.body.raw_syntax
+        return syntax and Markup(syntax, any_of(self.openers), self.closers.texts)
 
     @property
     def lists(self) -> bool:

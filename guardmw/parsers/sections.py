@@ -4,14 +4,29 @@ from guardmw.parsers.compiled import CompiledFormat
 from guardmw.parsers.cursor import Cursor, Ended, Mismatch, Reading
 from guardmw.parsers.echoes import Echo, take_echo
 from guardmw.parsers.emitter import CallCandidate, Emitter
+from guardmw.parsers.events import CallStats
 from guardmw.parsers.lookahead import Lookahead
 from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.parsers.rows import Form, Format, MessageFormat, spellings
-from guardmw.parsers.scanner import WHITESPACE
+from guardmw.parsers.scanner import WHITESPACE, ValueScanner
+from guardmw.parsers.value_ends import refuse_quoted_end
 
 # A model that writes more surplus closers or echoes than this has run away, which should show.
 _MAX_SURPLUS = 8
 _CLOSING_TAG = Lookahead(("<", "/", r"[^<>\s]{1,100}+", ">"))
+
+
+def _skip_rest_of_object(cursor: Cursor) -> Reading[None]:
+    """Consume the members after a list of calls, as in `{"tool_calls": [...], "id": 7}`."""
+    scanner = ValueScanner(CallStats())
+    scanner.scan('{"": []')
+    while True:
+        cursor.at = scanner.scan(cursor.text, cursor.at)
+        if scanner.done:
+            return
+        if cursor.at < len(cursor.text):
+            raise Mismatch("expected the end of the object")
+        yield None
 
 
 class Sections:
@@ -93,6 +108,9 @@ class Sections:
             while True:
                 call.needs_declared, call.id_rule = needs_declared, form.ids
                 call.openers, call.doubles_names = form.openers, form.doubles_names
+                call.closers, call.no_call = form.sure_closers, form.no_call
+                call.followers = (*self._compiled.followers, *form.call_openers)
+                call.trailers, call.markup = self._compiled.trailers, form.markup
                 if form in self._compiled.slips:
                     call.note_slip(self._compiled.slips[form])
                 if form.call_openers:
@@ -104,6 +122,7 @@ class Sections:
                     form.body.punctuation, bool(brackets), bool(form.sure_closers)
                 )
                 yield from overrun.refuse(cursor, call, form.closers)
+                yield from refuse_quoted_end(cursor, call, form.closers)
                 if echo:
                     echo.add(gap, cursor.recorded)
                 call.end()
@@ -115,7 +134,8 @@ class Sections:
         except Mismatch as mismatch:
             if call.is_committed or not may_be_unmarked:
                 emitter.fail_call(str(mismatch))
-                return form if call.is_committed else None
+                # In code, the text after a mention such as `<function=NAME>` must still be read.
+                return form if call.is_committed and not call.code else None
         emitter.rewind_call()
         yield from self._read_unmarked_answer()
         return None
@@ -160,6 +180,8 @@ class Sections:
         """
         cursor = self._cursor
         cursor.at += len(trigger)
+        if cursor.is_in_quotation():
+            raise Mismatch("the opener is part of a failed call's value")
         if trigger and forms[0].touches_opener and (yield from cursor.peek(cursor.markers(*WHITESPACE))):
             raise Mismatch("no call follows the opener")
         if trigger in forms[0].call_openers:
@@ -199,7 +221,15 @@ class Sections:
                 yield from cursor.skip_space()
                 marker = yield from cursor.peek(among)
                 is_separator = marker in tuple(separators)
-                if marker in allowed and (section_open or not is_separator):
+                if marker == "," and brackets == "]}" and "]" not in allowed and "}" in allowed:
+                    yield from _skip_rest_of_object(cursor)
+                    emitter.framing(cursor.stop_recording().read())
+                    cursor.start_lookahead()
+                    allowed.remove("}")
+                    continue
+                if marker in allowed and (
+                    section_open or not (is_separator or (marker[0] == "`" and emitter.is_in_code()))
+                ):
                     allowed -= {*separators} if is_separator else {marker}
                 elif surplus < _MAX_SURPLUS and (tag := (yield from self._surplus_closer(form, allowed))):
                     emitter.report_slips(() if surplus else [RepairKind.SYNTAX])
@@ -226,7 +256,7 @@ class Sections:
     def _surplus_closer(self, form: Form, allowed: set[str]) -> Reading[str]:
         """For REPAIR=syntax: one of the form's closers again, or any closing tag while a closer is due."""
         emitter = self._emitter
-        if RepairKind.SYNTAX not in emitter.repair or emitter.thinking or emitter.in_unmarked_answer:
+        if RepairKind.SYNTAX not in emitter.repair or emitter.makes_drafts:
             return ""
         tag = yield from _CLOSING_TAG.peek(self._cursor)
         is_due = not allowed.isdisjoint(spellings(form.closer))

@@ -145,7 +145,6 @@ _K2 = Form(
             key_closer="</ifm|arg_key>",
             value_opener="<ifm|arg_value>",
             type_tags=("<ifm|arg_type>", "</ifm|arg_type>"),
-            refuses_repeats=True,
         ),
     ),
     "<ifm|tool_calls>",
@@ -334,7 +333,7 @@ FORMATS = (
     Format("longcat", _LONGCAT),
     Format("ernie45", _HERMES, answer_tags=_RESPONSE),
     Format("hunyuan_a13b", _JAMBA, answer_tags=("<answer>", "</answer>")),
-    Format("granite-20b-fc", Form(_JSON, "<function_call>")),
+    Format("granite-20b-fc", Form(_JSON, "<function_call>", no_call="no_function")),
     Format(
         "cohere_command4",
         _COHERE,

@@ -103,7 +103,7 @@ def test_drafts_are_measured_together():
     parser = parser_for("hermes")
     parser.feed("<think>" + BELL * 3 + BELL[:40])
     assert parser.stats.size == len(BELL) * 3 + 40
-    parser.feed(BELL[40:] + "</think>")
+    parser.feed(BELL[40:] + "</think>No.")
     assert parser.stats == CallStats()
 
 

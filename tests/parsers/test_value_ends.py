@@ -45,11 +45,12 @@ def test_an_open_value_does_not_join_two_calls(format, opener, key, repair):
 @pytest.mark.parametrize(
     ("format", "opener"), [("deepseek_v32", "<｜DSML｜param"), ("kimi_k3", "<|open|>arg")]
 )
-def test_the_next_parameter_ends_a_value_unless_it_is_the_same(format, opener):
+def test_the_next_parameter_ends_a_value_if_it_is_another_declared_one(format, opener):
     def followed_by(key):
         return read(format, open_value(format) + from_marker(opener, format, ("tide_at", {key: "b"})))
 
-    assert followed_by("my key").calls == [("tide_at", {"port": "Vik", "my key": "b"})]
+    assert followed_by("days").calls == [("tide_at", {"port": "Vik", "days": "b"})]
+    assert_malformed(followed_by("my key"))
     assert_malformed(followed_by("port"))
 
 

@@ -6,6 +6,7 @@ from guardmw.parsers.bodies.tag_slips import TAG_BYTES, TagSlips
 from guardmw.parsers.cursor import Cursor, Markers, Mismatch, Reading, Shortcut
 from guardmw.parsers.emitter import CallCandidate
 from guardmw.parsers.lookahead import Scout
+from guardmw.parsers.value_ends import is_quoted
 
 _OPENER, _CLOSER = "<![CDATA[", "]]>"
 
@@ -37,6 +38,10 @@ class CData:
         while True:
             while not (ending := cursor.copy_until(self.ends, write)):
                 yield shortcut
+            if ending == _CLOSER and (yield from is_quoted(cursor, self._call, True)):
+                write(ending)
+                cursor.at += len(ending)
+                continue
             if ending != _CLOSER and (yield from self._closer_was_lost(ending)):
                 raise Mismatch(f"expected {_CLOSER}")
             cursor.at += len(ending)

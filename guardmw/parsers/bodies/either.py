@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from guardmw.parsers.cursor import Cursor, Markers, Reading
 from guardmw.parsers.emitter import CallCandidate
+from guardmw.parsers.quotations import RawSyntax
 from guardmw.parsers.rows import CallSyntax
 
 
@@ -13,6 +14,10 @@ class Either(CallSyntax):
 
     first: CallSyntax
     second: CallSyntax
+
+    @property
+    def raw_syntax(self) -> RawSyntax | None:
+        return self.first.raw_syntax or self.second.raw_syntax
 
     def read(self, cursor: Cursor, call: CallCandidate, closers: Markers) -> Reading[None]:
         is_first = yield from cursor.peek(cursor.markers(*self.first.leads))

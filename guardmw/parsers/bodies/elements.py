@@ -1,5 +1,6 @@
 """The body in which each argument is an element named after its key, and elements nest."""
 
+import re
 from dataclasses import dataclass
 from json.encoder import encode_basestring
 from typing import TypeAlias
@@ -10,7 +11,9 @@ from guardmw.parsers.bodies.tags import ATTRIBUTE_RUN, KEY_IN_TAG_RUN, read_labe
 from guardmw.parsers.cursor import Cursor, Ended, Markers, Mismatch, Reading
 from guardmw.parsers.emitter import CallCandidate
 from guardmw.parsers.events import MeasuredEvent
+from guardmw.parsers.lookahead import SPACE, WORD
 from guardmw.parsers.parameters import STRING, Parameters
+from guardmw.parsers.quotations import RawSyntax
 from guardmw.parsers.rows import CallSyntax
 
 # JSON in nested pieces, which are joined once at the end so that depth adds nothing to the cost.
@@ -30,6 +33,11 @@ class NestedElements(CallSyntax):
 
     prefix: str
 
+    @property
+    def raw_syntax(self) -> RawSyntax:
+        prefix = re.escape(self.prefix)
+        return RawSyntax(f"[\"']?+>{SPACE}", f"{prefix}</(?!invoke>|tool_call>){WORD}>")
+
     def read(self, cursor: Cursor, call: CallCandidate, closers: Markers) -> Reading[None]:
         name = yield from read_label(cursor, ATTRIBUTE_RUN)
         yield from cursor.expect(">")
@@ -38,6 +46,7 @@ class NestedElements(CallSyntax):
         arguments = _Element("", call.parameters, is_array=False)
         try:
             while (yield from self._finds_argument(cursor, closers)):
+                call.has_raw_text = True
                 yield from self._read_argument(cursor, arguments)
         except _NormalStop:
             call.write(_joined(arguments.json()))

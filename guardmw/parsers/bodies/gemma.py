@@ -8,10 +8,12 @@ from guardmw.parsers.bodies.python_text import CONSTANTS, escaped, is_json_numbe
 from guardmw.parsers.bodies.raw_values import RawValue
 from guardmw.parsers.bodies.sloppy_json import QUOTES, QuotedString
 from guardmw.parsers.bodies.transcoder import KEY, Transcoder
-from guardmw.parsers.cursor import Cursor, Mismatch
+from guardmw.parsers.cursor import Cursor, Markers, Mismatch, Reading
 from guardmw.parsers.emitter import CallCandidate
+from guardmw.parsers.lookahead import Scout
 from guardmw.parsers.parameters import Parameters, Types
 from guardmw.parsers.scanner import WHITESPACE, run_of
+from guardmw.parsers.value_ends import ends_call, is_quoted
 
 _is_wrongly_quoted = re.compile(r"""`.*`|\\["'].*["']""").fullmatch
 _keys_in = re.compile(r"[\s;]([\w$@.-]++):").findall  # each has lost its comma, as in `days:2 port:Vik`
@@ -45,9 +47,13 @@ class GemmaTranscoder(Transcoder):
     _KEY_RUN = staticmethod(run_of(r"[^,:{}<\n]*+"))
     _VALUE_RUN = staticmethod(run_of(r"[^,{}\[\])<\n]*+"))
 
-    def __init__(self, cursor: Cursor, call: CallCandidate, delimiter: str, delimits_all: bool) -> None:
+    def __init__(
+        self, cursor: Cursor, call: CallCandidate, closers: Markers, delimiter: str, delimits_all: bool
+    ) -> None:
         super().__init__(cursor.raw.stats, is_arguments=True)
+        self._cursor = cursor
         self._call = call
+        self._closers = closers
         self._delimiter = delimiter
         self._delimiters = cursor.markers(delimiter)
         self._quoted: QuotedString | None = None  # a string in plain quotes
@@ -144,12 +150,33 @@ class GemmaTranscoder(Transcoder):
             return stop
         found = self._delimiters.search(text, at)
         stop = found.start() if found else len(text)
+        self._write_text(text[at:stop])
+        self.is_at_marker = found is not None and found[0] == self._delimiter
+        return stop
+
+    def _write_text(self, text: str) -> None:
         if self._raw_value:
-            self._raw_value.write(text[at:stop])
+            self._raw_value.write(text)
         else:
-            self._json.append(escaped(text[at:stop]))
-        if found is None or found[0] != self._delimiter:
-            return stop
+            self._json.append(escaped(text))
+
+    def judge_marker(self) -> Reading[None]:
+        if (yield from is_quoted(self._cursor, self._call, self._call_goes_on())):
+            self._write_text(self._delimiter)
+        else:
+            self._end_string()
+        self._cursor.at += len(self._delimiter)
+        self.is_at_marker = False
+
+    def _call_goes_on(self) -> Reading[bool]:
+        """Whether punctuation follows the delimiter, and no prose if that ends the call."""
+        scout = Scout(self._cursor, len(self._delimiter))
+        symbol = yield from scout.take(self._cursor.markers(*",:]})"))
+        if symbol in ("}", ")") and len(self._open) == 1:
+            return (yield from ends_call(scout, self._call, self._closers))
+        return bool(symbol)
+
+    def _end_string(self) -> None:
         if self._raw_value and self._types:
             json, depth = self._raw_value.as_json(self._types, python_words=True)
             self._write_scalar(json)
@@ -157,7 +184,6 @@ class GemmaTranscoder(Transcoder):
         else:
             self._json.append('"')
         self._quote, self.end_lead, self._raw_value, self._types = "", "", None, None
-        return found.end()
 
     def _write_word(self, word: str, following: str) -> None:
         padded, word = word, word.rstrip(WHITESPACE)

@@ -33,6 +33,13 @@ _SCHEMA = Lookahead(
     ),
     after=SPACE,
 )
+_SLOPPY_FIRST_KEY = Lookahead(
+    *(
+        (*literally(f"{quote}{key}{quote}"), SPACE, ":")
+        for key in ("name", "arguments")
+        for quote in ("'", "")
+    )
+)
 _BARE_KEY_RUN = run_of(r"[\w$@.-]*+")
 
 
@@ -61,6 +68,8 @@ class JsonEnvelope(CallSyntax):
             call.mend("expected a string")
             cursor.at += 1
         python = (yield from cursor.skip_space()) == "'" and self.python
+        if not (python or call.mends_syntax) and (yield from _SLOPPY_FIRST_KEY.peek(cursor)):
+            call.commit_if_marked()  # so that the failure is reported
         has_arguments = has_strays = False
         extra_keys: set[str] = set()
         while True:
@@ -162,11 +171,16 @@ class NameThenJson(CallSyntax):
             yield from cursor.take_run(NAME_RUN)
             yield from cursor.expect(self.name_marker)
             yield from cursor.skip_space()
-        header = yield from call.read_name()
         allowed = list(spellings(self.separator, self.id_marker))
         separators = cursor.markers(*allowed)
+        scout = Scout(cursor)
+        if allowed and (yield from scout.take(separators)) and (yield from scout.take(cursor.markers("{"))):
+            call.commit_if_marked()  # the name is missing, which is to be reported
+        header = yield from call.read_name()
         if not (yield from self._name_ends(cursor, separators, closers)):
             raise Mismatch("no arguments follow the name")
+        if allowed and (yield from cursor.peek(separators)):
+            call.commit_if_marked()
         call.start(header)
         yield from cursor.skip_space()
         while (marker := (yield from cursor.peek(separators))) in allowed:

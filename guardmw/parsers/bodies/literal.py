@@ -1,5 +1,6 @@
 """The body that is a name and then a literal which is not JSON."""
 
+import re
 from dataclasses import dataclass
 
 from guardmw.parsers.bodies.gemma import GemmaTranscoder
@@ -11,6 +12,7 @@ from guardmw.parsers.cursor import Cursor, Ended, Markers, Mismatch, Reading
 from guardmw.parsers.emitter import CallCandidate
 from guardmw.parsers.lookahead import SPACE, WORD, Lookahead
 from guardmw.parsers.overrun import Punctuation
+from guardmw.parsers.quotations import RawSyntax, any_of
 from guardmw.parsers.rows import CallSyntax, Spellings, check_markers, spellings
 
 # `tide_at({"days": 2})`, up to the first key.
@@ -49,6 +51,18 @@ class LiteralCall(CallSyntax):
     def punctuation(self) -> Punctuation:  # type: ignore[override]
         return Punctuation("}])", ":" if self.delimiter else "=", self.delimiter)
 
+    @property
+    def raw_syntax(self) -> RawSyntax | None:
+        if not self.delimiter:
+            return None
+        delimiter = re.escape(self.delimiter)
+        return RawSyntax(
+            before_name=f"{any_of(self.leads)}?+",
+            after_name="[{(]",
+            last_closer=rf"(?:{delimiter}{SPACE})?+[}})](?!{SPACE}\Z)",
+            mention=rf"(?<![:,\[{{])(?<![:,] ){delimiter}(?!{SPACE}(?:[,:\]}})<]|{WORD}[:=]|\Z))",
+        )
+
     def read(self, cursor: Cursor, call: CallCandidate, closers: Markers) -> Reading[None]:
         if self.prefix:
             yield from cursor.take(cursor.markers(*self.leads))
@@ -57,7 +71,9 @@ class LiteralCall(CallSyntax):
         if (yield from cursor.skip_space()) not in ("({" if self.delimiter else "("):
             raise Mismatch("no arguments follow the name")
         call.start(name)
-        yield from (self._read_gemma(cursor, call) if self.delimiter else self._read_python(cursor, call))
+        yield from (
+            self._read_gemma(cursor, call, closers) if self.delimiter else self._read_python(cursor, call)
+        )
 
     def _read_python(self, cursor: Cursor, call: CallCandidate) -> Reading[None]:
         # Unless its key is a parameter, the dict may be the value of one.
@@ -73,8 +89,8 @@ class LiteralCall(CallSyntax):
         transcoder = PythonTranscoder(cursor.raw.stats, is_arguments=True, stray_quotes=stray_quotes)
         yield from read_literal(cursor, transcoder, call.write, is_arguments=True)
 
-    def _read_gemma(self, cursor: Cursor, call: CallCandidate) -> Reading[None]:
-        transcoder = GemmaTranscoder(cursor, call, self.delimiter, self.delimits_all)
+    def _read_gemma(self, cursor: Cursor, call: CallCandidate, closers: Markers) -> Reading[None]:
+        transcoder = GemmaTranscoder(cursor, call, closers, self.delimiter, self.delimits_all)
         yield from read_literal(cursor, transcoder, call.write, is_arguments=True)
         if not transcoder.has_bare_string:
             return

@@ -4,7 +4,15 @@ import re
 from contextlib import suppress
 from difflib import SequenceMatcher
 
-from guardmw.parsers.cursor import MAX_NAME_CHARACTERS, Cursor, Ended, Markers, Mismatch, Reading
+from guardmw.parsers.cursor import (
+    MAX_NAME_CHARACTERS,
+    Cursor,
+    Ended,
+    Markers,
+    Mismatch,
+    Reading,
+    ThinkingEnded,
+)
 from guardmw.parsers.emitter import CallCandidate
 from guardmw.parsers.lookahead import SPACE, WORD, Lookahead, Scout, Steps, literally
 from guardmw.parsers.names import is_plausible
@@ -131,7 +139,7 @@ def refuse_more_arguments(
 ) -> Reading[None]:
     """Raise `Mismatch` if `key_opener` follows the closers at the cursor, and begins none of `other_tags`."""
     scout = Scout(cursor)
-    with suppress(Ended):
+    with suppress(Ended, ThinkingEnded):
         yield from _last_in_a_row(scout, closers)
         if (yield from scout.take(cursor.markers(key_opener, *other_tags))) == key_opener:
             raise Mismatch("the arguments go on after their end")

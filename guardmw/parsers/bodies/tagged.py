@@ -1,5 +1,6 @@
 """The body in which tags surround each key and each raw value."""
 
+import re
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from json.encoder import encode_basestring
@@ -24,6 +25,7 @@ from guardmw.parsers.emitter import CallCandidate
 from guardmw.parsers.events import Arguments, MeasuredEvent
 from guardmw.parsers.lookahead import SPACE, Lookahead
 from guardmw.parsers.parameters import NOT_STRING, STRING, Types, types_named
+from guardmw.parsers.quotations import RawSyntax, any_of
 from guardmw.parsers.rows import CallSyntax, Spellings, check_markers, spellings
 from guardmw.parsers.scanner import run_of
 
@@ -61,7 +63,6 @@ class TaggedValues(CallSyntax):
     cdata: bool = False
     # With `trims_newlines`: whether a value that starts on its tag's line keeps its last newline.
     inline_values: bool = False
-    refuses_repeats: bool = False
     # Whether calls stand in messages that begin with `<|start|>assistant`, which a value cannot outlast.
     in_messages: bool = False
 
@@ -87,12 +88,27 @@ class TaggedValues(CallSyntax):
     @cached_property
     def value_ends(self) -> Markers:
         framed = [self.value_closer] if self.trims_newlines else []
-        on_new_lines = ("\n" + marker for marker in (*framed, *self._implicit_closers))
+        unclosed = [self.key_opener] if self.has_attributes else self._implicit_closers
+        on_new_lines = ("\n" + marker for marker in (*framed, *unclosed))
         return Markers(self.value_closer, self.key_opener, *spellings(self.value_opener), *on_new_lines)
 
     @property
     def has_attributes(self) -> bool:
         return self.dsml or self.attributes
+
+    @property
+    def raw_syntax(self) -> RawSyntax:
+        closer, opener = re.escape(self.value_closer), f"{re.escape(self.key_opener)}(?P<key>)"
+        if self.value_opener:
+            value_opener, key_closer = re.escape(self.value_opener), re.escape(self.key_closer)
+            type_tag = "[^<]{0,64}+".join(map(re.escape, self.type_tags))
+            opener += f"(?:[^<]{{0,256}}+{key_closer}{SPACE}(?:{type_tag}{SPACE})?{value_opener})?+"
+            opener += f"|{value_opener}"
+        elif self.value_closer.startswith("</"):  # an XML file may have elements of the same name
+            opener += rf"|<{re.escape(self.value_closer[2:-1])}(?=[\s>])(?![^<>]{{0,256}}/>)"
+        attributes = r"""(?:["'][^<>\n]{0,64}+)?+"""
+        after_name = f"{attributes}{SPACE}{any_of([self.name_closer])}?+{SPACE}"
+        return RawSyntax(after_name, closer, f"(?:{opener})", closer)
 
     @cached_property
     def slips(self) -> TagSlips:
@@ -136,6 +152,8 @@ class TaggedValues(CallSyntax):
             if not (is_next and call.is_declared(name)):
                 raise Mismatch("no arguments follow the name")
             call.mend("no arguments follow the name")
+        if call.slips and not call.is_declared(name) and (yield from cursor.peek(closers)):
+            raise Mismatch("a word in tags is no call")
         call.start(name)
         return ending != _SELF_CLOSING
 
@@ -184,13 +202,13 @@ class TaggedValues(CallSyntax):
             call.mend("a key's tag is doubled")
             cursor.at += len(self.key_opener)
             key, types = yield from self._read_key(cursor, call)
-        if key in members.keys and (self.refuses_repeats or call.slips):
+        if key in members.keys:
             raise Mismatch("a key comes twice")
         in_cdata = self.cdata and (yield from take_cdata_opener(cursor))
         reader = (
             CData(self.slips, cursor, call, closers, key)
             if in_cdata
-            else TaggedValue(self, cursor, call, closers, key)
+            else TaggedValue(self, cursor, call, closers, key, types)
         )
         search, write, may_wrap = reader.ends.search, call.write, self.dsml and members.may_be_wrapper(key)
         if (types.kinds == STRING.kinds or (in_cdata and "string" in types.kinds)) and not may_wrap:

@@ -56,6 +56,12 @@ class Transcoder:
         self.end_lead = ""
         self.done = False
         self.fault = ""
+        # A marker may end the open string, or be quoted in it. `scan` stops there, for `judge_marker`.
+        self.is_at_marker = False
+        self._keys: set[str] = set()  # the bare ones of the arguments
+
+    def judge_marker(self) -> Reading[None]:
+        raise NotImplementedError
 
     def resume(self, closers: str, after: str) -> None:
         """Begin inside JSON whose open brackets have these `closers`, and whose last symbol was `after`."""
@@ -182,6 +188,10 @@ class Transcoder:
         self._open[-1], self._expected = _SET, _COMMA
 
     def _write_scalar(self, json: str) -> None:
+        if self._expected == KEY and self._is_arguments and len(self._open) == 1 and json != '"':
+            if json in self._keys:
+                raise Mismatch("a key comes twice")
+            self._keys.add(json)
         self._json.append(self._comma + json)
         self._comma = ""
         self._expected = _COLON if self._expected == KEY else _COMMA
@@ -234,4 +244,7 @@ def read_literal(
         if transcoder.done:
             transcoder.refuse_ambiguous_escapes(cursor.recorded.read)
             return
-        yield shortcut if is_arguments else None
+        if transcoder.is_at_marker:
+            yield from transcoder.judge_marker()
+        else:
+            yield shortcut if is_arguments else None
