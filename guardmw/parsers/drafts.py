@@ -3,7 +3,7 @@
 import re
 
 from guardmw.buffer import TextBuffer
-from guardmw.parsers.events import CallStats, MeasuredEvent
+from guardmw.parsers.events import CallStats, MalformedCall, MeasuredEvent
 from guardmw.parsers.markdown import Code
 
 # No more prose than this waits behind a draft.
@@ -27,6 +27,7 @@ class Drafts:
         self.code: Code | None = None  # in which they stand
         # In the prose after them, one of these shows that they were inside another call's value.
         self.closers: tuple[str, ...] = ()
+        self.follows_failure = False
         self.is_shown = False  # their text has gone out, so prose no longer waits
         self.ends_thinking = False  # they are the end of a closed think block
         self.shown_bytes = 0
@@ -54,7 +55,11 @@ class Drafts:
         text = self.as_text.read()
         self.shown_bytes += self.as_text.size
         self.as_text.clear()
-        self.as_calls = [event for event in self.as_calls if not isinstance(event, str)]
+        self.as_calls = [
+            MalformedCall("", event.cause) if isinstance(event, MalformedCall) else event
+            for event in self.as_calls
+            if not isinstance(event, str)
+        ]
         self.is_shown = True
         return text
 
@@ -70,9 +75,9 @@ class Drafts:
         return bool(self.ends_thinking and prose.strip()) or any(closer in text for closer in self.closers)
 
     @property
-    def ends_in_brackets(self) -> bool:
-        """Whether the prose after them ends as arguments do, in a form that has no closer."""
-        return _ends_in_brackets(self._tail) is not None
+    def are_in_a_failed_call(self) -> bool:
+        """At the end: whether the prose after them ends as arguments do, which need not have a closer."""
+        return self.follows_failure and _ends_in_brackets(self._tail) is not None
 
 
 def with_drafts(drafts: Drafts | None, call: CallStats) -> CallStats:

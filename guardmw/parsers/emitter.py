@@ -384,14 +384,18 @@ class Emitter:
 
     def _confirm_drafts(self) -> None:
         """They are calls."""
-        for event in self._drafts.as_calls if self._drafts else ():
+        if self._drafts is not None:
+            self._add_all(self._drafts.as_calls)
+            self._drafts = None
+
+    def _add_all(self, events: Iterable[MeasuredEvent | str]) -> None:
+        for event in events:
             if isinstance(event, CallStats):
                 self.report(event)
             elif isinstance(event, str):
                 self.write(self.prose_kind if self.thinking else Text, event)
             else:
                 self.add(event)
-        self._drafts = None
 
     # Calls
 
@@ -439,29 +443,39 @@ class Emitter:
             CallEnd(),
         ]
         drafts.add(text.read(), [] if call.declines else events, stats, call.code)
-        if call.has_raw_text or (self.has_failed_call and not self.thinking):
+        drafts.follows_failure = call.follows_failure and not self.thinking
+        if call.has_raw_text or drafts.follows_failure:
             drafts.closers = call.closers
 
     def fail_call(self, cause: str) -> None:
         call, text, stats = self._stop_call()
-        if call is not None and call.is_committed:
-            in_answer = not (self.thinking or self.in_unmarked_answer)
-            is_an_example = call.code and self._markdown.has_prose
-            # A mention such as `<function=NAME>` has no values in which later calls could stand.
-            if in_answer and not (is_an_example and self._cursor.text.startswith("`", self._cursor.at)):
-                self.has_failed_call = True
-            if self._drafts or not in_answer or is_an_example:
-                self.report(with_drafts(self._drafts, stats))
-            if in_answer and not is_an_example:
-                self._release_drafts()
-                if call.is_draft and call.opening is not None and not call.declines:
-                    self.add(call.opening)
-                self.report_slips(set(call.slips) - self.repair)
-                self.report(stats)
-                self.add(MalformedCall(text.read(), cause))
-                self._markdown.pass_call()
-                return
-        self.prose(text.read())
+        if call is None or not call.is_committed:
+            self.prose(text.read())
+        elif self.thinking or self.in_unmarked_answer:
+            self.report(with_drafts(self._drafts, stats))
+            self.prose(text.read())
+        else:
+            self._add_malformed(call, MalformedCall(text.read(), cause), stats)
+
+    def _add_malformed(self, call: CallCandidate, malformed: MalformedCall, stats: CallStats) -> None:
+        """In code it is a draft, since an example may be broken too."""
+        if self._drafts:
+            self.report(with_drafts(self._drafts, stats))
+            self._release_drafts()
+        opening = [call.opening] if call.is_draft and call.opening and not call.declines else []
+        slips = map(Slip, set(call.slips) - self.repair if self._measured else ())
+        events: list[MeasuredEvent] = [*opening, *slips, stats, malformed]
+        cursor, code = self._cursor, call.code
+        # A mention such as `<function=NAME>` has no values in which later calls could stand.
+        self.has_failed_call |= not (code and cursor.text.startswith("`", cursor.at))
+        if code and (self._markdown.has_prose or not code.is_fence):
+            self._drafts = Drafts()
+            self._drafts.add(malformed.text, events, stats, code)
+            self._markdown.read(malformed.text)
+            self._judge_drafts()
+        else:
+            self._markdown.pass_call()
+            self._add_all(events)
 
     def drop_call(self, markup: str | None = None) -> None:
         """Discard what was read since `begin_call`, such as the header of a harmony message."""
@@ -484,7 +498,7 @@ class Emitter:
             self.fail_call("")
         self.drop_gap()
         self.is_in_code()
-        if cursor.cut or (self.has_failed_call and self._drafts and self._drafts.ends_in_brackets):
+        if cursor.cut or (self._drafts and self._drafts.are_in_a_failed_call):
             self._release_drafts()
         self._confirm_drafts()
         if (call := self._call) is not None:

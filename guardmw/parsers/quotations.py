@@ -78,12 +78,15 @@ class Markup:
         """Slow to compile, and seldom needed."""
         syntax, opener, closer = self._syntax, self._opener, self._closer
         head = f"{opener}{SPACE}{syntax.before_name}{_NAME}{syntax.after_name}"
-        more_closers = f"(?:{SPACE}{closer}){{0,3}}+"
+        closers = f"{closer}(?:{SPACE}{closer}){{0,3}}+"
+        any_head, any_key = head.replace("?P<name>", ""), syntax.opener.replace("?P<key>", "")
+        first_key = "" if any_key == _NEVER else f"(?={any_key})"
+        next_call = f"(?:{opener}{SPACE})?{any_head}(?:{first_key}|{closer})"
         patterns = {
-            EMPTY: head.replace("?P<name>", "") + closer + more_closers,
-            START: f"{head}(?={syntax.opener.replace('?P<key>', '')})" if syntax.opener != _NEVER else head,
-            STOP: rf"{syntax.last_closer}{SPACE}(?:{closer}{more_closers}|\Z)",
-            LOOSE_STOP: rf"{closer}(?:{SPACE}{closer}{more_closers}|(?={SPACE}(?:{opener}|\Z)))",
+            EMPTY: any_head + closers,
+            START: head + first_key,
+            STOP: rf"{syntax.last_closer}{SPACE}(?:{closers}|\Z)",
+            LOOSE_STOP: rf"(?<=\n){closer}\n{closers}|{closers}(?={SPACE}(?:{next_call}|\Z))",
             OPENER: syntax.opener,
             CLOSER: syntax.closer,
             MENTION: f"{closer}|{syntax.mention}",

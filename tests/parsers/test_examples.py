@@ -61,6 +61,13 @@ def test_any_other_call_runs(text):
     assert read("hermes", text.replace("@", CALL)).calls == [TIDE]
 
 
+def test_a_broken_call_is_reported_unless_its_code_closes():
+    text = "So:\n```\n" + CALL.replace('"Vik"', "]")
+    for after, reports in (("", 1), ("\n" + "x" * 2000, 1), ("\n```", 0)):
+        result = read("hermes", text + after)
+        assert (result.content, len(result.only(MalformedCall))) == (text + after, reports)
+
+
 def test_backticks_in_a_call_close_nothing():
     call = ("tide_at", {"port": "a\n```\nb"})
     assert read("qwen3_coder", "See:\n```sh\nls\n" + render("qwen3_coder", [call])).calls == [call]
