@@ -74,6 +74,7 @@ def _decoder(number: Callable[[str], Any]) -> Callable[[Data], Any]:
 
 
 _decode_plain, _decode_verbatim = _decoder(float), _decoder(Raw)
+_decode_standard = msgspec.json.Decoder(float_hook=Raw).decode
 
 
 def decode_verbatim(data: Any) -> Any:
@@ -81,7 +82,12 @@ def decode_verbatim(data: Any) -> Any:
 
     None if it is not JSON. Raises TooManyValues, and RecursionError if it is too deep to tell.
     """
-    if len(data) <= _FEW_VALUES or _count_values(data) <= _FEW_VALUES:
+    if len(data) <= _FEW_VALUES:  # as a token is, which should cost no further call
+        try:
+            return _decode_standard(data)
+        except (ValueError, msgspec.DecodeError):
+            pass
+    if _count_values(data) <= _FEW_VALUES:
         return _decode_verbatim(data)
     # Each stretch of bulk gives way to a number that nobody could guess, and the decoder puts it back.
     view, nonce, at = memoryview(data), secrets.randbits(64), 0
