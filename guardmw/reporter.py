@@ -37,7 +37,7 @@ OnTrip = Callable[[Trip], object]
 _CALLBACK_SECONDS = 30.0
 _MAX_UNGUARDED_PATHS = 256  # for each cause; clients choose paths
 _ENCODING_HINTS = {
-    UnguardedCause.ENCODED_REQUEST: "only gzip and deflate are read",
+    UnguardedCause.ENCODED_REQUEST: "only gzip and deflate are read, so the model and tools are unknown",
     UnguardedCause.ENCODED_RESPONSE: "add GuardMiddleware before any middleware that compresses",
 }
 

@@ -57,7 +57,7 @@ def create_parser(
 def _read_tools(tools: Iterable[Mapping[str, Any]]) -> dict[str, Tool]:
     """Gemini groups its declarations in a way of its own. The other dialects share one reader."""
     gemini = DIALECTS["gemini"]
-    body = RequestBody(dumps({"contents": [], "tools": list(tools)}), gemini.members)
+    body = RequestBody(dumps({"contents": [], "tools": list(tools)}))
     as_gemini = gemini.read_request(body, math.inf)
     return read_tools(body) | (as_gemini.tools if as_gemini else {})
 

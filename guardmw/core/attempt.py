@@ -21,7 +21,6 @@ from guardmw.core.token_budget import TokenBudget
 from guardmw.core.unknown import UnknownFrames
 from guardmw.dialects.base import Dialect, Writer
 from guardmw.dialects.framing import Document, Frame, StreamFraming
-from guardmw.dialects.jsonio import MAX_ITEMS, TooManyItems
 from guardmw.events import Ending, Event, StreamEnd, TextDelta, merge_adjacent
 from guardmw.violations import Reason, Violation
 
@@ -143,8 +142,8 @@ class Attempt:
                 continue
             try:
                 events = self._reader.read(frame) if frame.data is not None else None
-            except (RecursionError, TooManyItems) as error:
-                self.limits.violate(_too_large_to_read(error))
+            except RecursionError:  # the frame may hold a call that a client can decode
+                self.limits.violate(Violation(Reason.DEPTH, detail="an event is nested too deeply to read"))
                 events = None
             if events is None:
                 self._pass_unknown(frame)
@@ -295,10 +294,3 @@ class Attempt:
     def free(self) -> None:
         self.steps.clear()
         self.guard.free()
-
-
-def _too_large_to_read(error: Exception) -> Violation:
-    """A frame that we cannot decode must not pass: it may hold a call that a client can decode."""
-    if isinstance(error, RecursionError):
-        return Violation(Reason.DEPTH, detail="an event is nested too deeply to read")
-    return Violation(Reason.HELD_BYTES, detail=f"the reply has a list of over {MAX_ITEMS} items")

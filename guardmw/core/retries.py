@@ -13,11 +13,11 @@ from guardmw.core.corrections import correction, has_correction, note
 from guardmw.core.limits import Limits
 from guardmw.core.opening import AppExit
 from guardmw.core.preamble import Preamble
+from guardmw.decoding import TooManyValues
 from guardmw.dialects.base import Dialect
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.continuation import Continuation
 from guardmw.dialects.framing import Frame
-from guardmw.dialects.jsonio import TooManyItems
 from guardmw.events import AppError, Event, Finish, StreamEnd, Usage
 from guardmw.violations import Fault, Reason, Violation
 
@@ -62,7 +62,7 @@ class FailedAttempt:
             continuation.note_usage(attempt.unwritten)
         reader = dialect.reader(attempt.limits.request, streamed=True)
         rest = attempt.chunk[-_DRAIN_BYTES:] + self._tail[-2 * _DRAIN_BYTES :] if attempt.streamed else b""
-        with suppress(RecursionError, TooManyItems, Violation):
+        with suppress(RecursionError, Violation):
             for frame in dialect.stream_framing().feed(rest):
                 events += (frame.data and reader.read(frame)) or ()
                 continuation.note_usage(frame)
@@ -164,9 +164,7 @@ def _cut_short(tool: str | None) -> None:
 
 
 def _with_note(dialect: Dialect, body: bytes, note: str) -> bytes:
-    request = RequestBody(body, dialect.members)
     try:
-        request.check_other_members()
-        return dialect.with_note(request, note)
-    except TooManyItems:
+        return dialect.with_note(RequestBody(body), note)
+    except TooManyValues:  # BACKEND has added the last few
         raise CannotStart from None

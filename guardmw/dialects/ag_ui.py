@@ -6,8 +6,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from msgspec import Raw
-
 from guardmw.buffer import TextBuffer
 from guardmw.dialects.base import DETAILS_KEY, Dialect, Reader, Writer
 from guardmw.dialects.body import RequestBody
@@ -16,13 +14,11 @@ from guardmw.dialects.framing import Frame
 from guardmw.dialects.front_ends import FrontEndReader, FrontEndWriter, decoded, encode, read_token
 from guardmw.dialects.jsonio import (
     JSON,
-    MAX_ITEMS,
     as_arguments,
     as_object,
     as_objects,
     as_text,
     load_event,
-    loads,
 )
 from guardmw.dialects.tools import ToolReader
 from guardmw.dialects.whole_calls import end_of_calls
@@ -216,11 +212,9 @@ class _RunReader(FrontEndReader):
 
     def _read_snapshot(self, frame: Frame) -> list[Event]:
         """The guard gets each call that has no result, unless it or the front end has had that call."""
-        if isinstance(messages := frame.value.get("messages"), Raw):
-            frame.value["messages"] = messages = loads(messages)
         snapshot, events = _Snapshot([], []), list[Event]()
         copies = Counter[tuple[str, bytes]]()
-        for message, entry in _calls_without_result(as_objects(messages)):
+        for message, entry in _calls_without_result(as_objects(frame.value.get("messages"))):
             id, function = as_text(entry.get("id")), as_object(entry.get("function"))
             copies[key := (id, _fingerprint_of(function))] += 1
             known = None if self.has_result(id) else self.call_with(id)
@@ -345,16 +339,9 @@ class _RunWriter(FrontEndWriter):
 
 
 def _pending_calls(body: RequestBody) -> tuple[tuple[str, bytes], ...]:
-    if not body.mentions(b'"toolCalls"'):
-        return ()
-    members = ("role", "toolCallId", "toolCalls")
-    messages = (
-        {name: loads(message.json(name)) for name in members if message.has(name)}
-        for message in body.children("messages", members, MAX_ITEMS)
-    )
     return tuple(
         (as_text(entry.get("id")), _fingerprint_of(as_object(entry.get("function"))))
-        for _, entry in _calls_without_result(messages)
+        for _, entry in _calls_without_result(as_objects(body.option("messages")))
     )
 
 

@@ -4,8 +4,6 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from msgspec import Raw
-
 from guardmw.decoding import Data, decode_verbatim
 from guardmw.dialects.jsonio import JSON, as_objects, dumps
 
@@ -18,7 +16,7 @@ class RequestBody:
 
     __slots__ = ("_members", "data")
 
-    def __init__(self, source: Data | JSON, members: object = ()) -> None:
+    def __init__(self, source: Data | JSON) -> None:
         """Raise ValueError unless `source` is a JSON object, and whatever `decode_verbatim` raises."""
         self.data: Data = b""  # the JSON that it was decoded from
         if not isinstance(source, dict):
@@ -51,14 +49,10 @@ class RequestBody:
         """Those of these members that it has."""
         return {name: self._members[name] for name in names if self.has(name)}
 
-    def mentions(self, *words: bytes) -> bool:
-        """Whether any of these stands anywhere in the request: a quick test before a slow search."""
-        return any(word in self.data for word in words) or b"\0" in self.data[:4]  # UTF-16 hides them
-
-    def child(self, name: str, members: object = ()) -> "RequestBody | None":
+    def child(self, name: str) -> "RequestBody | None":
         return RequestBody(value) if isinstance(value := self._members.get(name), dict) else None
 
-    def children(self, name: str, members: object = (), limit: object = ()) -> Iterator["RequestBody"]:
+    def children(self, name: str) -> Iterator["RequestBody"]:
         """The objects in an array."""
         return map(RequestBody, as_objects(self._members.get(name)))
 
@@ -66,16 +60,6 @@ class RequestBody:
         """A new list of an array's items; or of any other member, as the only item."""
         value = self._members.get(name)
         return [*value] if isinstance(value, list) else [] if value is None else [value]
-
-    def count_ids(self, name: str) -> int:
-        """How many token ids a member has, in one array or in several."""
-        if isinstance(bulk := self._members.get(name), Raw):
-            return bytes(bulk).count(b",") + 1
-        arrays = (item if isinstance(item, list) else [item] for item in self.values(name))
-        return sum(isinstance(token, int) for array in arrays for token in array)
-
-    def check_other_members(self) -> None:
-        pass
 
     def replace(self, **changes: Any) -> bytes:
         """The whole body, with some members set."""

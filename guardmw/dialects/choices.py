@@ -11,7 +11,7 @@ from typing import ClassVar
 from guardmw.dialects.base import DETAILS_KEY, DONE, DocumentWriter, Reader, Writer, new_id, openai_error
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.framing import Frame, encode_event
-from guardmw.dialects.jsonio import JSON, MAX_ITEMS, as_object, as_objects, as_text, dumps, load_event
+from guardmw.dialects.jsonio import JSON, as_object, as_objects, as_text, dumps, load_event
 from guardmw.events import (
     AppError,
     CallDelta,
@@ -28,6 +28,7 @@ from guardmw.violations import Reason, Violation
 
 _MAX_REQUESTED_CHOICES = 128  # OpenAI's own limit; `n` comes from the client
 _MAX_STREAMED_CHOICES = 2048
+_MAX_WHOLE_CHOICES = 32768
 _CHOICE_BYTES = 4096  # about what it takes to follow one more choice
 _ENDINGS = frozenset({Finish, StreamEnd, AppError})
 _IDENTITY = ("id", "object", "created", "model", "system_fingerprint")
@@ -298,7 +299,7 @@ class ChoiceDocumentReader(Reader):
         frame.parts = choices = as_objects(frame.value.get("choices"))
         if not choices:
             return None
-        _check_choices(len(choices), MAX_ITEMS)
+        _check_choices(len(choices), _MAX_WHOLE_CHOICES)
         groups = [self._read_choice(at, choice, frame) for at, choice in enumerate(choices)]
         # A trip ends every choice after it, so the ones that stopped by themselves go first.
         groups.sort(key=lambda events: any(isinstance(event, Finish) and event.cut for event in events))

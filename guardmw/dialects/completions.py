@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from msgspec import Raw
+
 from guardmw.dialects.base import Dialect, Reader, Writer
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.choices import (
@@ -23,7 +25,11 @@ from guardmw.request import Request
 def count_ids(prompt: Iterable[Any]) -> int:
     """How many token ids are in a prompt's items, each of which may be a list of them."""
     items = (item if isinstance(item, list | tuple) else [item] for item in prompt)
-    return sum(isinstance(token, int) for item in items for token in item)
+    return sum(
+        bytes(token).count(b",") + 1 if isinstance(token, Raw) else isinstance(token, int)  # bulk, or one id
+        for item in items
+        for token in item
+    )
 
 
 def _joined(events: Sequence[Event]) -> str:

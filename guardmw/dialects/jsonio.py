@@ -10,8 +10,6 @@ from guardmw.decoding import decode_plain, decode_verbatim
 
 JSON = dict[str, Any]
 
-MAX_ITEMS = 32768
-
 load_event, loads = decode_verbatim, decode_plain
 _encode = msgspec.json.Encoder().encode
 

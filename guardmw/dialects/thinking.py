@@ -17,7 +17,7 @@ def read_thinking(body: RequestBody) -> bool | None:
     """None if the request leaves the choice to the server."""
     values: list[object] = []
     for member, names in _SWITCHES.items():
-        if switches := body.child(member, names):
+        if switches := body.child(member):
             values += map(switches.option, names)
     values.append(body.option("reasoning_effort"))
     return next((value not in _OFF for value in values if value is not None), None)
@@ -25,5 +25,5 @@ def read_thinking(body: RequestBody) -> bool | None:
 
 def only_switches(body: RequestBody) -> JSON:
     """These members without the rest of what they hold, since a template's arguments may be prompts."""
-    found = {member: body.child(member, names) for member, names in _SWITCHES.items()}
+    found = {member: body.child(member) for member in _SWITCHES}
     return {member: switches.only(_SWITCHES[member]) for member, switches in found.items() if switches}

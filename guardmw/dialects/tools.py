@@ -6,14 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from guardmw.dialects.body import RequestBody
-from guardmw.dialects.jsonio import MAX_ITEMS, TooManyItems, loads
+from guardmw.dialects.jsonio import TooManyItems, loads
 from guardmw.request import Request, Tool, qualified_names
 
 _MEMBERS = (
     *("type", "name", "description", "parameters", "input_schema"),
     *("function", "custom", "definition", "tools", "server_label", "execution"),
 )
-_CHOICE_MEMBERS = (*_MEMBERS, "allowed_tools", "mode")
 _MODES = ("auto", "none", "required", "any")  # of a `tool_choice` that names no tool
 _HOSTED_TOOLS = ("web_search", "file_search", "image_generation", "code_interpreter")  # as their types begin
 _TOOLSET_TYPE = re.compile(r"(\w+)_toolset_\d+")  # as in Anthropic's `computer_toolset_20260801`
@@ -35,16 +34,16 @@ class ToolReader:
         self.found_client_search = False  # a tool whose results declare more tools
 
     def read_list(self, body: RequestBody, member: str, namespace: str | None = None) -> None:
-        for entry in body.children(member, _MEMBERS, self._limit - self._request.tool_count):
+        for entry in body.children(member):
             self._read_entry(entry, namespace)
 
     def read_one(self, body: RequestBody, member: str) -> None:
-        if entry := body.child(member, _MEMBERS):
+        if entry := body.child(member):
             self._read_entry(entry, None)
 
     def read_choice(self, body: RequestBody, member: str) -> None:
         """Read `tool_choice`, or the older `function_call`, once the tools have been read."""
-        request, choice = self._request, body.child(member, _CHOICE_MEMBERS)
+        request, choice = self._request, body.child(member)
         mode = choice.text("type") if choice else body.text(member)
         if choice and mode not in _MODES:
             request.allowed_tools, mode = self._read_named(choice)
@@ -54,9 +53,9 @@ class ToolReader:
     def _read_named(self, choice: RequestBody) -> tuple[set[str] | None, str | None]:
         """The names that a choice allows, and its mode. A choice spells a tool as a declaration does."""
         named, kind = Request(), choice.text("type") or ""
-        reader, mode = ToolReader(named, MAX_ITEMS), "required"
+        reader, mode = ToolReader(named), "required"
         if kind == "allowed_tools":
-            choice = choice.child("allowed_tools", ("tools", "mode")) or choice  # Chat nests it
+            choice = choice.child("allowed_tools") or choice  # Chat nests it
             reader.read_list(choice, "tools")
             mode = choice.text("mode") or "auto"
         else:
@@ -71,9 +70,9 @@ class ToolReader:
         request.tool_count += 1
         if request.tool_count > self._limit:
             raise TooManyItems
-        entry = entry.child("definition", _MEMBERS) or entry
+        entry = entry.child("definition") or entry
         kind = entry.text("type") or ""
-        tool = entry.child("function", _MEMBERS) or entry.child("custom", _MEMBERS) or entry
+        tool = entry.child("function") or entry.child("custom") or entry
         name = tool.text("name")
         if entry.is_array("tools") and namespace is None:
             request.namespaces.add(name or "")
@@ -106,12 +105,12 @@ def _toolset_of(kind: str) -> str | None:
 
 def declarations(body: RequestBody, member: str) -> list[dict[str, Any]]:
     """A list of tools with only the members that we read. Others can hold an MCP server's credentials."""
-    return [entry.only(_MEMBERS) for entry in body.children(member, _MEMBERS, math.inf)]
+    return [entry.only(_MEMBERS) for entry in body.children(member)]
 
 
 def asks_for_json(body: RequestBody | None, member: str) -> bool:
     """Whether a member such as `response_format` has a type other than plain text."""
-    format = body and body.child(member, ("type",))
+    format = body and body.child(member)
     return format is not None and format.text("type") != "text"
 
 

@@ -3,6 +3,7 @@
 import gzip
 import json
 from contextvars import ContextVar
+from unittest.mock import Mock
 
 import anyio
 import pytest
@@ -10,6 +11,7 @@ from fastapi import BackgroundTasks, Depends, FastAPI, Request
 from starlette.responses import JSONResponse, StreamingResponse
 
 from guardmw import GuardMiddleware
+from guardmw.decoding import TooManyValues
 from guardmw.testing import Call, RunAway, Stall, Think
 from tests.harness import CHAT, Exchange, event, hermes, sending, sending_json
 from tests.recovering import GOOD, ask, asking, attempts, both_forms, every_dialect, request_for
@@ -285,10 +287,17 @@ async def test_attempts_in_worker_threads_and_large_requests(dialect, stream):
     assert (outcome.text, outcome.calls) == ("Hm. ", [("rm", {})])
 
 
+@pytest.fixture
+def past_the_limit(monkeypatch):
+    """As when BACKEND has added members to a request that was just within the limit on values."""
+    monkeypatch.setattr("guardmw.core.retries.RequestBody", Mock(side_effect=TooManyValues))
+
+
 @every_dialect
 @pytest.mark.parametrize("first", FIRST_ATTEMPTS)
+@pytest.mark.usefixtures("past_the_limit")
 def test_if_the_next_request_is_too_large_to_build_the_reply_ends_as_it_would_have(dialect, first):
-    request = request_for(dialect, vendor=[0] * 200_000)
+    request = request_for(dialect)
     script = [
         step.replace('"rm"', '"ls"') if isinstance(step, str) else step for step in FIRST_ATTEMPTS[first]
     ]
@@ -297,7 +306,7 @@ def test_if_the_next_request_is_too_large_to_build_the_reply_ends_as_it_would_ha
     assert len(model.replies) == 1
 
 
-async def test_a_retry_that_cannot_be_built_spares_a_finished_apps_background_task():
+async def test_a_retry_that_cannot_be_built_spares_a_finished_apps_background_task(past_the_limit):
     model, ran = attempts([Call("rm", {})]), []
 
     async def app(scope, receive, send):
@@ -305,7 +314,7 @@ async def test_a_retry_that_cannot_be_built_spares_a_finished_apps_background_ta
         await anyio.sleep(0.1)
         ran.append(True)
 
-    request = request_for("chat", stream=False, vendor=[0] * 200_000)
+    request = request_for("chat", stream=False)
     outcome = await asking("chat", app, request, retries=1, deny_tools="rm", stop_grace=0.01)
     assert (outcome.exchange.reasons, ran) == (["tool_denied"], [True])
 
@@ -315,6 +324,6 @@ async def test_the_hooks_time_after_the_app_has_left_is_not_a_blocked_write():
         await anyio.sleep(0.15)
 
     model = attempts([hermes("ls", "{]"), hermes(*GOOD), hermes("ls", {"path": "b"})])
-    request, settings = request_for("chat", vendor=[0] * 200_000), {"on_call": slow_hook, "send_timeout": 0.2}
+    request, settings = request_for("chat"), {"on_call": slow_hook, "send_timeout": 0.2}
     outcome = await asking("chat", model, request, {"read_delay": 0.001}, retries=1, **settings)
     assert (len(outcome.calls), outcome.stop) == (2, "normal")

@@ -7,6 +7,8 @@ import pytest
 
 from guardmw import Settings
 from guardmw.decoding import MAX_NAME_CHARACTERS, MAX_VALUES
+from guardmw.dialects import DIALECTS
+from guardmw.dialects.body import RequestBody
 from guardmw.testing import Call
 from tests.dialects.apis import CHAT, MESSAGES, RESPONSES, Says, each_api, either_form, wire
 from tests.dialects.large import (
@@ -119,6 +121,7 @@ def test_a_prompt_of_token_ids_passes_at_any_length():
     body = b'{"choices": [{"index": 0, "text": "Hi.", "finish_reason": "stop"}]}'
     result = guard(whole(body), Exchange(request, "/v1/completions"))
     assert (result.reasons, result.body) == ([], body)
+    assert DIALECTS["completions"].count_prompt_ids(RequestBody(request)) == 2 * MAX_VALUES
 
 
 @pytest.mark.parametrize(

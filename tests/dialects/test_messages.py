@@ -63,7 +63,7 @@ def document(*content, **members):
 
 
 def body_of(request):
-    return RequestBody(json.dumps(request).encode(), DIALECTS["messages"].members)
+    return RequestBody(json.dumps(request).encode())
 
 
 SERVER_WORK = [

@@ -20,7 +20,7 @@ def read(api, **members):
     dialect = DIALECTS[api.name]
 
     def from_json(value):
-        body = RequestBody(dumps(value), dialect.members)
+        body = RequestBody(dumps(value))
         return dialect.read_request(body, math.inf), dialect.without_prompts(body)
 
     request, captured = from_json({**api.request, **members})

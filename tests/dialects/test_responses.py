@@ -94,7 +94,7 @@ def test_the_prompt_is_the_instructions_the_input_and_the_tools():
     items = [{"content": content}, {"type": "function_call_output", "output": "found"}]
     request = {"instructions": "Be brief.", "input": items, "tools": [{"name": "ls"}]}
     dialect = DIALECTS["responses"]
-    texts = dialect.prompt_texts(RequestBody(json.dumps(request).encode(), dialect.members))
+    texts = dialect.prompt_texts(RequestBody(json.dumps(request).encode()))
     assert list(texts) == ["Be brief.", "Look", "found", '{"name":"ls"}']
 
 

@@ -26,7 +26,7 @@ def test_what_is_read_is_written_with_the_same_text(values, logprobs):
     assert dumps(decode_verbatim(data)) == data
 
 
-@pytest.mark.parametrize("dialect", ["chat", "responses", "gemini", "ollama"])
+@pytest.mark.parametrize("dialect", ["chat", "messages", "responses", "gemini", "ollama"])
 @pytest.mark.parametrize("padding", [0, 60_000])
 def test_a_rewritten_reply_keeps_its_values(dialect, padding):
     request = request_for(dialect, stream=False)

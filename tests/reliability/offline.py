@@ -21,7 +21,7 @@ class Offline:
 
     def __init__(self, dialect, request, settings):
         dialect, path = DIALECTS[dialect], path_of(dialect, request)
-        request = dialect.read_request(RequestBody(json.dumps(request).encode(), dialect.members), math.inf)
+        request = dialect.read_request(RequestBody(json.dumps(request).encode()), math.inf)
         dialect.read_path(path, request)
         self.streamed, self.ended, self.violations, self._now = request.stream, False, [], 1
         budget, self.times = MemoryBudget(None, lambda change: None), Times(1)

@@ -60,10 +60,10 @@ class SavedRequest:
         # A dialect that has no whole replies takes any object for its request.
         for candidate in (dialect, *(other for other in DIALECTS.values() if other.document_member)):
             if candidate.reads_request and (
-                request := candidate.read_request(RequestBody(self.data, candidate.members), math.inf)
+                request := candidate.read_request(RequestBody(self.data), math.inf)
             ):
                 return request, candidate
-        body = RequestBody(self.data, ("model", "tools"))
+        body = RequestBody(self.data)
         tools = read_tools(body)
         return Request(model=body.text("model"), tools=tools, expects_calls=bool(tools)), None
 

@@ -9,7 +9,7 @@ from guardmw.dialects.base import Dialect, Reader, Writer
 from guardmw.dialects.blocks.writer import block_writer
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.history import Entry, PastCall, PastResult, Turn, as_result, speaker_of
-from guardmw.dialects.jsonio import JSON, MAX_ITEMS, as_arguments, as_object, as_objects, as_text, dumps
+from guardmw.dialects.jsonio import JSON, as_arguments, as_object, as_objects, as_text, dumps
 from guardmw.dialects.messages.builder import MessagesBuilder, error_members
 from guardmw.dialects.messages.reader import MessagesReader
 from guardmw.dialects.thinking import THINKING_MEMBERS, read_thinking
@@ -17,17 +17,13 @@ from guardmw.dialects.tools import ToolReader, asks_for_json
 from guardmw.events import Usage
 from guardmw.request import Request
 
-_BLOCK_MEMBERS = ("type", "tool", "tool_changes")
-
 
 def _added_tools(body: RequestBody) -> Iterator[RequestBody]:
     """Those of the messages' `tool_addition` blocks, also of the ones that a compaction has kept."""
-    if not body.mentions(b'"tool_addition"'):
-        return
-    for message in body.children("messages", ("content",), MAX_ITEMS):
-        for block in message.children("content", _BLOCK_MEMBERS, MAX_ITEMS):
-            for change in (block, *block.children("tool_changes", _BLOCK_MEMBERS, MAX_ITEMS)):
-                tool = change.child("tool", ("definition",))
+    for message in body.children("messages"):
+        for block in message.children("content"):
+            for change in (block, *block.children("tool_changes")):
+                tool = change.child("tool")
                 if tool and change.text("type") == "tool_addition":
                     yield tool
 
@@ -68,7 +64,7 @@ class Messages(Dialect):
     def read_request(self, body: RequestBody, max_tools: float) -> Request | None:
         if not (body.is_array("messages") and (body.has("model") or body.has("max_tokens"))):
             return None
-        choice = body.child("tool_choice", ("disable_parallel_tool_use",))
+        choice = body.child("tool_choice")
         # The server takes the tools of a continued thread from the request that created it.
         continues_thread = as_object(body.option("thread")).get("type") == "continue"
         request = Request(
@@ -79,7 +75,7 @@ class Messages(Dialect):
             thinking=read_thinking(body),
             lists_all_tools=not continues_thread,
             history_on_server=continues_thread,
-            wants_json=asks_for_json(body.child("output_config", ("format",)), "format"),
+            wants_json=asks_for_json(body.child("output_config"), "format"),
             may_fall_back=body.json("fallbacks") not in (b"", b"[]"),
             may_be_retried=True,
             call_id_prefix="toolu_",

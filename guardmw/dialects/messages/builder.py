@@ -5,7 +5,7 @@ from typing import Any
 from guardmw.dialects.base import DETAILS_KEY, new_id
 from guardmw.dialects.blocks.builder import Builder
 from guardmw.dialects.blocks.reader import Block, Part
-from guardmw.dialects.jsonio import JSON, as_index, as_object, loads
+from guardmw.dialects.jsonio import JSON, as_index, as_object, load_event
 from guardmw.dialects.messages.reader import DELTA, NORMAL_STOPS, START, STOP
 from guardmw.events import Call, CallDelta, Ending, Event, Finish, ReasoningDelta
 from guardmw.request import Request
@@ -239,5 +239,5 @@ def _stop_members(reason: str, finish: Finish, claimed: Event | None) -> JSON:
 
 def _input(arguments: str) -> Any:
     """Arguments that are not JSON get this far only while `invalid_arguments` is shadowed."""
-    value = loads(arguments.encode(errors="backslashreplace"))
+    value = load_event(arguments.encode(errors="backslashreplace"))
     return arguments if value is None else value

@@ -1,7 +1,5 @@
 """Reads a Messages reply."""
 
-from msgspec import Raw
-
 from guardmw.dialects.blocks.reader import CLOSING, IN_ORDER, OPENING, Block, BlockReader
 from guardmw.dialects.delta_members import DeltaMembers
 from guardmw.dialects.jsonio import JSON, as_arguments, as_index, as_object, as_objects, as_text
@@ -114,7 +112,7 @@ class MessagesReader(BlockReader):
         elif call := self._unclosed_calls.pop(block, None):
             # A server closes the JSON of a call that it cut, so only the stop reason shows that.
             arguments = ArgumentsDelta(call, as_arguments(content.get("input")))
-            cut = cut and isinstance(content.get("input"), dict | Raw)
+            cut = cut and isinstance(content.get("input"), dict)
             self.events += [Withdrawal(0, call)] if void else [arguments, ArgumentsEnd(call, cut)]
         else:
             self._stop({}, block)

@@ -9,7 +9,7 @@ from guardmw.dialects.base import Dialect, Reader, Writer, bypass_by_tool_choice
 from guardmw.dialects.blocks.writer import block_writer
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.history import Entry, PastCall, PastResult, Turn, as_result, speaker_of
-from guardmw.dialects.jsonio import JSON, MAX_ITEMS, as_arguments, as_object, as_text
+from guardmw.dialects.jsonio import JSON, as_arguments, as_object, as_text
 from guardmw.dialects.responses.builder import ResponsesBuilder, usage_member
 from guardmw.dialects.responses.items import CALL_TYPES, TOOL_ITEMS, only_declarations, read_item_tools
 from guardmw.dialects.responses.reader import ResponsesReader
@@ -19,7 +19,6 @@ from guardmw.events import Usage
 from guardmw.request import Request
 
 _PROMPT_SOURCES = ("input", "prompt", "previous_response_id", "conversation")
-_TOOL_ITEM_NAMES = [f'"{kind}"'.encode() for kind in TOOL_ITEMS]
 
 
 def _read_item(item: JSON) -> Iterator[Entry]:
@@ -33,9 +32,7 @@ def _read_item(item: JSON) -> Iterator[Entry]:
 
 
 def _tool_items(body: RequestBody) -> Iterator[RequestBody]:
-    if body.mentions(*_TOOL_ITEM_NAMES):
-        items = body.children("input", ("type", "tools"), MAX_ITEMS)
-        yield from (item for item in items if item.text("type") in TOOL_ITEMS)
+    return (item for item in body.children("input") if item.text("type") in TOOL_ITEMS)
 
 
 class Responses(Dialect):
@@ -64,7 +61,7 @@ class Responses(Dialect):
             thinking=read_thinking(body),
             history_on_server=body.has("previous_response_id") or body.has("conversation"),
             parallel_calls=body.option("parallel_tool_calls") is not False,
-            wants_json=asks_for_json(body.child("text", ("format",)), "format"),
+            wants_json=asks_for_json(body.child("text"), "format"),
             resumable=bool(body.option("background")),
             # The server would keep the failed attempt in the conversation, or resume the stream from it.
             may_be_retried=not (body.has("conversation") or body.option("background")),

@@ -41,14 +41,14 @@ def read_item_tools(item: RequestBody, tools: ToolReader) -> None:
     """Read the tools that an item declares. An update has them in `add` or `replace`."""
     if item.text("type") in TOOL_ITEMS:
         tools.read_list(item, "tools")
-        if update := item.child("tools", ("add", "replace")):
+        if update := item.child("tools"):
             tools.read_list(update, "add")
             tools.read_list(update, "replace")
 
 
 def only_declarations(item: RequestBody) -> JSON:
     """Of one of the `TOOL_ITEMS`."""
-    update = item.child("tools", ("add", "replace"))
+    update = item.child("tools")
     tools = {name: declarations(update, name) for name in ("add", "replace")} if update else None
     return {"type": item.text("type"), "tools": tools or declarations(item, "tools")}
 

@@ -287,7 +287,7 @@ class ResponsesReader(BlockReader):
             self.add(ITEM_DONE, data, block=item)
         else:
             if item.type in TOOL_ITEMS:  # such as those that the server's own search has found
-                read_item_tools(RequestBody(dumps(body), ("type", "tools")), ToolReader(self._request))
+                read_item_tools(RequestBody(body), ToolReader(self._request))
             self.add_after_guard(ITEM_DONE, data, item)
         item.final, item.closed = body, True
 
