@@ -60,6 +60,8 @@ def read_messages(cursor: Cursor, emitter: Emitter, *, calls: bool, prefix: str)
                 continue
             channel, recipient, is_xml = yield from _read_header(cursor, call if calls else None, prefix)
             if call.opening is not None:
+                if cursor.is_in_quotation():
+                    raise Mismatch("the header is part of a failed call's value")
                 call.markup, call.followers, call.closers = _MARKUP, (_START, _CHANNEL), _ENDS
                 call.openers, call.searched_bytes = (_MESSAGE,), cursor.recorded.size
                 yield from (_TAGS.read_values if is_xml else read_json_arguments)(cursor, call, _TERMINATORS)

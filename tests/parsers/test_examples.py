@@ -120,6 +120,8 @@ def test_the_only_call_at_the_end_of_a_closed_think_block_runs(format):
         ("gemma4", "<|tool_call>call:tide_at{days:2,days:3}<tool_call|>"),
         ("glm47", "<tool_call>tide_at" + "<arg_key>days</arg_key><arg_value>2</arg_value>" * 2),
         ("hermes", "<tool_call>{'name': 'tide_at', 'arguments': {}}</tool_call>"),
+        ("qwen3_coder", "<function=>\n<parameter=days>\n2\n</parameter>\n</function>"),
+        ("glm47", "<tool_call><arg_key>days</arg_key><arg_value>2</arg_value></tool_call>"),
         ("kimi_k2", "<|tool_call_begin|>7<|tool_call_argument_begin|>{}<|tool_call_end|>"),
         ("kimi_k2", "<|tool_call_begin|><|tool_call_argument_begin|>{}<|tool_call_end|>"),
     ],

@@ -131,6 +131,11 @@ def test_no_example_in_a_broken_string_runs(format):
     assert (result.calls, result.content) == ([], text)
 
 
+def test_no_quoted_message_runs_once_the_call_has_failed():
+    quoted = render("beam", [TIDE] * 3)
+    assert read("beam", render("beam", [save(f"See{quoted} there.")]), TOOLS).calls == []
+
+
 def test_a_lost_closer_leaves_no_newline_to_take_back():
     text = render("deepseek_v32", [TIDE]).replace("Vik</｜DSML｜parameter>", "Vik")
     result = read("deepseek_v32", text)

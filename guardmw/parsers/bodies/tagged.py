@@ -23,7 +23,7 @@ from guardmw.parsers.bodies.tags import (
 from guardmw.parsers.cursor import Cursor, Ended, Markers, Mismatch, Reading
 from guardmw.parsers.emitter import CallCandidate
 from guardmw.parsers.events import Arguments, MeasuredEvent
-from guardmw.parsers.lookahead import SPACE, Lookahead
+from guardmw.parsers.lookahead import SPACE, Lookahead, Scout
 from guardmw.parsers.parameters import NOT_STRING, STRING, Types, types_named
 from guardmw.parsers.quotations import RawSyntax, any_of
 from guardmw.parsers.rows import CallSyntax, Spellings, check_markers, spellings
@@ -133,6 +133,10 @@ class TaggedValues(CallSyntax):
         if (yield from cursor.skip_space()) in QUOTED_RUNS and (self.name_closer == ">" or self.attributes):
             name = yield from read_label(cursor, ATTRIBUTE_RUN)
         else:
+            scout = Scout(cursor)
+            yield from scout.take(cursor.markers(self.name_closer))
+            if (yield from scout.take(cursor.markers(self.key_opener))):
+                call.commit_if_marked()  # the name is missing, which is to be reported
             name = yield from call.read_name()
             if call.mends_syntax and self.value_opener and (key := glued_key(name, call)):
                 cursor.rewind(key)

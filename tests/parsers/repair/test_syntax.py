@@ -280,7 +280,7 @@ def test_closers_without_end_show_as_text():
     ("name", "arguments"), [("LS", '{"n": 1}'), ("ls", '{"N": 1}'), ("ls", '{"n": "1"}')]
 )
 def test_an_echo_with_another_spelling_or_type_does_not_run_it_twice(name, arguments):
-    schema = {"type": "object", "properties": {"n": {"type": "integer"}}}
+    schema = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
     parser = create_parser(
         "hermes", [{"type": "function", "function": {"name": "ls", "parameters": schema}}], repair="on"
     )
