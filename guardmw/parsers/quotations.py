@@ -44,6 +44,8 @@ class RawSyntax(NamedTuple):
 
 
 class _Kind(Enum):
+    """What a tag, or a run of tags, may mean."""
+
     EMPTY = auto()  # a whole call with no arguments
     START = auto()  # a call, up to its first argument
     STOP = auto()  # the closers of a value and of its call
@@ -58,6 +60,8 @@ EMPTY, START, STOP, LOOSE_STOP, OPENER, CLOSER, MENTION, CALL = _Kind
 
 
 class _Tag(NamedTuple):
+    """One tag, or a run of them, and its place in the text."""
+
     kind: _Kind
     start: int
     end: int
