@@ -4,7 +4,7 @@ BIN = .venv/bin
 # Ray, LiteLLM and coding agents reach for outside addresses, so they get a network namespace with no route out. Linux only.
 OFFLINE = unshare --user --map-root-user --net --pid --fork --mount-proc --kill-child sh -c
 
-.PHONY: demo test lint bench bench-peers bench-accuracy bench-model bench-sidecar bench-templates soak fuzz test-oldest test-install test-js test-agents node-22 test-litellm test-model test-ray test-vllm
+.PHONY: demo test lint bench bench-peers bench-accuracy bench-model bench-sidecar bench-templates soak fuzz test-oldest test-install test-js test-agents test-litellm test-model test-ray test-vllm
 
 define install
 	$(PYTHON) -m venv $(@D)
@@ -66,15 +66,18 @@ tests/js/node_modules: tests/js/package.json
 test-js: .venv/ready tests/js/node_modules
 	$(BIN)/pytest tests/js/clients.py
 
-node-22:
+define need_node_22
 	@node -e 'process.exit(parseInt(process.versions.node) < 22 ? 1 : 0)' 2>/dev/null || \
 		{ echo 'The coding agents need Node 22 or later on PATH.' >&2; exit 1; }
+endef
 
-tests/agents/node_modules: tests/agents/package.json | node-22
+tests/agents/node_modules: tests/agents/package.json
+	$(need_node_22)
 	cd tests/agents && npm install --no-package-lock --no-audit --no-fund
 	touch $@
 
-test-agents: node-22 .venv/ready tests/agents/node_modules
+test-agents: .venv/ready tests/agents/node_modules
+	$(need_node_22)
 	$(OFFLINE) 'ip link set lo up && $(BIN)/python -m tests.agents $(ARGS)'
 
 .venv-fuzz/ready: pyproject.toml

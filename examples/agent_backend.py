@@ -34,7 +34,7 @@ def only_in_tmp(call: ToolCall) -> Deny | None:
 @asynccontextmanager
 async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, openai.AsyncOpenAI]]:
     # Only this guard can stop `rm`, which runs before anything reaches the middleware.
-    transport = AsyncGuardTransport(allow_tools="declared", on_call=only_in_tmp, repair="on", retries=1)
+    transport = AsyncGuardTransport(allow_tools="declared", on_call=only_in_tmp, retries=1)
     async with openai.AsyncOpenAI(
         base_url=os.environ.get("UPSTREAM_URL", "http://127.0.0.1:8080/v1"),
         api_key=os.environ.get("OPENAI_API_KEY", "unused"),

@@ -31,6 +31,7 @@ class Call(Struct, eq=False):
     has_end_event: bool = False  # its dialect closes each call with an `ArgumentsEnd`
     awaits_arguments: bool = False  # more of them must come, so not even a normal stop finishes it
     copy_of: "Call | None" = None  # if its arguments prove equal to that call's, it is only a repeat
+    stands_in_for: "Call | None" = None  # the withheld call whose place this call of the guard's takes
     id_was_reused: bool = False  # a later call took this id after the result, and is not a duplicate
     origin: Any = None  # the reader's notes for the writer; None for a call parsed from text
     item: dict[str, Any] | None = None  # all of a built-in tool's call, which goes out as it is or not at all
@@ -107,7 +108,7 @@ class Finish(Struct, frozen=True):
     choice: int
     cut: bool
     has_calls: bool = False  # the app's claim; on the way out, unless the app cut it: a call was sent
-    violation: Violation | None = None  # on the way out, why a call was withheld
+    violation: Violation | None = None  # on the way out, why a call was withheld or handed back
     lost_call: bool = False  # on the way in: the app's own parser failed on a call, and left it out
 
 
@@ -168,6 +169,7 @@ class Ending(Struct, frozen=True):
     details: dict[str, Any]  # the `guardmw` member
     usage: Usage | None = None
     error: str | None = None
+    status: int = 500  # the HTTP status whose form the error takes. Agents retry a 5xx, and show a 4xx
 
 
 def _run_of(event: Event) -> object:

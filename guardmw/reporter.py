@@ -35,6 +35,8 @@ from guardmw.workers.threads import Threads, Work
 OnTrip = Callable[[Trip], object]
 
 _CALLBACK_SECONDS = 30.0
+# Agents retry any error whose message has a number such as 429 or 503, and ours cite the request's id.
+_NO_STATUSES = str.maketrans("45", "ef")
 _MAX_UNGUARDED_PATHS = 256  # for each cause; clients choose paths
 _ENCODING_HINTS = {
     UnguardedCause.ENCODED_REQUEST: "only gzip and deflate are read, so the model and tools are unknown",
@@ -107,7 +109,7 @@ class Reporter:
         self.capture: Capture | None = None
 
         given_id = _clip(header(headers, b"x-request-id"))
-        self.request_id = given_id or os.urandom(16).hex()
+        self.request_id = given_id or os.urandom(16).hex().translate(_NO_STATUSES)
         self._is_id_settled = bool(given_id)
         self._span = spans.current_span()
         self.began = monotonic()

@@ -62,6 +62,7 @@ class Request(Struct):
     _id_holders: dict[tuple[int, str | None], Call] = {}  # by choice and id
 
     history_on_server: bool = False  # it goes on from turns that it does not repeat
+    turns_handed_back: int = 0  # in a row, at the end of its history
     repeated_calls: frozenset[bytes] = frozenset()  # the fingerprints that MAX_REPEATED_TURNS stops
     pending_calls: tuple[tuple[str, bytes], ...] = ()  # the id and fingerprint of each that has no result yet
     may_be_retried: bool = False  # sending it again would not disturb what the server keeps of it

@@ -70,6 +70,21 @@ ERRORS = frozenset(
     }
 )
 
+TIMEOUTS = frozenset({Reason.FIRST_TOKEN_TIMEOUT, Reason.IDLE_TIMEOUT, Reason.TOTAL_TIMEOUT})
+
+# These say nothing about the request or the model, so the same request may well succeed next time.
+TRANSIENT = TIMEOUTS | {Reason.SHUTDOWN, Reason.HELD_BYTES, Reason.PARSE_TIMEOUT, Reason.PARSE_BUDGET}
+
+# The HTTP status of an error. All other reasons are the model's own doing, which a client should not retry.
+_STATUSES = {
+    **dict.fromkeys(TRANSIENT, 502),
+    **dict.fromkeys(
+        (Reason.EVENT_BYTES, Reason.UNKNOWN_REPLY, Reason.PARSER_ERROR, Reason.INTERNAL_ERROR), 502
+    ),
+    **dict.fromkeys(TIMEOUTS, 504),
+    Reason.SHUTDOWN: 503,
+}
+
 # An exception in the app gets the error ending too, but is not a trip.
 APP_ERROR = "app_error"
 APP_ERROR_MESSAGE = "The server failed while replying"
@@ -118,7 +133,17 @@ class Violation(Exception):
     error_message: str | None = None  # may quote values
     enforced: bool = True  # false if the request went on as it would have without the guard
     is_retryable: bool = True  # false rules out a retry, even for a reason that usually gets one
+    is_undeclared: bool = False  # the tool is denied only because ALLOW_TOOLS asks for a declared one
+    is_upstream_lost: bool = False  # the call is incomplete because the app's body broke off
     request_id: str | None = None
+
+    @property
+    def is_transient(self) -> bool:
+        return self.reason in TRANSIENT or self.is_upstream_lost
+
+    @property
+    def status(self) -> int:
+        return _STATUSES.get(self.reason, 502 if self.is_upstream_lost else 400)
 
     @property
     def detail_with_hint(self) -> str | None:
@@ -130,10 +155,14 @@ class Violation(Exception):
         return wire_details(self.reason.value, self.request_id, limit=self.limit, seen=self.seen, tool=tool)
 
     def __str__(self) -> str:
+        return self.message()
+
+    def message(self, verdict: str | None = None) -> str:
+        """For the client. Some agents retry only if an error has certain words, which `verdict` supplies."""
         details = self.wire_details()
         facts = [f"{key} {details[key]}" for key in ("limit", "seen", "tool") if details[key]]
         summary = f"{self.reason} ({', '.join(facts)})" if facts else self.reason
-        message = f"Stopped by guardmw: {summary}" + (f": {self.detail}" if self.detail else "")
+        message = ": ".join(filter(None, ("Stopped by guardmw", summary, self.detail, verdict)))
         return cite_request(message, self.request_id)
 
 
@@ -158,8 +187,9 @@ class Fault:
     violation: Violation | None = None
 
     @classmethod
-    def of(cls, violation: Violation) -> Self:
-        return cls(violation.reason.value, violation.tool, violation.detail, violation.limit, violation)
+    def of(cls, violation: Violation, is_resumable: bool = False) -> Self:
+        ending = None if is_resumable else violation
+        return cls(violation.reason.value, violation.tool, violation.detail, violation.limit, ending)
 
 
 def violation_from(reason: Reason, error: BaseException) -> Violation:

@@ -35,7 +35,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "Many calls are malformed. Check FORMAT with guardmw detect, or set REPAIR."
+          summary: "Many calls are malformed. Check FORMAT with guardmw detect, or set RETRIES."
 
       - alert: GuardmwUpstreamFailing
         expr: sum by (job, instance, cause) (rate(guardmw_upstream_failures_total[5m])) > 0.1

@@ -6,7 +6,7 @@ metadata:
 data:
   guardmw.toml: |
     upstream = "http://127.0.0.1:8000"
-    repair = "on"
+    retries = 2
     metrics = true
     capture_dir = "/captures"
 ---

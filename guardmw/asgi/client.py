@@ -7,7 +7,7 @@ import anyio
 from starlette.types import Message, Send
 
 from guardmw.core.deadlines import Times
-from guardmw.core.http import End, Head, Output
+from guardmw.core.http import End, Gap, Head, Output
 from guardmw.states import ClientState
 
 OPEN, COMPLETE, BROKEN, GONE = ClientState
@@ -46,6 +46,9 @@ class Client:
             if type(output) is bytes:
                 body = self._with_following_bytes(output) if outbox else output
                 message: Message = {"type": "http.response.body", "body": body, "more_body": True}
+            elif type(output) is Gap:
+                await anyio.sleep(output.seconds)
+                continue
             else:
                 message = as_message(output, self.start)
                 if type(output) is End:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from itertools import islice
 
-from guardmw.core import http, policy
+from guardmw.core import http, policy, stand_ins
 from guardmw.core.actions import Report
 from guardmw.core.http import End, Head, Headers
 from guardmw.core.inflating import Inflater
@@ -104,6 +104,8 @@ class Admission:
         if request:
             dialect.read_path(self._path, request)
             _check_names(request)
+            if self.body and stand_ins.PREFIX.encode() in self.body.data:
+                request.turns_handed_back = stand_ins.count_turns(dialect.last_turns(self.body))
         return request
 
     def _assume_request(self) -> Request:

@@ -228,7 +228,7 @@ class Attempt:
     def was_broken_off(self) -> bool:
         """Whether the app has left in a way that calls for the error ending."""
         if self.streamed:
-            return self.exit is AppExit.RAISED and not self.is_unrecognised
+            return self.exit is AppExit.RAISED and not self.is_unrecognised and self.limits.ending != "auto"
         return self.exit is not AppExit.ENDED
 
     def _close(self, app_exit: AppExit) -> None:
@@ -255,7 +255,8 @@ class Attempt:
         # Until it is recognised, a later attempt leaves the writer to the one that failed.
         if self.recognised or (self.streamed and not self._earlier):
             self.guard.take(self._reader.read_end() if orderly else [])
-            self.steps.then(self.guard.close, None if self.streamed else StreamEnd())
+            breaks_off = not orderly and self.limits.ending == "auto"
+            self.steps.then(self.guard.close, None if self.streamed else StreamEnd(), breaks_off)
             self.steps.then(self._flush)
 
     def _flush(self) -> None:

@@ -5,7 +5,7 @@ Only an approved call is sent, except that RELEASE=stream sends pieces of a name
 
 from collections import deque
 
-from guardmw.core import checks, policy, repairs
+from guardmw.core import checks, policy, repairs, stand_ins
 from guardmw.core.actions import SentCall
 from guardmw.core.duplicates import Duplicates
 from guardmw.core.held_call import (
@@ -15,19 +15,21 @@ from guardmw.core.held_call import (
     MALFORMED,
     NAMED,
     OPEN,
+    PARTIAL_BYTES,
     SENT,
     WITHHELD,
     HeldCall,
 )
 from guardmw.core.limits import Limits
 from guardmw.core.release import ALL_OR_NONE, EACH_CALL, PIECES, Release
+from guardmw.core.stand_ins import HandBack
 from guardmw.core.steps import Steps
 from guardmw.dialects.jsonio import loads
 from guardmw.events import RECORD_BYTES, Call, CallDelta, Event
 from guardmw.parsers.fingerprint import fingerprint
 from guardmw.parsers.repair.echoes import Echoes
 from guardmw.states import CallState
-from guardmw.violations import Reason, Violation
+from guardmw.violations import Fault, Reason, Violation
 
 
 class CallQueue:
@@ -43,6 +45,8 @@ class CallQueue:
         self.opened = 0
         self.left_out = 0
         self.sent = 0
+        self.handed_back: Violation | None = None  # the first fault that got a stand-in
+        self.malformed: tuple[Call, Violation] | None = None  # in the text, unless the model has corrected it
         self._release = release
         self._queue: deque[HeldCall] = deque()
         self._approved_bytes = 0  # of the calls in the queue
@@ -86,7 +90,8 @@ class CallQueue:
         if (call.name, call.namespace) != held.checked_as:
             if self.limits.settings.repair:
                 repairs.repair_name(held)
-            policy.check(self.limits, call)
+            if denial := policy.find_denial(self.limits, call):
+                held.fail(denial)
             held.checked_as = call.name, call.namespace
             held.size_limit = policy.size_limit(self.limits.settings, call)
             held.check_name_length()
@@ -97,6 +102,8 @@ class CallQueue:
         """Under RELEASE=stream, let the client follow a named call, unless it may have to be left out."""
         call = held.call
         if self._release is not PIECES or held.partly_sent or call.state is not NAMED or not call.name:
+            return
+        if held.fault:
             return
         is_converted = call.free_text and call.is_from_text
         if not (is_converted or self._duplicates.may_repeat(call) or (call.exclusive and self.opened > 1)):
@@ -114,6 +121,12 @@ class CallQueue:
         if held.call.state is not WITHHELD:
             self._remove(held, MALFORMED)
             self.opened -= 1
+
+    def note_malformed(self, call: Call, cause: str) -> None:
+        """A call has gone out as text, or the app has dropped it. The choice's finish hands that back."""
+        limits = self.limits
+        if limits.hand_back is not HandBack.NEVER and limits.enforces(Reason.INVALID_ARGUMENTS):
+            self.malformed = call, Violation(Reason.INVALID_ARGUMENTS, tool=call.tool or None, detail=cause)
 
     def leave_out(self, held: HeldCall, cause: str) -> None:
         """Withhold one call and go on with the reply."""
@@ -193,7 +206,7 @@ class CallQueue:
         if held.repairs:
             repairs.report(held)
         checks.check_whole_call(held, self.steps)
-        self.steps.then(self._approve, held)
+        self.steps.then(self._decide, held)
 
     def _count_identical(self, fingerprint: bytes, tool: str) -> None:
         self._identical = self._identical + 1 if fingerprint == self._last_fingerprint else 1
@@ -202,7 +215,51 @@ class CallQueue:
             Reason.IDENTICAL_CALLS, self._identical, self.limits.settings.max_identical_calls, tool
         )
 
+    def _decide(self, held: HeldCall) -> None:
+        """Approve a call, or take its fault up the ladder: ask again, hand it back, or end the reply."""
+        fault = held.fault
+        if fault is None:
+            self._approve(held)
+        elif not self.limits.hands_back(fault):
+            raise fault
+        else:
+            if self.limits.may_retry:
+                self.steps.wait_for(Fault.of(fault, is_resumable=True))
+            self.steps.then(self._replace, held, fault)
+
+    def _replace(self, held: HeldCall, fault: Violation) -> None:
+        fault.withheld, fault.arguments = (held.call.tool,), held.arguments.head(PARTIAL_BYTES)
+        self._queue.insert(self._queue.index(held), self._stand_in(held.call, fault, was_cut=False))
+        self._remove(held, WITHHELD)
+        self.report_handed_back(fault)
+
+    def send_stand_in(self, withheld: Call, fault: Violation, was_cut: bool) -> bool:
+        """For a choice that is closed. False if the request leaves no room for another call."""
+        request = self.limits.request
+        if self.sent and (request.legacy_functions or not request.parallel_calls):
+            return False
+        self._send(self._stand_in(withheld, fault, was_cut))
+        return True
+
+    def _stand_in(self, withheld: Call, fault: Violation, was_cut: bool) -> HeldCall:
+        call, arguments = stand_ins.make(self.limits.request, withheld, fault, was_cut)
+        call.state, held = APPROVED, HeldCall(call, self.limits, scan=False)
+        held.stats.size = held.arguments.write(arguments)
+        self._approved_bytes += held.arguments.size
+        fault.hint = "; ".join(filter(None, (fault.hint, "handed back to the agent")))
+        return held
+
+    def report_handed_back(self, fault: Violation) -> None:
+        """The first fault is the choice's trip."""
+        if self.handed_back:
+            self.limits.note_withheld(fault.tool, f"{fault.reason}: {fault.detail_with_hint}")
+        else:
+            self.handed_back = fault
+            self.limits.report_trip(fault)
+
     def _approve(self, held: HeldCall) -> None:
+        if self.malformed and self.malformed[0].tool in ("", held.call.tool):
+            self.malformed = None
         held.move(APPROVED)
         del self._unapproved[held]
         self._approved_bytes += held.arguments.size
@@ -214,6 +271,10 @@ class CallQueue:
 
     def close(self, whole_reply: bool) -> list[HeldCall]:
         """Send what may go now that the choice is over, and return the calls that may not."""
+        if self._release is ALL_OR_NONE and (self.handed_back or self.malformed):
+            for held in [held for held in self._queue if held.call.state is APPROVED]:
+                if not held.call.stands_in_for:
+                    self.leave_out(held, "under RELEASE=reply, another call has failed")
         may_go = self._release is not ALL_OR_NONE or (whole_reply and not self._unapproved)
         kept = []
         while self._queue:

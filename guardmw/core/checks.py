@@ -5,6 +5,7 @@ from guardmw.core import policy
 from guardmw.core.held_call import INLINE_REPAIR_BYTES, HeldCall
 from guardmw.core.jobs import HookJob, SchemaJob
 from guardmw.core.limits import hint_for
+from guardmw.core.stand_ins import is_stand_in
 from guardmw.core.steps import PAUSE, SLICE, Steps
 from guardmw.decoding import decode_schema
 from guardmw.dialects.jsonio import dumps
@@ -22,6 +23,8 @@ _SCHEMA_SECONDS = 30.0  # even with PARSE_TIMEOUT off, a client's schema must no
 
 
 def check_whole_call(held: HeldCall, steps: Steps) -> None:
+    if held.fault or is_stand_in(held.limits.request, held.call.tool):
+        return
     _check_turns(held)
     _check_schema(held, steps)
     if held.limits.settings.on_call is not None:
@@ -32,12 +35,12 @@ def _check_turns(held: HeldCall) -> None:
     limits, tool = held.limits, held.call.tool
     repeated, turns = limits.request.repeated_calls, limits.settings.max_repeated_turns
     if repeated and turns and fingerprint(tool, held.arguments.read()) in repeated:
-        limits.check(Reason.REPEATED_TURNS, turns + 1, turns, tool)
+        held.fail(Violation(Reason.REPEATED_TURNS, turns, turns + 1, tool))
 
 
 def _check_schema(held: HeldCall, steps: Steps) -> None:
     call, settings = held.call, held.limits.settings
-    if not settings.validate_arguments or call.free_text or held.invalid:
+    if not settings.validate_arguments or call.free_text or held.invalid or held.fault:
         return
     if schema := held.limits.request.schema_of(call.tool, call.namespace):
         job = SchemaJob(schema, held.arguments.read(), settings.parse_timeout or _SCHEMA_SECONDS)
@@ -48,7 +51,7 @@ def _check_schema(held: HeldCall, steps: Steps) -> None:
 def _take_schema_verdict(held: HeldCall, job: SchemaJob) -> None:
     if job.error:
         hint = _repair_hint(job) if len(job.arguments) <= INLINE_REPAIR_BYTES else None
-        held.limits.violate(Violation(Reason.SCHEMA, tool=held.call.tool, detail=job.error, hint=hint))
+        held.fail(Violation(Reason.SCHEMA, tool=held.call.tool, detail=job.error, hint=hint))
 
 
 def _repair_hint(job: SchemaJob) -> str | None:
@@ -58,6 +61,8 @@ def _repair_hint(job: SchemaJob) -> str | None:
 
 def _ask_hook(held: HeldCall, steps: Steps) -> None:
     call, request = held.call, held.limits.request
+    if held.fault:
+        return
     if call.item is None:
         job = HookJob(
             call.tool, held.arguments.read(), call.free_text or held.invalid, _client_id(request, call)
@@ -89,7 +94,8 @@ def _take_hook_verdict(held: HeldCall, job: HookJob, steps: Steps) -> None:
         _refuse_change(held, "the hook named a tool of another namespace or kind")
     elif job.change:
         call.renamed_to, arguments = job.change
-        policy.check(limits, call)
+        if denial := policy.find_denial(limits, call):
+            limits.violate(denial)
         held.size_limit = policy.size_limit(limits.settings, call)
         limits.check(Reason.TOOL_CALL_BYTES, utf8_size(arguments), held.size_limit, call.tool)
         if job.is_free_text:

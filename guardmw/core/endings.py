@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from guardmw.core import http
 from guardmw.core.attempt import Attempt
-from guardmw.core.http import End, Head
+from guardmw.core.http import End, Gap, Head, Output
 from guardmw.dialects.base import Dialect
 from guardmw.events import Ending
 from guardmw.states import ReplyState
@@ -18,17 +18,27 @@ from guardmw.violations import (
     wire_details,
 )
 
+_GAP = Gap(0.1)
+
 
 class EarlyEnding(NamedTuple):
-    """`head` is for a client that has had none."""
+    """`head` is for a client that has had none. `repeat` follows the ending, in a write of its own."""
 
     state: ReplyState
     head: Head | None
     end: End
+    repeat: bytes = b""
+
+    @property
+    def body(self) -> list[Output]:
+        return [self.end.data, _GAP, End(self.repeat)] if self.repeat else [self.end]
 
 
-def refusal(dialect: Dialect, violation: Violation, apps_head: Head | None) -> EarlyEnding:
-    return EarlyEnding(ReplyState.FAILED, *http.refusal(dialect, violation, apps_head=apps_head))
+def refusal(dialect: Dialect, violation: Violation, apps_head: Head | None, ending: str) -> EarlyEnding:
+    """An HTTP error. Unless told not to, the SDKs would retry any 5xx and meet the same limit twice more."""
+    may_retry = violation.reason is Reason.SHUTDOWN or (ending == "auto" and violation.is_transient)
+    error = http.refusal(dialect, violation, violation.status, apps_head, may_retry)
+    return EarlyEnding(ReplyState.FAILED, *error)
 
 
 def after_trip(dialect: Dialect, violation: Violation, attempt: Attempt) -> EarlyEnding:
@@ -47,8 +57,14 @@ def after_trip(dialect: Dialect, violation: Violation, attempt: Attempt) -> Earl
             violation = violation_from(Reason.INTERNAL_ERROR, error)
             attempt.limits.report_trip(violation)
     if not attempt.streamed:
-        return refusal(dialect, violation, attempt.head)
-    return _error(attempt, Ending(violation.wire_details(), usage, str(violation)))
+        return refusal(dialect, violation, attempt.head, attempt.limits.ending)
+    if attempt.limits.ending != "auto":
+        return _error(attempt, Ending(violation.wire_details(), usage, str(violation)))
+    # In mid-stream, some agents take a 503 for a used-up quota.
+    status = violation.status if violation.status in (400, 504) else 500
+    message = violation.message("a passing server error" if violation.is_transient else None)
+    ending = _error(attempt, Ending(violation.wire_details(), usage, message, status))
+    return ending._replace(repeat=attempt.writer.bare_error)
 
 
 def after_app_failure(dialect: Dialect, attempt: Attempt) -> EarlyEnding:

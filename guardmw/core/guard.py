@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterable, Sequence
 
 from guardmw.core.calls import CallQueue
 from guardmw.core.choice import Choice, Choices
-from guardmw.core.held_call import APPROVED, WITHHELD, HeldCall
+from guardmw.core.held_call import APPROVED, PARTIAL_BYTES, WITHHELD, HeldCall
 from guardmw.core.limits import Limits
 from guardmw.core.parsers import Parsers
 from guardmw.core.release import Release
+from guardmw.core.stand_ins import HandBack, is_mistake
 from guardmw.core.steps import MANY_EVENTS, PAUSE, Steps
 from guardmw.core.structured import FinishKind, StructuredCalls
 from guardmw.core.text_calls import CustomCalls
@@ -18,6 +19,7 @@ from guardmw.events import (
     ArgumentsDelta,
     ArgumentsEnd,
     ArgumentsPreview,
+    Call,
     Event,
     Finish,
     ReasoningDelta,
@@ -28,7 +30,7 @@ from guardmw.events import (
 )
 from guardmw.violations import ERRORS, MALFORMED_CALL, MISSING_CALL, Fault, Reason, Violation
 
-_PARTIAL_BYTES = 16384  # of a cut call, for Trip.partial_arguments
+_CAPS = (Reason.TOOL_CALL_BYTES, Reason.WHITESPACE)  # which only a call can pass
 
 
 class Guard:
@@ -45,7 +47,7 @@ class Guard:
     ) -> None:
         passed: list[Event] = []
         self.passed = passed
-        self._needs_error = False  # the app has raised, or the client has seen part of a withheld call
+        self._needs_error = False  # a soft ending would mislead the client, whatever the reason
         self.final_event: Finish | StreamEnd | AppError | None = None  # its first, or a later cut or error
         self.limits = limits
         self.steps = steps
@@ -155,7 +157,9 @@ class Guard:
     def _finish(self, finish: Finish) -> None:
         self.limits.may_retry = False
         index, choice = finish.choice, self._choices[finish.choice]
-        violation = self._withhold_unfinished([choice], whole=not finish.cut)
+        if finish.lost_call:
+            choice.queue.note_malformed(Call(index), "the server could not parse the call")
+        violation = self._close_queue(choice, whole=not finish.cut)
         if violation and self.is_error(violation):
             raise violation
         # The app is ending by itself. Reading on keeps its usage, and any other choices.
@@ -168,15 +172,19 @@ class Guard:
         violation = violation or self._finished.get(index)  # a repeated finish keeps the first one's
         self._finished[index] = violation
         has_calls = finish.has_calls if finish.cut else choice.queue.sent > 0
-        self.passed.append(Finish(index, finish.cut or bool(violation), has_calls, violation))
+        is_cut = finish.cut or bool(violation)
+        self.passed.append(Finish(index, is_cut, has_calls, violation or choice.queue.handed_back))
 
-    def close(self, last: StreamEnd | AppError | None) -> None:
-        """No more events come. `last` is the app's own last word, if it had one."""
+    def close(self, last: StreamEnd | AppError | None, breaks_off: bool = False) -> None:
+        """No more events come. `last` is the app's own last word, if it had one.
+
+        `breaks_off`: the client's connection is about to break, which tells it that the reply has failed.
+        """
         stop = FinishKind.UNSTATED if isinstance(last, StreamEnd) else FinishKind.CUT
         for index, choice in self._choices.all.items():
             if index not in self._finished or not choice.queue.is_empty:  # a call may follow the finish
                 self.steps.then(self._choices[index].close, stop)
-        self.steps.then(self._end, last)
+        self.steps.then(self._end, last, breaks_off)
 
     def close_after_crash(self) -> None:
         """The app has raised. Whatever call that cuts gets the error ending."""
@@ -188,19 +196,26 @@ class Guard:
         for choice in self._choices.all.values():
             choice.queue.mark_unfinished_as_cut()
 
-    def _end(self, last: StreamEnd | AppError | None) -> None:
+    def _end(self, last: StreamEnd | AppError | None, breaks_off: bool) -> None:
         self.limits.may_retry = False
-        violation = self._withhold_unfinished(self._choices.all.values(), isinstance(last, StreamEnd))
+        choices = [*self._choices.all.values()]
+        if isinstance(last, StreamEnd) and len(choices) == 1:
+            violation = self._close_queue(choices[0], whole=True)
+        else:
+            violation, _ = self._withhold_unfinished(choices, isinstance(last, StreamEnd))
+        if violation and last is None:
+            violation.is_upstream_lost = violation.reason is Reason.INCOMPLETE_CALL
         # The app's own error can end the reply, unless we need an error and SDKs would not raise on this one.
-        apps_error_suffices = isinstance(last, AppError) and (last.raises or not self._needs_error)
-        if violation and not apps_error_suffices:
+        has_failed = breaks_off or isinstance(last, AppError)
+        sdks_raise = isinstance(last, AppError) and last.raises
+        if violation and not (sdks_raise or (has_failed and not self._needs_error)):
             raise violation
         if violation:
             self.limits.report_trip(violation)
         for index, choice in self._choices.all.items():
             if isinstance(last, StreamEnd) and choice.queue.sent and index not in self._finished:
                 self._finished[index] = None
-                self.passed.append(Finish(index, cut=False, has_calls=True))
+                self.passed.append(Finish(index, False, True, choice.queue.handed_back))
 
     def end_for_trip(self, violation: Violation) -> None:
         """A trip ends the reply: let out what was waiting and is fine, and withhold the rest."""
@@ -210,7 +225,12 @@ class Guard:
                 self._try_now(choice.text_calls.flush_for_trip)
             self._try_now(choice.structured.settle)
         kept = [held for choice in self._choices.all.values() for held in choice.queue.close(False)]
-        self._withhold(kept, violation)
+        culprit = self._withhold(kept, violation)
+        for choice in self._choices.all.values():
+            # A call in the text may pass a limit before it shows its name.
+            is_in_a_call = culprit or (choice.text_calls and choice.text_calls.incomplete)
+            if (is_in_a_call or violation.reason in _CAPS) and not self.is_error(violation):
+                self._hand_back(choice.queue, culprit, violation, was_cut=True)
         parsers = [choice.text_calls for choice in self._choices.all.values()]
         buffered = sum(parser.held_bytes for parser in parsers if isinstance(parser, CustomCalls))
         if buffered and not (violation.detail or violation.traceback):
@@ -228,34 +248,65 @@ class Guard:
         self.steps.clear()
 
     def is_error(self, violation: Violation) -> bool:
-        return self._needs_error or violation.reason in ERRORS or self.limits.settings.ending == "error"
+        ending = self.limits.ending
+        # After a soft ending, an agent takes a reply that was interrupted for the end of its task.
+        is_interrupted = ending == "auto" and violation.is_transient
+        return self._needs_error or violation.reason in ERRORS or ending == "error" or is_interrupted
 
-    def _withhold_unfinished(self, choices: Iterable[Choice], whole: bool) -> Violation | None:
+    def _close_queue(self, choice: Choice, whole: bool) -> Violation | None:
+        """The model's turn is over. Return the fault that is left, unless a stand-in has answered it."""
+        queue = choice.queue
+        violation, culprit = self._withhold_unfinished([choice], whole)
+        malformed, queue.malformed = queue.malformed, None
+        if violation:
+            if not self._hand_back(queue, culprit, violation, was_cut=not whole):
+                return violation
+            queue.report_handed_back(violation)
+        elif malformed and not queue.handed_back:
+            if self.limits.hand_back is HandBack.EXHAUSTED:
+                return malformed[1]
+            if self._hand_back(queue, *malformed, was_cut=False):
+                queue.report_handed_back(malformed[1])
+        return None
+
+    def _hand_back(self, queue: CallQueue, call: Call | None, violation: Violation, was_cut: bool) -> bool:
+        """Send a stand-in for a withheld call, if one may go."""
+        if self.limits.hand_back is HandBack.EXHAUSTED and is_mistake(violation):
+            self._needs_error = True
+        if self._needs_error or not self.limits.hands_back(violation):
+            return False
+        return queue.send_stand_in(call or Call(queue.choice), violation, was_cut)
+
+    def _withhold_unfinished(
+        self, choices: Iterable[Choice], whole: bool
+    ) -> tuple[Violation | None, Call | None]:
+        """Send what may go. If anything else is left, return why, and the call to blame."""
         kept, incomplete = [], None
         for choice in choices:
             if not choice.queue.is_empty:
                 kept += choice.queue.close(whole and not choice.incomplete)
             incomplete, choice.incomplete = incomplete or choice.incomplete, None
         if not (kept or incomplete):
-            return None
-        violation = incomplete or Violation(Reason.INCOMPLETE_CALL)
-        self._withhold(kept, violation)
-        return violation
+            return None, None
+        faults = (held.fault for held in kept if held.fault)
+        violation = next(faults, incomplete) or Violation(Reason.INCOMPLETE_CALL)
+        return violation, self._withhold(kept, violation)
 
-    def _withhold(self, calls: list[HeldCall], violation: Violation) -> None:
-        """Withhold these calls, and name them in the violation."""
+    def _withhold(self, calls: list[HeldCall], violation: Violation) -> Call | None:
+        """Withhold these calls, name them in the violation, and return the one to blame."""
         if not calls:
-            return
+            return None
         self._needs_error |= any(held.partly_sent for held in calls)
         unfinished = [held for held in calls if held.call.state is not APPROVED] or calls
         culprit = next((held for held in unfinished if held.call.tool == violation.tool), unfinished[-1])
         violation.tool = violation.tool or culprit.call.tool or None
         violation.withheld += tuple(held.call.tool for held in calls)
-        violation.arguments = culprit.arguments.head(_PARTIAL_BYTES)
+        violation.arguments = culprit.arguments.head(PARTIAL_BYTES)
         for held in calls:
             held.arguments.clear()
             if held.call.state is not WITHHELD:
                 held.move(WITHHELD)
+        return culprit.call
 
     def free(self) -> None:
         """Free what `held_bytes` counted, without waiting for the garbage collector."""

@@ -14,6 +14,7 @@ from guardmw.violations import NAME_CHARACTERS, Reason, Violation
 OPEN, NAMED, COMPLETE, CHECKING, APPROVED, SENT, WITHHELD, MALFORMED = CallState
 
 INLINE_REPAIR_BYTES = 2048  # repairing more would keep the event loop waiting
+PARTIAL_BYTES = 16384  # of a withheld call, for Trip.partial_arguments
 _EMPTY_BYTES = 16  # of `{}` with any usual spacing
 
 
@@ -21,7 +22,7 @@ class HeldCall:
     """What the guard keeps of one call."""
 
     __slots__ = (
-        *("arguments", "call", "checked_as", "fingerprint", "invalid", "limits"),
+        *("arguments", "call", "checked_as", "fault", "fingerprint", "invalid", "limits"),
         *("partly_sent", "previewed", "repairs", "scanner", "size_limit", "stats", "syntax_error"),
     )
 
@@ -35,7 +36,8 @@ class HeldCall:
         self.checked_as: tuple[str, str | None] = ("", None)  # the name and namespace that policy has passed
         self.partly_sent = False
         self.previewed = 0  # bytes of `ArgumentsPreview` so far
-        self.invalid = False  # only while invalid_arguments is shadowed
+        self.invalid = False  # its arguments are not JSON, and that has not ended the reply
+        self.fault: Violation | None = None  # to be acted on at its end
         self.syntax_error: str | None = None  # while a repair may yet make the arguments JSON
         self.repairs: frozenset[RepairKind] = frozenset()  # that have been made
         self.fingerprint = b""  # from CHECKING on
@@ -107,5 +109,15 @@ class HeldCall:
 
     def mark_invalid(self, cause: str, could_repair: bool = False) -> None:
         tool, hint = self.call.tool or None, hint_for(RepairKind.SYNTAX) if could_repair else None
-        self.limits.violate(Violation(Reason.INVALID_ARGUMENTS, tool=tool, detail=cause, hint=hint))
+        self.fail(Violation(Reason.INVALID_ARGUMENTS, tool=tool, detail=cause, hint=hint))
         self.scanner, self.invalid = None, True
+
+    def fail(self, violation: Violation) -> None:
+        """A check has failed. The call is read to its end if it may be handed back, or is being captured."""
+        limits = self.limits
+        reads_on = limits.hands_back(violation) or limits.settings.capture_dir
+        is_held = self.call.state in (OPEN, NAMED, COMPLETE, CHECKING) and not self.partly_sent
+        if reads_on and is_held and limits.enforces(violation.reason):
+            self.fault = self.fault or violation
+        else:
+            limits.violate(violation)

@@ -7,15 +7,13 @@ from msgspec import Struct
 
 from guardmw.dialects.base import Dialect
 from guardmw.dialects.framing import StreamFraming
-from guardmw.violations import APP_ERROR, APP_ERROR_MESSAGE, Reason, Violation
+from guardmw.violations import APP_ERROR, APP_ERROR_MESSAGE, Violation
 
 Headers = list[tuple[bytes, bytes]]
 
 EVENT_STREAM = "text/event-stream"
 INFLATABLE = ("gzip", "x-gzip", "deflate")
 
-_TIMEOUTS = (Reason.FIRST_TOKEN_TIMEOUT, Reason.IDLE_TIMEOUT, Reason.TOTAL_TIMEOUT)
-_STATUSES = dict.fromkeys(_TIMEOUTS, 504) | {Reason.SHUTDOWN: 503}
 _REQUEST_IDS = (b"x-request-id", b"request-id")  # the second is Anthropic's
 _ABOUT_THE_BODY = frozenset({b"content-length", b"content-md5", b"content-digest", b"repr-digest", b"etag"})
 _ABOUT_THE_REQUEST_BODY = _ABOUT_THE_BODY | {b"transfer-encoding", b"content-encoding"}
@@ -39,7 +37,13 @@ class End(Struct, frozen=True):
     data: bytes
 
 
-Output = Head | bytes | End | dict[str, Any]  # a dict is any other ASGI message, such as trailers
+class Gap(Struct, frozen=True):
+    """A pause between two writes, so that the client reads them apart."""
+
+    seconds: float
+
+
+Output = Head | bytes | Gap | End | dict[str, Any]  # a dict is any other ASGI message, such as trailers
 
 
 def header(headers: Iterable[tuple[bytes, bytes]], name: bytes) -> str:
@@ -108,13 +112,15 @@ def with_header(headers: Headers, name: bytes, value: str) -> Headers:
 
 
 def refusal(
-    dialect: Dialect, violation: Violation, status: int | None = None, apps_head: Head | None = None
+    dialect: Dialect,
+    violation: Violation,
+    status: int,
+    apps_head: Head | None = None,
+    may_retry: bool = False,
 ) -> tuple[Head, End]:
     """The HTTP error for a trip that comes before the headers."""
-    status = status or _STATUSES.get(violation.reason, 502)
     body = dialect.error_body(status, violation.reason.value, str(violation), violation.wire_details())
-    # The SDKs would retry a 5xx, and run into the same limit twice more. After a shutdown they should.
-    no_retry = [] if violation.reason is Reason.SHUTDOWN else [(b"x-should-retry", b"false")]
+    no_retry = [] if may_retry else [(b"x-should-retry", b"false")]
     return _json_response(status, body, [*no_retry, *_request_ids(violation.request_id, apps_head)])
 
 

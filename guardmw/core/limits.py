@@ -4,7 +4,9 @@ import math
 from collections.abc import Callable
 from functools import cached_property
 
+from guardmw.core import stand_ins
 from guardmw.core.actions import Report, UnparsedCall
+from guardmw.core.stand_ins import HandBack
 from guardmw.parsers.events import CallStats
 from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.parsers.repair.names import DeclaredNames
@@ -57,6 +59,20 @@ class Limits:
             self._shadowed.add(violation.reason)
             violation.enforced = False
             self.emit(violation)
+
+    @cached_property
+    def ending(self) -> str:
+        """ENDING, as it applies to this reply. `auto` is for agents, and not for their front ends."""
+        ending = self.settings.ending
+        return "finish" if ending == "auto" and self.request.is_for_agent else ending
+
+    @cached_property
+    def hand_back(self) -> HandBack:
+        is_on = self.ending == "auto" and not shadows_all(self.settings)
+        return stand_ins.hand_back_for(self.request) if is_on else HandBack.NEVER
+
+    def hands_back(self, violation: Violation) -> bool:
+        return self.hand_back is HandBack.ALLOWED and stand_ins.is_mistake(violation)
 
     def report_trip(self, violation: Violation) -> None:
         """Report a violation that has been acted on."""

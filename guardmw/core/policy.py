@@ -3,6 +3,7 @@
 import math
 
 from guardmw.core.limits import Limits, hint_for
+from guardmw.core.stand_ins import is_stand_in
 from guardmw.events import Call
 from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.request import Request
@@ -21,10 +22,10 @@ def size_limit(settings: Settings, call: Call | None = None) -> float:
     return or_infinity(next(limit for pattern, limit in rules if _matches_any(names, pattern)))
 
 
-def check(limits: Limits, call: Call) -> None:
+def find_denial(limits: Limits, call: Call) -> Violation | None:
     allowed, denied, request = limits.settings.allow_tools, limits.settings.deny_tools, limits.request
-    if allowed is None and not denied:
-        return
+    if (allowed is None and not denied) or is_stand_in(request, call.tool):
+        return None
     # A namespace that the request never declared can get a call denied, but not allowed.
     is_known = call.namespace in request.namespaces or call.namespace in request.toolsets
     is_allowed = allowed is None or _is_listed(
@@ -35,10 +36,15 @@ def check(limits: Limits, call: Call) -> None:
         for name in (call.name, call.tool)
         for namespace in request.namespaces_of(name, call.namespace)
     ):
-        limits.violate(Violation(Reason.TOOL_DENIED, tool=call.tool))
-    elif not is_allowed:
-        hint = hint_for(RepairKind.NAMES) if limits.declared_names.meant_by(call.tool) else None
-        limits.violate(Violation(Reason.TOOL_DENIED, tool=call.tool, hint=hint))
+        return Violation(Reason.TOOL_DENIED, tool=call.tool)
+    if is_allowed:
+        return None
+    hint = hint_for(RepairKind.NAMES) if limits.declared_names.meant_by(call.tool) else None
+    return Violation(Reason.TOOL_DENIED, tool=call.tool, hint=hint, is_undeclared=_asks_for_declared(allowed))
+
+
+def _asks_for_declared(patterns: tuple[str, ...] | None) -> bool:
+    return "declared" in map(str.lower, patterns or ())
 
 
 def report_unseen(settings: Settings, request: Request) -> list[Unguarded]:
@@ -48,7 +54,7 @@ def report_unseen(settings: Settings, request: Request) -> list[Unguarded]:
     if not (hides_tools or hides_turns):
         return []
     lacks_input = {
-        "allow_tools": hides_tools and "declared" in map(str.lower, settings.allow_tools or ()),
+        "allow_tools": hides_tools and _asks_for_declared(settings.allow_tools),
         "validate_arguments": hides_tools and settings.validate_arguments,
         "format": hides_tools and parser_for(settings, request.model) is not None,
         "max_repeated_turns": hides_turns and settings.max_repeated_turns,

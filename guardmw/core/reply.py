@@ -415,9 +415,8 @@ class Reply:
         if attempt := self._attempt_to_end():
             self._end_early(endings.after_trip(self._dialect, violation, attempt))
         else:
-            self._end_early(
-                endings.refusal(self._dialect, violation, self._opening.head if self._opening else None)
-            )
+            apps_head = self._opening.head if self._opening else None
+            self._end_early(endings.refusal(self._dialect, violation, apps_head, self.limits.ending))
 
     def _attempt_to_end(self) -> Attempt | None:
         """None if there is still time for an HTTP error, which serves better than an empty reply."""
@@ -437,7 +436,7 @@ class Reply:
     def _end_early(self, ending: EarlyEnding) -> None:
         if not self._shadows_all:
             head: list[Output] = [ending.head] if ending.head and not self._outbox.has_head else []
-            self.actions.append(EndEarly([*head, ending.end], self._app_has_finished))
+            self.actions.append(EndEarly([*head, *ending.body], self._app_has_finished))
         self._leave(ending.state)
 
     def _pass_through(self, cause: UnguardedCause | None = None) -> None:

@@ -147,12 +147,14 @@ class TextCalls(ABC):
 
     def _take_malformed(self, malformed: MalformedCall) -> None:
         """Its text goes to the client, unless the model is asked again."""
-        tool = self._open.call.tool if self._open else None
+        call = self._open.call if self._open else Call(self._queue.choice)
+        tool = call.tool or None
         if self._open:
             self._queue.drop_malformed(self._open)
         detail = f"{malformed.cause}; {self._hint}" if self._hint else malformed.cause
         self._open = self._hint = None
         self._limits.note(LogNote("guardmw.malformed_call", tool, detail, utf8_size(malformed.text)))
+        self._queue.note_malformed(call, malformed.cause)
         if self._limits.may_retry:
             self._steps.wait_for(Fault(MALFORMED_CALL, tool, malformed.cause))
         self._steps.then(self._apply, Text(malformed.text))

@@ -44,6 +44,7 @@ class Writer(ABC):
     """
 
     held_bytes = 0
+    bare_error = b""  # after an error ending: the same error, for clients that cannot read one in an event
 
     @abstractmethod
     def write(self, frame: Frame | None, events: Sequence[Event]) -> bytes:
@@ -211,6 +212,13 @@ def bypass_by_tool_choice(body: RequestBody) -> dict[str, Any]:
     if body.has("tool_choice") and body.option("tool_choice") != "auto":
         return {}
     return {"tool_choice": "none", "skip_special_tokens": False}
+
+
+def only_signatures(members: JSON) -> JSON:
+    """Gemini refuses a history in which a call lacks its thought signature, so a stand-in keeps that."""
+    nested = {key: only_signatures(value) for key, value in members.items() if isinstance(value, dict)}
+    is_signature = {key: key.lower().replace("_", "") == "thoughtsignature" for key in members}
+    return {key: nested.get(key) or members[key] for key in members if is_signature[key] or nested.get(key)}
 
 
 def new_id(prefix: str) -> str:

@@ -259,7 +259,9 @@ class ChunkWriter(Writer):
         details = ending.details
         bill = self._bill(ending.usage) or self.flush()
         if ending.error:
-            return bill + encode_event(dumps(openai_error(500, details["reason"], ending.error, details)))
+            return bill + encode_event(
+                dumps(openai_error(ending.status, details["reason"], ending.error, details))
+            )
         chunks = [
             {**self.envelope(), "choices": self.write_choice(index, {}, [Finish(index, cut=True)])}
             for index in sorted({*range(self.request.choices), *self.opened} - self.finished)

@@ -99,7 +99,8 @@ class _Lines:
         finish = next((event for event in events if type(event) is Finish), None)
         details = finish.violation.wire_details() if finish and finish.violation else details
         if details:
-            return {**line, "done": True, "done_reason": "length", DETAILS_KEY: details}
+            reason = "stop" if finish and not finish.cut else "length"
+            return {**line, "done": True, "done_reason": reason, DETAILS_KEY: details}
         return {**line, "done": True} if finish else _with({**line, "done": False}, done_reason="")
 
     def _entry(self, delta: CallDelta) -> JSON:

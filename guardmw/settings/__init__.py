@@ -34,7 +34,14 @@ class SettingsError(ValueError):
         super().__init__(values.without_secrets(message))
 
 
-def _setting(read: Reader[T], default: str | None, doc: str) -> T:
+class _DefaultRepair(frozenset[RepairKind]):
+    """REPAIR while nobody has set it. Repair holds calls, so the default follows RELEASE, also in a copy."""
+
+
+_DEFAULT_REPAIR = _DefaultRepair({RepairKind.SYNTAX, RepairKind.TYPES, RepairKind.NAMES})
+
+
+def _setting(read: Reader[T], default: object, doc: str) -> T:
     return cast(T, field(default=default, metadata={"read": read, "doc": doc}))
 
 
@@ -80,14 +87,19 @@ class Settings:
         "call",
         "`call` sends each call once whole; `reply`, all or none at the end; `stream`, pieces as they come.",
     )
-    ending: str = _setting(one_of("finish", "error"), "finish", "`error` makes every trip an error event.")
+    ending: str = _setting(
+        one_of("auto", "finish", "error"),
+        "auto",
+        "`auto` hands a model's mistake back to the agent, and makes a timeout an error. `finish` ends as at "
+        "the token limit where it can. `error` makes every trip an error event.",
+    )
     on_unknown: str = _setting(
         one_of("pass", "refuse"),
         "pass",
         "`refuse` ends a guarded request's 2xx reply if the guard cannot read it, or an event in it.",
     )
     shadow: frozenset[Reason] = _setting(
-        values.reasons, "repetition", "Reasons that are only logged; `none`; or `all`, which changes nothing."
+        values.reasons, "none", "Reasons that are only logged; `none`; or `all`, which changes nothing."
     )
 
     max_tool_call_bytes: tuple[tuple[str, int | None], ...] = _setting(
@@ -155,8 +167,9 @@ class Settings:
 
     repair: frozenset[RepairKind] = _setting(
         values.repair_kinds,
-        "off",
-        "Mend a finished call that has one reading: `on`, or any of `syntax`, `types`, `names`, `unmarked`.",
+        _DEFAULT_REPAIR,
+        "Repair a finished call that has one reading: `off`, or a list of kinds. `on` adds `unmarked`. "
+        "Under `RELEASE=stream` the default is `off`.",
     )
     retries: int | None = _setting(
         values.retries, "off", "How often to ask the model again, within one reply, when a call fails."
@@ -200,6 +213,10 @@ class Settings:
             given = getattr(self, setting.name)
             if isinstance(given, str):
                 given = values.clean(given) or setting.default
+            if isinstance(given, _DefaultRepair):
+                default = _DefaultRepair() if self.release == "stream" else _DEFAULT_REPAIR
+                object.__setattr__(self, setting.name, default)
+                continue
             try:
                 object.__setattr__(self, setting.name, setting.metadata["read"](given))
             except ValueError as error:

@@ -23,7 +23,11 @@ def spell(name: str, value: Any) -> str:
     if name == "shadow":
         return "all" if len(value) == len(Reason) else ",".join(sorted(value)) or "none"
     if name == "repair":
-        return "on" if len(value) == len(RepairKind) else ",".join(sorted(value)) or "off"
+        return (
+            "on"
+            if len(value) == len(RepairKind)
+            else ",".join(filter(value.__contains__, RepairKind)) or "off"
+        )
     if name in ("on_call", "on_trip", "settings_for") and value is not None:
         return _import_name(value)
     if name.endswith("_bytes"):

@@ -28,13 +28,13 @@ def test_the_demo_shows_each_scene_both_ways():
     )
     assert header == ["Without guardmw", "With guardmw"]
     assert all("characters of text" in cells[0] for cells in (sloppy, broken))
-    assert "asked again" in broken[1]
+    assert "the agent stops" in broken[0] and "the agent went on" in broken[1]
     for cell in [*healthy, sloppy[1], broken[1]]:
         assert re.search(r'get_weather {"city": ?"Paris"}', cell)
-        assert "trip" not in cell
+        assert ("trip" in cell) == (cell is broken[1])
     assert "KiB got through" in oversized[0]
     assert "trip: tool_call_bytes" in oversized[1]
-    assert "client gave up" in stall[0]
+    assert "agent gave up" in stall[0]
     assert "trip: idle_timeout" in stall[1]
     assert "all streams froze" in backtracking[0]
     assert "characters of text" in backtracking[1]

@@ -101,7 +101,7 @@ class Api:
     def read(self, result):
         assert result.complete and result.error is None
         last = payloads(result.body)[-1] if is_streamed(result) else result.json
-        if last.get("error") or last.get("type") == "error":
+        if last.get("error") or last.get("type") in ("error", "response.failed"):
             return Seen("error")
         return self._read(result)
 

@@ -63,7 +63,8 @@ def split_frames(dialect, body):
         assert dialect != "gemini" or not re.search(rb"^:", body, re.MULTILINE), (
             "google-genai raises at a comment"
         )
-        return split_events(body)
+        # Gemini's error may come once more, as bare JSON.
+        return split_events(re.sub(rb'(data: (\{"error".*\n)\n)\2\Z', rb"\1", body))
     *lines, tail = body.split(b"\n")
     return [(None, line.decode()) for line in lines], tail.strip()
 
@@ -91,7 +92,7 @@ class _JsonReader:
             self.view.reasons.add(data["guardmw"]["reason"])
         if "error" in data:
             assert data["error"]["message"] and data["error"]["type"]
-            assert data["error"]["code"] == data["guardmw"]["reason"]
+            assert data["error"]["code"] in (data["guardmw"]["reason"], "invalid_prompt")
             self.view.ending = "error"
         else:
             self.take_json(name, data)
@@ -202,12 +203,20 @@ class _Item:
 class _Responses(_JsonReader):
     def __init__(self, view):
         super().__init__(view)
-        self.count, self.id, self.items = 0, None, []
+        self.count, self.id, self.items, self.error = 0, None, [], None
 
     def take(self, name, text):
         assert json.loads(text)["sequence_number"] == self.count, "a gap in the sequence numbers"
         self.count += 1
-        super().take(name, text)
+        if name == "response.failed":
+            assert self.error and json.loads(text)["response"]["error"]["message"] == self.error["message"]
+            self.view.ending = "error"
+        elif name == "error":  # the API's last event must follow
+            super().take(name, text)
+            self.error, self.view.ending = json.loads(text), None
+        else:
+            assert not self.error
+            super().take(name, text)
 
     def take_json(self, name, data):
         assert (name == "response.created") == (self.id is None)

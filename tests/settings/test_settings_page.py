@@ -5,6 +5,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from guardmw import Reason, Settings
+from guardmw.settings.spelling import spell
 
 PAGE = Path(__file__).parents[2] / "docs" / "settings.md"
 TABLES = re.compile(
@@ -49,6 +50,10 @@ def reason_of(name):
     return reason if reason in set(Reason) else None
 
 
+def default_of(setting):
+    return setting.default if isinstance(setting.default, str) else spell(setting.name, setting.default)
+
+
 def tables():
     groups = {}
     for setting in fields(Settings):
@@ -58,7 +63,7 @@ def tables():
         rows.append(
             {
                 "Setting": f"`{setting.name.upper()}`",
-                "Default": f"`{setting.default}`" if setting.default else "unset",
+                "Default": f"`{default_of(setting)}`" if setting.default else "unset",
                 "Trip reason": f"`{reason}`" if reason else "",
                 "Meaning": setting.metadata["doc"],
                 "Why this default": WHY.get(setting.name, ""),

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,29 +30,27 @@ class Scene:
     script: list[Step]
     settings: dict[str, Any] = field(default_factory=dict)
     patience: float = 30.0
-    second_script: list[Step] | None = None  # for when the model is asked again
+    second_script: list[Step] | None = None  # for once the model has been told of its mistake
 
     def model(self) -> ScriptedModel:
-        def choose(request: object) -> list[Step]:
-            return self.second_script if model.replies and self.second_script else self.script
+        def choose(request: Mapping[str, Any]) -> list[Step]:
+            was_told = len(request["messages"]) > 1
+            return self.second_script if was_told and self.second_script else self.script
 
-        model = ScriptedModel(choose, token_size=TOKEN_SIZE)
-        return model
+        return ScriptedModel(choose, token_size=TOKEN_SIZE)
 
 
 def scenes() -> Iterator[Scene]:
     yield Scene("Healthy call", "The model asks for the weather.", ['[get_weather(city="Paris")]'])
     yield Scene(
         "Sloppy call",
-        "It forgets the brackets around its call. REPAIR is on.",
-        ['get_weather(city="Paris")'],
-        {"repair": "on"},
+        "It passes a dict in place of keywords.",
+        ['[get_weather({"city": "Paris"})]'],
     )
     yield Scene(
         "Broken call",
-        "It leaves out the argument's name. RETRIES is 1.",
+        "It leaves out the argument's name, until it is told.",
         ['[get_weather("Paris")]'],
-        {"retries": 1},
         second_script=['[get_weather(city="Paris")]'],
     )
     numbers = " ".join(map(str, range(45_000)))
@@ -61,6 +59,7 @@ def scenes() -> Iterator[Scene]:
         "One argument runs far past the cap of 8 KiB.",
         [f'[write_file(text="{numbers}")]'],
         {"max_tool_call_bytes": "8KiB"},
+        second_script=['[write_file(text="0 to 44999")]'],
     )
     yield Scene(
         "Stall",
@@ -90,19 +89,19 @@ def describe(outcome: Outcome, model: ScriptedModel, trips: list[Trip]) -> Text:
     events = sum(reply.pulled for reply in model.replies)
     lines = [Text.assemble((duration(outcome.seconds), "bold"), (f", {events:,} events", "dim"))]
     if outcome.ending is None:
-        lines.append(Text("no ending: client gave up", "red"))
+        lines.append(Text("no ending: the agent gave up", "red"))
     elif outcome.ending == "error":
-        lines.append(Text("the client gets an error"))
+        lines.append(Text("the agent gets an error to retry"))
     elif len(outcome.arguments) > 1024:
         lines.append(Text(f"a call of {len(outcome.arguments) // 1024} KiB got through", "red"))
     elif outcome.tool:
         lines.append(Text(f"{outcome.tool} {outcome.arguments}", "green"))
     elif outcome.text:
-        lines.append(Text(f"{len(outcome.text):,} characters of text"))
+        lines.append(Text(f"{len(outcome.text):,} characters of text: the agent stops"))
     else:
         lines.append(Text(f'no call, ends as "{outcome.ending}"'))
     if len(model.replies) > 1:
-        lines.append(Text("the model was asked again", "bold green"))
+        lines.append(Text("handed back: the agent went on", "bold green"))
     lines += [Text(f"trip: {trip.reason}", "bold green") for trip in trips]
     if outcome.frozen > NOTICEABLE_FREEZE:
         lines.append(Text(f"all streams froze {duration(outcome.frozen)}", "red"))
@@ -121,7 +120,7 @@ def show() -> None:
     for heading, ratio in (("The model", 3), ("Without guardmw", 4), ("With guardmw", 4)):
         table.add_column(heading, ratio=ratio, overflow="fold")
 
-    console.print("\nOne scripted model on loopback, behind a regex parser and behind the guard.\n")
+    console.print("\nAn agent and a scripted model on loopback, with a regex parser and with the guard.\n")
     with Live(table, console=console, auto_refresh=False) as live:
         for scene in scenes():
             about = Text.assemble((scene.title, "bold"), "\n", (scene.description, "dim"))

@@ -1,11 +1,11 @@
-"""One request to an app on loopback, as its client sees it."""
+"""A small agent's task, done against an app on loopback."""
 
 import asyncio
 import json
 import socket
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,24 +13,22 @@ import aiohttp
 import uvicorn
 from starlette.types import ASGIApp
 
+TOOLS = ("get_weather", "write_file", "plot")
 REQUEST = {
     "model": "scripted",
     "stream": True,
-    "messages": [{"role": "user", "content": "Get on with it."}],
-    "tools": [
-        {"type": "function", "function": {"name": name}} for name in ("get_weather", "write_file", "plot")
-    ],
+    "tools": [{"type": "function", "function": {"name": name}} for name in TOOLS],
 }
 
 
 @dataclass
 class Outcome:
-    """What a client got."""
+    """What the agent got in its last turn."""
 
     text: str = ""
     tool: str = ""
     arguments: str = ""
-    ending: str | None = None  # None if the client gave up
+    ending: str | None = None  # None if the agent gave up
     seconds: float = 0.0
     frozen: float = 0.0  # the longest time for which the server's event loop could serve nobody
 
@@ -50,18 +48,30 @@ async def attempt(app: ASGIApp, patience: float) -> Outcome:
     async with serving(app) as url, aiohttp.ClientSession() as session:
         watcher = asyncio.create_task(watch_loop(outcome))
         start = time.perf_counter()
-        try:
-            async with asyncio.timeout(patience), session.post(url, json=REQUEST) as response:
-                body = await response.read()
-        except TimeoutError:
-            pass
-        else:
-            for line in body.splitlines():
-                if line.startswith((b"data: {", b"{")):  # an event, or a refusal
-                    outcome.add(json.loads(line.removeprefix(b"data: ")))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(patience):
+                await converse(session, url, outcome)
         outcome.seconds = time.perf_counter() - start
     watcher.cancel()
     return outcome
+
+
+async def converse(session: aiohttp.ClientSession, url: str, outcome: Outcome) -> None:
+    """As any agent does, answer a call to an unknown tool with an error, and stop at a reply with no call."""
+    messages: list[dict[str, Any]] = [{"role": "user", "content": "Get on with it."}]
+    while True:
+        async with session.post(url, json=REQUEST | {"messages": messages}) as response:
+            body = await response.read()
+        for line in body.splitlines():
+            if line.startswith((b"data: {", b"{")):  # an event, or a refusal
+                outcome.add(json.loads(line.removeprefix(b"data: ")))
+        if outcome.tool in ("", *TOOLS):
+            return
+        call = {"id": "1", "function": {"name": outcome.tool, "arguments": outcome.arguments}}
+        messages.append({"role": "assistant", "content": outcome.text, "tool_calls": [call]})
+        messages.append({"role": "tool", "tool_call_id": "1", "content": f"There is no {outcome.tool}."})
+        outcome.text = outcome.tool = outcome.arguments = ""
+        outcome.ending = None
 
 
 async def watch_loop(outcome: Outcome) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from guardmw.dialects.base import only_signatures
 from guardmw.dialects.jsonio import JSON, as_arguments, as_object, as_text, dumps
 from guardmw.events import ArgumentsDelta, Call, CallDelta, Event
 from guardmw.request import Request
@@ -230,6 +231,8 @@ class CallWriter:
         """The member of a delta or message that carries a call."""
         call = delta.call
         origin: _Origin = call.origin or _Origin(None)
+        if call.stands_in_for and call.stands_in_for.origin:
+            origin.unsent = only_signatures(call.stands_in_for.origin.unsent)
         carrier, arguments_key = _keys(call.free_text)
         function = {arguments_key: delta.arguments}
         # Accumulators join repeated strings, so nothing is sent twice.

@@ -7,7 +7,7 @@ travels in an `Activity`, which keeps its place among the text and the calls.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from guardmw.dialects.base import DETAILS_KEY, DocumentWriter, Reader, Writer
+from guardmw.dialects.base import DETAILS_KEY, DocumentWriter, Reader, Writer, only_signatures
 from guardmw.dialects.framing import Frame, encode_event
 from guardmw.dialects.gemini.partial_args import BadPiece, PartialArguments
 from guardmw.dialects.gemini.spelling import enum_name, get, key_in, spellings, without
@@ -32,7 +32,8 @@ from guardmw.request import Request
 from guardmw.violations import Reason, Violation
 
 _MAX_CANDIDATES = 128
-_STOP, _TOKEN_LIMIT, _MALFORMED = "STOP", "MAX_TOKENS", "MALFORMED_FUNCTION_CALL"
+_STOP, _TOKEN_LIMIT = "STOP", "MAX_TOKENS"
+_MALFORMED = ("MALFORMED_FUNCTION_CALL", "MALFORMED_RESPONSE", "UNEXPECTED_TOOL_CALL")
 _UNSPECIFIED = "FINISH_REASON_UNSPECIFIED"
 _REASONS = (_UNSPECIFIED, _STOP, _TOKEN_LIMIT)  # by number; Vertex AI numbers the later ones in its own way
 _TEXT_KEYS = frozenset({"text", "thought"})
@@ -40,6 +41,7 @@ _CANDIDATE_KEYS = frozenset({"index", "content", *spellings("finishReason"), *sp
 _KEYS_WITHOUT_CANDIDATES = (*spellings("usageMetadata"), *spellings("promptFeedback"))
 _PIECE_KEYS = ("partialArgs", "willContinue")
 _SIGNATURE = "thoughtSignature"
+_NO_SIGNATURE = "skip_thought_signature_validator"  # what Gemini accepts on a call that it did not write
 _IDENTITY = ("modelVersion", "responseId")
 _STATUSES = {400: "INVALID_ARGUMENT", 413: "INVALID_ARGUMENT", 503: "UNAVAILABLE", 504: "DEADLINE_EXCEEDED"}
 
@@ -56,7 +58,7 @@ def token_counts(usage: Usage) -> JSON:
 
 
 def _is_cut(reason: object) -> bool:
-    return bool(reason) and reason not in (_STOP, _MALFORMED, _UNSPECIFIED)
+    return bool(reason) and reason not in (_STOP, *_MALFORMED, _UNSPECIFIED)
 
 
 def _is_piece(function: JSON) -> bool:
@@ -141,7 +143,7 @@ class CandidatesReader(Reader):
                 events.append(Activity(index, is_answer="text" not in part, origin=part))
         if reason and reason != _UNSPECIFIED:
             self._in_pieces.pop(index, None)
-            events.append(Finish(index, _is_cut(reason), lost_call=reason == _MALFORMED))
+            events.append(Finish(index, _is_cut(reason), lost_call=reason in _MALFORMED))
 
     def _read_call(self, index: int, part: JSON, reason: object) -> list[Event]:
         """`reason` is that of a finish in the same event."""
@@ -160,7 +162,7 @@ class CandidatesReader(Reader):
             pieces = self._in_pieces[index] = _CallInPieces(call, PartialArguments())
         if (signature := get(part, _SIGNATURE)) and not get(pieces.call.origin, _SIGNATURE):
             pieces.call.origin[key_in(part, _SIGNATURE)] = signature
-        return self._read_piece(pieces, function, has_failed=_is_cut(reason) or reason == _MALFORMED)
+        return self._read_piece(pieces, function, has_failed=_is_cut(reason) or reason in _MALFORMED)
 
     def _read_piece(self, pieces: _CallInPieces, function: JSON, has_failed: bool) -> list[Event]:
         """A call that is not closed here still `awaits_arguments`, and so is withheld."""
@@ -180,6 +182,8 @@ class CandidatesReader(Reader):
 
 def _call_part(delta: CallDelta) -> JSON:
     part: JSON = delta.call.origin or {}
+    if withheld := delta.call.stands_in_for:
+        part = only_signatures(without(withheld.origin or {}, "functionCall")) or {_SIGNATURE: _NO_SIGNATURE}
     key = key_in(part, "functionCall")
     function = as_object(part.get(key))
     if part and is_unchanged(delta, function.get("args")) and not _is_piece(function):
@@ -232,7 +236,9 @@ def _render_candidate(candidate: JSON, events: Sequence[Event], details: JSON | 
 
 
 def _agrees_with(finish: Finish, apps_reason: object) -> bool:
-    """Whether the app's own reason may stand. `STOP` may not, once the guard has withheld a call."""
+    """Whether the app's own reason may stand. `STOP` may not after a cut, nor a failure after a stand-in."""
+    if finish.violation and not finish.cut:
+        return apps_reason == _STOP
     return bool(apps_reason) and apps_reason != _UNSPECIFIED and not (finish.cut and apps_reason == _STOP)
 
 
@@ -310,7 +316,9 @@ class GeminiStreamWriter(Writer):
         if self._has_failed or not unfinished:
             return b""
         if ending.error:
-            return encode_event(dumps(error_object(500, ending.error, ending.details)))
+            error = dumps(error_object(ending.status, ending.error, ending.details))
+            self.bare_error = error + b"\n"  # Gemini CLI ignores an event, and would exit as if all were well
+            return encode_event(error)
         reply = self._envelope()
         if ending.usage and "candidatesTokenCount" not in as_object(reply.get("usageMetadata")):
             reply["usageMetadata"] = token_counts(ending.usage)

@@ -192,7 +192,7 @@ class MessagesBuilder(Builder):
     def write_ending(self, ending: Ending) -> None:
         details, usage = ending.details, ending.usage
         if ending.error:
-            self.emit("error", **error_members(500, details["reason"], ending.error, details))
+            self.emit("error", **error_members(ending.status, details["reason"], ending.error, details))
             return
         if not self._started:
             counts = {"input_tokens": usage.prompt if usage else 0, "output_tokens": 0}
@@ -230,7 +230,7 @@ class MessagesBuilder(Builder):
 
 def _stop_members(reason: str, finish: Finish, claimed: Event | None) -> JSON:
     """The app's own stop reason, unless the guard's `finish` shows it to be false."""
-    if finish.violation and reason in NORMAL_STOPS:
+    if finish.cut and finish.violation and reason in NORMAL_STOPS:
         return _CUT
     if finish.cut or finish == claimed or reason == "pause_turn":
         return {"stop_reason": reason}

@@ -13,6 +13,7 @@ from guardmw.events import Ending, Event, Finish, Usage
 from guardmw.request import Request
 
 _NUMBER = "sequence_number"
+_FINAL_CODE = "invalid_prompt"  # Codex and opencode retry an error with any other code
 
 
 class ResponsesBuilder(ItemBuilder):
@@ -86,10 +87,12 @@ class ResponsesBuilder(ItemBuilder):
         response = as_object(part.data.get("response"))
         if kind in TERMINALS and self.rewriting:
             violation = event.violation if isinstance(event, Finish) else None
-            status = "completed" if kind == "response.completed" and not violation else "incomplete"
+            is_cut = isinstance(event, Finish) and event.cut and violation
+            status = "completed" if kind == "response.completed" and not is_cut else "incomplete"
             changes = {"response": self._closed(response, status, by_app=True)}
-            if violation:
+            if is_cut:
                 changes = {"type": "response.incomplete", "response": _cut(changes["response"])}
+            if violation:
                 changes[DETAILS_KEY] = violation.wire_details()
         elif is_snapshot(kind, part.data):
             if self._is_continued:
@@ -123,16 +126,23 @@ class ResponsesBuilder(ItemBuilder):
             self.emit("response.in_progress", response=response, **{_NUMBER: self._last_number})
 
     def write_ending(self, ending: Ending) -> None:
-        details = ending.details
+        details, response = ending.details, self._final_response(ending)
         if ending.error:
-            # The API's form is flat, but the SDKs raise only for a nested `error`.
-            flat = {"code": details["reason"], "message": ending.error, "param": None}
-            self.emit("error", **flat, **openai_error(500, details["reason"], ending.error, details))
+            # The SDKs raise only at an `error` event with a nested `error`. Codex reads only the response.
+            is_final = ending.status < 500
+            code = _FINAL_CODE if is_final else details["reason"]
+            flat = {"code": code, "message": ending.error, "param": None}
+            self.emit("error", **flat, **openai_error(ending.status, code, ending.error, details))
+            error = {"code": code if is_final else "server_error", "message": ending.error}
+            failed = {**response, "status": "failed", "error": error}
+            self.emit("response.failed", response=failed, **{DETAILS_KEY: details})
         else:
-            self._write_soft_ending(details, ending.usage)
+            self.emit("response.incomplete", response=_cut(response), **{DETAILS_KEY: details})
         self._app_number = max(self._app_number, self._last_number + len(self.queue))
 
-    def _write_soft_ending(self, details: JSON, usage: Usage | None) -> None:
+    def _final_response(self, ending: Ending) -> JSON:
+        """The response for an ending of ours. Before a soft one, whatever is open gets its closing events."""
+        usage = ending.usage
         response = {
             "id": new_id("resp_"),
             "object": "response",
@@ -146,16 +156,20 @@ class ResponsesBuilder(ItemBuilder):
             "tools": [],
             **self._response,
         }
-        if not (self._started or self.items):
-            self.emit("response.created", response={**response, "status": "in_progress"})
-        response = _cut(self._closed(response, "incomplete", by_app=False))
+        if ending.error:  # a call of which the client has seen a part must not be in it
+            shown = (item for item in self.items if not (item.open and item.body.get("call_id")))
+            response["output"] = [item.render() for item in shown]
+        else:
+            if not (self._started or self.items):
+                self.emit("response.created", response={**response, "status": "in_progress"})
+            response = self._closed(response, "incomplete", by_app=False)
         if usage and not any(
             as_object(response["usage"]).get(key) for key in ("input_tokens", "output_tokens")
         ):
             response["usage"] = usage_member(usage)
         elif self._earlier_usage and not response["usage"]:
             response["usage"] = self._earlier_usage
-        self.emit("response.incomplete", response=response, **{DETAILS_KEY: details})
+        return response
 
     def document(self) -> JSON:
         *_, last = self.queued()

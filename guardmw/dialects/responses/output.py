@@ -153,6 +153,9 @@ class ItemBuilder(Builder):
         call = delta.call
         kind = "custom_tool_call" if call.free_text else "function_call"
         app_item: AppItem = call.origin or AppItem({}, body={"type": kind, "status": "in_progress"})
+        withheld = call.stands_in_for and call.stands_in_for.origin
+        if withheld and withheld.type == kind:  # OpenAI ties a reasoning item to the id of the next item
+            app_item.body["id"] = withheld.body.get("id")
         if app_item.type not in CALL_TYPES:
             if delta.last:  # it has no arguments to follow, so it goes out whole or not at all
                 self._close_call(self._open_call(call, app_item, app_item.body), {})
