@@ -145,6 +145,42 @@ def test_a_replay_guesses_nothing_that_the_capture_says(app, reason, tmp_path, r
     assert [trip["reason"] for trip in replay(*tmp_path.iterdir())[0]["trips"]] == [reason]
 
 
+@pytest.mark.parametrize("path", list(REQUESTS)[:3])
+@pytest.mark.parametrize("call", [Call, hermes])
+@pytest.mark.parametrize(("name", "quote", "kind"), [("rm", "'", "syntax"), ("RM", '"', "names")])
+def test_a_capture_shows_what_repair_would_have_done(
+    path, call, name, quote, kind, tmp_path, replay, set_variables
+):
+    """The fault shows at the call's start, and the rest of the call is still recorded."""
+    arguments = {"path": "/srv/app/cache/of/last/week", "n": 12}
+    set_variables(format="hermes", allow_tools="declared", repair="off", capture_dir=tmp_path)
+    tools = [
+        *REQUESTS[path]["tools"],
+        json.loads(json.dumps(REQUESTS[path]["tools"][0]).replace('"rm"', '"ls"')),
+    ]
+    request = {"model": "m", "stream": True, **REQUESTS[path], "tools": tools}
+    model = ScriptedModel(call(name, json.dumps(arguments).replace('"', quote)))
+    (trip,) = guard(model, Exchange(request, path)).trips
+    (as_it_was,) = replay(*tmp_path.iterdir())
+    assert [facts(replayed) for replayed in as_it_was["trips"]] == [facts(trip)]
+    assert (as_it_was["calls"], len(as_it_was["stand_ins"])) == ([], 1)
+    set_variables(repair="on")
+    (result,) = replay(*tmp_path.iterdir())
+    assert [(call["name"], json.loads(call["arguments"])) for call in result["calls"]] == [("rm", arguments)]
+    assert (result["repairs"], result["trips"]) == ([{"tool": "rm", "kind": kind}], [])
+
+
+@pytest.mark.parametrize(
+    "members", [{}, {"tool_choice": {"type": "function", "function": {"name": "rm"}}}, {"n": 2}]
+)
+def test_a_replay_hands_back_only_what_the_server_did(members, tmp_path, replay):
+    app = sending(piece('{"n": ]', "rm"), chunk("tool_calls"), DONE)
+    live = guard(app, chat_request(**members), capture_dir=tmp_path).chat.calls
+    (result,) = replay(*tmp_path.iterdir())
+    assert [call["name"] for call in result["stand_ins"]] == [name for name, _ in live]
+    assert len(live) == (not members)
+
+
 def test_a_timeout_replays_as_it_was_recorded(tmp_path, replay):
     (trip,) = guard(ScriptedModel("Hi", Stall()), idle_timeout="50ms", capture_dir=tmp_path).trips
     (result,) = replay(*tmp_path.iterdir())
@@ -166,6 +202,9 @@ def test_a_stored_capture_still_opens(replay, set_variables):
     assert [(trip["reason"], trip["limit"], trip["tool"]) for trip in result["trips"]] == [
         ("idle_timeout", 0.05, "rm")
     ]
+    assert [json.loads(call["arguments"]) for call in result["calls"]] == [{"path": "/srv"}]
+    assert result["trips"][0]["arguments"] == '{"path": "/srv/a'  # the file's last event
+    assert (result["ending"], result["stand_ins"]) == ("error", [])
 
 
 def test_one_id_joins_the_error_the_log_the_span_and_the_capture(tmp_path, records, tracer):

@@ -90,6 +90,58 @@ def replay(command):
     return run
 
 
+# A fault that is handed back
+
+TWO_TOOLS = [*TOOLS, {"name": "read", "input_schema": {"type": "object"}}]
+UNFINISHED = '<tool_call>{"name": "write", "arguments": {"n": 1'
+
+
+@pytest.mark.parametrize("dialect", PATHS)
+@pytest.mark.parametrize(
+    ("steps", "reason", "advice", "ending"),
+    [
+        ([Call("write", '{"n": ]')], "invalid_arguments", "invalid_syntax", None),
+        (['<tool_call>{"name": "write", "arguments": {]}</tool_call>'], "invalid_arguments", "invalid", None),
+        ([UNFINISHED], "incomplete_call", "call_was_unfinished", None),
+        ([UNFINISHED, OutOfTokens()], "incomplete_call", "too_long", "soft"),
+        ([Call("write", {"n": "x" * 200})], "tool_call_bytes", "too_long", "soft"),
+    ],
+)
+def test_a_stand_in_is_not_among_the_models_calls(replay, dialect, steps, reason, advice, ending):
+    content = record(dialect, hermes("read", {}), *steps)
+    result = replay(content, request=TWO_TOOLS, status=1, max_tool_call_bytes=100)
+    assert (calls(result), trips(result), result["ending"]) == ([("read", {})], [(reason, True)], ending)
+    (stand_in,) = result["stand_ins"]
+    assert stand_in["name"].startswith(f"guardmw_error_{advice}")
+    assert json.loads(stand_in["arguments"])["tool"] == "write"
+
+
+@pytest.mark.parametrize(
+    ("last", "outcome"), [([], "1 stand-in\n"), ([OutOfTokens()], "1 stand-in and a soft ending\n")]
+)
+def test_the_table_shows_a_stand_in_apart(command, last, outcome):
+    Path("reply.sse").write_bytes(record("chat", UNFINISHED, *last))
+    status, out, _ = command("reply.sse")
+    assert status == 1 and "the client gets a soft ending" in out and "Give --request" in out
+    Path("reply.json").write_text(json.dumps(TWO_TOOLS))
+    status, out, _ = command("reply.sse")
+    assert status == 1 and out.startswith(f"reply.sse: no calls, 1 trip; the client gets {outcome}")
+    assert "│ Stand-in" in out and "│ Call" not in out and "--request" not in out
+
+
+def test_the_servers_own_error_is_no_ending_of_the_guards(replay):
+    content = record("chat", UNFINISHED, Drop()) + b'data: {"error": {"message": "overloaded"}}\n\n'
+    result = replay(content, request=TWO_TOOLS, status=1)
+    assert (trips(result), result["ending"], result["stand_ins"]) == ([("incomplete_call", True)], None, [])
+
+
+def test_gemini_with_a_bare_list_of_tools_and_an_error_that_is_sent_twice(replay):
+    tools = [{"functionDeclarations": [{"name": "rm"}, {"name": "ls"}]}]
+    reply = {"candidates": [{"content": {"parts": [{"functionCall": {"name": "rm", "args": {}}}]}}]}
+    result = replay(f"data: {json.dumps(reply)}\n\n", request=tools, status=1, deny_tools="rm")
+    assert (result["dialect"], result["tools"], result["ending"]) == ("gemini", ["rm", "ls"], "error")
+
+
 # What a file holds
 
 
@@ -217,7 +269,7 @@ def test_a_bad_request_is_named(command, content, message):
 @pytest.mark.parametrize("dialect", PATHS)
 def test_a_cut_call_is_not_listed_as_a_call(replay, dialect, release):
     content = record(dialect, Call("ls", {"a": 1}), Call("rm", '{"path": "/srv'), Drop())
-    result = replay(content, status=1, release=release)
+    result = replay(content, status=1, release=release, ending="finish")
     assert calls(result) == [("ls", {"a": 1})]
     (trip,) = result["trips"]
     assert (trip["reason"], trip["withheld"], trip["arguments"]) == (
@@ -226,6 +278,8 @@ def test_a_cut_call_is_not_listed_as_a_call(replay, dialect, release):
         '{"path": "/srv',
     )
     assert result["ending"] == ("soft" if release == "call" else "error")
+    result = replay(content, status=1, release=release, request=TWO_TOOLS)
+    assert (calls(result), result["stand_ins"], result["ending"]) == ([("ls", {"a": 1})], [], "error")
 
 
 def test_the_token_limit_inside_a_call_is_a_trip(replay):
@@ -254,8 +308,8 @@ def test_shadowed_trips_are_told_from_enforced_ones(replay, shadow, enforced, na
 
 def test_a_loop_trips_repetition(replay):
     content = (CAPTURES / "chat-loop.sse").read_bytes()
-    assert trips(replay(content, max_repetition_bytes=256)) == [("repetition", False)]
-    assert trips(replay(content, max_repetition_bytes=256, shadow="none", status=1)) == [("repetition", True)]
+    assert trips(replay(content, max_repetition_bytes=256, shadow="repetition")) == [("repetition", False)]
+    assert trips(replay(content, max_repetition_bytes=256, status=1)) == [("repetition", True)]
 
 
 @pytest.mark.parametrize("stream", [True, False])
@@ -408,7 +462,7 @@ def test_a_crlf_may_straddle_two_blocks(replay, shift):
     before = len(TAGGED[: TAGGED.index("one")].replace("\n", "\r\n"))
     value = "x" * (saved.BLOCK - before + shift) + "\ny"
     content = TAGGED.replace("one\n\ntwö", value).replace("\n", "\r\n")
-    assert calls(replay(content))[0][1]["text"] == value
+    assert calls(replay(content, shadow="repetition"))[0][1]["text"] == value
 
 
 DOCUMENT = '{"object": "chat.completion", "choices": [{"message": {"content": "Hi"}}]}'

@@ -18,6 +18,7 @@ from guardmw.core.http import Head
 from guardmw.core.limits import Peaks
 from guardmw.core.opening import AppExit
 from guardmw.core.reply import DONE, FAILED, Reply
+from guardmw.core.stand_ins import is_stand_in
 from guardmw.core.steps import SLICE, Job
 from guardmw.dialects import DIALECTS
 from guardmw.dialects.base import Dialect
@@ -152,7 +153,9 @@ class Player:
 
     def _note(self, action: Action) -> None:
         result = self._result
-        if isinstance(action, SentCall):
+        if isinstance(action, SentCall) and is_stand_in(self._request, action.name):
+            result.stand_ins.append(action)
+        elif isinstance(action, SentCall):
             result.calls.append(action)
             self._largest_call = max(self._largest_call, action.size)
         elif isinstance(action, RepairedCall):
@@ -180,10 +183,21 @@ class Player:
         if result.format == "auto":
             result.matched_format = min(reply.limits.formats_seen or (), default=None)
         result.request = self._saved.file if self._saved else None
-        if result.status:
-            result.ending = "refusal" if self._refused else "error" if reply.state is FAILED else "soft"
+        result.ending = self._ending() if result.status else None
         result.limits = dict(self._nearness())
         result.notes += self._notes()
+
+    def _ending(self) -> str | None:
+        """After an enforced trip. None if the reply still ended as the app ended it."""
+        reply, result, last = self._reply, self._result, self._reply.final_event
+        if self._refused:
+            return "refusal"
+        if reply.state is not DONE:
+            return "error" if reply.state is FAILED else "soft"
+        if isinstance(last, AppError):
+            return None
+        all_handed_back = sum(trip.enforced for trip in result.trips) <= len(result.stand_ins)
+        return None if all_handed_back and not (isinstance(last, Finish) and last.cut) else "soft"
 
     def _nearness(self) -> Iterator[tuple[Reason, Nearness]]:
         settings, peaks, tokens = self._settings, self._peaks, self._reply.tokens
@@ -212,6 +226,9 @@ class Player:
             yield "ON_CALL is not run, since a hook may have effects of its own."
         if settings.retries and (self._result.status or self._result.malformed):
             yield "A server might ask the model again here, under RETRIES. A file has only one attempt."
+        has_failed = self._result.malformed or any(trip.withheld for trip in self._result.trips)
+        if has_failed and self._reply.limits.ending == "auto" and not self._saved:
+            yield "Give --request to see whether a server would hand this back to the agent."
         if self._recording.dialect.has_calls:
             yield from self._notes_on_parsing(self._request)
         if reply.unknown_events:

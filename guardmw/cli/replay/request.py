@@ -64,7 +64,10 @@ class SavedRequest:
             ):
                 return request, candidate
         body = RequestBody(self.data)
-        tools = read_tools(body)
+        as_gemini = DIALECTS["gemini"].read_request(
+            RequestBody(body.only(["tools"]) | {"contents": []}), math.inf
+        )
+        tools = read_tools(body) | (as_gemini.tools if as_gemini else {})
         return Request(model=body.text("model"), tools=tools, expects_calls=bool(tools)), None
 
 

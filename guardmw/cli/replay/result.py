@@ -85,6 +85,7 @@ class Result:
     tools: list[str] = field(default_factory=list)
     ending: str | None = None  # the guard's, if it gave one: soft, error or refusal
     calls: list[SentCall] = field(default_factory=list)
+    stand_ins: list[SentCall] = field(default_factory=list)
     trips: list[Tripped] = field(default_factory=list)
     malformed: list[Malformed] = field(default_factory=list)
     repairs: list[Repair] = field(default_factory=list)
@@ -98,5 +99,8 @@ class Result:
     def as_json(self) -> dict[str, object]:
         if self.error:
             return {"file": self.file, "error": self.error}
-        calls = [{"choice": one.choice, "name": one.name, "arguments": one.arguments} for one in self.calls]
-        return {**vars(self), "calls": calls, "not_judged": TIMERS}
+        calls, stand_ins = (
+            [{"choice": one.choice, "name": one.name, "arguments": one.arguments} for one in sent]
+            for sent in (self.calls, self.stand_ins)
+        )
+        return {**vars(self), "calls": calls, "stand_ins": stand_ins, "not_judged": TIMERS}

@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from guardmw.cli.replay.result import LIMITS, Result, Tripped
+from guardmw.core.actions import SentCall
 from guardmw.logs import printable
 from guardmw.violations import Reason
 
@@ -56,7 +57,9 @@ def sections(result: Result, ascii_only: bool) -> Iterator[RenderableType]:
     if result.request:
         yield plain(f"{counted(len(result.tools), 'tool')} in {result.request}", "dim", most=1024)
     if result.calls:
-        yield calls(result)
+        yield calls(result.calls, "Call", "green")
+    if result.stand_ins:
+        yield calls(result.stand_ins, "Stand-in", "yellow")
     if result.repairs:
         yield repairs(result)
     if result.trips:
@@ -75,8 +78,10 @@ def verdict(result: Result) -> Text:
         facts.append(counted(len(result.repairs), "repair"))
     if result.malformed:
         facts.append(counted(len(result.malformed), "malformed call"))
-    ending = f"; the client gets {_ENDINGS[result.ending]}" if result.ending else ""
-    style = "red" if result.ending else "yellow" if result.trips or result.malformed else "green"
+    outcomes = [counted(len(result.stand_ins), "stand-in")] if result.stand_ins else []
+    outcomes += [_ENDINGS[result.ending]] if result.ending else []
+    ending = f"; the client gets {' and '.join(outcomes)}" if outcomes else ""
+    style = "red" if result.status else "yellow" if result.trips or result.malformed else "green"
     return Text(", ".join(facts) + ending, style)
 
 
@@ -89,15 +94,15 @@ def description(result: Result) -> str:
     return ", ".join(facts)
 
 
-def calls(result: Result) -> Table:
-    made = table("Call", "Arguments")
-    for call in islice(result.calls, _MAX_CALLS):
-        name = plain(call.name, "green", most=64)
+def calls(sent: list[SentCall], heading: str, style: str) -> Table:
+    made = table(heading, "Arguments")
+    for call in islice(sent, _MAX_CALLS):
+        name = plain(call.name, style, most=64)
         if call.choice:
             name.append(f" (choice {call.choice})", "dim")
         made.add_row(name, plain(call.arguments))
-    if len(result.calls) > _MAX_CALLS:
-        made.add_row("", Text(f"and {len(result.calls) - _MAX_CALLS:,} more; --json has all", "dim"))
+    if len(sent) > _MAX_CALLS:
+        made.add_row("", Text(f"and {len(sent) - _MAX_CALLS:,} more; --json has all", "dim"))
     return made
 
 
