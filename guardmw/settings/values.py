@@ -12,6 +12,7 @@ from difflib import get_close_matches
 from fractions import Fraction
 from pkgutil import resolve_name
 from typing import Any, TypeVar
+from unicodedata import category
 from urllib.parse import urlsplit
 
 from guardmw.dialects import DIALECTS, find_dialect
@@ -272,10 +273,15 @@ def globs(value: Any) -> tuple[str, ...] | None:
         return None
     patterns = _items(value)
     only_commas = isinstance(value, str) and not patterns
-    if only_commas or not all(isinstance(pattern, str) and _GLOB.fullmatch(pattern) for pattern in patterns):
+    if only_commas or not all(isinstance(pattern, str) and _is_glob(pattern) for pattern in patterns):
         advice = _as_globs(",".join(map(str, patterns))) or "declared,search_*"
         raise ValueError(f"expected tool names or globs with commas between them, such as {advice}")
     return tuple(patterns)
+
+
+def _is_glob(text: str) -> bool:
+    """Many scripts write their vowels as combining marks, which `re` does not count as letters."""
+    return bool(_GLOB.fullmatch("".join("x" if category(one).startswith("M") else one for one in text)))
 
 
 def _as_globs(text: str) -> str | None:
@@ -285,7 +291,7 @@ def _as_globs(text: str) -> str | None:
     )
     words = re.findall(r"""[^][\s,;|{}^$"'“”‘’]+""", text.replace(".*", "*"))
     words = ["*" if word.lower() == "all" else word for word in words]
-    return ",".join(words) if all(map(_GLOB.fullmatch, words)) else None
+    return ",".join(words) if all(map(_is_glob, words)) else None
 
 
 def repair_kinds(value: Any) -> frozenset[RepairKind]:

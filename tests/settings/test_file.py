@@ -47,6 +47,19 @@ def test_a_stored_file_still_opens(shown):
     assert (other["FORMAT"], other["REASONING"]) == (("hermes", "profile"), ("keep", "default"))
 
 
+@pytest.mark.parametrize(
+    ("top", "profile", "rows"),
+    [
+        ("", 'release = "stream"', [("syntax,types,names", "default"), ("off", "default")]),
+        ('release = "stream"', 'release = "call"', [("off", "default"), ("syntax,types,names", "default")]),
+        ('repair = "syntax"', 'release = "stream"', [("syntax", "config")] * 2),
+    ],
+)
+def test_repair_follows_a_profiles_release_unless_it_is_set(save, shown, top, profile, rows):
+    path = save(f"{top}\n[models.m]\n{profile}")
+    assert [shown(path)["REPAIR"], shown(path, "--model", "m")["REPAIR"]] == rows
+
+
 def test_what_wins(save, shown, monkeypatch):
     path = save('max_depth = 1\nmax_tool_calls = 1\nmax_request_tools = 1\n[models."m"]\nmax_tool_calls = 4')
     monkeypatch.setenv("GUARDMW_MAX_TOOL_CALLS", "2")

@@ -83,3 +83,11 @@ def test_a_list_that_would_match_nothing_is_refused(name, given, advice):
 def test_unusual_names_can_be_listed():
     globs = ("crm.*", "mcp__a-b__*", "fs/read", "ns:tool", "v[12]_?", "c[+][+]", "天气", "allocate")
     assert Settings(deny_tools=",".join(globs)).deny_tools == globs
+
+
+@pytest.mark.parametrize("name", ["मिटाएँ", "ลบไฟล์", "de\u0301truire"])
+def test_a_name_with_combining_marks_can_be_denied(name):
+    for glob in (name, f"{name[:3]}*"):
+        assert guard(ScriptedModel(Call(name, {})), deny_tools=f"ls,{glob}").reasons == ["tool_denied"]
+    with pytest.raises(SettingsError, match=f"such as ls,{name}"):
+        Settings(deny_tools=f"ls|{name}")

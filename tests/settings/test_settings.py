@@ -260,3 +260,20 @@ def test_without_a_lifespan_a_bad_value_is_never_served(value, status, replies, 
         response = httpx2.post(f"{url}/chat/completions", json={"messages": []}, trust_env=False)
     assert (response.status_code, len(model.replies)) == (status, replies)
     assert len(records("guardmw.bad_settings")) == 1 - replies
+
+
+def test_the_defaults_help_an_agent_to_finish():
+    settings = Settings()
+    assert (settings.ending, settings.shadow) == ("auto", set())
+    assert settings.repair == {"syntax", "types", "names"}
+
+
+def test_repair_follows_release_unless_it_is_set():
+    default = Settings().repair
+    streaming = Settings(release="stream")
+    assert not streaming.repair and not Settings(release="stream", repair="").repair
+    assert not replace(Settings(), release="stream").repair and not replace(streaming, max_depth=3).repair
+    assert replace(streaming, release="reply").repair == default
+    for chosen in ("syntax,types,names", {*default}):
+        assert replace(Settings(repair=chosen), release="stream").repair == default
+    assert not replace(Settings(release="stream", repair="off"), release="call").repair
