@@ -37,7 +37,7 @@ def test_the_demo_shows_each_scene_both_ways():
     assert "agent gave up" in stall[0]
     assert "trip: idle_timeout" in stall[1]
     assert "all streams froze" in backtracking[0]
-    assert "characters of text" in backtracking[1]
+    assert re.search(r'plot {"y0": ?0}', backtracking[1]) and backtracking[1].count("trip") == 1
     assert all(re.match(r"[\d.]+ m?s, ", cell) for cell in healthy + oversized + stall + backtracking)
 
 

@@ -44,8 +44,8 @@ def scenes() -> Iterator[Scene]:
     yield Scene("Healthy call", "The model asks for the weather.", ['[get_weather(city="Paris")]'])
     yield Scene(
         "Sloppy call",
-        "It passes a dict in place of keywords.",
-        ['[get_weather({"city": "Paris"})]'],
+        "It puts a prefix before the tool's name.",
+        ['[functions.get_weather(city="Paris")]'],
     )
     yield Scene(
         "Broken call",
@@ -69,7 +69,10 @@ def scenes() -> Iterator[Scene]:
         patience=1.5,
     )
     yield Scene(
-        "Backtracking", "Its text is almost a call, which sets a regex off.", [near_miss(seconds=1.1)]
+        "Backtracking",
+        "Its text is almost a call, which sets a regex off.",
+        [near_miss(seconds=1.1)],
+        second_script=["[plot(y0=0)]"],
     )
 
 
@@ -120,7 +123,7 @@ def show() -> None:
     for heading, ratio in (("The model", 3), ("Without guardmw", 4), ("With guardmw", 4)):
         table.add_column(heading, ratio=ratio, overflow="fold")
 
-    console.print("\nAn agent and a scripted model on loopback, with a regex parser and with the guard.\n")
+    console.print("\nAn agent and a scripted model on loopback: a regex parser, and then the guard.\n")
     with Live(table, console=console, auto_refresh=False) as live:
         for scene in scenes():
             about = Text.assemble((scene.title, "bold"), "\n", (scene.description, "dim"))
