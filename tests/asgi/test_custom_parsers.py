@@ -53,7 +53,7 @@ async def test_what_it_returns_is_checked(offload, caplog):
         'call {"a": "' + "x" * 200 + '"}': "tool_call_bytes",
         **dict.fromkeys(["raise", "exit", "junk", "number", "stray"], "parser_error"),
     }
-    app = obeying(offload=offload, max_depth=3, max_tool_call_bytes=100, max_workers=2)
+    app = obeying(offload=offload, max_depth=3, max_tool_call_bytes=100, max_workers=2, ending="finish")
     healthy, *faulty = await together(
         app, ["Hi ", 0.05, 'call {"a": "\n"}', "call"], *([fault] for fault in faults)
     )
@@ -76,13 +76,16 @@ async def test_a_parser_that_only_buffers_is_bounded():
 async def test_a_call_made_up_after_a_cut_is_withheld():
     parser = custom_parsers.Repairing
     assert (await guarded(saying("/srv/app"), format=parser)).chat.calls == [("rm", {"path": "/srv/app"})]
-    result = await guarded(saying("/srv/app", OutOfTokens()), format=parser)
+    result = await guarded(saying("/srv/app", OutOfTokens()), format=parser, ending="finish")
     assert (result.chat.calls, result.reasons) == ([], ["incomplete_call"])
+    result = await guarded(saying("/srv/app", OutOfTokens()), format=parser)
+    assert [name for name, _ in result.chat.calls] == ["guardmw_error_call_was_cut_write_less"]
 
 
 @everywhere
 async def test_the_budget_covers_all_feeds(offload):
-    result = await guarded(saying(RunAway("sleep 0.02")), format=COMMANDS, offload=offload, parse_budget=0.1)
+    model = saying(RunAway("sleep 0.02"))
+    result = await guarded(model, format=COMMANDS, offload=offload, parse_budget=0.1, ending="finish")
     assert (result.reasons, result.chat.finish) == (["parse_budget"], "length")
 
 
@@ -93,7 +96,7 @@ async def test_waiting_for_a_worker_is_not_parse_time(offload):
 
 
 async def test_a_stuck_process_is_killed_and_harms_no_other_stream():
-    app = obeying(offload="process", parse_timeout=0.3, max_workers=2)
+    app = obeying(offload="process", parse_timeout=0.3, max_workers=2, ending="finish")
     stuck, flowing = await together(app, ["where", "backtrack"], ["where", *[0.03, "."] * 30, "where"])
     assert (stuck.note["reason"], stuck.finish, flowing.finish) == ("parse_timeout", "length", "stop")
     with pytest.raises(ProcessLookupError):

@@ -106,7 +106,7 @@ def assert_ends(url, reason):
 def test_a_trip_ends_the_stream_and_stops_the_model(guarding, reason, records, caplog):
     settings, script, events = TRIPS[reason]
     model = ScriptedModel(*script, pace=PACE)
-    with guarding(model, **settings) as url:
+    with guarding(model, ending="finish", **settings) as url:
         assert_ends(url, reason)
         assert model.replies[0].wait().stopped
     assert model.replies[0].pulled <= events + A_FEW
@@ -154,6 +154,22 @@ def test_a_large_request_is_refused(guarding):
     assert (raised.value.status_code, raised.value.code, model.replies) == (413, "request_bytes", [])
 
 
+@pytest.mark.parametrize("reason", ["tool_call_bytes", "idle_timeout"])
+def test_by_default_a_stand_in_or_an_error_stops_the_model_too(guarding, reason):
+    settings, script, events = TRIPS[reason]
+    model = ScriptedModel(*script, pace=PACE)
+    with guarding(model, **settings) as url, client_of(url) as client:
+        stream = client.chat.completions.create(**chat_request())
+        if reason == "idle_timeout":
+            with pytest.raises(openai.APIError, match=reason):
+                list(stream)
+        else:
+            (call,) = (call for chunk in stream for call in chunk.choices[0].delta.tool_calls or ())
+            assert call.function.name.startswith("guardmw_error_")
+        assert model.replies[0].wait().stopped
+    assert model.replies[0].pulled <= events + A_FEW
+
+
 class TestProducersThatCannotAlwaysBeClosed:
     @staticmethod
     def events(pulled):
@@ -164,7 +180,7 @@ class TestProducersThatCannotAlwaysBeClosed:
 
     @staticmethod
     def check(app, pulled, caplog, reason="tool_call_bytes", **settings):
-        app.add_middleware(GuardMiddleware, max_tool_call_bytes=100, **settings)
+        app.add_middleware(GuardMiddleware, max_tool_call_bytes=100, ending="finish", **settings)
         with serve(app) as url:
             assert_ends(url, reason)
             time.sleep(0.2)
@@ -186,7 +202,7 @@ class TestProducersThatCannotAlwaysBeClosed:
             assert released.wait(30)
 
         app.post(CHAT)(lambda: StreamingResponse(blocked(), media_type="text/event-stream"))
-        with serve(GuardMiddleware(app, idle_timeout=0.1)) as url:
+        with serve(GuardMiddleware(app, idle_timeout=0.1, ending="finish")) as url:
             assert_ends(url, "idle_timeout")
             released.set()
 

@@ -188,7 +188,8 @@ async def test_an_encoded_response_passes_with_one_warning(records):
 
 
 async def test_a_stream_loses_its_content_length():
-    result = await guarded(sending(HALF_CALL, headers=[(b"content-length", b"%d" % len(HALF_CALL))]))
+    app = sending(HALF_CALL, headers=[(b"content-length", b"%d" % len(HALF_CALL))])
+    result = await guarded(app, ending="finish")
     assert "content-length" not in result.headers and result.chat.finish == "length"
 
 
@@ -246,7 +247,7 @@ async def test_the_largest_holder_trips():
     def script(request):
         return [Call("rm", '{"a": "' + "x" * request["size"]), Sleep(0.3), Arguments('"}')]
 
-    app = GuardMiddleware(ScriptedModel(script, token_size=500), max_held_bytes=20_000)
+    app = GuardMiddleware(ScriptedModel(script, token_size=500), max_held_bytes=20_000, ending="finish")
     exchanges = [Exchange(chat_request(size=size)) for size in (4000, 14_000, 4000)]
     async with anyio.create_task_group() as tasks:
         for exchange in exchanges:

@@ -96,7 +96,7 @@ def test_a_timeout_before_a_later_attempt_begins_keeps_the_usage_so_far(dialect)
 
     request, script = request_for(dialect, stream_options={"include_usage": True}), ["Hm. ", Call("rm", {})]
     app = in_turn(attempts(script), wait_for_disconnect)
-    outcome = ask(dialect, app, request, retries=1, deny_tools="rm", first_token_timeout=0.1)
+    outcome = ask(dialect, app, request, retries=1, deny_tools="rm", first_token_timeout=0.1, ending="finish")
     assert outcome.exchange.reasons == ["first_token_timeout"]
     assert outcome.usage == ask(dialect, attempts(script), request).usage
 
@@ -120,8 +120,11 @@ def test_a_stopped_attempt_that_cannot_be_replaced_is_cut_short(dialect):
 
 @every_dialect
 @pytest.mark.parametrize("second_call", [hermes, Call], ids=["raw", "structured"])
-@pytest.mark.parametrize("fault", ["raise", "end", "return", "stall", "leave"])
-async def test_a_fault_at_every_event_of_a_second_attempt(dialect, second_call, fault):
+@pytest.mark.parametrize(
+    ("fault", "ending"),
+    [("raise", "finish"), *((fault, "auto") for fault in ("raise", "end", "return", "stall", "leave"))],
+)
+async def test_a_fault_at_every_event_of_a_second_attempt(dialect, second_call, fault, ending):
     request = request_for(dialect, stream_options={"include_usage": True})
     first = list(perform(dialect, request, ["So. ", Call("ls", {"path": "old"}), Call("rm", {})], 9))
     second = list(perform(dialect, request, [Think("Hm."), "So. Now ", second_call(*GOOD)], 9))
@@ -146,7 +149,9 @@ async def test_a_fault_at_every_event_of_a_second_attempt(dialect, second_call, 
 
         timers = {"idle_timeout": 0.02, "first_token_timeout": 0.02} if fault == "stall" else {}
         app = in_turn(sending(*first), failing)
-        middleware = GuardMiddleware(app, format="hermes", retries=1, deny_tools="rm", **timers)
+        middleware = GuardMiddleware(
+            app, format="hermes", retries=1, deny_tools="rm", ending=ending, **timers
+        )
         tasks = len(anyio.get_running_tasks())
         await exchange.run(middleware)
 
@@ -154,7 +159,10 @@ async def test_a_fault_at_every_event_of_a_second_attempt(dialect, second_call, 
         has_started = len(before) > 1 or before == second[:1]
         assert whole_calls(view) in ([[], [GOOD]] if has_started else [[], [("ls", {"path": "old"})]])
         assert ("So. Now " + hermes(*GOOD)).startswith(view.first.text)
-        if fault in ("raise", "stall") or not (has_started or fault == "leave"):
+        if (fault, ending) == ("raise", "auto"):
+            assert isinstance(exchange.error, Crashed)  # so the server breaks a body that is still open
+            assert view.ending == "error" or not exchange.complete, before
+        elif fault in ("raise", "stall") or not (has_started or fault == "leave"):
             assert view.ending and exchange.complete, before
         assert middleware._budget.total == 0 and len(anyio.get_running_tasks()) <= tasks
 

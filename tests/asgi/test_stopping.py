@@ -43,10 +43,17 @@ def streaming(model, background=None):
     ],
 )
 async def test_timers(chunks, settings, reason):
-    result = await guarded(sending(*chunks, 99), stop_grace=0.05, **settings)
+    result = await guarded(sending(*chunks, 99), stop_grace=0.05, ending="finish", **settings)
     (trip,) = result.trips
     assert (trip.reason, trip.limit, result.complete) == (reason, 0.1, True) and trip.seen >= 0.1
     assert result.body.endswith(DONE) and b'"length"' in result.chunks[-1]
+
+
+@pytest.mark.parametrize("reason", ["first_token_timeout", "idle_timeout", "total_timeout"])
+async def test_by_default_a_timer_ends_the_stream_with_an_error(reason):
+    app = sending(ROLE if reason == "first_token_timeout" else WORD, 99)
+    result = await guarded(app, stop_grace=0.01, **{reason: 0.05})
+    assert (result.reasons, result.chat.error["code"], result.complete) == ([reason], reason, True)
 
 
 async def test_tokens_hold_off_the_idle_timer():
@@ -71,15 +78,17 @@ async def test_a_stall_after_the_terminator_gets_no_second_ending():
 
 
 @pytest.mark.parametrize(("stream", "reason"), [(True, "first_token_timeout"), (False, "total_timeout")])
-async def test_a_timeout_before_the_headers_is_a_504(stream, reason):
+@pytest.mark.parametrize(("ending", "should_retry"), [("finish", "false"), ("auto", None)])
+async def test_a_timeout_before_the_headers_is_a_504(stream, reason, ending, should_retry):
     async def app(scope, receive, send):
         while (await receive())["type"] != "http.disconnect":
             pass
         raise ClientDisconnect
 
-    result = await guarded(app, chat_request(stream=stream), first_token_timeout=0.05, total_timeout=0.2)
+    request = chat_request(stream=stream)
+    result = await guarded(app, request, first_token_timeout=0.05, total_timeout=0.2, ending=ending)
     assert (result.status, result.json["error"]["code"], result.error) == (504, reason, None)
-    assert result.headers["x-should-retry"] == "false"
+    assert result.headers.get("x-should-retry") == should_retry
 
 
 @pytest.mark.parametrize(
@@ -193,14 +202,19 @@ async def test_an_ending_that_nobody_reads_is_given_up():
 
 
 async def test_a_trip_waits_for_the_write_in_flight():
-    result = await guarded(ScriptedModel(RunAway("word")), Exchange(read_delay=0.04), total_timeout=0.1)
+    model = ScriptedModel(RunAway("word"))
+    result = await guarded(model, Exchange(read_delay=0.04), total_timeout=0.1, ending="finish")
     assert (result.chat.finish, result.chat.done, result.complete) == ("length", True, True)
+    result = await guarded(model, Exchange(read_delay=0.04), total_timeout=0.1)
+    assert (result.chat.error["code"], result.complete) == ("total_timeout", True)
 
 
 async def test_the_grace_does_not_tear_the_write_in_flight():
     app = sending(ROLE + piece("{}", "ls") + piece("{", "rm", 1), 99)
-    result = await guarded(app, Exchange(read_delay=0.4), total_timeout=0.1, stop_grace=0.01)
+    result = await guarded(app, Exchange(read_delay=0.4), total_timeout=0.1, stop_grace=0.01, ending="finish")
     assert (result.chat.calls, result.chat.finish) == ([("ls", {})], "length")
+    result = await guarded(app, Exchange(read_delay=0.4), total_timeout=0.1, stop_grace=0.01)
+    assert (result.chat.calls, result.chat.error["code"]) == ([("ls", {})], "total_timeout")
 
 
 async def test_no_ending_follows_a_write_that_the_app_cancelled():
@@ -209,7 +223,7 @@ async def test_no_ending_follows_a_write_that_the_app_cancelled():
             await sending(piece('{"a": 1}', "rm"))(scope, receive, send)
         raise TimeoutError
 
-    result = await guarded(app, Exchange(read_delay=0.1), release="stream")
+    result = await guarded(app, Exchange(read_delay=0.1), release="stream", ending="finish")
     assert (result.chunks, result.complete) == ([], False)
 
 
@@ -220,7 +234,7 @@ async def test_a_blocked_write_of_ours_does_not_keep_the_request():
 
 
 async def test_an_exception_gets_the_error_ending_and_still_reaches_the_server():
-    result = await guarded(ScriptedModel("Hi <", Crash("secret")), format="hermes")
+    result = await guarded(ScriptedModel("Hi <", Crash("secret")), format="hermes", ending="finish")
     assert (result.chat.content, result.chat.error["code"], result.trips) == ("Hi <", "app_error", [])
     assert (repr(result.error), b"secret" in result.body) == ("RuntimeError('secret')", False)
 
@@ -242,8 +256,10 @@ async def test_an_app_that_just_returns(last, complete):
 
         await sending(ROLE, last)(scope, receive, without_the_end)
 
-    result = await guarded(app)
+    result = await guarded(app, ending="finish")
     assert (result.complete, result.reasons) == (complete, ["incomplete_call"] * complete)
+    result = await guarded(app)
+    assert (result.complete, result.chat.calls, result.reasons) == (False, [], ["incomplete_call"] * complete)
 
 
 async def test_pings_from_another_task_do_not_disturb_a_worker():
@@ -276,8 +292,10 @@ async def test_a_write_of_ours_outlasts_the_apps_exit():
             raise KeyError
         await send(message)
 
-    result = await guarded(app, Exchange(read_delay=0.2))
+    result = await guarded(app, Exchange(read_delay=0.2), ending="finish")
     assert (result.chat.calls, result.chat.error["code"]) == ([("rm", {"a": 1})], "app_error")
+    result = await guarded(app, Exchange(read_delay=0.2))
+    assert (result.chat.calls, result.complete, type(result.error)) == ([("rm", {"a": 1})], False, KeyError)
 
 
 async def test_a_call_goes_out_in_the_silence_after_a_large_chunk():

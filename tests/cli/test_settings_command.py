@@ -36,7 +36,8 @@ def test_every_setting_is_shown_with_its_source(command):
     assert rows["GUARDMW_IDLE_TIMEOUT"] == ["90s", "second"]
     assert rows["GUARDMW_MAX_DEPTH"] == ["9", "environment"]
     assert rows["GUARDMW_MAX_EVENT_BYTES"] == ["128KiB", "environment"]
-    assert rows["GUARDMW_ENDING"] == ["finish", "default"]
+    assert rows["GUARDMW_ENDING"] == ["auto", "default"]
+    assert rows["GUARDMW_REPAIR"] == ["off", "default"]  # as RELEASE is stream
 
     shown = json.loads(command(*argv, "--json", **environment)[1])
     assert shown["GUARDMW_FORMAT"] == {"value": "hermes", "source": "file", "file": "first"}

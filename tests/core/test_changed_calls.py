@@ -87,7 +87,14 @@ def test_repeated_turns_count_the_hooks_version():
         return replace(call, arguments={"path": "/jail/" + call.arguments["path"]})
 
     request = request_for("chat", messages=[USER, *turn("chat", ("ls", {"path": "/jail/a"}, "same")) * 3])
-    outcome = ask("chat", attempts([Call("ls", {"path": "a"})]), request, max_repeated_turns=3, on_call=jail)
+    outcome = ask(
+        "chat",
+        attempts([Call("ls", {"path": "a"})]),
+        request,
+        max_repeated_turns=3,
+        on_call=jail,
+        ending="finish",
+    )
     assert outcome.summary == ("", [], "error", ["repeated_turns"])
 
 

@@ -152,6 +152,7 @@ class Spinning:
 
 
 @each_api()
-def test_a_parsers_own_work_spends_the_budget(api):
-    result = api.ask(Says(*["word ", 0.001] * 50), format=Spinning, parse_budget=0.03)
-    assert (result.reasons, api.read(result).finish) == (["parse_budget"], "cut")
+@pytest.mark.parametrize(("ending", "finish"), [("finish", "cut"), ("auto", "error")])
+def test_a_parsers_own_work_spends_the_budget(api, ending, finish):
+    result = api.ask(Says(*["word ", 0.001] * 50), format=Spinning, parse_budget=0.03, ending=ending)
+    assert (result.reasons, api.read(result).finish) == (["parse_budget"], finish)

@@ -92,7 +92,8 @@ SAME = [(*GOOD, "empty")]
     ],
 )
 def test_a_call_that_keeps_getting_the_same_result_is_stopped(dialect, call, turns, trips):
-    outcome = ask(dialect, attempts([call(*GOOD)]), conversation(dialect, *turns), max_repeated_turns=3)
+    request = conversation(dialect, *turns)
+    outcome = ask(dialect, attempts([call(*GOOD)]), request, max_repeated_turns=3, ending="finish")
     assert outcome.summary == (("", [], "error", ["repeated_turns"]) if trips else ("", [GOOD], "normal", []))
 
 
@@ -101,13 +102,14 @@ def test_a_cache_marker_does_not_make_another_result(dialect):
     part = {"type": "text", "text": "empty"}
     results = ["empty", [part], [{**part, "cache_control": {"type": "ephemeral"}}]]
     request = conversation(dialect, *([(*GOOD, result)] for result in results))
-    assert ask(dialect, attempts([Call(*GOOD)]), request, max_repeated_turns=3).calls == []
+    assert ask(dialect, attempts([Call(*GOOD)]), request, max_repeated_turns=3, ending="finish").calls == []
 
 
 def test_a_message_between_a_call_and_its_result_belongs_to_that_turn():
     *before, result = turn("responses", *SAME)
     request = conversation("responses", *[*before, ANSWER, result] * 2)
-    assert ask("responses", attempts([Call(*GOOD)]), request, max_repeated_turns=2).calls == []
+    outcome = ask("responses", attempts([Call(*GOOD)]), request, max_repeated_turns=2, ending="finish")
+    assert outcome.calls == []
 
 
 @every_dialect

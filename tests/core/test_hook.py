@@ -89,7 +89,8 @@ def test_a_changed_call_replaces_every_copy(dialect, stream, call, path):
     ],
 )
 def test_a_changed_call_is_checked_again(change, settings, reason):
-    outcome = ask("chat", attempts([Call(*GOOD)]), on_call=lambda call: replace(call, **change), **settings)
+    model = attempts([Call(*GOOD)])
+    outcome = ask("chat", model, on_call=lambda call: replace(call, **change), ending="finish", **settings)
     assert (outcome.calls, outcome.exchange.reasons) == ([], [reason])
 
 
@@ -166,7 +167,9 @@ def test_a_sync_hook_runs_off_the_event_loop():
 )
 def test_the_hook_never_sees_a_call_that_has_failed(script, settings):
     seen = []
-    assert ask("chat", attempts(script), on_call=seen.append, **settings).calls == seen == []
+    assert ask("chat", attempts(script), on_call=seen.append, ending="finish", **settings).calls == seen == []
+    ask("chat", attempts(script), on_call=seen.append, **settings)
+    assert seen == []  # nor its stand-in
 
 
 def test_a_shadowed_denial_is_only_reported():

@@ -100,8 +100,10 @@ def test_each_kind_is_one_record_without_values(dialect, stream, release, record
 @each_api()
 def test_a_cut_call_is_never_repaired(api, records):
     for end in range(1, len(SLOPPY) + 1):
-        result = api.ask(Calls("ls", SLOPPY[:end]), finish="cut", repair="on")
+        result = api.ask(Calls("ls", SLOPPY[:end]), finish="cut", repair="on", ending="finish")
         assert api.read(result).calls == []
+        result = api.ask(Calls("ls", SLOPPY[:end]), finish="cut")
+        assert [name for name, _ in api.read(result).calls] == ["guardmw_error_call_was_cut_write_less"]
     assert repaired(records) == []
 
 
@@ -169,7 +171,7 @@ def test_a_misspelt_tool_that_needs_arguments_does_not_go_out_with_a_placeholder
     ],
 )
 def test_a_failure_names_the_repair_that_was_off(text, settings, kind, records):
-    ask("chat", attempts([text]), **settings)
+    ask("chat", attempts([text]), **{"repair": "off", "ending": "finish", **settings})
     [record] = records("guardmw.malformed_call") + records("guardmw.trip")
     assert (
         record.detail.endswith(f"REPAIR={kind} mends such slips") if kind else "REPAIR" not in record.detail
@@ -177,7 +179,7 @@ def test_a_failure_names_the_repair_that_was_off(text, settings, kind, records):
 
 
 def test_a_server_s_slip_names_the_repair_too():
-    [trip] = CHAT.ask(Calls("ls", SLOPPY)).trips
+    [trip] = CHAT.ask(Calls("ls", SLOPPY), repair="off", ending="finish").trips
     assert trip.detail.endswith("REPAIR=syntax mends such slips")
 
 
@@ -211,7 +213,7 @@ def test_repair_is_linear(in_form):
 @both_forms
 def test_a_call_that_the_model_went_on_from_is_mended_though_the_reply_is_cut(stream):
     model = attempts([Call("ls", SLOPPY), Call("rm", "{'path': '/s"), OutOfTokens()])
-    outcome = ask("chat", model, request_for("chat", stream), repair="on")
+    outcome = ask("chat", model, request_for("chat", stream), repair="on", ending="finish")
     assert outcome.summary == ("", [GOOD], "cut", ["incomplete_call"])
 
 

@@ -28,7 +28,7 @@ FAULTS = {
     "malformed_call": ({}, [MALFORMED]),
     "incomplete_call": ({}, ['<tool_call>{"name": "rm", "arguments": {"path": "/s']),
     "invalid_arguments": ({}, [Call("rm", '{"path": ]')]),
-    "schema": ({"validate_arguments": True}, [Call("rm", {"path": 1})]),
+    "schema": ({"validate_arguments": True, "repair": "off"}, [Call("rm", {"path": 1})]),
     "tool_denied": ({"deny_tools": "rm"}, [hermes("rm", {})]),
     "tool_call_bytes": ({"max_tool_call_bytes": 100}, [Call("rm", {"path": "x" * 200})]),
     "depth": ({"max_depth": 3}, [hermes("rm", {"a": [[[[1]]]]})]),
@@ -253,7 +253,7 @@ def test_the_model_hears_of_every_fault_and_sees_no_failed_call():
     def hook(call):
         return Deny("Only /tmp may be touched.") if call.arguments["path"] != "/tmp" else None
 
-    assert ask("chat", model, retries=2, validate_arguments=True, on_call=hook).calls == [GOOD]
+    assert ask("chat", model, retries=2, validate_arguments=True, on_call=hook, repair="off").calls == [GOOD]
     note = last_words(model.replies[2].request)
     assert "rm" in note and "#/properties/path/type" in note and "Only /tmp may be touched." in note
     assert "7654" not in note and "/etc" not in note and "REPAIR" not in note

@@ -35,7 +35,13 @@ def test_the_format_that_is_named_reads_the_call(format, records):
 )
 def test_a_wrong_pick_is_reported_wherever_the_call_stands(records, configured, written, padding, token_size):
     text = "Use <tool_call> tags. " + "".join(map(str, range(padding)))[:padding] + render(written, CALLS)
-    assert looks_like(records, text, format=configured, token_size=token_size)[1] == [written]
+    assert looks_like(records, text, format=configured, token_size=token_size, repair="off")[1] == [written]
+
+
+@pytest.mark.parametrize(("configured", "written"), [("hermes", "qwen3_coder"), ("glm45", "hermes")])
+def test_by_default_a_wrong_pick_with_the_same_marker_is_repaired(records, configured, written):
+    result, named = looks_like(records, render(written, CALLS), format=configured)
+    assert (result.chat.calls, named) == (CALLS, [])
 
 
 @pytest.mark.parametrize("token_size", [1, 9999])
@@ -73,6 +79,7 @@ def test_replay_names_the_format_under_auto_and_after_a_wrong_pick(format, tmp_p
         main(["replay", *options, str(tmp_path / "reply.txt")])
         return capsys.readouterr().out
 
+    monkeypatch.setenv("GUARDMW_REPAIR", "off")
     (tmp_path / "reply.txt").write_text(render(format, CALLS))
     assert json.loads(replay("auto", "--json"))[0]["matched_format"] == format
     assert f"which matched {format}" in replay("auto")
