@@ -17,7 +17,7 @@ from guardmw import Deny, GuardMiddleware, ToolCall
 from guardmw.transport import AsyncGuardTransport
 
 MAX_TURNS = 8
-FILES = {"/tmp/draft.txt", "/srv/app/main.py"}  # a stand-in for a disk
+FILES = {"/tmp/draft.txt", "/srv/app/main.py"}  # in place of a disk
 RM = {"name": "rm", "parameters": {"type": "object", "properties": {"path": {"type": "string"}}}}
 
 
@@ -65,7 +65,9 @@ async def run_agent(model: openai.AsyncOpenAI, messages: list[Any]) -> AsyncIter
         made = [call.model_dump(exclude={"index"}) for call in calls]
         messages.append({"role": "assistant", "content": text, "tool_calls": made})
         for call in calls:
-            result = rm(json.loads(call.function.arguments)["path"])
+            # Once there are two tools, the guard hands a mistake back as a call to an unknown one.
+            arguments = json.loads(call.function.arguments)
+            result = rm(arguments["path"]) if call.function.name == "rm" else "There is no such tool."
             messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
     yield "data: [DONE]\n\n"
 

@@ -1,4 +1,4 @@
-"""A stand-in for an inference engine, so that the examples need no weights. Put your own in its place.
+"""A toy inference engine, so that the examples need no weights. Put your own in its place.
 
 It writes tool calls as raw text in the Hermes format, as Qwen models do, and knows nothing of guardmw.
 """

@@ -49,15 +49,35 @@ def assert_trips(url, prompt, reason):
 
 
 def test_the_fastapi_server():
-    with example("fastapi_server") as server:
+    with example("fastapi_server", GUARDMW_ENDING="finish") as server:
         assert_calls_the_weather(server.url)
         assert_trips(server.url, "Count forever", "tool_call_bytes")
         assert_trips(server.url, "Now stall", "idle_timeout")
         assert "Traceback" not in server.output()
 
 
+def test_what_the_readme_says_that_the_client_gets():
+    with example("fastapi_server") as server, client_of(server.url) as client:
+        assert_calls_the_weather(server.url)
+        chunks = list(client.chat.completions.create(**request("Count forever"), stream=True))
+        (call,) = (call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ())
+        assert call.function.name.startswith("guardmw_error_")
+        assert (chunks[-1].choices[0].finish_reason, chunks[-1].guardmw["reason"]) == (
+            "length",
+            "tool_call_bytes",
+        )
+        with pytest.raises(openai.APIError, match="idle_timeout"):
+            list(client.chat.completions.create(**request("Now stall"), stream=True))
+    with (
+        example("custom_parser") as server,
+        client_of(server.url) as client,
+        pytest.raises(openai.APIError, match="parse_budget"),
+    ):
+        list(client.chat.completions.create(**request("Count forever"), stream=True))
+
+
 def test_the_starlette_server():
-    with example("starlette_server") as server:
+    with example("starlette_server", GUARDMW_ENDING="finish") as server:
         assert_calls_the_weather(server.url)
         assert_trips(server.url, "Count forever", "tool_call_bytes")
         wait_until(lambda: "tool_call_bytes cut a call to write_file" in server.output())
@@ -66,7 +86,7 @@ def test_the_starlette_server():
 
 
 def test_the_guard_bounds_the_custom_parser():
-    with example("custom_parser") as server:
+    with example("custom_parser", GUARDMW_ENDING="finish") as server:
         assert_trips(server.url, "Count forever", "parse_budget")
         assert_calls_the_weather(server.url)
 
@@ -108,6 +128,7 @@ class TestGateway:
             "GUARDMW_FORMAT": "hermes",
             "GUARDMW_MAX_TOOL_CALL_BYTES": "256",
             "GUARDMW_IDLE_TIMEOUT": "2s",
+            "GUARDMW_ENDING": "finish",
         }
         with (
             serve(model) as upstream,
