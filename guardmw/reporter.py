@@ -122,7 +122,8 @@ class Reporter:
 
     def report(self, report: Report, attempt: int = 1) -> None:
         if isinstance(report, SentCall):
-            self.metrics.call_sent(self._dialect, report.size)
+            if not report.is_stand_in:
+                self.metrics.call_sent(self._dialect, report.size)
         elif isinstance(report, Unguarded):
             self._unguarded.report(self._path, report)
         elif isinstance(report, RepairedCall):

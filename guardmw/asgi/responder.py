@@ -10,7 +10,7 @@ from anyio.lowlevel import cancel_shielded_checkpoint
 from starlette.types import ASGIApp, Message, Scope, Send
 
 from guardmw.asgi.app_runner import RUNNING, AppRunner
-from guardmw.asgi.client import COMPLETE, OPEN, Client
+from guardmw.asgi.client import BROKEN, COMPLETE, OPEN, Client
 from guardmw.asgi.jobs import Jobs
 from guardmw.asgi.request import RequestReader
 from guardmw.asgi.rerun import Reruns
@@ -112,6 +112,8 @@ class Responder:
         while self.reply.actions or self.reply.job:  # jobs have time limits of their own
             await self._act(in_apps_send=False)
             await self._wait_for_job()
+        if self._client.state is BROKEN:  # after a lost write, more would make what the client has look whole
+            self.reply.outbox.clear()
         if self.reply.outbox or self._client.times.write_began:
             with anyio.move_on_after(self._settings.send_timeout):
                 await self._flush_outside_send()

@@ -18,6 +18,7 @@ class SentCall(Struct, frozen=True):
     name: str
     arguments: str
     size: int
+    is_stand_in: bool
 
 
 class RepairedCall(Struct, frozen=True):

@@ -244,8 +244,7 @@ class CallQueue:
     def _stand_in(self, withheld: Call, fault: Violation, was_cut: bool) -> HeldCall:
         call, arguments = stand_ins.make(self.limits.request, withheld, fault, was_cut)
         call.state, held = APPROVED, HeldCall(call, self.limits, scan=False)
-        held.stats.size = held.arguments.write(arguments)
-        self._approved_bytes += held.arguments.size
+        self._approved_bytes += held.arguments.write(arguments)
         fault.hint = "; ".join(filter(None, (fault.hint, "handed back to the agent")))
         return held
 
@@ -295,7 +294,9 @@ class CallQueue:
         self.passed.append(
             CallDelta(call, "" if held.partly_sent else arguments, not held.partly_sent, last=True)
         )
-        self.limits.emit(SentCall(call.choice, call.tool, arguments, held.stats.size))
+        self.limits.emit(
+            SentCall(call.choice, call.tool, arguments, held.stats.size, bool(call.stands_in_for))
+        )
 
     def free(self) -> None:
         for held in self._queue:

@@ -55,6 +55,7 @@ class StructuredCalls:
         self._calls: dict[Call, _Incoming] = {}
         self._by_id_and_name: dict[tuple[str | None, str], list[HeldCall]] = {}
         self._ended: set[Call] = set()
+        self._sends_placeholders = False  # with a call's name
         # The COMPLETE calls, not yet approved: at most one whose JSON has closed, and any that would look
         # the same if they had been cut.
         self.closed_call: _Incoming | None = None
@@ -70,14 +71,15 @@ class StructuredCalls:
         call, text = event.call, event.text
         incoming = self._calls.get(call)
         if incoming is None:
-            # A server may announce all its calls first, or announce one again.
-            has_begun = call.has_end_event or bool(text and not is_placeholder(text))
-            self.settle(moved_on=has_begun and not self._with_same_id_and_name(call))
+            # A server may announce all its calls first, each with a placeholder, or announce one again.
+            self._sends_placeholders |= is_placeholder(text)
+            may_wait = self._sends_placeholders or call.awaits_arguments
+            is_only_announced = may_wait and not call.has_end_event and (not text or is_placeholder(text))
+            self.settle(moved_on=not (is_only_announced or self._with_same_id_and_name(call)))
             self._steps.then(self._open, event)
             return
-        has_moved_on = bool(self.maybe_cut) and self._follows_waiting_calls(event)
-        if has_moved_on or (self.closed_call and self.closed_call is not incoming):
-            self.settle(has_moved_on)
+        if self.closed_call and self.closed_call is not incoming:
+            self.settle()
             self._steps.then(self.take, event)
             return
         held, resends, monitor = incoming
@@ -95,13 +97,6 @@ class StructuredCalls:
             self._add(incoming, text)
         else:
             monitor.in_slices(text, partial(self._add, incoming), self._steps)
-
-    def _follows_waiting_calls(self, event: ArgumentsDelta) -> bool:
-        """Whether these are real arguments of the latest call, so that the calls before it have ended."""
-        call = event.call
-        is_latest = call is next(reversed(self._calls)) and call not in self.maybe_cut
-        is_real = bool(event.text.strip()) and not is_placeholder(event.text)
-        return is_latest and is_real and not self._with_same_id_and_name(call)[1:]
 
     def take_preview(self, event: ArgumentsPreview) -> None:
         held, _, monitor = self._calls[event.call]

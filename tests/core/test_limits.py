@@ -60,7 +60,7 @@ def test_a_runaway_call_gets_the_soft_ending(write, opening, more, settings, rea
     if reason == "parse_budget":
         steps[1:2] = []  # on a slow machine the budget may not last for it
     model = ScriptedModel(*steps)
-    result = guard(model, format="hermes", offload=offload, **settings)
+    result = guard(model, format="hermes", offload=offload, ending="finish", **settings)
     chat, (trip,) = result.chat, result.trips
     assert (trip.reason, trip.enforced, len(records())) == (reason, True, 1)
     assert trip.seen > trip.limit
@@ -77,13 +77,14 @@ def test_the_size_cap_is_exact_and_counts_utf8_bytes(write, token_size):
     size = len((Raw.begin("rm", text) + "}" if write is Raw else text).encode())
     steps = ["Prose never counts. " * 9, write.call("rm", text), write.call("rm", text)]
     assert len(run(*steps, max_tool_call_bytes=size, token_size=token_size).chat.calls) == 2
-    result = run(*steps, max_tool_call_bytes=size - 1, token_size=token_size)
+    result = run(*steps, max_tool_call_bytes=size - 1, token_size=token_size, ending="finish")
     assert (result.chat.calls, result.reasons) == ([], ["tool_call_bytes"])
 
 
 def test_a_tool_may_have_more_room(write):
     big = {"a": "x" * 300}
-    result = run(write.call("write_file", big), write.call("rm", big), max_tool_call_bytes="100,write_*=1KiB")
+    steps = write.call("write_file", big), write.call("rm", big)
+    result = run(*steps, max_tool_call_bytes="100,write_*=1KiB", ending="finish")
     assert (result.chat.calls, result.trips[0].limit) == ([("write_file", big)], 100)
 
 
@@ -114,7 +115,8 @@ def test_identical_calls_must_be_in_a_row(write):
 @pytest.mark.parametrize("so_far", ["", '{"pa', '{"path": "/srv/app'])
 def test_half_a_call_is_never_runnable(write, so_far, cut, release):
     timeout = 0.1 if cut == Stall() else None
-    result = run(write.call("ls", {}), write.begin("rm", so_far), cut, release=release, idle_timeout=timeout)
+    steps = write.call("ls", {}), write.begin("rm", so_far), cut
+    result = run(*steps, release=release, idle_timeout=timeout, ending="finish")
     chat, (trip,) = result.chat, result.trips
     assert (trip.reason, trip.tool) == ("idle_timeout" if timeout else "incomplete_call", "rm")
     assert trip.withheld == (("ls", "rm") if release == "reply" else ("rm",))
@@ -137,7 +139,7 @@ def test_a_shown_call_that_proves_malformed_gets_the_error_ending():
 
 
 def test_a_whole_call_goes_out_while_the_app_is_silent(write):
-    result = run(write.call("ls", {}), Stall(), total_timeout=0.8, heartbeat=0.5)
+    result = run(write.call("ls", {"a": 1}), Stall(), total_timeout=0.8, heartbeat=0.5)
     assert result.body.index(b'"tool_calls"') < result.body.index(b": keep-alive")
 
 
@@ -146,7 +148,7 @@ def test_a_trip_lets_out_text_that_was_waiting():
 
 
 def test_a_trip_lets_out_a_whole_call_that_was_waiting_for_what_follows():
-    result = run("[TOOL_CALLS]ls[ARGS]{}", Stall(), format="mistral", idle_timeout=0.1)
+    result = run("[TOOL_CALLS]ls[ARGS]{}", Stall(), format="mistral", idle_timeout=0.1, ending="finish")
     assert (result.chat.calls, result.chat.finish, result.trips[0].withheld) == ([("ls", {})], "length", ())
 
 
@@ -160,7 +162,7 @@ def test_the_error_ending_may_be_chosen(write):
     "arguments", ["[]", '"a"', "true", "{'a': 1}", '{"a": NaN}', '{"a": 1}{"b": 2}', '{"a": 1,}']
 )
 def test_invalid_arguments_are_not_repaired(arguments, token_size):
-    chat = run(Call("rm", arguments), token_size=token_size).chat
+    chat = run(Call("rm", arguments), token_size=token_size, repair="off", ending="finish").chat
     assert (chat.entries, chat.error["code"]) == ([], "invalid_arguments")
 
 
@@ -170,7 +172,8 @@ def test_a_raw_control_character_is_escaped(write):
 
 def test_json_that_was_closed_too_early_is_not_run():
     text = hermes("rm", '{"path": "/srv"}}, "dry_run": true}')
-    assert (run(text).chat.calls, run(text).chat.content) == ([], text)
+    chat = run(text, ending="finish").chat
+    assert (chat.calls, chat.content) == ([], text)
 
 
 def test_a_call_needs_a_name():
@@ -181,7 +184,8 @@ def test_a_call_needs_a_name():
 def test_json_suite(write):
     for case in map(json.loads, JSON_SUITE.read_bytes().splitlines()):
         arguments = f'{{"v": {case["text"]}}}'
-        entries = run(write.call("rm", arguments), token_size=3, max_depth=None).chat.entries
+        settings = {"max_depth": None, "repair": "off", "ending": "finish"}
+        entries = run(write.call("rm", arguments), token_size=3, **settings).chat.entries
         released = [entry["function"]["arguments"] for entry in entries]
         if case["valid"]:
             assert released == [arguments], case["name"]
@@ -200,7 +204,7 @@ def shared_cases():
 def test_every_case_through_the_middleware(case):
     for stream in (True, False):
         request = chat_request(tools=case["tools"], stream=stream)
-        result = run(case["text"], request=request, format=case["format"], shadow="none")
+        result = run(case["text"], request=request, format=case["format"], ending="finish")
         assert (result.chat.content.strip(), result.trips) == (case["content"], [])
         assert result.chat.calls == [(call["name"], call["arguments"]) for call in case["calls"]]
 
@@ -229,7 +233,7 @@ class TestPolicy:
         ],
     )
     def test_names(self, write, settings, name, denied):
-        result = run(write.call(name, {}), **settings)
+        result = run(write.call(name, {}), ending="finish", **settings)
         assert (result.reasons, len(result.chat.calls)) == ((["tool_denied"], 0) if denied else ([], 1))
 
     def test_the_name_is_enough(self, write):
@@ -271,13 +275,13 @@ class TestShadow:
             ("depth", False),
         ]
 
-    def test_repetition_is_shadowed_by_default(self):
-        result = run("again " * 4000)
+    def test_repetition(self):
+        result = run("again " * 4000, shadow="repetition")
         assert (result.chat.content, result.chat.finish) == ("again " * 4000, "stop")
         assert [(trip.reason, trip.enforced) for trip in result.trips] == [("repetition", False)]
 
     def test_invalid_arguments_go_out_as_written(self):
-        chat = run(Call("rm", "{'a': 1}"), shadow="invalid_arguments").chat
+        chat = run(Call("rm", "{'a': 1}"), shadow="invalid_arguments", repair="off").chat
         assert chat.entries[0]["function"]["arguments"] == "{'a': 1}"
 
     def test_a_timer(self):
@@ -327,7 +331,7 @@ class TestTokens:
 
     def test_arguments_count(self, write):
         steps = [write.begin("rm", '{"a": "'), RunAway(write.more("word "))]
-        result = run(*steps, tokenizer=self.words, max_completion_tokens=50)
+        result = run(*steps, tokenizer=self.words, max_completion_tokens=50, ending="finish")
         assert (result.reasons, result.chat.calls, result.chat.usage) == (["completion_tokens"], [], None)
 
 
