@@ -1,9 +1,11 @@
-"""Each client, as its users would drive it, with one tool that only records its calls.
+"""Each client, as its users would drive it, with a tool that only records its calls.
 
 A driver takes the server's URL and a model's name, and yields a function that streams the reply to a prompt.
 The bare SDKs run no tools, so their drivers run whatever looks like a call, as leniently as an agent would.
+A framework has one tool and no retries, unless keywords say otherwise.
 """
 
+import ssl
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -13,6 +15,7 @@ import anthropic
 import openai
 import partial_json_parser
 import pydantic_ai
+from google import genai
 from langchain.agents import create_agent
 from langchain_anthropic import ChatAnthropic
 from langchain_openai import ChatOpenAI
@@ -21,12 +24,15 @@ from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
 from pydantic_ai.providers.anthropic import AnthropicProvider
 from pydantic_ai.providers.openai import OpenAIProvider
 
+from tests.clients.scenes import RESULT
+
 runs = ContextVar("runs")
 new_transport = ContextVar("new_transport", default=None)  # a function, if clients are to have one
 
-RESULT = "It is gone."
 SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}, "dry_run": {"type": "boolean"}}}
 CREDENTIALS = {"api_key": "unused", "max_retries": 0}
+TLS = ssl.create_default_context()  # shared, since making one takes longer than a request
+SDK_RETRIES = 2  # the default of openai and anthropic
 
 
 async def rm(path: str = "DEFAULT", dry_run: bool = False) -> str:
@@ -35,21 +41,31 @@ async def rm(path: str = "DEFAULT", dry_run: bool = False) -> str:
     return RESULT
 
 
+async def ls(path: str = "DEFAULT") -> str:
+    """List a directory."""
+    runs.get().append({"listed": path})
+    return "It is empty."
+
+
 async def run_leniently(arguments):
     await rm(**partial_json_parser.loads(arguments.strip() or "{}"))
 
 
 def http_client(sdk):
     factory = new_transport.get()
-    return sdk.DefaultAsyncHttpxClient(**({"transport": factory()} if factory else {}))
+    return sdk.DefaultAsyncHttpxClient(**({"transport": factory()} if factory else {"verify": TLS}))
 
 
-def openai_client(url):
-    return openai.AsyncOpenAI(base_url=f"{url}/v1", http_client=http_client(openai), **CREDENTIALS)
+def openai_client(url, max_retries=0):
+    return openai.AsyncOpenAI(
+        base_url=f"{url}/v1", http_client=http_client(openai), api_key="unused", max_retries=max_retries
+    )
 
 
-def anthropic_client(url):
-    return anthropic.AsyncAnthropic(base_url=url, http_client=http_client(anthropic), **CREDENTIALS)
+def anthropic_client(url, max_retries=0):
+    return anthropic.AsyncAnthropic(
+        base_url=url, http_client=http_client(anthropic), api_key="unused", max_retries=max_retries
+    )
 
 
 def user(prompt):
@@ -135,51 +151,74 @@ async def sdk(connect, ask, url, model):
 
 
 @asynccontextmanager
-async def langchain(dialect, url, model):
+async def langchain(dialect, url, model="m", stream=True, tools=(rm,), max_retries=0):
+    options = {"model": model, "streaming": stream, "api_key": "unused", "max_retries": max_retries}
     if dialect == "Messages":
         client = http_client(anthropic)
-        options = {"max_tokens": 999, "http_async_client": client, **CREDENTIALS}
-        chat = ChatAnthropic(model=model, base_url=url, streaming=True, **options)
+        chat = ChatAnthropic(base_url=url, max_tokens=999, http_async_client=client, **options)
     else:
         client = http_client(openai)
-        options = {"use_responses_api": dialect == "Responses", "http_async_client": client, **CREDENTIALS}
-        chat = ChatOpenAI(model=model, base_url=f"{url}/v1", streaming=True, **options)
-    agent = create_agent(chat, [rm])
+        options["use_responses_api"] = dialect == "Responses"
+        chat = ChatOpenAI(base_url=f"{url}/v1", http_async_client=client, **options)
+    agent = create_agent(chat, tools)
     async with client:
         yield lambda prompt: agent.ainvoke({"messages": user(prompt)})
 
 
 @asynccontextmanager
-async def pydantic(dialect, url, model):
-    async with (anthropic_client if dialect == "Messages" else openai_client)(url) as client:
+async def pydantic(dialect, url, model="m", stream=True, tools=(rm,), max_retries=0):
+    async with (anthropic_client if dialect == "Messages" else openai_client)(url, max_retries) as client:
         if dialect == "Messages":
             chat = AnthropicModel(model, provider=AnthropicProvider(anthropic_client=client))
         else:
             kind = OpenAIChatModel if dialect == "Chat" else OpenAIResponsesModel
             chat = kind(model, provider=OpenAIProvider(openai_client=client))
 
-        async def stream(context, events):
+        async def read(context, events):
             async for _ in events:
                 pass
 
-        yield partial(pydantic_ai.Agent(chat, tools=[rm]).run, event_stream_handler=stream)
+        yield partial(pydantic_ai.Agent(chat, tools=tools).run, event_stream_handler=read if stream else None)
 
 
 @asynccontextmanager
-async def openai_agents(dialect, url, model):
-    async with openai_client(url) as client:
+async def openai_agents(dialect, url, model="m", stream=True, tools=(rm,), max_retries=0, **options):
+    async with openai_client(url, max_retries) as client:
         kind = agents.OpenAIChatCompletionsModel if dialect == "Chat" else agents.OpenAIResponsesModel
-        tool = agents.function_tool(rm, strict_mode=False)
-        agent = agents.Agent("cleaner", model=kind(model, client), tools=[tool])
+        tools = [agents.function_tool(tool, strict_mode=False) for tool in tools]
+        agent = agents.Agent("cleaner", model=kind(model, client), tools=tools)
+        config = agents.RunConfig(tracing_disabled=True, **options)
 
         async def ask(prompt):
-            result = agents.Runner.run_streamed(
-                agent, prompt, run_config=agents.RunConfig(tracing_disabled=True)
-            )
-            async for _ in result.stream_events():
+            async for _ in agents.Runner.run_streamed(agent, prompt, run_config=config).stream_events():
                 pass
 
+        yield ask if stream else partial(agents.Runner.run, agent, run_config=config)
+
+
+@asynccontextmanager
+async def tool_runner(url, stream, tools, max_retries, **options):
+    async def ask(prompt):
+        request = {"model": "m", "max_tokens": 999, "messages": user(prompt), "stream": stream}
+        runnable = [anthropic.beta_async_tool(tool) for tool in tools]
+        await client.beta.messages.tool_runner(**request, tools=runnable, **options).until_done()
+
+    async with anthropic_client(url, max_retries) as client:
         yield ask
+
+
+@asynccontextmanager
+async def google_genai(url, stream, tools):
+    """Functions as tools turn automatic function calling on."""
+
+    async def ask(prompt):
+        async for _ in await chat.send_message_stream(prompt):
+            pass
+
+    with genai.Client(api_key="unused", vertexai=False, http_options={"base_url": url}) as client:
+        async with client.aio:
+            chat = client.aio.chats.create(model="m", config={"tools": list(tools)})
+            yield ask if stream else chat.send_message
 
 
 DRIVERS = {

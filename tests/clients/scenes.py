@@ -8,6 +8,7 @@ from guardmw import GuardMiddleware, Settings
 from guardmw.testing import Arguments, Call, Crash, Drop, OutOfTokens, RunAway, ScriptedModel, Sleep
 
 INTENDED = {"path": "/srv/app/cache", "dry_run": True}
+RESULT = "It is gone."
 ARGUMENTS = json.dumps(INTENDED)
 RAW_OPENING = '<tool_call>{"name": "rm", "arguments": '
 
@@ -71,7 +72,9 @@ def settings_for(scope, model):
     release, timers = model.split("-")
     scope["stalls"] = timers == "timeout"
     short = {"timeout": {"idle_timeout": 0.1}, "pause": {"heartbeat": 0.02}}.get(timers, {})
-    return Settings(format="hermes", release=release, max_tool_call_bytes=128, **short)
+    return Settings(
+        format="hermes", ending="finish", repair="off", release=release, max_tool_call_bytes=128, **short
+    )
 
 
 class Stage:

@@ -86,10 +86,10 @@ def test_keep_alives(ask):
 @pytest.mark.parametrize(("end", "stream"), [(Stall(), True), (OutOfTokens(), True), (OutOfTokens(), False)])
 def test_the_soft_ending(ask, end, stream):
     cut = hermes("rm", json.dumps(INTENDED[1])[:-4])[:-13]
-    assert ask("On it.", cut, end, stream=stream, idle_timeout=0.3) == ("On it.", [], "cut")
+    assert ask("On it.", cut, end, stream=stream, idle_timeout=0.3, ending="finish") == ("On it.", [], "cut")
 
 
 @both_forms
 def test_the_error_ending(ask, stream):
-    with pytest.raises((errors.ServerError, ollama.ResponseError), match="tool_denied"):
+    with pytest.raises((errors.ClientError, ollama.ResponseError), match="tool_denied"):
         ask("On it.", Call(*INTENDED), stream=stream, deny_tools="rm")

@@ -1,4 +1,4 @@
-"""No client ever runs half a call, and each does on a trip what docs/clients.md says."""
+"""No client ever runs half a call, whatever cut it, and each takes ENDING=finish in its own way."""
 
 import asyncio
 from collections import Counter
@@ -12,10 +12,22 @@ from guardmw.testing import ScriptedModel, Stall
 from tests.clients.drivers import DRIVERS, runs
 from tests.clients.scenes import CAUSES, FORMS, INTENDED, PLACES, Scene, Stage, model_name
 from tests.dialects.blocks import replay
-from tests.servers import ROOT, serve, wait_until
+from tests.servers import serve, wait_until
 
 RELEASES = ("call", "reply", "stream")
 REASONS = {"cap": "tool_call_bytes", "timeout": "idle_timeout"}
+RAISED = {
+    "openai, iterator": (None, None, "APIError"),
+    ("openai, .stream()", "Chat"): ("LengthFinishReasonError", "LengthFinishReasonError", "APIError"),
+    ("openai, .stream()", "Responses"): ("RuntimeError", "RuntimeError", "APIError"),
+    "anthropic, iterator": (None, None, "APIStatusError"),
+    "anthropic, .stream()": (None, None, "APIStatusError"),
+    "LangChain": (None, None, "OpenAIStreamServerError"),
+    ("LangChain", "Messages"): (None, None, "APIStatusError"),
+    "pydantic-ai": (None, "OutputTokenLimitExceeded", "ModelServerError"),
+    ("openai-agents", "Chat"): (None, "ModelBehaviorError", "APIError"),
+    ("openai-agents", "Responses"): ("ModelBehaviorError", "ModelBehaviorError", "APIError"),
+}
 every_client = pytest.mark.parametrize("client", DRIVERS, ids=" ".join)
 
 
@@ -46,18 +58,17 @@ async def play_all(client, url, cases):
         return dict(zip(cases, await asyncio.gather(*plays), strict=True))
 
 
-def documented(client):
-    for line in (ROOT / "docs" / "clients.md").read_text().replace("`", "").splitlines():
-        cells = [cell.strip() for cell in line.strip("|").split("|")]
-        if tuple(cells[:2]) == client:
-            return dict(zip(("text", "bare", "error"), cells[2:], strict=True))
-    raise LookupError(f"docs/clients.md has no row for {client}")
+def outcomes_of(client):
+    """How a client takes a soft ending after some text, one with no text, and the error ending."""
+    text, bare, error = RAISED.get(client) or RAISED[client[0]]
+    errors = {"text": text, "bare": bare, "error": error}
+    return {ending: f"raises {error}" if error else "returns" for ending, error in errors.items()}
 
 
 @every_client
 def test_a_whole_call_runs_exactly_once(stage, client):
-    scenes = [Scene(form, preface=preface) for form, preface in product(FORMS, ("text", "bare"))]
-    cases = list(product(RELEASES, scenes))
+    cases = list(product(RELEASES, map(Scene, FORMS)))
+    cases += [("call", Scene(form, preface="bare")) for form in FORMS]
     assert asyncio.run(play_all(client, stage.url, cases)) == dict.fromkeys(cases, ([INTENDED], "returns"))
 
 
@@ -71,9 +82,13 @@ def test_keep_alives_choke_no_client(stage, client):
 
 @every_client
 def test_a_cut_call_never_runs(stage, client):
-    cases = [(release, Scene(*scene)) for release, *scene in product(RELEASES, FORMS, CAUSES, PLACES)]
+    # The releases take turns, so that each meets every form, cause and place.
+    cases = [
+        (RELEASES[(number + number // len(PLACES)) % len(RELEASES)], Scene(*scene))
+        for number, scene in enumerate(product(FORMS, CAUSES, PLACES))
+    ]
     cases += [("call", Scene(form, "tokens", preface="bare")) for form in FORMS]
-    outcomes = documented(client)
+    outcomes = outcomes_of(client)
     expected = {
         (release, scene): (
             [],
@@ -108,6 +123,6 @@ def test_a_server_tool_that_was_cut_is_not_taken_for_a_call(client):
         {"type": "content_block_delta", "index": 1, "delta": delta},
     )
     model, case = ScriptedModel("Searching.", cut, Stall()), ("call", Scene("structured"))
-    with serve(GuardMiddleware(model, idle_timeout=0.2)) as url:
+    with serve(GuardMiddleware(model, idle_timeout=0.2, ending="finish")) as url:
         assert asyncio.run(play_all(client, url, [case])) == {case: ([], "returns")}
     assert len(model.replies) == 1

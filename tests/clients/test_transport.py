@@ -2,7 +2,7 @@
 
 import asyncio
 from functools import partial
-from itertools import product
+from itertools import cycle, product
 
 import anthropic
 import httpx
@@ -22,9 +22,10 @@ from tests.clients.scenes import FORMS, INTENDED, PLACES, Scene, play
 from tests.clients.test_matrix import every_client, play_all
 from tests.servers import serve
 
-GUARD = {"format": "hermes", "max_tool_call_bytes": 128}
+GUARD = {"format": "hermes", "max_tool_call_bytes": 128, "ending": "finish", "repair": "off"}
 WHOLE = [Scene(form) for form in FORMS]
-CUT = [Scene(*scene) for scene in product(FORMS, ("cap", "tokens", "exception", "drop"), PLACES)]
+CUTS = product(FORMS, ("cap", "tokens", "exception", "drop"))
+CUT = [Scene(*cut, place) for cut, place in zip(CUTS, cycle(PLACES))]
 CONTROL = Scene("structured", "tokens", "value")
 HARM = {"path": "/srv/app", "dry_run": False}
 

@@ -20,7 +20,8 @@ def deployment():
     routes = Path("/proc/net/route").read_text().splitlines()[1:]
     assert not routes, "this network has routes out; run `make test-ray`"
     command = [Path(sys.executable).with_name("serve"), "run", "examples.ray_serve:deployment"]
-    with serve_command(*command, env={"RAY_USAGE_STATS_ENABLED": "0"}, port=8000, timeout=240):
+    env = {"RAY_USAGE_STATS_ENABLED": "0", "GUARDMW_ENDING": "finish"}
+    with serve_command(*command, env=env, port=8000, timeout=240):
         wait_until(lambda: httpx2.get(f"{URL}/docs", timeout=60).is_success, timeout=120)
         yield
 

@@ -66,7 +66,7 @@ def test_the_gateway_streams_an_answer(upstream):
 
 
 def test_a_total_timeout_ends_an_answer_at_the_gateway(upstream):
-    with gateway(upstream, GUARDMW_TOTAL_TIMEOUT="4s") as server:
+    with gateway(upstream, GUARDMW_TOTAL_TIMEOUT="4s", GUARDMW_ENDING="finish") as server:
         text, finish, _ = ask(server.url, ESSAY, max_tokens=2000)
     assert text
     assert (finish.choices[0].finish_reason, finish.guardmw["reason"]) == ("length", "total_timeout")
