@@ -256,6 +256,9 @@ class Attempt:
         if self.recognised or (self.streamed and not self._earlier):
             self.guard.take(self._reader.read_end() if orderly else [])
             breaks_off = not orderly and self.limits.ending == "auto"
+            if breaks_off:
+                # The half event may be part of a withheld call, and no client can use one before a broken connection.
+                self._cut_event = b""
             self.steps.then(self.guard.close, None if self.streamed else StreamEnd(), breaks_off)
             self.steps.then(self._flush)
 

@@ -110,7 +110,7 @@ def test_metrics():
 
     before = read()
     request = chat_request(model="chosen-by-client")
-    guard(CUT, request, format="hermes", metrics=True, offload="thread", ending="finish")
+    guard(CUT, request, format="hermes", metrics=True, offload="thread")
     guard(ScriptedModel(Call("chosen-by-model", '{"a": 1}')), metrics=True)
     guard(CUT, format="hermes")
     assert [new - old for old, new in zip(before, read(), strict=True)] == [2, 1, 8, 2, 0, 0, 0]
