@@ -1,4 +1,4 @@
-"""Every source file of the standard library, as prose and as arguments, with nothing shadowed."""
+"""Every source file of the standard library, as prose and as arguments."""
 
 import sys
 import sysconfig
@@ -23,7 +23,7 @@ def main():
     files = size = faults = 0
     for path, source in sources():
         steps = [source, hermes("rm", {"text": source}), Call("ls", {"text": source})]
-        result = guard(ScriptedModel(*steps, token_size=1000), format="hermes", shadow="none")
+        result = guard(ScriptedModel(*steps, token_size=1000), format="hermes")
         files, size = files + 1, size + len(source)
         if result.trips or result.chat.calls != [("rm", {"text": source}), ("ls", {"text": source})]:
             faults += 1

@@ -1,4 +1,4 @@
-"""What repair, retries, the hook and MAX_REPEATED_TURNS add to the CPU of a healthy stream."""
+"""What the defaults, and retries, the hook and MAX_REPEATED_TURNS, add to the CPU of a healthy stream."""
 
 import argparse
 import asyncio
@@ -14,19 +14,20 @@ from benchmarks.traffic.player import Player
 from guardmw import GuardMiddleware
 
 ROUNDS = 15
-RECORDED_ROUNDS = 3
 TARGET = 1.1
+TARGETS = {"the defaults": 1.05, "all": TARGET}
 
 
 async def allow(call):
     return None
 
 
-EVERYTHING = {"repair": "on", "retries": 2, "max_repeated_turns": 3, "on_call": allow}
+NOTHING = {"ending": "finish", "repair": "off", "shadow": "repetition"}
+EVERYTHING = {"retries": 2, "max_repeated_turns": 3, "on_call": allow}
 
 
 async def ratio(stream):
-    everything, nothing = guarded(stream.app, **EVERYTHING), guarded(stream.app)
+    everything, nothing = guarded(stream.app, **EVERYTHING), guarded(stream.app, **NOTHING)
     await checked(stream, everything)
     times = [(await seconds(stream, everything), await seconds(stream, nothing)) for _ in range(ROUNDS)]
     on, off = map(min, zip(*times, strict=True))
@@ -44,13 +45,14 @@ def report_own_streams():
             cells = "".join(f"{value:7.2f}" for value in ratios)
             print(f"{workload:17}{size // KIB:3} KiB{cells}  {verdict(max(ratios), TARGET)}", flush=True)
             worst = max(worst, *ratios)
-    return worst
+    return worst <= TARGET
 
 
 async def report_recordings(recorded):
-    """Each setting alone, and then all. A stream that makes the guard log anything is not healthy."""
+    """The defaults, each further setting, and all. A stream that makes the guard log is not healthy."""
     choices = {
-        "nothing": {},
+        "nothing": NOTHING,
+        "the defaults": {},
         **{name: {name: value} for name, value in EVERYTHING.items()},
         "all": EVERYTHING,
     }
@@ -63,9 +65,10 @@ async def report_recordings(recorded):
         if not is_a_stream or (await players["all"].outcome(exchange, chunks)).records:
             continue
         count += 1
+        # The first to play a stream finds the processor's caches cold, so the order changes.
         rounds = [
-            {name: sum(await player.seconds(exchange, chunks)) for name, player in players.items()}
-            for _ in range(RECORDED_ROUNDS)
+            {name: sum(await players[name].seconds(exchange, chunks)) for name in order}
+            for order in [list(players), list(reversed(players))] * 2
         ]
         for name in players:
             totals[name] += min(times[name] for times in rounds)
@@ -74,8 +77,10 @@ async def report_recordings(recorded):
         sys.exit("There are no healthy streams to time.")
     print(f"{count:,} recorded streams")
     for name, total in totals.items():
-        print(f"{name:24}{total / off:7.2f}  {verdict(total / off, TARGET) if name == 'all' else ''}")
-    return totals["all"] / off
+        print(
+            f"{name:24}{total / off:7.2f}  {verdict(total / off, TARGETS[name]) if name in TARGETS else ''}"
+        )
+    return all(totals[name] / off <= target for name, target in TARGETS.items())
 
 
 def main():
@@ -86,7 +91,7 @@ def main():
     except exchanges.BadFile as error:
         sys.exit(str(error))
     print("CPU with recovery on, over that with it off")
-    if (asyncio.run(report_recordings(recorded)) if recorded else report_own_streams()) > TARGET:
+    if not (asyncio.run(report_recordings(recorded)) if recorded else report_own_streams()):
         sys.exit("A target was missed.")
 
 

@@ -6,8 +6,8 @@ LEFT, RIGHT, TOP = 190, 770, 92
 BAR, GAP = 12, 12
 LEGEND_STEP = 150
 FILLS = {
-    "guardmw, repair": f'fill="{COLOURS["guardmw"]}"',
-    "guardmw": f'fill="{COLOURS["guardmw"]}" fill-opacity=".45"',
+    "guardmw": f'fill="{COLOURS["guardmw"]}"',
+    "guardmw, no repair": f'fill="{COLOURS["guardmw"]}" fill-opacity=".45"',
     "vLLM": f'fill="{COLOURS["vLLM"]}"',
     "SGLang": f'fill="{COLOURS["SGLang"]}"',
 }

@@ -15,13 +15,13 @@ from benchmarks.model.generation import Model
 
 FOLDER = Path(__file__).parents[2] / ".bench-model"
 WAYS = {
-    "no recovery": {},
-    "repair": {"repair": "on"},
-    "repair and retries": {"repair": "on", "retries": 2},
+    "no recovery": {"repair": "off"},
+    "repair": {},
+    "repair and retries": {"retries": 2},
     # The control, which tells the worth of the guard's note from that of another draw.
-    "repair and resends": {"repair": "on", "resends": 2},
-    "retries, fault alone": {"repair": "on", "retries": 2, "wording": wordings.with_the_fault_alone},
-    "retries, reply shown": {"repair": "on", "retries": 2, "wording": wordings.after_the_failed_reply},
+    "repair and resends": {"resends": 2},
+    "retries, fault alone": {"retries": 2, "wording": wordings.with_the_fault_alone},
+    "retries, reply shown": {"retries": 2, "wording": wordings.after_the_failed_reply},
 }
 ROW = "{:20} {:>6} {:>6} {:>12}  {}"
 

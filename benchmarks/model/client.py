@@ -10,7 +10,8 @@ from structlog.testing import capture_logs
 from benchmarks.bfcl import Call
 from guardmw import GuardMiddleware
 
-CHECKS = {"format": "hermes", "validate_arguments": True, "allow_tools": "declared"}
+# One reply is judged, so a fault ends the reply and is not handed back for another turn.
+CHECKS = {"format": "hermes", "validate_arguments": True, "allow_tools": "declared", "ending": "finish"}
 
 
 @dataclass(frozen=True)

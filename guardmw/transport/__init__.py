@@ -1,6 +1,6 @@
 """The guard on the way in: a transport for the HTTP client of an SDK, in httpx2 or httpx.
 
-    client = OpenAI(http_client=httpx2.Client(transport=GuardTransport(repair="on")))
+    client = OpenAI(http_client=httpx2.Client(transport=GuardTransport()))
 
 An agent runs its tools before any middleware sees them, so only this can stop them. It plays a server to
 `GuardMiddleware`, with the upstream as the app, and so has no policy of its own.
