@@ -257,7 +257,7 @@ class Attempt:
             self.guard.take(self._reader.read_end() if orderly else [])
             breaks_off = not orderly and self.limits.ending == "auto"
             if breaks_off:
-                # The half event may be part of a withheld call, and no client can use one before a broken connection.
+                # The half event may be part of a withheld call, and no client could use it.
                 self._cut_event = b""
             self.steps.then(self.guard.close, None if self.streamed else StreamEnd(), breaks_off)
             self.steps.then(self._flush)
