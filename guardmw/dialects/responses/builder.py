@@ -99,7 +99,7 @@ class ResponsesBuilder(ItemBuilder):
                 return
             self._started = True
             if response.get("output"):
-                changes = {"response": {**response, "output": [item.render() for item in self.items]}}
+                changes = {"response": _with_output(response, [item.render() for item in self.items])}
         self.ended |= kind in TERMINALS
         self.pass_on(part, changes)
 
@@ -107,12 +107,7 @@ class ResponsesBuilder(ItemBuilder):
         """Close what is still open, and give `response` with the output that the client has had."""
         self.close_items(status)
         output = [_with_final_members(item) if by_app else item.render() for item in self.items]
-        response = {**response, "output": output}
-        if isinstance(response.get("output_text"), str):
-            messages = (item for item in output if item.get("type") == "message")
-            contents = (content for message in messages for content in as_objects(message.get("content")))
-            response["output_text"] = "".join(as_text(content.get("text")) for content in contents)
-        return response
+        return _with_output(response, output)
 
     def start_over(self, usage: JSON) -> None:
         super().start_over(usage)
@@ -122,7 +117,7 @@ class ResponsesBuilder(ItemBuilder):
         if self._started:
             # The JavaScript SDK takes this for all that has come, and throws at the next event if it is not.
             output = [item.render() for item in self.items]
-            response = {**self._response, "status": "in_progress", "output": output}
+            response = _with_output({**self._response, "status": "in_progress"}, output)
             self.emit("response.in_progress", response=response, **{_NUMBER: self._last_number})
 
     def write_ending(self, ending: Ending) -> None:
@@ -158,7 +153,7 @@ class ResponsesBuilder(ItemBuilder):
         }
         if ending.error:  # a call of which the client has seen a part must not be in it
             shown = (item for item in self.items if not (item.open and item.body.get("call_id")))
-            response["output"] = [item.render() for item in shown]
+            response = _with_output(response, [item.render() for item in shown])
         else:
             if not (self._started or self.items):
                 self.emit("response.created", response={**response, "status": "in_progress"})
@@ -174,6 +169,16 @@ class ResponsesBuilder(ItemBuilder):
     def document(self) -> JSON:
         *_, last = self.queued()
         return as_object(last.get("response"))
+
+
+def _with_output(response: JSON, output: list[JSON]) -> JSON:
+    """Some servers repeat the text in `output_text`, where a withheld call would show."""
+    response = {**response, "output": output}
+    if isinstance(response.get("output_text"), str):
+        messages = (item for item in output if item.get("type") == "message")
+        contents = (content for message in messages for content in as_objects(message.get("content")))
+        response["output_text"] = "".join(as_text(content.get("text")) for content in contents)
+    return response
 
 
 def _with_final_members(item: ShownItem) -> JSON:
