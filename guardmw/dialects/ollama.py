@@ -36,6 +36,9 @@ _MESSAGE_KEYS = frozenset({"role", "content", "thinking", "tool_calls"})
 class _LineReader(Reader):
     """Reads `message`, or in a reply to `/api/generate` the line itself."""
 
+    def __init__(self, streamed: bool) -> None:
+        self._streamed = streamed
+
     def read(self, frame: Frame) -> list[Event] | None:
         frame.value = line = load_event(frame.data)
         if type(line) is not dict:
@@ -62,7 +65,7 @@ class _LineReader(Reader):
             events += _read_calls_and_finish(line, entries)
             self.held_bytes += len(frame.raw) if entries else 0  # each call keeps its entry
         else:
-            frame.is_routine = True
+            frame.is_routine = self._streamed  # a document's writer needs its one frame
         return events
 
 
@@ -224,7 +227,7 @@ class Ollama(Dialect):
         return request
 
     def reader(self, request: Request, streamed: bool) -> Reader:
-        return _LineReader()
+        return _LineReader(streamed)
 
     def writer(self, request: Request, streamed: bool, parsed: bool) -> Writer:
         lines = _Lines(request, has_messages=self.has_calls)
