@@ -11,8 +11,8 @@ from guardmw.testing import Call, OutOfTokens, Think
 from guardmw.violations import Reason, Violation
 from tests.harness import hermes
 from tests.reliability.offline import Offline
-from tests.reliability.readers import has_ended, read, whole_calls
-from tests.reliability.streams import OF_FRONT_ENDS, PATHS, perform, request_in
+from tests.reliability.readers import has_ended, read, whole_calls, without_stand_ins
+from tests.reliability.streams import OF_FRONT_ENDS, PATHS, TOOLS, perform, request_in
 
 _TEXTS = (
     *("Hi. ", "é\u2028😀", "\n", " ", "<", "<tool_", "<tool_call>", "</tool_call>", "<think>", "</think>"),
@@ -22,7 +22,8 @@ _TEXTS = (
 _ARGUMENTS = ({"a": "b"}, {}, "", " ", '{"a": "', '{"a": 1} ', "{} x", "[]", {"a": [[["\n" * 40]]]})
 _LIMITS = (
     *({}, {}, {}, {"ending": "error"}, {"max_tool_call_bytes": 60}, {"max_tool_calls": 1}, {"max_depth": 2}),
-    *({"deny_tools": "ls"}, {"max_identical_calls": 1}, {"shadow": "none", "max_repetition_bytes": 32}),
+    *({"deny_tools": "ls"}, {"max_identical_calls": 1}, {"max_repetition_bytes": 32}),
+    *({"ending": "finish"}, {"ending": "finish", "repair": "off"}, {"allow_tools": "declared"}),
 )
 _settings = cache(Settings)
 
@@ -101,5 +102,7 @@ def check(data):
             assert len(calls) == len(seen.calls) or (scene.settings.release == "stream" and view.ending)
             takes_any_json = scene.dialect == "vercel"
             assert takes_any_json or all(isinstance(arguments, dict) for _, arguments in calls)
+            own_calls = without_stand_ins(calls, TOOLS)
+            assert scene.settings.ending == "auto" or own_calls == calls
         results.append(view)
     assert results[0] == results[1]

@@ -8,8 +8,8 @@ from traceback import extract_tb
 
 import h11
 
-from tests.reliability.readers import has_ended, read, whole_calls
-from tests.reliability.streams import PATHS
+from tests.reliability.readers import has_ended, read, whole_calls, without_stand_ins
+from tests.reliability.streams import PATHS, TOOLS
 
 _SOCKET_BUFFER = 8192
 _SLOW_PAUSE = 0.02
@@ -60,7 +60,7 @@ async def run_stream(port, plan, server_idle):
 
 
 def _check(plan, body, complete):
-    assert complete == (plan.kind not in ("deaf", "leave")), f"complete is {complete}"
+    assert complete == plan.is_complete, f"complete is {complete}"
     if not plan.request["stream"]:
         return _expect(_document(plan.dialect, json.loads(body)), (plan.prose, plan.whole_calls))
     view = read(plan.dialect, body)
@@ -69,10 +69,11 @@ def _check(plan, body, complete):
         _expect((view.first.text, whole_calls(view)), (plan.prose, plan.whole_calls))
         _expect((view.first.stop, view.reasons), ("normal", set()))
     else:
-        _expect(whole_calls(view), [])
+        calls = whole_calls(view)
+        _expect(without_stand_ins(calls, TOOLS) if plan.kind == "runaway" else calls, [])
         _expect(len(view.reasons), int(complete))
-        assert view.reasons <= set(plan.trips or ["app_error"]), view.reasons
-        assert plan.release == "stream" or not view.first.calls, "part of a held call came out"
+        assert view.reasons <= set(plan.trips), view.reasons
+        assert plan.release == "stream" or len(calls) == len(view.first.calls), "part of a held call came out"
 
 
 def _document(dialect, reply):

@@ -71,6 +71,13 @@ class Plan:
         return [] if self.calls == "none" else [("rm", {"path": f"/srv/{self.number}"}), ("ls", {})]
 
     @property
+    def is_complete(self):
+        """A crash breaks the connection, unless an error must take back the part of a call that went out."""
+        if self.kind == "crash":
+            return self.release == "stream" and self.calls != "none"
+        return self.kind not in ("deaf", "leave")
+
+    @property
     def trips(self):
         """The reasons of which exactly one is logged, if there are any."""
         if self.kind == "hoard":

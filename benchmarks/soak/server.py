@@ -112,7 +112,7 @@ async def leftovers(request):
 @cache
 def _settings(kind, dialect, release):
     endless_prose = (kind, dialect) == ("runaway", "completions")
-    loops = {"shadow": "none", "max_repetition_bytes": "2KiB"} if endless_prose else {}
+    loops = {"max_repetition_bytes": "2KiB"} if endless_prose else {}
     return Settings(format="hermes", release=release, **SETTINGS.get(kind, {}), **loops)
 
 

@@ -10,16 +10,17 @@ from tests.harness import CHAT, hermes
 PROSE = "Long enough to be compressed. " * 30
 OPENING = hermes("rm", {"path": "/srv/app"})[:-15]
 ENDLESS = [OPENING, RunAway("/cache")]
+SMALL_CAP = {"max_tool_call_bytes": 100, "ending": "finish"}
 
 # The script and the settings of each.
 MODELS = {
     "healthy": ([PROSE, OPENING, '"}}</tool_call>'], {}),
-    "oversized": ([PROSE, OPENING, "/cache" * 99, '"}}</tool_call>'], {"max_tool_call_bytes": 100}),
-    "capped": (ENDLESS, {"max_tool_call_bytes": 100}),
-    "stalled": ([OPENING, Stall()], {"idle_timeout": 0.2}),
+    "oversized": ([PROSE, OPENING, "/cache" * 99, '"}}</tool_call>'], SMALL_CAP),
+    "capped": (ENDLESS, SMALL_CAP),
+    "stalled": ([OPENING, Stall()], {"idle_timeout": 0.2, "ending": "finish"}),
     "slow": ([Stall()], {"total_timeout": 0.2}),
     "endless": (ENDLESS, {}),
-    "crashing": ([OPENING, Crash()], {}),
+    "crashing": ([OPENING, Crash()], {"ending": "finish"}),
     "flooding": ([RunAway("".join(map(str, range(9999))))], {"send_timeout": 0.3}),
 }
 

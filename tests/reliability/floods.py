@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tests.harness import ENVELOPE, chunk, event, hermes, piece
 
 FILL = "x" * 200
+COUNTING = "".join(map(str, range(5000)))  # long, and no repetition
 
 
 class Flood(NamedTuple):
@@ -38,9 +39,10 @@ def _chat_floods():
         "finished choices": (b"", lambda n: chunk("stop", index=n)),
         "calls": (b"", lambda n: piece(f'{{"a": {n}}}', "rm", index=n)),
         "open calls": (b"", lambda n: piece("", "rm", index=n)),
+        "broken calls": (b"", lambda n: piece(f"[{n}]", "rm", index=n)),
+        "argument of a broken call": (piece("]", "rm"), lambda n: piece(key(n))),
         "raw calls": (b"", lambda n: chunk(content=hermes("rm", {"a": n}))),
         "malformed calls": (b"", lambda n: chunk(content=hermes("rm", f"{{{n}}}"))),
-        "name": (b"", lambda n: piece(name=key(n))),
         "ids": (held, lambda n: piece(id=key(n))),
         "indexes": (b"", lambda n: piece(index=key(n) * 99, id="call_1")),
         "indexes without a call": (held, lambda n: piece(index=key(n))),
@@ -82,7 +84,15 @@ def _messages_floods():
         "unannounced text": (b"", lambda n: delta(n, "text_delta", text="a")),
         "unannounced calls": (b"", lambda n: delta(n, "input_json_delta", partial_json="{")),
         "calls": (b"", lambda n: start(n, "tool_use", name="rm", input={"a": n}) + stop(n)),
-        "names": (b"", lambda n: start(n, "tool_use", name=key(n) * 9, id=key(n))),
+        "broken calls": (
+            b"",
+            lambda n: (
+                start(n, "tool_use", name="rm")
+                + delta(n, "input_json_delta", partial_json=f"[{n}]")
+                + stop(n)
+            ),
+        ),
+        "names": (b"", lambda n: start(n, "tool_use", name=key(n), id=key(n) * 9)),
         "raw calls": (b"", lambda n: delta(0, "text_delta", text="a" + hermes("rm", {"a": n}))),
         "events about a call": (held, lambda n: delta(0, "unknown")),
         "events behind a marker": (marker, lambda n: delta(0, "citations_delta", citation=key(n))),
@@ -153,7 +163,7 @@ def _gemini_floods():
 
     held = parts({"functionCall": {"name": "rm", "willContinue": True}})
     return {
-        "calls": (b"", lambda n: parts({"functionCall": {"name": "rm", "args": {"a": key(n) * 99}}})),
+        "calls": (b"", lambda n: parts({"functionCall": {"name": "rm", "args": {"a": f"{COUNTING}{n}"}}})),
         "open calls": (b"", lambda n: held),
         "pieces": (held, lambda n: more({"jsonPath": f"$.{key(n)}", "numberValue": n})),
         "keys of pieces": (held, lambda n: more(**{key(n): 1})),

@@ -8,15 +8,16 @@ import logging
 import re
 import resource
 from functools import partial
-from itertools import chain, repeat
+from itertools import chain, count, repeat
 from pathlib import Path
 
 import anyio
 
 from guardmw import GuardMiddleware
+from guardmw.decoding import MAX_VALUES
 from guardmw.testing import Arguments, Call, RunAway
-from tests.harness import ENVELOPE, event, hermes
-from tests.reliability.floods import FLOODS
+from tests.harness import ENVELOPE, event, hermes, piece
+from tests.reliability.floods import FLOODS, key
 from tests.reliability.streams import (
     OF_FRONT_ENDS,
     PATHS,
@@ -36,9 +37,13 @@ JSON = b"application/json"
 
 
 class Trial:
-    """`most`: the bytes that the guard may take from whichever side is endless, before it has refused."""
+    """`most`: the bytes that the guard may take from whichever side is endless, before it has refused.
 
-    def __init__(self, reason, most, dialect, reply=(), request=None, kind=None, **settings):
+    `mistake`: the reason of a trip that may come first, and is handed back.
+    """
+
+    def __init__(self, reason, most, dialect, reply=(), request=None, kind=None, mistake=None, **settings):
+        self._mistake = mistake
         self.reason, self.most, kind = reason, most, kind or media_type_of(dialect).encode()
         self._dialect, self._reply, self._kind, self._settings = dialect, iter(reply), kind, settings
         self._request = iter(request or [json.dumps(request_in(dialect, stream=kind != JSON)).encode()])
@@ -56,7 +61,7 @@ class Trial:
         options |= {"max_event_bytes": 16 * MIB, **self._settings}
         guard = GuardMiddleware(self._app, on_trip=self._trips.append, **options)
         await guard(scope, self._receive, self._send)
-        reasons = [trip.reason for trip in self._trips if trip.enforced]
+        reasons = [trip.reason for trip in self._trips if trip.enforced and trip.reason != self._mistake]
         return {"reasons": reasons, "taken": self._taken, "complete": self._complete}
 
     async def _receive(self):
@@ -91,7 +96,8 @@ def _trials_of_bytes(dialect):
         yield "document", Trial("event_bytes", 16 * MIB + slack, dialect, endless(b'{"', b"x"), kind=JSON)
     if dialect != "text":
         yield "request", Trial("request_bytes", 64 * MIB + slack, dialect, request=endless(b'{"', b"x"))
-        yield "deep request", Trial("depth", 2 * MIB, dialect, request=[b'{"a":' + b"[" * MIB])
+        yield "deep request", Trial("depth", 2 * MIB, dialect, request=[b'{"a":' + b"[" * (MAX_VALUES // 2)])
+        yield "many values", Trial("request_bytes", 2 * MIB, dialect, request=[b'{"a":' + b"[" * MIB])
 
 
 def _trials_of_calls(dialect, structured):
@@ -114,7 +120,7 @@ def _trials_of_calls(dialect, structured):
 
 
 def _trials_of_choices():
-    choices = [{"index": index, "text": "a"} for index in range(200_000)]
+    choices = [{"index": index, "text": "a"} for index in range(MAX_VALUES // 6)]
     yield "an event", Trial("held_bytes", 8 * MIB, "completions", [event({**ENVELOPE, "choices": choices})])
     document = json.dumps({"choices": choices}).encode()
     yield "a document", Trial("held_bytes", 8 * MIB, "completions", [document], kind=JSON)
@@ -138,12 +144,13 @@ def trials():
     for name, flood in FLOODS.items():
         if flood.kept:
             settings = {"max_held_bytes": 2 * BLOCK, "max_tool_calls": None}
+            mistake = "invalid_arguments" if name.endswith("broken calls") else None
             yield (
                 f"flood of {name}",
-                Trial("held_bytes", 6 * BLOCK, flood.dialect, flood.events(), **settings),
+                Trial("held_bytes", 6 * BLOCK, flood.dialect, flood.events(), mistake=mistake, **settings),
             )
-    name = FLOODS["chat: name"].events()
-    yield "chat: name", Trial("tool_call_bytes", 3 * MIB, "chat", name)
+    name = (piece(name=key(n)) for n in count())
+    yield "chat: name", Trial("tool_call_bytes", BLOCK, "chat", name)
 
 
 async def main():

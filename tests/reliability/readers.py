@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from tests.reliability import readers_of_whole_calls
 
 DONE = "[DONE]"
+STAND_IN = "guardmw_error_"
 
 
 @dataclass
@@ -331,3 +332,12 @@ def whole_calls(view, seen=None):
         except ValueError:
             assert view.ending != "terminator" and not (seen or view.first).stop, "half a call is runnable"
     return calls
+
+
+def without_stand_ins(calls, tools):
+    """The model's own calls. A stand-in may hold only a declared name and a sentence of the guard's."""
+    for name, arguments in calls:
+        if name.startswith(STAND_IN):
+            assert set(arguments) == {"tool", "error"} and arguments["tool"] in (None, *tools)
+            assert re.fullmatch(r"[A-Za-z,.' ]+", arguments["error"]), "a stand-in quotes the model"
+    return [call for call in calls if not call[0].startswith(STAND_IN)]

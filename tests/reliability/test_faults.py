@@ -1,7 +1,7 @@
 """Every kind of fault, at every point of a stream, in every dialect."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle
 
 import anyio
@@ -13,11 +13,12 @@ from guardmw.core.guard import Guard
 from guardmw.testing import Call, Think
 from tests.harness import Exchange, hermes
 from tests.reliability.clock import Clock
-from tests.reliability.readers import has_ended, read, whole_calls
+from tests.reliability.readers import has_ended, read, whole_calls, without_stand_ins
 from tests.reliability.streams import (
     OF_FRONT_ENDS,
     PATHS,
     ROUTES,
+    TOOLS,
     WITH_STRUCTURED_CALLS,
     WITH_WHOLE_CALLS,
     media_type_of,
@@ -31,6 +32,7 @@ SCRIPTS = {
     "raw": [BEFORE + "".join(hermes(*call) for call in CALLS) + AFTER],
     "structured": [Think("Hm."), BEFORE, *(Call(*call) for call in CALLS), AFTER],
     "prose": [BEFORE + AFTER],
+    "mistaken": [BEFORE, Call(*CALLS[0]), Call("shred", {"path": "/home/7"}), Call(*CALLS[1]), AFTER],
 }
 TIMEOUT = 10  # on a clock that the test moves
 HELD_LIMIT = 2**20
@@ -44,25 +46,38 @@ class Case:
     backend: str = "asyncio"
     offload: str = "auto"
     choices: int = 1
+    ending: str = "auto"
+
+    @property
+    def fails_aloud(self):
+        return self.ending == "auto" and self.dialect not in OF_FRONT_ENDS
 
     def __str__(self):
         return "-".join(map(str, vars(self).values()))
 
 
+def _with_either_ending(*cases):
+    """In turns, since both endings for every case would double the time."""
+    endings = cycle(["auto", "finish"])
+    return [replace(case, ending=next(endings)) for case in cases]
+
+
 CASES = [
-    *(
-        Case(dialect, script, release)
-        for dialect in WITH_STRUCTURED_CALLS
-        for script in ("raw", "structured")
-        for release in ("call", "reply", "stream")
+    *_with_either_ending(
+        *(
+            Case(dialect, script, release)
+            for script in ("structured", "raw")
+            for dialect in WITH_STRUCTURED_CALLS
+            for release in ("call", "reply", "stream")
+        ),
+        *(Case("text", "raw", release) for release in ("call", "reply", "stream")),
     ),
-    *(Case("text", "raw", release) for release in ("call", "reply", "stream")),
     Case("completions", "prose", "call"),
     Case("chat", "structured", "call", choices=2),
     Case("chat", "raw", "stream", backend="trio"),
-    Case("messages", "structured", "call", backend="trio", offload="thread"),
+    Case("messages", "structured", "call", backend="trio", offload="thread", ending="finish"),
     Case("chat", "raw", "call", offload="thread"),
-    *(Case(dialect, "raw", "call") for dialect in WITH_WHOLE_CALLS),
+    *(Case(dialect, "raw", "call", ending="finish") for dialect in WITH_WHOLE_CALLS),
     *(Case(dialect, "structured", "call") for dialect in (*WITH_WHOLE_CALLS, *OF_FRONT_ENDS)),
     *(Case(dialect, "structured", "reply") for dialect in WITH_WHOLE_CALLS),
 ]
@@ -95,7 +110,7 @@ class Bench:
         """Run `trial(before, after)` for a cut between any two events, and at each place `inside` one."""
         options = {"format": "hermes", "release": self.case.release, "offload": self.case.offload}
         options |= {"routes": ROUTES, "max_held_bytes": HELD_LIMIT, "parse_timeout": None}
-        self.middleware = GuardMiddleware(self._serve, **options, **settings)
+        self.middleware = GuardMiddleware(self._serve, ending=self.case.ending, **options, **settings)
 
         async def run():
             for before, after in self._cuts(inside):
@@ -147,12 +162,19 @@ class Bench:
         assert self.middleware._budget.total == 0
 
         records = [record for record in self._caplog.records if record.name == "guardmw"]
+        self.mistakes = [record for record in records if "handed back" in record.getMessage()]
+        assert len(self.mistakes) <= (self.case.script == "mistaken")
+        records = [record for record in records if record not in self.mistakes]
         assert [record.args[0] for record in records] in ([], ["guardmw.trip"])
         self.trip = records[0].reason if records else None
         assert all(record.levelno < logging.ERROR for record in records) or self.trip == "internal_error"
 
         view = read(self.case.dialect, self.exchange.body)
-        assert view.reasons <= {self.trip, "app_error"} and len(view.reasons) <= 1
+        if view.tail and self.trip and self.case.fails_aloud and not self.exchange.complete:
+            # Before a break, an event that passed goes out as it came, even without its last line feed.
+            view = read(self.case.dialect, self.exchange.body + b"\n")
+        reasons = view.reasons - {record.reason for record in self.mistakes}
+        assert reasons <= {self.trip, "app_error"} and len(reasons) <= 1
         assert not (view.tail and self.trip), "half an event"
         for seen in view.choices:
             self._check_choice(view, seen)
@@ -160,9 +182,12 @@ class Bench:
 
     def _check_choice(self, view, seen):
         calls = whole_calls(view, seen)
-        assert calls == self.calls[: len(calls)]
         if self.case.release != "stream":
             assert len(calls) == len(seen.calls), "part of a held call came out"
+        if self.case.script == "mistaken":
+            calls = without_stand_ins(calls, TOOLS)
+            assert b"/home/7" not in self.exchange.body
+        assert calls == self.calls[: len(calls)]
         if self.case.release == "reply" and self.exchange.complete:
             assert calls in ([], self.calls) or self.case.dialect == "text"
         if self.case.script == "raw":  # a cut may leave the start of a marker, which is then only text
@@ -172,6 +197,21 @@ class Bench:
 
     def assert_ended(self, view):
         assert self.exchange.complete and has_ended(self.case.dialect, view)
+
+    def assert_interrupted(self, view, was_over):
+        """An agent would take a soft ending for the end of its task."""
+        self.assert_ended(view)
+        if self.case.fails_aloud and self.case.dialect != "text" and not was_over:
+            assert (view.ending, self.trip in view.reasons) == ("error", True)
+
+    def assert_broken_off(self, view):
+        """The client's connection breaks, unless only an error event can take back half a call."""
+        has_half_a_call = any(len(whole_calls(view, seen)) < len(seen.calls) for seen in view.choices)
+        if has_half_a_call or self.exchange.complete:
+            assert self.case.release == "stream" and self.trip == "incomplete_call"
+            self.assert_interrupted(view, was_over=False)
+        else:
+            assert view.ending != "error" and not view.reasons - {"tool_denied"}
 
     def assert_exact(self, view):
         self.assert_ended(view)
@@ -186,7 +226,7 @@ def bench(request, monkeypatch, caplog):
 
 
 # For the rarer faults: each dialect and each way of holding, but not every pair of them.
-fewer_cases = pytest.mark.parametrize("bench", [*CASES[:21:4], *CASES[21:]], ids=str, indirect=True)
+fewer_cases = pytest.mark.parametrize("bench", [*CASES[:21:5], *CASES[21:]], ids=str, indirect=True)
 
 
 def test_the_app_crashes(bench):
@@ -197,6 +237,8 @@ def test_the_app_crashes(bench):
 
         view = await bench.put(app)
         assert isinstance(bench.exchange.error, Crashed) and bench.trip in (None, "incomplete_call")
+        if bench.case.fails_aloud:
+            return bench.assert_broken_off(view)
         bench.assert_ended(view)
         assert view.reasons or not after
         assert view.ending == "error" or not after or bench.case.dialect == "text"
@@ -214,8 +256,10 @@ def test_the_app_stops_early(bench, ends_the_body):
 
         view = await bench.put(app)
         assert bench.exchange.error is None and bench.trip in (None, "incomplete_call")
-        if bench.trip:
-            bench.assert_ended(view)
+        if bench.case.fails_aloud and not ends_the_body:
+            bench.assert_broken_off(view)
+        elif bench.trip:
+            bench.assert_interrupted(view, not after)
             assert view.reasons == {"incomplete_call"}
         else:  # the client sees the same failure as without the guard
             assert bench.exchange.complete == ends_the_body
@@ -252,7 +296,7 @@ def test_the_app_stalls(bench):
         view = await bench.put(app)
         assert bench.trip in ("first_token_timeout", "idle_timeout") and bench.exchange.error is None
         assert bench.trip == "idle_timeout" or not view.first.text
-        bench.assert_ended(view)
+        bench.assert_interrupted(view, not after)
 
     bench.sweep(trial, first_token_timeout=TIMEOUT, idle_timeout=TIMEOUT)
 
@@ -287,6 +331,35 @@ def test_a_pause_changes_nothing(bench):
         bench.assert_exact(await bench.put(app))
 
     bench.sweep(trial, heartbeat=TIMEOUT)
+
+
+@pytest.mark.parametrize(
+    "bench",
+    [Case(dialect, "mistaken", "call") for dialect in (*WITH_STRUCTURED_CALLS, *WITH_WHOLE_CALLS)],
+    ids=str,
+    indirect=True,
+)
+@pytest.mark.parametrize("fault", ["crash", "end", "stall"])
+def test_a_fault_meets_a_mistake_that_is_handed_back(bench, fault):
+    async def trial(before, after):
+        async def app(write):
+            await write(*before)
+            if fault == "crash":
+                raise Crashed
+            if fault == "stall":
+                bench.clock.skip(TIMEOUT)
+                await anyio.sleep_forever()
+            await write(b"", more=False)
+
+        view = await bench.put(app)
+        if fault == "crash":
+            bench.assert_broken_off(view)
+        elif bench.trip:
+            bench.assert_interrupted(view, not after)
+        if not after:
+            assert bench.mistakes and len(view.first.calls) == len(CALLS) + 1
+
+    bench.sweep(trial, inside=(), allow_tools="declared", first_token_timeout=TIMEOUT, idle_timeout=TIMEOUT)
 
 
 @fewer_cases
@@ -344,7 +417,7 @@ def test_the_stream_is_evicted(bench):
         if bench.trip is None:  # it held nothing
             return bench.assert_exact(view)
         trips.append(bench.trip)
-        bench.assert_ended(view)
+        bench.assert_interrupted(view, not after)
 
     trips = []
     bench.sweep(trial, inside=() if bench.calls else (_middle,))  # prose is held only inside an event
