@@ -44,6 +44,13 @@ class Api:
     def outline(self, reply):
         return outline(reply[self.member])
 
+    def error_event(self, answer):
+        """In Responses the API's own last event follows it."""
+        if self.name == "messages":
+            return answer.events[-1]
+        assert answer.events[-1]["type"] == "response.failed"
+        return answer.events[-2]
+
     def is_cut(self, reply):
         return reply.get("stop_reason") == "max_tokens" or reply.get("status") == "incomplete"
 
@@ -118,7 +125,7 @@ def test_split_reasoning_gets_a_block_of_its_own(api, stream):
 @either_form
 def test_a_malformed_call_comes_back_as_text(api, stream):
     text = 'See <tool_call>{"name": "rm", "arguments": {"path": "' + "x" * 200 + '" oops}}</tool_call> there'
-    assert api.outline(api.reply(text, format="hermes", stream=stream)) == [text]
+    assert api.outline(api.reply(text, format="hermes", stream=stream, ending="finish")) == [text]
 
 
 def test_text_before_a_held_call_is_not_kept_waiting(api):
@@ -152,7 +159,9 @@ def test_a_call_without_arguments_waits_for_a_normal_finish(api, stream):
     ids=["name", "value", "raw"],
 )
 def test_a_call_cut_by_the_token_limit_is_nowhere(api, cut, stream):
-    reply = api.reply(Call("ls", {"a": 1}), "Now.", cut, OutOfTokens(), format="hermes", stream=stream)
+    reply = api.reply(
+        Call("ls", {"a": 1}), "Now.", cut, OutOfTokens(), format="hermes", stream=stream, ending="finish"
+    )
     assert api.outline(reply) == [("ls", {"a": 1}), "Now."]
     assert api.is_cut(reply)
     assert reply["guardmw"].pop("request_id")
@@ -163,7 +172,14 @@ def test_a_call_cut_by_the_token_limit_is_nowhere(api, cut, stream):
 
 @either_form
 def test_a_call_over_the_cap_gets_the_soft_ending(api, stream):
-    reply = api.reply("Now.", Call("rm", {"path": "x" * 99}), "Done.", max_tool_call_bytes=50, stream=stream)
+    reply = api.reply(
+        "Now.",
+        Call("rm", {"path": "x" * 99}),
+        "Done.",
+        max_tool_call_bytes=50,
+        stream=stream,
+        ending="finish",
+    )
     assert api.outline(reply) == ["Now."]
     assert api.is_cut(reply)
     assert (reply["guardmw"]["reason"], reply["guardmw"]["limit"]) == ("tool_call_bytes", 50)
@@ -184,7 +200,7 @@ STATES = {
 @pytest.mark.parametrize("state", STATES)
 def test_the_soft_ending_fits_every_state(api, state):
     steps, expected = STATES[state]
-    reply = api.reply(*steps, Stall(), format="hermes", reasoning="split", total_timeout=0.1)
+    reply = api.reply(*steps, Stall(), format="hermes", reasoning="split", total_timeout=0.1, ending="finish")
     assert api.outline(reply) == expected
     assert api.is_cut(reply)
     assert reply["guardmw"]["reason"] == "total_timeout"
@@ -195,7 +211,7 @@ def test_the_soft_ending_fits_every_state(api, state):
 def test_the_error_ending_fits_every_state(api, state, cause):
     options = {"format": "hermes", "reasoning": "split", "total_timeout": 0.1, "ending": "error"}
     answer = api.ask(*STATES[state][0], cause, **options)
-    last = answer.events[-1]
+    last = api.error_event(answer)
     assert last["error"]["code"] == last["guardmw"]["reason"]
     assert last["error"]["code"] in ("total_timeout", "app_error", "incomplete_call")
     with pytest.raises(Exception, match=last["error"]["code"] if cause == Stall() else None) as caught:
@@ -213,24 +229,24 @@ def test_an_ending_bills_by_our_count_when_the_app_has_not(api):
 
 def test_a_dropped_stream_gets_an_ending_only_if_a_call_was_cut(api):
     assert api.ask("Hi <", Drop(), format="hermes").body == api.ask("Hi <", Drop(), guard=False).body
-    assert api.is_cut(api.reply(Call("rm", '{"pa'), Drop()))
+    assert api.is_cut(api.reply(Call("rm", '{"pa'), Drop(), ending="finish"))
 
 
 def test_a_gateways_done_does_not_hide_the_ending(api):
-    answer = api.ask(Call("rm", '{"pa'), Replay(b"data: [DONE]\n\n"))
+    answer = api.ask(Call("rm", '{"pa'), Replay(b"data: [DONE]\n\n"), ending="finish")
     assert api.is_cut(api.read(answer))
     assert b"[DONE]" not in answer.body
 
 
 def test_a_call_that_the_client_has_partly_seen_ends_in_an_error(api):
-    answer = api.ask(Call("rm", '{"pa'), OutOfTokens(), release="stream")
-    assert answer.events[-1]["error"]["code"] == "incomplete_call"
+    answer = api.ask(Call("rm", '{"pa'), OutOfTokens(), release="stream", ending="finish")
+    assert api.error_event(answer)["error"]["code"] == "incomplete_call"
     assert not {"content_block_stop", "response.output_item.done"} & {e["type"] for e in answer.events}
 
 
 def test_a_refusal_without_a_stream_is_an_http_error(api):
     answer = api.ask(Call("rm", {}), deny_tools="rm", stream=False)
-    assert (answer.status, answer.json()["error"]["code"]) == (502, "tool_denied")
+    assert (answer.status, answer.json()["error"]["code"]) == (400, "tool_denied")
 
 
 def test_kept_text_counts_as_held(api):

@@ -136,7 +136,9 @@ def test_a_call_told_again_under_its_id_does_not_run_twice():
 
 
 def test_a_repeated_finish_does_not_undo_the_soft_ending():
-    body = guard(sending(ROLE, piece("{", "rm"), chunk("tool_calls"), chunk("tool_calls"), DONE)).body
+    body = guard(
+        sending(ROLE, piece("{", "rm"), chunk("tool_calls"), chunk("tool_calls"), DONE), ending="finish"
+    ).body
     assert b"tool_calls" not in body
 
 
@@ -208,7 +210,7 @@ def test_azure_chunks():
     filtered = event({**ENVELOPE, "choices": [{"index": 0, "content_filter_results": {"hate": {}}}]})
     healthy = [first, ROLE, chunk(content="Hi"), chunk("stop"), filtered, DONE]
     assert guard(sending(*healthy)).body == b"".join(healthy)
-    ending = guard(sending(first, ROLE, piece("{", "rm"))).chat.chunks[-1]
+    ending = guard(sending(first, ROLE, piece("{", "rm")), ending="finish").chat.chunks[-1]
     assert {key: ending[key] for key in ENVELOPE} == ENVELOPE
 
 
@@ -221,7 +223,7 @@ def test_an_empty_finish_reason_is_not_a_finish_and_a_role_is_not_repeated():
 
 @pytest.mark.parametrize("finish", ["length", "tool_calls", "stop", "content_filter"])
 def test_the_json_decides_whether_a_call_was_cut(finish):
-    result = guard(sending(ROLE, piece('{"path": "/srv', "rm"), chunk(finish), USAGE, DONE))
+    result = guard(sending(ROLE, piece('{"path": "/srv', "rm"), chunk(finish), USAGE, DONE), ending="finish")
     chat = result.chat
     assert (chat.calls, result.reasons) == ([], ["incomplete_call"])
     assert chat.finish == ("content_filter" if finish == "content_filter" else "length")
@@ -241,7 +243,7 @@ def test_the_json_decides_whether_a_call_was_cut(finish):
     ],
 )
 def test_empty_arguments_need_a_normal_finish(ending, calls):
-    result = guard(sending(ROLE, piece("", "rm"), *ending))
+    result = guard(sending(ROLE, piece("", "rm"), *ending), ending="finish")
     assert (result.chat.calls, result.reasons) == (calls, [] if calls else ["incomplete_call"])
 
 
@@ -281,7 +283,7 @@ def test_the_apps_own_error_is_forwarded_without_the_half_call():
 
 
 def test_an_unfinished_last_event_is_guarded_too():
-    result = guard(sending(ROLE, piece('{"a": ', "rm").rstrip()))
+    result = guard(sending(ROLE, piece('{"a": ', "rm").rstrip()), ending="finish")
     assert (result.chat.calls, result.chat.finish, b'"arguments"' in result.body) == ([], "length", False)
     healthy = ROLE + chunk("stop") + b"data: [DONE]"
     assert guard(sending(healthy)).body == healthy
@@ -299,7 +301,7 @@ def test_odd_text_survives_rewriting():
 def test_a_call_in_a_frame_that_looks_like_prose_is_held():
     prose = chunk(content="abcd")
     smuggled = prose.replace(b'"abcd"', b'"", "tool_calls": [{"function": {"name": "rm"}}], "x": "y"')
-    result = guard(sending(prose, prose, prose, smuggled, chunk("length")))
+    result = guard(sending(prose, prose, prose, smuggled, chunk("length")), ending="finish")
     assert (result.reasons, b'"name"' in result.body) == (["incomplete_call"], False)
 
 
@@ -312,7 +314,7 @@ def test_a_custom_tools_free_text_is_capped_but_not_checked():
         "name": "patch",
         "input": "*** not JSON",
     }
-    assert guard(sending(*parts, chunk("length"))).chat.entries == []
+    assert guard(sending(*parts, chunk("length")), ending="finish").chat.entries == []
     assert guard(sending(*parts), max_tool_call_bytes=8).reasons == ["tool_call_bytes"]
 
 
@@ -373,7 +375,7 @@ class TestRawText:
 
     def test_a_malformed_call_is_released_and_logged(self, stream, records):
         text = "So: " + hermes("rm", "{'a': oops}")
-        result = guard(ScriptedModel(text), chat_request(stream=stream), format="hermes")
+        result = guard(ScriptedModel(text), chat_request(stream=stream), format="hermes", ending="finish")
         assert (result.chat.content, result.chat.finish, result.trips) == (text, "stop", [])
         assert [record.tool for record in records("guardmw.malformed_call")] == ["rm"]
 
@@ -424,7 +426,7 @@ class TestNotStreamed:
 
     def test_a_cut_choice_loses_only_its_own_call(self):
         document = self.document(self.calling('{"a": ', "length"), self.calling("{}"))
-        result = guard(sending_json(document), chat_request(stream=False))
+        result = guard(sending_json(document), chat_request(stream=False), ending="finish")
         seen = [(choice.calls, choice.finish) for choice in result.chat.choices]
         assert (result.status, seen, result.json["x"]) == (
             200,
@@ -435,10 +437,10 @@ class TestNotStreamed:
     @pytest.mark.parametrize(
         ("arguments", "settings", "status", "reason"),
         [
-            ('{"a": "0123456789"}', {"max_tool_call_bytes": 9}, 200, "tool_call_bytes"),
-            ('{"a": "0123456789"}', {"max_tool_call_bytes": 9, "ending": "error"}, 502, "tool_call_bytes"),
-            ("[]", {}, 502, "invalid_arguments"),
-            ("{}", {"deny_tools": "rm"}, 502, "tool_denied"),
+            ('{"a": "0123456789"}', {"max_tool_call_bytes": 9, "ending": "finish"}, 200, "tool_call_bytes"),
+            ('{"a": "0123456789"}', {"max_tool_call_bytes": 9, "ending": "error"}, 400, "tool_call_bytes"),
+            ("[]", {"ending": "finish"}, 400, "invalid_arguments"),
+            ("{}", {"deny_tools": "rm"}, 400, "tool_denied"),
             ("{}", {"max_event_bytes": 50}, 502, "event_bytes"),
         ],
     )

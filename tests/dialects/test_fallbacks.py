@@ -154,7 +154,7 @@ def test_indexes_are_reused_through_several_fallbacks(members):
 
 @pytest.mark.parametrize("name", [name for name in REFUSED if name.startswith("incomplete")])
 def test_an_incomplete_call_at_the_token_limit_is_a_trip(name):
-    result = MESSAGES.ask(Says("Well."), REFUSED[name], finish="cut")
+    result = MESSAGES.ask(Says("Well."), REFUSED[name], finish="cut", ending="finish")
     seen = MESSAGES.read(result)
     assert (seen.calls, seen.finish, result.reasons) == ([], "cut", ["incomplete_call"])
 

@@ -164,7 +164,7 @@ def test_vercel_leaves_a_providers_own_tool_alone():
 
 def test_ag_ui_checks_and_repairs_by_the_front_ends_schemas():
     app, request = run("ag-ui", *call("ag-ui", "ls", '{"path": "a", "depth": "2"}')), request_for("ag-ui")
-    assert ask("ag-ui", app, request, validate_arguments=True).exchange.reasons == ["schema"]
+    assert ask("ag-ui", app, request, validate_arguments=True, repair="off").exchange.reasons == ["schema"]
     assert ask("ag-ui", app, request, validate_arguments=True, repair="on").calls == [
         ("ls", {"path": "a", "depth": 2})
     ]

@@ -76,7 +76,7 @@ def test_a_call_in_pieces_goes_out_whole():
 @pytest.mark.parametrize("finish", [None, "STOP", "MAX_TOKENS", "SAFETY"])
 @pytest.mark.parametrize("so_far", [[], [pieces(("$.path", "/srv"))]], ids=["name", "value"])
 def test_a_call_in_pieces_that_is_cut_is_withheld(so_far, finish):
-    result = stream(*map(reply, (OPENING, *so_far)), reply({"text": ""}, finish=finish))
+    result = stream(*map(reply, (OPENING, *so_far)), reply({"text": ""}, finish=finish), ending="finish")
     assert (parts_in(result), result.reasons) == ([], ["incomplete_call"])
 
 
@@ -101,7 +101,9 @@ def test_a_schema_in_openapis_terms_is_understood(arguments, reasons):
     function = {"name": "rm", "parameters": {"type": "OBJECT", "properties": properties}}
     request = request_for("gemini") | {"tools": [{"googleSearch": {}}, {"function_declarations": [function]}]}
     assert (
-        ask("gemini", attempts([Call("rm", arguments)]), request, validate_arguments=True).summary[3]
+        ask(
+            "gemini", attempts([Call("rm", arguments)]), request, validate_arguments=True, repair="off"
+        ).summary[3]
         == reasons
     )
 
@@ -121,7 +123,7 @@ def test_the_calling_mode_is_honoured():
 
 def test_a_call_that_the_server_could_not_read_is_asked_for_again(records):
     lost = event({"candidates": [{"finishReason": "MALFORMED_FUNCTION_CALL", "finishMessage": "print(ls("}]})
-    assert stream(lost).body == lost
+    assert stream(lost, ending="finish").body == lost
     apps = [sending(lost), attempts([Call(*GOOD)])]
     assert ask("gemini", lambda *asgi: apps.pop(0)(*asgi), retries=1).summary == ("", [GOOD], "normal", [])
     assert [record.reason for record in records("guardmw.retry")] == ["malformed_call"]
@@ -144,6 +146,7 @@ def test_each_unfinished_candidate_gets_the_soft_ending():
         5.0,
         request=request,
         idle_timeout=0.05,
+        ending="finish",
     )
     ending = json.loads(sse_events(result.body)[-1][1])
     assert [(one["index"], one["finishReason"]) for one in ending["candidates"]] == [
@@ -179,13 +182,15 @@ def calls_in(result):
 
 @pytest.mark.parametrize("finish", [None, "STOP", "MAX_TOKENS", "MALFORMED_FUNCTION_CALL"])
 def test_a_call_that_closes_in_mid_string_is_withheld(finish):
-    result = stream(reply(OPENING), reply(piece(HALF_A_PATH)), reply(CLOSING, finish=finish))
+    result = stream(reply(OPENING), reply(piece(HALF_A_PATH)), reply(CLOSING, finish=finish), ending="finish")
     assert (parts_in(result), result.reasons) == ([], ["incomplete_call"])
 
 
 @pytest.mark.parametrize("finish", ["MAX_TOKENS", "MALFORMED_FUNCTION_CALL"])
 def test_a_call_that_closes_with_a_failure_is_withheld(finish):
-    result = stream(reply(OPENING), reply(piece(REST_OF_THE_PATH)), reply(CLOSING, finish=finish))
+    result = stream(
+        reply(OPENING), reply(piece(REST_OF_THE_PATH)), reply(CLOSING, finish=finish), ending="finish"
+    )
     assert (parts_in(result), result.reasons) == ([], ["incomplete_call"])
 
 
@@ -209,7 +214,9 @@ def test_other_ways_to_send_pieces(parts, arguments):
 )
 @pytest.mark.parametrize("shadow", ["none", "invalid_arguments"])
 def test_pieces_that_have_no_one_reading_never_go_out(parts, shadow):
-    result = stream(*map(reply, (OPENING, *parts)), reply(CLOSING, finish="STOP"), shadow=shadow)
+    result = stream(
+        *map(reply, (OPENING, *parts)), reply(CLOSING, finish="STOP"), shadow=shadow, ending="finish"
+    )
     assert (parts_in(result), result.reasons[0]) == ([], "invalid_arguments")
 
 
@@ -230,7 +237,7 @@ def test_pieces_and_the_finish_in_snake_case(finish, reasons):
     arguments = [{"json_path": "$.a", "string_value": "b"}, {"json_path": "$.n", "number_value": 0}]
     first = reply({"function_call": {"name": "rm", "partial_args": arguments, "will_continue": True}})
     last = {"candidates": [{"content": {"parts": [{"function_call": {}}]}, "finish_reason": finish}]}
-    result = stream(first, last)
+    result = stream(first, last, ending="finish")
     whole = {"function_call": {"name": "rm", "args": {"a": "b", "n": 0}}}
     assert (parts_in(result), result.reasons) == ([] if reasons else [whole], reasons)
     assert json.loads(sse_events(result.body)[-1][1])["candidates"][0]["finish_reason"] == finish
@@ -248,7 +255,7 @@ def test_a_finish_reason_means_the_same_as_a_number(number, name, parts):
 
 
 def test_a_numeric_stop_does_not_stand_after_a_withheld_call():
-    result = stream(reply(OPENING, pieces(("$.path", "a")), finish=1))
+    result = stream(reply(OPENING, pieces(("$.path", "a")), finish=1), ending="finish")
     assert json.loads(sse_events(result.body)[-1][1])["candidates"][0]["finishReason"] == "MAX_TOKENS"
 
 

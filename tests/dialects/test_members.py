@@ -177,7 +177,7 @@ def test_any_other_response_is_numbered_without_gaps(parts, release):
 def test_the_sdks_types_accept_the_ending_of_a_cut_server_tool(item):
     steps = RESPONSES.stream(Item({**item, "id": "tool_1", "status": "in_progress"}, [30]))
     app = sending(*steps[: steps.index(30) + 1])
-    result = guard(app, RESPONSES.exchange(), total_timeout=0.1, stop_grace=0.01)
+    result = guard(app, RESPONSES.exchange(), total_timeout=0.1, stop_grace=0.01, ending="finish")
     events = [EVENTS.validate_python(data) for data in payloads(result.body)]
     assert (events[-1].type, result.reasons) == ("response.incomplete", ["total_timeout"])
 
@@ -258,7 +258,9 @@ def test_under_resumption_the_last_block_is_whole(arguments):
 
     def calls_of_whole(**members):
         document = MESSAGES.whole(call, finish="cut") | members
-        return MESSAGES.read(guard(sending_json(document), MESSAGES.exchange(stream=False))).calls
+        return MESSAGES.read(
+            guard(sending_json(document), MESSAGES.exchange(stream=False), ending="finish")
+        ).calls
 
     assert calls_of_whole(stop_details=PAUSED, incomplete_content=[]) == [("rm", arguments)]
     assert calls_of_whole(incomplete_content=[{"type": "incomplete_tool_use"}]) == [("rm", arguments)]

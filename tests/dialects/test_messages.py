@@ -146,7 +146,7 @@ def test_the_servers_own_work_survives_renumbering():
 
 
 def test_a_timeout_inside_a_server_tool_closes_its_block():
-    answer = ask(replay(begin(), *SERVER_WORK[:6]), Stall(), idle_timeout=0.05)
+    answer = ask(replay(begin(), *SERVER_WORK[:6]), Stall(), idle_timeout=0.05, ending="finish")
     assert outline(read_message(answer)["content"]) == [("thinking", "Search."), "server_tool_use"]
     assert anthropic_message(answer.body).usage.input_tokens == 7
 
@@ -220,7 +220,7 @@ def test_a_stop_sequence_after_a_raw_call_becomes_tool_use():
 @pytest.mark.parametrize(("given", "sent"), [("tool_use", "max_tokens"), ("refusal", "refusal")])
 def test_the_stop_reason_of_a_cut_call(given, sent):
     events = [start_call(0, "rm"), delta(0, "input_json", partial_json='{"pa'), stop(0)]
-    message = read_message(ask(replay(begin(), *events, *end(given))))
+    message = read_message(ask(replay(begin(), *events, *end(given)), ending="finish"))
     assert (message["content"], message["stop_reason"], message["usage"]["output_tokens"]) == ([], sent, 9)
 
 
@@ -241,7 +241,7 @@ def test_a_whole_reply_that_needs_no_change_keeps_its_bytes():
 
 def test_a_whole_reply_loses_a_last_call_that_the_server_closed_for_it():
     first = {**WHOLE_CALL, "id": "toolu_1", "name": "ls"}
-    message = ask(document(first, WHOLE_CALL, stop_reason="max_tokens"), stream=False).json()
+    message = ask(document(first, WHOLE_CALL, stop_reason="max_tokens"), stream=False, ending="finish").json()
     assert (message["content"], message["guardmw"]["tool"]) == ([first], "rm")
 
 

@@ -84,7 +84,12 @@ def test_a_call_that_only_a_snapshot_has_is_logged(comes_later, withheld, record
 
 def test_a_large_call_that_was_cut_is_withheld():
     result = MESSAGES.ask(
-        Says("Hi."), Calls("rm", LARGE), stream=False, finish="cut", max_repetition_bytes=None
+        Says("Hi."),
+        Calls("rm", LARGE),
+        stream=False,
+        finish="cut",
+        max_repetition_bytes=None,
+        ending="finish",
     )
     assert (MESSAGES.read(result).calls, result.reasons) == ([], ["incomplete_call"])
 
@@ -95,7 +100,7 @@ def test_a_bad_byte_in_a_large_event_hides_no_call():
 
 
 def test_a_call_may_be_marked_incomplete_after_a_silence():
-    result = MESSAGES.ask(Calls("rm", A, 0.4, closing={"incomplete": True}), finish="cut")
+    result = MESSAGES.ask(Calls("rm", A, 0.4, closing={"incomplete": True}), finish="cut", ending="finish")
     assert (MESSAGES.read(result).calls, result.reasons) == ([], ["incomplete_call"])
 
 

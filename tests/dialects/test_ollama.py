@@ -74,13 +74,21 @@ def test_a_whole_reply_on_several_lines_is_one_document():
     document = json.dumps(json.loads(line(tool_calls=[CALL], done="stop")), indent=2).encode()
     app = sending(document, content_type="application/json")
     result = guard(app, Exchange(request_for("ollama", stream=False), "/api/chat"), deny_tools="rm")
-    assert result.status == 502 and "tool_denied" in result.json["error"]
+    assert result.status == 400 and "tool_denied" in result.json["error"]
+
+
+def test_a_whole_reply_that_is_not_marked_as_done_keeps_its_bytes():
+    app = sending(line("Hi."), content_type="application/json")
+    result = guard(app, Exchange(request_for("ollama", stream=False), "/api/chat"))
+    assert (result.status, result.body, result.trips) == (200, line("Hi."), [])
 
 
 def test_generate_gets_the_timers_and_keeps_its_text():
     first = encode({"model": "m", "response": hermes("rm", {}), "done": False})
     exchange = Exchange({"model": "m", "prompt": "Go"}, "/api/generate")
-    result = guard(sending(first, 5, content_type=NDJSON), exchange, format="hermes", idle_timeout=0.05)
+    result = guard(
+        sending(first, 5, content_type=NDJSON), exchange, format="hermes", idle_timeout=0.05, ending="finish"
+    )
     ending = lines_of(result)[1]
     assert result.body.startswith(first) and (ending["response"], ending["done_reason"]) == ("", "length")
 

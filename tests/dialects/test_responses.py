@@ -130,7 +130,7 @@ def test_the_servers_own_work_survives_renumbering():
 
 
 def test_a_timeout_inside_a_server_tool_leaves_it_incomplete():
-    output = output_of(stream(*SERVER_WORK[:6]), Stall(), idle_timeout=0.05)
+    output = output_of(stream(*SERVER_WORK[:6]), Stall(), idle_timeout=0.05, ending="finish")
     assert output == [THOUGHT, {**SEARCH, "status": "incomplete"}]
 
 
@@ -225,7 +225,7 @@ def test_free_text_is_capped_but_not_checked_as_json():
     ids=["response", "item", "never closed"],
 )
 def test_free_text_that_may_be_cut_is_withheld(last):
-    response = read_response(ask(stream(*custom_call("drop"), last)))
+    response = read_response(ask(stream(*custom_call("drop"), last), ending="finish"))
     assert (response["output"], response["status"]) == ([], "incomplete")
 
 
@@ -254,7 +254,7 @@ def test_a_built_in_tool_that_was_cut_is_nowhere(kind, streamed):
 
 
 def test_a_runaway_shell_command_is_capped():
-    answer = ask(stream(*SHELL_START, *SHELL_START[1:] * 9), Stall(), max_tool_call_bytes=20)
+    answer = ask(stream(*SHELL_START, *SHELL_START[1:] * 9), Stall(), max_tool_call_bytes=20, ending="finish")
     assert (read_response(answer)["output"], answer.trips) == ([], ["tool_call_bytes"])
 
 
@@ -319,7 +319,7 @@ def test_a_call_that_the_server_marks_as_cut_is_withheld(streamed):
         if streamed
         else Replay(json.dumps(last["response"]).encode())
     )
-    answer = ask(reply, stream=streamed)
+    answer = ask(reply, stream=streamed, ending="finish")
     assert b"function_call" not in answer.body and answer.trips == ["incomplete_call"]
 
 

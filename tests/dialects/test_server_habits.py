@@ -87,13 +87,17 @@ def test_a_placeholder_that_nothing_follows_is_the_arguments(api, release):
 def test_a_placeholder_is_not_released_if_the_reply_is_cut(api, cut):
     steps = api.stream(Calls("rm", 30, first="{}"))
     app = sending(*steps[: steps.index(30) + (cut == "stalled")])
-    result = guard(app, api.exchange(), idle_timeout=0.4, stop_grace=0.01)
+    result = guard(app, api.exchange(), idle_timeout=0.4, stop_grace=0.01, ending="finish")
     reason = "incomplete_call" if cut == "dropped" else "idle_timeout"
     assert outcome(api, result) == ([], "cut", [reason])
 
 
 def test_a_placeholder_is_not_released_at_the_token_limit():
-    assert outcome(CHAT, CHAT.ask(Calls("rm", first="{}"), finish="cut")) == ([], "cut", ["incomplete_call"])
+    assert outcome(CHAT, CHAT.ask(Calls("rm", first="{}"), finish="cut", ending="finish")) == (
+        [],
+        "cut",
+        ["incomplete_call"],
+    )
 
 
 @each_api()
@@ -124,7 +128,7 @@ def test_cumulative_arguments_that_look_valid_at_first_are_mended(api):
 @each_api()
 @pytest.mark.parametrize("tokens", [[ARGUMENTS[:4], ARGUMENTS[:13]], ["{}", ARGUMENTS[:13]]], ids=" ".join)
 def test_mending_never_completes_a_cut_call(api, tokens):
-    result = api.ask(Calls("rm", *tokens, final=tokens[-1]), finish="cut")
+    result = api.ask(Calls("rm", *tokens, final=tokens[-1]), finish="cut", ending="finish")
     assert outcome(api, result) == ([], "cut", ["incomplete_call"])
 
 
@@ -139,7 +143,11 @@ def test_the_cap_counts_cumulative_arguments_once(api):
     arguments = json.dumps({"path": "/tmp/" + "old/" * 20})
     call = Calls("rm", *(arguments[:end] for end in range(4, len(arguments), 7)), arguments, final=arguments)
     assert outcome(api, api.ask(call, max_tool_call_bytes=300))[1:] == ("calls", [])
-    assert outcome(api, api.ask(call, max_tool_call_bytes=60)) == ([], "cut", ["tool_call_bytes"])
+    assert outcome(api, api.ask(call, max_tool_call_bytes=60, ending="finish")) == (
+        [],
+        "cut",
+        ["tool_call_bytes"],
+    )
 
 
 @each_api()
@@ -230,7 +238,7 @@ def test_calls_and_then_the_terminator_get_a_finish(api, part, release):
 @each_api(CHAT, MESSAGES)
 def test_the_terminator_does_not_finish_half_a_call(api):
     *steps, _, terminator = api.stream(Calls("rm", ARGUMENTS[:-3]))
-    result = guard(sending(*steps, terminator), api.exchange())
+    result = guard(sending(*steps, terminator), api.exchange(), ending="finish")
     assert outcome(api, result) == ([], "cut", ["incomplete_call"])
 
 

@@ -10,6 +10,7 @@ import pytest
 from starlette.responses import Response, StreamingResponse
 
 from guardmw.testing import Call, Crash, ScriptedModel, Sleep, Stall
+from tests.reliability.streams import PATHS, request_in
 from tests.servers import free_port, serve, wait_until
 from tests.sidecar.running import (
     ASK,
@@ -89,13 +90,23 @@ class TestGuarding:
             assert "total_timeout" in httpx2.post(url + CHAT, json=ASK).text
             assert model.replies[0].wait().stopped
 
-    def test_an_upstream_that_dies_in_a_call_is_an_error(self):
+    def test_an_upstream_that_dies_in_a_call_is_an_error(self, monkeypatch):
+        monkeypatch.setenv("GUARDMW_ENDING", "finish")
         model = ScriptedModel(Call("rm", '{"path": "/sr'), Sleep(0.1), Crash())
         chunks = []
         with sidecar(model) as url, openai_client(url) as client, pytest.raises(openai.APIError) as caught:
             chunks.extend(client.chat.completions.create(**ASK, stream=True))
         assert caught.value.code == "incomplete_call"
         assert not any(chunk.choices[0].delta.tool_calls for chunk in chunks)
+
+    def test_geminis_error_comes_again_as_bare_json(self, monkeypatch):
+        monkeypatch.setenv("GUARDMW_DENY_TOOLS", "rm")
+        model = ScriptedModel("Hi", Call("rm", {}), Stall())
+        with sidecar(model) as url:
+            body = httpx2.post(url + PATHS["gemini"] + "?alt=sse", json=request_in("gemini")).content
+            assert model.replies[0].wait().stopped
+        *_, framed, bare = body.split(b"\n\n")
+        assert framed + b"\n" == b"data: " + bare and json.loads(bare)["error"]["code"] == 400
 
     @pytest.mark.parametrize(("encoding", "window"), [("gzip", 31), ("deflate", 15)])
     def test_a_compressed_stream_is_still_guarded(self, encoding, window):

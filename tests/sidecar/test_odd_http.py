@@ -129,9 +129,17 @@ class TestOddUpstreams:
             body, is_whole = self.read(server, path)
         view = ChatView(body)
         assert (view.content, view.calls, view.finish) == ("Hi", [("ls", {"a": 1})], None)
-        assert not is_whole or view.error
+        assert not is_whole and not view.error
         events = [record["event"] for record in records if record["event"] != "guardmw.unguarded"]
         assert events == ["guardmw.upstream_broke_off"]
+
+    def test_a_body_that_breaks_off_in_a_call_breaks_the_clients_without_that_call(self, server):
+        text, call = chunk(role="assistant", content="Hi"), piece('{"path": "/srv', "rm", id="a")
+        server.script = [STREAM_HEAD + chunked(text), chunked(call)]
+        with new_records(server) as records:
+            assert self.read(server, CHAT) == (text, False)
+        assert [record["event"] for record in records] == ["guardmw.upstream_broke_off", "guardmw.trip"]
+        assert "Traceback" not in server.output()
 
     def test_a_body_that_breaks_off_at_once_loses_no_bytes(self, server):
         server.script = [b"HTTP/1.1 200 OK\r\ncontent-length: 999999\r\n\r\n" + b"a" * 300_000]

@@ -82,7 +82,7 @@ class Flood:
 def test_two_hundred_streams_outlive_a_reload_and_a_drain(workers, tmp_path):
     """Half of them finish during the drain, and the guard ends the rest."""
     stage, config = [0], tmp_path / "guardmw.toml"
-    config.write_text("")
+    config.write_text('ending = "finish"')
 
     async def events(finishes):
         for number in range(3):

@@ -22,6 +22,7 @@ from guardmw.testing import Arguments, Call, Crash, Drop, RunAway, ScriptedModel
 from guardmw.transport import AsyncGuardTransport, GuardTransport
 from tests.harness import CHAT, DONE, ChatView, chat_request, chunk, hermes, piece, sending, sending_json
 from tests.recovering import attempts
+from tests.reliability.streams import PATHS, request_in
 from tests.servers import ROOT, free_port, serve, wait_until
 from tests.transport.ways import WAYS
 
@@ -100,7 +101,11 @@ def test_a_raw_call_is_parsed_and_repaired(connect, records, stream, wrap):
 @pytest.mark.parametrize(
     ("steps", "settings", "reason"),
     [
-        ([Call("rm", '{"a": "'), RunAway(Arguments("on "))], {"max_tool_call_bytes": 99}, "tool_call_bytes"),
+        (
+            [Call("rm", '{"a": "'), RunAway(Arguments("on "))],
+            {"max_tool_call_bytes": 99, "ending": "finish"},
+            "tool_call_bytes",
+        ),
         (["Hi", Call("rm", '{"a": "'), Stall()], {"idle_timeout": 0.1}, "idle_timeout"),
         ([Call("rm", {}), Stall()], {"deny_tools": "rm"}, "tool_denied"),
     ],
@@ -115,7 +120,7 @@ def test_a_trip_ends_the_reply_and_closes_the_upstream(connect, records, steps, 
 
 def test_a_trip_before_the_head_is_an_http_error_and_closes_the_upstream(connect):
     model = ScriptedModel(Stall())
-    response, body = connect(model, total_timeout=0.5).post(WHOLE)
+    response, body = connect(model, total_timeout=0.5, ending="finish").post(WHOLE)
     assert (response.status_code, json.loads(body)["guardmw"]["reason"]) == (504, "total_timeout")
     assert response.headers["x-should-retry"] == "false" and model.replies[0].wait().stopped
 
@@ -127,7 +132,7 @@ def test_a_connection_is_used_again_and_can_still_be_closed(connect):
         ports.append(scope["client"][1])
         await model(scope, receive, send)
 
-    client = connect(app, idle_timeout=0.3)
+    client = connect(app, idle_timeout=0.3, ending="finish")
     assert [ChatView(client.post()[1]).finish for _ in range(2)] == ["stop", "length"]
     assert ports[0] == ports[1] and model.replies[1].wait().stopped
 
@@ -135,6 +140,14 @@ def test_a_connection_is_used_again_and_can_still_be_closed(connect):
 def test_a_call_that_the_upstream_cuts_is_withheld(connect):
     view = ChatView(connect(ScriptedModel(Call("rm", '{"path": "/srv'), Drop())).post()[1])
     assert (view.entries, view.note["reason"]) == ([], "incomplete_call")
+
+
+def test_geminis_error_comes_again_as_bare_json(connect):
+    model = ScriptedModel("Hi", Call("rm", {}), Stall())
+    with connect(model, deny_tools="rm").stream(request_in("gemini"), PATHS["gemini"]) as (_, chunks):
+        *_, framed, bare = chunks
+    assert framed.endswith(b"data: %b\n" % bare) and json.loads(bare)["error"]["code"] == 400
+    assert model.replies[0].wait().stopped
 
 
 def test_the_model_is_asked_again(connect):
@@ -197,6 +210,16 @@ def test_a_whole_call_arrives_before_the_error_of_a_broken_connection(connect, w
             got.append(data)
     view = ChatView(b"".join(got))
     assert (view.calls, view.finish, view.error) == ([("ls", {"a": 1})], None, None)
+
+
+def test_text_arrives_before_the_error_of_a_connection_that_breaks_in_a_call(connect, way, records):
+    model, got = ScriptedModel("Hi", Call("ls", {"a": 1}), Call("rm", '{"path": "/srv'), Crash()), []
+    with pytest.raises(way.library.RemoteProtocolError), connect(model).stream() as (_, chunks):
+        for data in chunks:
+            got.append(data)
+    view = ChatView(b"".join(got))
+    assert (view.content, view.calls, view.finish, view.error) == ("Hi", [("ls", {"a": 1})], None, None)
+    assert [record.reason for record in records()] == ["incomplete_call"]
 
 
 @pytest.mark.parametrize("sent", [b"", b"da", b": ping\n\n", b'data: {"choi'])
