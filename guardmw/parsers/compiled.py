@@ -5,9 +5,9 @@ from weakref import WeakKeyDictionary
 
 from guardmw.parsers.cursor import Markers
 from guardmw.parsers.overrun import Overrun
-from guardmw.parsers.repair.forms import misspelt_forms, unmarked_forms
+from guardmw.parsers.repair.forms import borrowed_forms, misspelt_forms, unmarked_forms
 from guardmw.parsers.repair.kinds import RepairKind
-from guardmw.parsers.rows import AutoFormat, Form, Format, MessageFormat
+from guardmw.parsers.rows import AutoFormat, Form, Format, MessageFormat, spellings
 
 
 class CompiledFormat:
@@ -20,12 +20,17 @@ class CompiledFormat:
         self.markers = markers = cache(Markers)
         self.overrun = cache(Overrun)
         misspelt = misspelt_forms(format) if RepairKind.SYNTAX in repair else []
+        self.borrowed = borrowed_forms(format) if RepairKind.SYNTAX in repair else []
         forms = [
-            form for form in (*format.forms, *misspelt) if calls and (has_tools or not form.needs_declared)
+            form
+            for form in (*format.forms, *misspelt, *self.borrowed)
+            if calls and (has_tools or not form.needs_declared)
         ]
         reads_unmarked = RepairKind.UNMARKED in repair and has_tools and bool(forms)
         self.bare = unmarked_forms(format, fenced=False) if reads_unmarked else []
         self.fenced = unmarked_forms(format, fenced=True) if reads_unmarked else []
+        # These may follow a call that has lost its opener.
+        self.closers = spellings(*(form.closer for form in format.forms if not form.needs_declared))
         # The forms that only a repair reads.
         self.slips = dict.fromkeys(misspelt, RepairKind.SYNTAX)
         self.slips |= dict.fromkeys((*self.bare, *self.fenced), RepairKind.UNMARKED)

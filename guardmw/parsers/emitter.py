@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from guardmw.buffer import TextBuffer, utf8_size
 from guardmw.parsers.cursor import Cursor, Ended, Markers, Mismatch, Reading
@@ -24,6 +24,7 @@ from guardmw.parsers.markdown import BATCH_CHARACTERS, Code, Markdown
 from guardmw.parsers.names import NAME_RUN, IdRule, Ids, is_plausible, split_kimi_header
 from guardmw.parsers.parameters import Parameters
 from guardmw.parsers.quotations import Markup
+from guardmw.parsers.repair.arguments import can_be_valid
 from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.parsers.scanner import SPACE_RUN
 from guardmw.parsers.tools import Tools
@@ -53,6 +54,8 @@ class CallCandidate:
         self.follows_failure = emitter.has_failed_call
         self.is_committed = False
         self.is_draft = emitter.makes_drafts
+        self.is_announced = False  # its `CallStart` has gone out
+        self.must_be_valid = False  # only a repair reads a call here, so its events wait for its end
         self.has_raw_text = False  # a value without escapes, which may quote markup
         self.head_bytes = 0  # of its text, up to the end of the name
         self.searched_bytes = 0  # of its text, for the opener of another call
@@ -61,7 +64,7 @@ class CallCandidate:
         self.mends_syntax = RepairKind.SYNTAX in emitter.repair
         self.slips: tuple[RepairKind, ...] = ()
         self.opening: CallStart | None = None
-        self.held_arguments = TextBuffer()  # arguments that came before the name, or a draft's
+        self.held_arguments = TextBuffer()  # until it is announced
 
     @property
     def parameters(self) -> Parameters:
@@ -93,6 +96,24 @@ class CallCandidate:
         if not self.mends_syntax:
             raise Mismatch(cause)
 
+    def mend_if_valid(self, cause: str) -> None:
+        """The same, before the call is announced, for a slip that only a valid result can vouch for."""
+        self.mend(cause)
+        self.must_be_valid = True
+
+    def refuse_invalid(self, arguments: str) -> None:
+        assert self.opening is not None
+        if not (
+            self.is_declared(self.opening.name)
+            and can_be_valid(arguments, self.parameters, self._emitter.repair)
+        ):
+            raise Mismatch("the call is in the wrong form, and does not fit a tool's schema")
+
+    def retract(self) -> NoReturn:
+        """The text has turned out to be prose. That is a malformed call only if a call was announced."""
+        self.is_committed = self.is_announced
+        raise Mismatch("the text is no call")
+
     def commit_if_marked(self) -> None:
         """Commit, unless the opener is absent or common in prose: then only a declared name commits."""
         if not self.needs_declared:
@@ -114,8 +135,8 @@ class CallCandidate:
         if self.is_declared(split_kimi_header(header)[0] if self.id_rule == "kimi" else header):
             self.commit_if_marked()
 
-    def start(self, header: str) -> str:
-        """Announce the call, and return its name."""
+    def start(self, header: str, announces: bool = True) -> None:
+        """Give the call its name."""
         name, id = self._emitter.ids.assign(header, self.id_rule)
         half = name[: len(name) // 2]
         if self.doubles_names and name == f"{half}.{half}" and half in self.tools and name not in self.tools:
@@ -130,27 +151,35 @@ class CallCandidate:
         self.opening = CallStart(name, id)
         self.is_draft |= self.declines
         self.head_bytes = self.searched_bytes = self._cursor.recorded.size
-        if not self.is_draft:
+        if announces:
+            self.announce()
+
+    def announce(self) -> None:
+        if self.opening and not (self.is_announced or self.is_draft or self.must_be_valid):
+            self.is_announced = True
             self._emitter.add(self.opening)
             if self.held_arguments.size:
                 self.write(self.held_arguments.read())
                 self.held_arguments = TextBuffer()
-        return name
 
     def write(self, json_fragment: str) -> None:
-        if self.opening is None or self.is_draft:
+        if not self.is_announced:
             self.held_arguments.write(json_fragment)
         else:
             self._emitter.write(Arguments, json_fragment)
 
     def take_back(self, json_fragment: str) -> None:
         """Undo the end of what was written."""
-        if self.opening is None or self.is_draft:
+        if not self.is_announced:
             self.held_arguments.take_back(utf8_size(json_fragment))
         elif json_fragment:
             self._emitter.add(TakeBack(utf8_size(json_fragment)))
 
     def end(self) -> None:
+        if self.must_be_valid:
+            self.refuse_invalid(self.held_arguments.read())
+            self.must_be_valid = False
+        self.announce()
         self._emitter.end_call()
 
     def _commit(self) -> None:
@@ -241,11 +270,16 @@ class Emitter:
         return self._markdown.code is not None
 
     @property
+    def is_in_sentence(self) -> bool:
+        """For a call that has just begun."""
+        return self._markdown.is_in_sentence
+
+    @property
     def holds_nothing(self) -> bool:
         """Whether no output is held back, so that a shortcut's events cannot overtake any."""
         call = self._call
         if call is not None:
-            return call.opening is not None and not call.is_draft
+            return call.is_announced
         return self._drafts is None and not self.gap
 
     @property
@@ -363,11 +397,13 @@ class Emitter:
         self.thinking, self._too_many_drafts = thinking, False
         self.prose_kind = Reasoning if thinking and self.split else Text
 
-    def end_unmarked_answer(self) -> None:
-        """There is more to the answer than calls, so all of it is text."""
+    def end_unmarked_answer(self, closers: tuple[str, ...] = ()) -> None:
+        """The answer has more than these calls, so they are text unless one of `closers` ends them."""
         if self._call is not None:
             self.fail_call("")
         self.drop_gap()
+        if closers and self._drafts and self._drafts.as_text.read().rstrip().endswith(closers):
+            self._confirm_drafts()
         self._release_drafts()
         self.in_unmarked_answer = self._too_many_drafts = False
 
@@ -462,7 +498,7 @@ class Emitter:
         if self._drafts:
             self.report(with_drafts(self._drafts, stats))
             self._release_drafts()
-        opening = [call.opening] if call.is_draft and call.opening and not call.declines else []
+        opening = [call.opening] if call.opening and not (call.is_announced or call.declines) else []
         slips = map(Slip, set(call.slips) - self.repair if self._measured else ())
         events: list[MeasuredEvent] = [*opening, *slips, stats, malformed]
         cursor, code = self._cursor, call.code
@@ -503,7 +539,7 @@ class Emitter:
         self._confirm_drafts()
         if (call := self._call) is not None:
             _, text, stats = self._stop_call()
-            if call.is_draft and call.opening is not None:
+            if call.opening and not call.is_announced:
                 self.add(call.opening)
             self.report_slips(set(call.slips) - self.repair)
             self.report(stats)

@@ -40,7 +40,7 @@ _MARKUP = Markup(
     _TAGS.raw_syntax._replace(
         before_name=f"{any_of([_FUNCTIONS])}?+", after_name=rf"[^\n]{{0,300}}?{any_of([_MESSAGE])}{SPACE}"
     ),
-    _RECIPIENT,
+    (_RECIPIENT,),
     _ENDS,
 )
 

@@ -27,7 +27,7 @@ class Code:
 class Markdown:
     """Reads the text around calls. Any chunking gives the same result."""
 
-    __slots__ = ("_in_margin", "_last", "_run", "code", "has_prose", "unread")
+    __slots__ = ("_in_margin", "_last", "_run", "_tail", "code", "has_prose", "unread")
 
     def __init__(self, has_prose: bool = False) -> None:
         self.unread = ""  # text that `read` has yet to see
@@ -35,7 +35,13 @@ class Markdown:
         self.has_prose = has_prose  # anything but whitespace, backticks and a fence's label
         self._run = ""  # at the end of the text, where it may still grow
         self._last = "\n"  # the character before, or "" after a call
+        self._tail = ""  # the last two characters, unless a call came after them
         self._in_margin = True
+
+    @property
+    def is_in_sentence(self) -> bool:
+        """Whether the text ends in a word and a space."""
+        return self._last == " " and self._tail[:1].isalpha()
 
     def read(self, text: str = "") -> None:
         text, self._run, self.unread = self._run + self.unread + text, "", ""
@@ -57,7 +63,7 @@ class Markdown:
             self._take_run(run, following="")
 
     def pass_call(self) -> None:
-        self._last, self._in_margin = "", False
+        self._last, self._tail, self._in_margin = "", "", False
         if self.code and self.code.is_fence:
             self.code.is_on_first_line = False
 
@@ -74,7 +80,7 @@ class Markdown:
             if not code.is_fence and _has_blank_line("\n" * self._in_margin + text):
                 self.code = None
         self._in_margin = bool((newline or self._in_margin) and _is_margin(line))
-        self._last = text[-1]
+        self._last, self._tail = text[-1], (self._last + text[-2:])[-2:]
 
     def _take_run(self, run: str, following: str) -> None:
         code = self.code

@@ -35,6 +35,7 @@ def any_of(markers: Iterable[str]) -> str:
 class RawSyntax(NamedTuple):
     """How a body with raw values is written, as regular expressions."""
 
+    initials: str  # not a pattern: the characters that its tags can begin with
     after_name: str  # up to the first argument
     last_closer: str  # ends the last value
     opener: str = _NEVER  # begins a value. A group named `key` is where its key begins
@@ -72,9 +73,10 @@ class _Tag(NamedTuple):
 class Markup:
     """The tags of one form."""
 
-    def __init__(self, syntax: RawSyntax, opener: str, closers: tuple[str, ...]) -> None:
+    def __init__(self, syntax: RawSyntax, openers: tuple[str, ...], closers: tuple[str, ...]) -> None:
         self._syntax = syntax
-        self._opener = opener
+        self._initials = syntax.initials + "".join(marker[0] for marker in (*openers, *closers))
+        self._opener = any_of(openers)
         self._closer = any_of(closers)
 
     @cached_property
@@ -95,7 +97,9 @@ class Markup:
             CLOSER: syntax.closer,
             MENTION: f"{closer}|{syntax.mention}",
         }
-        return re.compile("|".join(f"(?P<{kind.name}>{text})" for kind, text in patterns.items()))
+        any_tag = "|".join(f"(?P<{kind.name}>{text})" for kind, text in patterns.items())
+        # Testing the first character passes over plain text several times faster.
+        return re.compile(f"(?=[{re.escape(self._initials)}])(?:{any_tag})")
 
     def tags(self, text: str) -> Iterator[_Tag]:
         for found in self._pattern.finditer(text):

@@ -11,7 +11,7 @@ from guardmw.parsers.emitter import CallCandidate
 from guardmw.parsers.lookahead import SPACE, Lookahead, literally
 from guardmw.parsers.names import IdRule
 from guardmw.parsers.overrun import Punctuation
-from guardmw.parsers.quotations import Markup, RawSyntax, any_of
+from guardmw.parsers.quotations import Markup, RawSyntax
 
 # The longest built-in marker, a pair of PLaMo's tokens, has under 70 characters.
 _MAX_MARKER_CHARACTERS = 100
@@ -136,7 +136,7 @@ class Form:
     @cached_property
     def markup(self) -> Markup | None:
         syntax = self.body.raw_syntax
-        return syntax and Markup(syntax, any_of(self.openers), self.closers.texts)
+        return syntax and Markup(syntax, self.openers, self.closers.texts)
 
     @property
     def lists(self) -> bool:

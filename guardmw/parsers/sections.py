@@ -1,11 +1,15 @@
 """Reads a section: the calls that follow one opener, with the closers and separators between them."""
 
+from contextlib import suppress
+
+from guardmw.parsers.bodies.json_values import FENCE
 from guardmw.parsers.compiled import CompiledFormat
-from guardmw.parsers.cursor import Cursor, Ended, Mismatch, Reading
+from guardmw.parsers.cursor import Cursor, Ended, Mismatch, Reading, ThinkingEnded
 from guardmw.parsers.echoes import Echo, take_echo
 from guardmw.parsers.emitter import CallCandidate, Emitter
 from guardmw.parsers.events import CallStats
-from guardmw.parsers.lookahead import Lookahead
+from guardmw.parsers.lookahead import WORD, Lookahead, Scout
+from guardmw.parsers.repair.forms import DECLARED_CALL
 from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.parsers.rows import Form, Format, MessageFormat, spellings
 from guardmw.parsers.scanner import WHITESPACE, ValueScanner
@@ -14,6 +18,13 @@ from guardmw.parsers.value_ends import refuse_quoted_end
 # A model that writes more surplus closers or echoes than this has run away, which should show.
 _MAX_SURPLUS = 8
 _CLOSING_TAG = Lookahead(("<", "/", r"[^<>\s]{1,100}+", ">"))
+_PYTHON_CALL = Lookahead((WORD, r"\("))
+# After an opener in a sentence: a name and then another word, or a name and then a tag.
+_MORE_WORDS = Lookahead((" ?+", WORD, ">?+", " ", r"[^\W\d]{1,64}+", "[ ,.]"))
+_LONE_WORD = Lookahead((" ?+", f"({WORD})", ">?+", " ?+", "(?=<)"))
+_BLANKS = r"[ \t]{0,256}+"
+# On the line of a call that has no closer, these show that the call is part of a sentence.
+_SENTENCE_GOES_ON = Lookahead((r"\]?+", _BLANKS, r"[\w.:(]"), (r"\]?+", ",", _BLANKS, WORD, "[^(]"))
 
 
 def _skip_rest_of_object(cursor: Cursor) -> Reading[None]:
@@ -60,11 +71,12 @@ class Sections:
         emitter.in_unmarked_answer = True
         try:
             yield from self._read_section(compiled.fenced if fence else compiled.bare, fence)
+            has_next_call = (yield from cursor.peek(compiled.in_answer)) in compiled.forms_by_trigger
         except Ended:
             if cursor.unread or (emitter.in_call and cursor.recorded.size):
                 emitter.end_unmarked_answer()
             raise
-        emitter.end_unmarked_answer()
+        emitter.end_unmarked_answer(compiled.closers if has_next_call else ())
 
     def read_calls(
         self,
@@ -105,6 +117,7 @@ class Sections:
             form, brackets = yield from self._choose_form(forms, trigger)
             needs_declared = form.needs_declared or not trigger
             is_open, echo = trigger in form.call_openers, Echo(len(trigger)) if form.echoes else None
+            is_borrowed = form in self._compiled.borrowed
             while True:
                 call.needs_declared, call.id_rule = needs_declared, form.ids
                 call.openers, call.doubles_names = form.openers, form.doubles_names
@@ -113,6 +126,8 @@ class Sections:
                 call.trailers, call.markup = self._compiled.trailers, form.markup
                 if form in self._compiled.slips:
                     call.note_slip(self._compiled.slips[form])
+                if is_borrowed:
+                    call.mend_if_valid("the call is in another format")
                 if form.call_openers:
                     if not is_open:
                         yield from cursor.take(cursor.markers(*form.call_openers))
@@ -123,16 +138,23 @@ class Sections:
                 )
                 yield from overrun.refuse(cursor, call, form.closers)
                 yield from refuse_quoted_end(cursor, call, form.closers)
+                with suppress(Ended, ThinkingEnded):
+                    if is_borrowed and (yield from _SENTENCE_GOES_ON.peek(cursor)):
+                        call.retract()
                 if echo:
                     echo.add(gap, cursor.recorded)
                 call.end()
-                if not (yield from self._read_gap(form, brackets)):
+                if (bracket := (yield from self._read_gap(form, brackets))) is None:
                     if echo:
                         yield from self._drop_echoes(form, echo.text(brackets))
                     return None
                 gap, call, is_open, may_be_unmarked = emitter.gap, emitter.begin_call(), False, False
+                if bracket:
+                    cursor.at = cursor.text.index(bracket, cursor.at) + 1
+                    yield from cursor.skip_space()
+                    is_borrowed = needs_declared = True
         except Mismatch as mismatch:
-            if call.is_committed or not may_be_unmarked:
+            if call.is_committed or call.opening or not may_be_unmarked:
                 emitter.fail_call(str(mismatch))
                 # In code, the text after a mention such as `<function=NAME>` must still be read.
                 return form if call.is_committed and not call.code else None
@@ -182,6 +204,8 @@ class Sections:
         cursor.at += len(trigger)
         if cursor.is_in_quotation():
             raise Mismatch("the opener is part of a failed call's value")
+        if trigger and self._emitter.is_in_sentence and (yield from self._is_a_mention(forms)):
+            raise Mismatch("no call follows the opener")
         if trigger and forms[0].touches_opener and (yield from cursor.peek(cursor.markers(*WHITESPACE))):
             raise Mismatch("no call follows the opener")
         if trigger in forms[0].call_openers:
@@ -197,6 +221,11 @@ class Sections:
             cursor.at, brackets = cursor.at + 1, "]"
         yield from cursor.skip_space()
         forms = [form for form in forms if (form.lists if brackets else not form.needs_list)]
+        # Python has no lead of its own, and GLM's body also begins with a name.
+        if python := [form for form in forms if self._is_borrowed_python(form)]:
+            with suppress(Ended):
+                if (yield from _PYTHON_CALL.peek(cursor)):
+                    return python[0], brackets
         by_lead = {
             lead: form for form in forms[::-1] for lead in form.call_openers or form.body.leads or ("",)
         }
@@ -205,14 +234,39 @@ class Sections:
             raise Mismatch("no call follows the opener")
         return chosen, brackets
 
-    def _read_gap(self, form: Form, brackets: str) -> Reading[bool]:
-        """Consume the closers and separator after a call. Return whether the section may have another."""
+    def _is_borrowed_python(self, form: Form) -> bool:
+        return form.body is DECLARED_CALL and form in self._compiled.borrowed
+
+    def _is_a_mention(self, forms: list[Form]) -> Reading[bool]:
+        """Whether the sentence goes on, as in `put it in <tool_call> and </tool_call>`."""
+        cursor, tools = self._cursor, self._emitter.tools
+        if all(form.body.leads for form in forms):  # no word could be taken for a name
+            return False
+        with suppress(Ended):
+            if (yield from _MORE_WORDS.peek(cursor)):
+                return True
+            if (
+                (found := (yield from _LONE_WORD.peek(cursor)))
+                and tools
+                and not tools.declared_name(found[1])
+            ):
+                return bool((yield from Scout(cursor, len(found[0])).take(forms[0].closers)))
+        return False
+
+    def _read_gap(self, form: Form, brackets: str) -> Reading[str | None]:
+        """Consume the closers and separator after a call. Return None if the section can have no other.
+
+        Otherwise return "", or `[` if the next call is in a list of its own.
+        """
         cursor, emitter = self._cursor, self._emitter
         section_ends = spellings(form.closer, self._format.end_of_turn, *brackets)
         # Where a closer is due, a comma is more likely to begin arguments that go on.
-        separators = "" if not form.lists else "," if brackets else ";" if form.sure_closers else ";,"
+        has_commas = not form.sure_closers or self._is_borrowed_python(form)
+        separators = "" if not form.lists else "," if brackets else ";," if has_commas else ";"
         # Each is dropped only once, so that an endless `</tool_call></tool_call>...` shows as prose.
         allowed = {*spellings(form.call_closer), *separators, *section_ends}
+        if form in self._compiled.bare:
+            allowed.update(self._compiled.closers)
         among = cursor.markers(*sorted(allowed), *form.call_openers)
         section_open, surplus = True, 0
         cursor.start_lookahead()
@@ -231,11 +285,16 @@ class Sections:
                     section_open or not (is_separator or (marker[0] == "`" and emitter.is_in_code()))
                 ):
                     allowed -= {*separators} if is_separator else {marker}
+                    if marker.endswith(FENCE):  # another fence would open the answer's own code
+                        allowed.discard(FENCE)
                 elif surplus < _MAX_SURPLUS and (tag := (yield from self._surplus_closer(form, allowed))):
                     emitter.report_slips(() if surplus else [RepairKind.SYNTAX])
                     marker, is_separator, surplus = tag, False, surplus + 1
+                elif section_open:
+                    return "" if form.lists or marker in form.call_openers else None
                 else:
-                    return section_open and (form.lists or marker in form.call_openers)
+                    has_only_list_ended = {*section_ends} - allowed == {brackets}
+                    return "[" if has_only_list_ended and (yield from self._finds_next_list()) else None
                 cursor.at += len(marker)
                 if not is_separator:
                     emitter.framing(cursor.stop_recording().read())
@@ -249,9 +308,17 @@ class Sections:
             raise
         except Mismatch:
             emitter.prose(cursor.stop_recording().read())
-            return False
+            return None
         finally:
             emitter.gap += cursor.stop_recording().read()
+
+    def _finds_next_list(self) -> Reading[bool]:
+        """For REPAIR=syntax: each call may have a list of its own, as in `[a()], [b()]`."""
+        if RepairKind.SYNTAX not in self._emitter.repair:
+            return False
+        scout, markers = Scout(self._cursor), self._cursor.markers
+        yield from scout.take(markers(","))
+        return (yield from scout.take(markers("[", *self._compiled.in_answer.texts))) == "["
 
     def _surplus_closer(self, form: Form, allowed: set[str]) -> Reading[str]:
         """For REPAIR=syntax: one of the form's closers again, or any closing tag while a closer is due."""

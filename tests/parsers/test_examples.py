@@ -3,6 +3,7 @@
 import pytest
 
 from guardmw.parsers.events import CallEnd, MalformedCall, Text
+from guardmw.parsers.registry import find_format
 from guardmw.parsers.repair.kinds import RepairKind
 from tests.parsers.reading import parser_for, read
 from tests.parsers.writing import WRITERS, render
@@ -154,3 +155,46 @@ def test_the_rest_of_xlams_wrapper_is_no_prose():
     text = '{"tool_calls": ' + render("xlam", [TIDE]) + ', "turn": [1, "}"]} Done.'
     result = read("xlam", text)
     assert (result.calls, result.content) == ([TIDE], " Done.")
+
+
+MENTIONS = [
+    "The marker @ begins a call.",
+    "Wrap it in @ and # tags.",
+    "Write it like @NAME# please.",
+    "I would write @ tide_at next, but no.",
+    "It is @name> and so on.",
+    "Use `@` first, then `#`.",
+]
+ANSWERS = [
+    '{"name": "tide_at", "description": "Tides"}',
+    '[{"name": "tide_at", "uses": 3}]',
+    '{"name": "tide_at", "description": "Tides", "parameters": {"type": "object"}}',
+    "['tide_at', 'ring_bell']",
+    "[len(port) for port in ports]",
+]
+
+
+@pytest.mark.parametrize("repair", [frozenset(), ALL])
+@pytest.mark.parametrize("format", WRITERS)
+def test_a_mention_or_an_answer_is_no_call_and_no_fault(format, repair):
+    texts = [
+        mention.replace("@", form.openers[-1]).replace("#", "".join(form.sure_closers[:1]))
+        for form in find_format(format).forms[:1]
+        for mention in MENTIONS
+    ]
+    for text in texts + ANSWERS:
+        assert {type(event) for event in read(format, text, repair=repair).unmeasured} == {Text}, text
+
+
+@pytest.mark.parametrize("format", [format for format in WRITERS if format not in (*UNMARKED, "beam")])
+def test_a_call_in_a_sentence_runs(format):
+    for call in (TIDE, ("ring_bell", {}), ("sail", {"port": "Vik"})):
+        assert read(format, "I will run " + render(format, [call])).calls == [call]
+
+
+@pytest.mark.parametrize("format", [format for format in WRITERS if format not in UNMARKED])
+def test_calls_that_wait_for_the_end_run_at_a_normal_stop(format):
+    calls = [TIDE, ("tide_at", {"port": "a `b`\n```\n<c>"})]
+    for after in ("", "\nDone.", "\nSee <", "\n```sh\nls"):
+        result = read(format, render(format, calls) + after, repair=ALL)
+        assert (result.calls, result.content.strip()) == (calls, after.strip())

@@ -118,3 +118,12 @@ def test_a_bad_row_is_explained(own_table, make, message):
 def test_the_page_lists_every_name():
     names = {name for format in FORMATS for name in (format.name, *format.aliases)} | {*FROM_CHECKPOINT}
     assert {name for name in names if f"`{name}`" not in PAGE} == set()
+
+
+def test_a_format_may_let_a_key_come_twice():
+    text = "<f=tide_at><p=days>1</p><p=days>2</p></f>"
+    for options, calls in (({}, []), ({"refuses_repeats": False}, [("tide_at", {"days": 2})])):
+        assert (
+            read(Format("acme", Form(TaggedValues("<p=", "</p>", **options), "<f=", "</f>")), text).calls
+            == calls
+        )

@@ -36,7 +36,9 @@ class NestedElements(CallSyntax):
     @property
     def raw_syntax(self) -> RawSyntax:
         prefix = re.escape(self.prefix)
-        return RawSyntax(f"[\"']?+>{SPACE}", f"{prefix}</(?!invoke>|tool_call>){WORD}>")
+        return RawSyntax(
+            self.prefix[:1] or "<", f"[\"']?+>{SPACE}", f"{prefix}</(?!invoke>|tool_call>){WORD}>"
+        )
 
     def read(self, cursor: Cursor, call: CallCandidate, closers: Markers) -> Reading[None]:
         name = yield from read_label(cursor, ATTRIBUTE_RUN)

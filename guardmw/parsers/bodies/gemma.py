@@ -7,10 +7,11 @@ from json.encoder import encode_basestring
 from guardmw.parsers.bodies.python_text import CONSTANTS, escaped, is_json_number
 from guardmw.parsers.bodies.raw_values import RawValue
 from guardmw.parsers.bodies.sloppy_json import QUOTES, QuotedString
-from guardmw.parsers.bodies.transcoder import KEY, Transcoder
+from guardmw.parsers.bodies.transcoder import COLON, KEY, Transcoder
 from guardmw.parsers.cursor import Cursor, Markers, Mismatch, Reading
 from guardmw.parsers.emitter import CallCandidate
 from guardmw.parsers.lookahead import Scout
+from guardmw.parsers.names import is_plausible
 from guardmw.parsers.parameters import Parameters, Types
 from guardmw.parsers.scanner import WHITESPACE, run_of
 from guardmw.parsers.value_ends import ends_call, is_quoted
@@ -45,10 +46,17 @@ class GemmaTranscoder(Transcoder):
     """
 
     _KEY_RUN = staticmethod(run_of(r"[^,:{}<\n]*+"))
+    _KEYWORD_RUN = staticmethod(run_of(r"[^,:={}<\n]*+"))
     _VALUE_RUN = staticmethod(run_of(r"[^,{}\[\])<\n]*+"))
 
     def __init__(
-        self, cursor: Cursor, call: CallCandidate, closers: Markers, delimiter: str, delimits_all: bool
+        self,
+        cursor: Cursor,
+        call: CallCandidate,
+        closers: Markers,
+        delimiter: str,
+        delimits_all: bool,
+        has_keywords: bool,
     ) -> None:
         super().__init__(cursor.raw.stats, is_arguments=True)
         self._cursor = cursor
@@ -59,6 +67,7 @@ class GemmaTranscoder(Transcoder):
         self._quoted: QuotedString | None = None  # a string in plain quotes
         self._unopened = ""  # a bare word that a delimiter may be about to close
         self._delimits_all = delimits_all
+        self._has_keywords = has_keywords  # `=` may stand for a colon
         self._containers: list[_Container] = []  # only with `delimits_all`
         self._types: Types | None = None  # of the open value, if it is delimited and yet no string
         self._raw_value: RawValue | None = None  # such a value, until its end
@@ -69,6 +78,8 @@ class GemmaTranscoder(Transcoder):
     def _read_symbol(self, text: str, at: int) -> int:
         if self._containers and text[at] == ",":
             self._containers[-1].place += 1
+        if self._has_keywords and self._expected == COLON and text[at] == "=":
+            return at + super()._read_symbol(":", 0)
         return super()._read_symbol(text, at)
 
     def _open_bracket(self, symbol: str) -> None:
@@ -120,7 +131,7 @@ class GemmaTranscoder(Transcoder):
                 return at + len(key)
             if key.startswith(ahead):
                 return at
-        self._word_run = self._KEY_RUN
+        self._word_run = self._KEYWORD_RUN if self._has_keywords else self._KEY_RUN
         return self._begin_word(text, at)
 
     def _begin_quoted(self, text: str, at: int) -> int:
@@ -197,6 +208,8 @@ class GemmaTranscoder(Transcoder):
             self._write_scalar(json)
         elif _is_wrongly_quoted(word) or any(map(self._call.parameters.declares, _keys_in(word))):
             raise Mismatch("a string without delimiters has quotes or a key in it")
+        elif self._has_keywords and not is_plausible(word):  # it may be an expression
+            raise Mismatch("expected a literal")
         else:
             self.has_bare_string = self._follows_bare_string = True
             self._write_scalar(encode_basestring(word))

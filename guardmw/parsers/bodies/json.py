@@ -2,7 +2,9 @@
 
 import re
 from dataclasses import dataclass
+from json.encoder import encode_basestring
 
+from guardmw.buffer import TextBuffer
 from guardmw.parsers.bodies.json_values import (
     read_arguments,
     read_json_arguments,
@@ -12,10 +14,11 @@ from guardmw.parsers.bodies.json_values import (
 )
 from guardmw.parsers.cursor import Cursor, Ended, Markers, Mismatch, Reading
 from guardmw.parsers.emitter import CallCandidate
+from guardmw.parsers.events import CallStats
 from guardmw.parsers.lookahead import SPACE, Lookahead, Scout, literally
 from guardmw.parsers.names import NAME_RUN
 from guardmw.parsers.rows import CallSyntax, Spellings, check_markers, spellings
-from guardmw.parsers.scanner import run_of
+from guardmw.parsers.scanner import ValueScanner, run_of
 
 # What may come before the name when no marker says that this is a call.
 _HARMLESS_KEYS = ("type", "id", "tool_call_id")
@@ -71,7 +74,7 @@ class JsonEnvelope(CallSyntax):
         if not (python or call.mends_syntax) and (yield from _SLOPPY_FIRST_KEY.peek(cursor)):
             call.commit_if_marked()  # so that the failure is reported
         has_arguments = has_strays = False
-        extra_keys: set[str] = set()
+        extras = _ExtraMembers(cursor, call)
         while True:
             key = yield from _read_key(cursor, call, python)
             is_arguments = self.name_is_key or key in spellings(self.arguments_key)
@@ -84,27 +87,33 @@ class JsonEnvelope(CallSyntax):
             yield from cursor.expect(":")
             if is_arguments:
                 has_arguments = True
-                if call.may_be_an_example and (yield from _SCHEMA.peek(cursor)):
-                    raise Mismatch("this is a tool's declaration")
+                may_be_declaration = call.may_be_an_example or (call.needs_declared and has_strays)
+                if may_be_declaration and (yield from _SCHEMA.peek(cursor)):
+                    call.retract()
+                call.announce()
                 yield from read_arguments(cursor, call, python)
             elif key in spellings(self.name_key):
                 if call.opening is not None:
                     raise Mismatch("the name comes twice")
-                call.start((yield from read_short_string(cursor, call, python)))
+                name = yield from read_short_string(cursor, call, python)
+                call.start(name, announces=has_arguments or not call.needs_declared)
             else:
                 has_strays = has_strays or key not in _HARMLESS_KEYS
                 if has_strays and call.needs_declared and not call.is_committed:
                     raise Mismatch("this is some other object")
-                if not _is_the_envelopes(call, key, (yield from read_short_value(cursor, call, python))):
-                    extra_keys.add(key)
-                if len(extra_keys) > _MAX_EXTRA_MEMBERS:
-                    raise Mismatch("the envelope has too many members")
+                yield from extras.read(key, python)
             if not (yield from _finds_next_member(cursor, call, closers)):
                 break
         if call.opening is None:
             raise Mismatch("the name is missing")
-        if extra_keys and any(map(call.parameters.declares, extra_keys)):
-            raise Mismatch("a parameter stands outside the arguments")
+        if any(map(call.parameters.declares, extras.values)):
+            cause = "a parameter stands outside the arguments"
+            if has_arguments or call.needs_declared:
+                raise Mismatch(cause)
+            extras.write_as_arguments(cause)
+            return
+        if call.needs_declared and has_strays and not (has_arguments or extras.has_object):
+            call.retract()  # an answer about something that has a tool's name
         if has_strays and call.slips:
             raise Mismatch("a repair would drop a member of the envelope")
         if not has_arguments:
@@ -112,6 +121,44 @@ class JsonEnvelope(CallSyntax):
                 # In `{"name": "tide_at", "days": 2}` the stray members may be the arguments.
                 raise Mismatch("the arguments are missing")
             write_no_arguments(cursor, call)
+
+
+class _ExtraMembers:
+    """The members beside the name and the arguments. In a flat envelope they are the arguments."""
+
+    def __init__(self, cursor: Cursor, call: CallCandidate) -> None:
+        self._cursor = cursor
+        self._call = call
+        self._stats = CallStats()
+        self._has_repeat = False
+        self.has_object = False
+        self.values: dict[str, TextBuffer] = {}
+
+    def read(self, key: str, python: bool) -> Reading[None]:
+        value, scanner = TextBuffer(), ValueScanner(self._stats)
+
+        def copy(piece: str) -> None:
+            if self._call.mends_syntax:
+                value.write(piece)
+                scanner.scan(piece)
+
+        self.has_object |= (yield from self._cursor.skip_space()) == "{"
+        short = yield from read_short_value(self._cursor, self._call, python, "expected a value", copy)
+        if not _is_the_envelopes(self._call, key, short):
+            self._has_repeat |= key in self.values
+            self.values[key] = value
+        if len(self.values) > _MAX_EXTRA_MEMBERS:
+            raise Mismatch("the envelope has too many members")
+
+    def write_as_arguments(self, cause: str) -> None:
+        call, stats = self._call, self._cursor.raw.stats
+        if self._has_repeat or not all(map(call.parameters.declares, self.values)):
+            raise Mismatch(cause)
+        call.mend(cause)
+        members = ",".join(f"{encode_basestring(key)}:{value.read()}" for key, value in self.values.items())
+        call.refuse_invalid(arguments := f"{{{members}}}")
+        stats.depth = max(stats.depth, self._stats.depth + 1)
+        call.write(arguments)
 
 
 def _is_the_envelopes(call: CallCandidate, key: str, value: str) -> bool:

@@ -215,13 +215,14 @@ def read_short_string(cursor: Cursor, call: CallCandidate, python: bool) -> Read
 
 
 def read_short_value(
-    cursor: Cursor, call: CallCandidate, python: bool, cause: str = "expected a value"
+    cursor: Cursor, call: CallCandidate, python: bool, cause: str, copy: _Write = lambda piece: None
 ) -> Reading[str]:
-    """Consume a value and return its JSON, or the empty string if that is longer than any name's."""
+    """Consume a value and return its JSON, or "" if that is longer than any name's. `copy` gets it all."""
     kept = ""
 
     def keep(piece: str) -> None:
         nonlocal kept
+        copy(piece)
         if len(kept) <= _MAX_QUOTED_NAME:
             kept += piece
 

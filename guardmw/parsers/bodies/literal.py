@@ -17,6 +17,8 @@ from guardmw.parsers.rows import CallSyntax, Spellings, check_markers, spellings
 
 # `tide_at({"days": 2})`, up to the first key.
 _DICT_OF_ARGUMENTS = Lookahead((r"\(", SPACE, r"\{", SPACE, "[\"']", f"({WORD})", "[\"']"))
+# `tide_at(days=2)` or `tide_at{days=2}`, in a syntax that has colons.
+_FIRST_KEYWORD = Lookahead(("[({]", SPACE, f"({WORD})", SPACE, "="))
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class LiteralCall(CallSyntax):
             return None
         delimiter = re.escape(self.delimiter)
         return RawSyntax(
+            initials="<})",
             before_name=f"{any_of(self.leads)}?+",
             after_name="[{(]",
             last_closer=rf"(?:{delimiter}{SPACE})?+[}})](?!{SPACE}\Z)",
@@ -70,10 +73,11 @@ class LiteralCall(CallSyntax):
         name = yield from call.read_name()
         if (yield from cursor.skip_space()) not in ("({" if self.delimiter else "("):
             raise Mismatch("no arguments follow the name")
-        call.start(name)
-        yield from (
-            self._read_gemma(cursor, call, closers) if self.delimiter else self._read_python(cursor, call)
-        )
+        if self.delimiter:
+            yield from self._read_gemma(cursor, call, name, closers)
+        else:
+            call.start(name)
+            yield from self._read_python(cursor, call)
 
     def _read_python(self, cursor: Cursor, call: CallCandidate) -> Reading[None]:
         # Unless its key is a parameter, the dict may be the value of one.
@@ -89,8 +93,13 @@ class LiteralCall(CallSyntax):
         transcoder = PythonTranscoder(cursor.raw.stats, is_arguments=True, stray_quotes=stray_quotes)
         yield from read_literal(cursor, transcoder, call.write, is_arguments=True)
 
-    def _read_gemma(self, cursor: Cursor, call: CallCandidate, closers: Markers) -> Reading[None]:
-        transcoder = GemmaTranscoder(cursor, call, closers, self.delimiter, self.delimits_all)
+    def _read_gemma(self, cursor: Cursor, call: CallCandidate, name: str, closers: Markers) -> Reading[None]:
+        call.start(name, announces=False)
+        found = yield from _FIRST_KEYWORD.peek(cursor)
+        if has_keywords := bool(found and call.parameters.declares(found[1])):
+            call.mend_if_valid("expected a colon after the key")
+        call.announce()
+        transcoder = GemmaTranscoder(cursor, call, closers, self.delimiter, self.delimits_all, has_keywords)
         yield from read_literal(cursor, transcoder, call.write, is_arguments=True)
         if not transcoder.has_bare_string:
             return

@@ -63,6 +63,8 @@ class TaggedValues(CallSyntax):
     cdata: bool = False
     # With `trims_newlines`: whether a value that starts on its tag's line keeps its last newline.
     inline_values: bool = False
+    # Whether a key that comes twice makes the call malformed. If not, the JSON has the key twice.
+    refuses_repeats: bool = True
     # Whether calls stand in messages that begin with `<|start|>assistant`, which a value cannot outlast.
     in_messages: bool = False
 
@@ -108,7 +110,8 @@ class TaggedValues(CallSyntax):
             opener += rf"|<{re.escape(self.value_closer[2:-1])}(?=[\s>])(?![^<>]{{0,256}}/>)"
         attributes = r"""(?:["'][^<>\n]{0,64}+)?+"""
         after_name = f"{attributes}{SPACE}{any_of([self.name_closer])}?+{SPACE}"
-        return RawSyntax(after_name, closer, f"(?:{opener})", closer)
+        initials = "<" + self.key_opener[0] + self.value_opener[:1] + self.value_closer[0]
+        return RawSyntax(initials, after_name, closer, f"(?:{opener})", closer)
 
     @cached_property
     def slips(self) -> TagSlips:
@@ -206,7 +209,7 @@ class TaggedValues(CallSyntax):
             call.mend("a key's tag is doubled")
             cursor.at += len(self.key_opener)
             key, types = yield from self._read_key(cursor, call)
-        if key in members.keys:
+        if key in members.keys and (self.refuses_repeats or call.slips):
             raise Mismatch("a key comes twice")
         in_cdata = self.cdata and (yield from take_cdata_opener(cursor))
         reader = (

@@ -20,7 +20,7 @@ _has_unlikely_escape = re.compile(
 ).search
 
 # What is expected next.
-_VALUE, _ITEM, KEY, _COLON, _COMMA = range(5)
+_VALUE, _ITEM, KEY, COLON, _COMMA = range(5)
 _EXPECTED = ("a literal", "a literal", "a key", "a value for the key", "a comma or a closing bracket")
 # What is open. A group is a parenthesis that has had no comma yet. Keywords are a call's `a=1`.
 _LIST, _GROUP, _TUPLE, _SET, _DICT, KEYWORDS = range(6)
@@ -140,7 +140,7 @@ class Transcoder:
             self.done = expected == _COMMA
             if self.done:
                 return at
-        elif expected == _COLON:
+        elif expected == COLON:
             if symbol == (self._assignment if open[-1] == KEYWORDS else ":"):
                 self._json.append(":")
                 self._expected, self._undecided, self._key_as_item = _VALUE, -1, ""
@@ -194,7 +194,7 @@ class Transcoder:
             self._keys.add(json)
         self._json.append(self._comma + json)
         self._comma = ""
-        self._expected = _COLON if self._expected == KEY else _COMMA
+        self._expected = COLON if self._expected == KEY else _COMMA
 
     def _begin_word(self, text: str, at: int) -> int:
         stop = self._word_run(text, at).end()

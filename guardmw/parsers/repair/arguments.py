@@ -18,7 +18,7 @@ from guardmw.parsers.bodies.sloppy_json import SloppyTranscoder
 from guardmw.parsers.cursor import Mismatch
 from guardmw.parsers.events import CallStats
 from guardmw.parsers.parameters import Budget, Parameters
-from guardmw.parsers.repair.kinds import RepairKind
+from guardmw.parsers.repair.kinds import OF_ARGUMENTS, RepairKind
 from guardmw.parsers.repair.validity import VALID, Float, OutOfSteps, Validator
 
 _QUICK_STEPS = 500  # under a millisecond. Most calls take under twenty
@@ -81,6 +81,20 @@ def repair_arguments(
         return (_encode(members) if mender.made else arguments), mender.made
     except (ValueError, OutOfSteps, RecursionError):
         return arguments, frozenset()
+
+
+def can_be_valid(arguments: str, parameters: Parameters, kinds: frozenset[RepairKind]) -> bool:
+    """Whether the schema finds no fault, in a fixed number of steps, that these repairs cannot mend."""
+    root = parameters.root
+    try:
+        members = _decode(arguments)
+        if kinds & OF_ARGUMENTS:
+            members = _Mender(root, kinds, _STEPS_PER_CALL).mend_call(members)
+        return not Validator(root, _STEPS_PER_CALL).refuses(members, root)
+    except OutOfSteps:
+        return True
+    except (ValueError, RecursionError):
+        return False
 
 
 class _Mender:

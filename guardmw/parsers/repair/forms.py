@@ -13,10 +13,12 @@ from guardmw.parsers.rows import Form, Format, spellings
 from guardmw.parsers.table import TOOL_CALL_FORMS, XLAM_LIST_KEY
 
 # How DeepSeek's full-width bar comes out when the model spells a special token instead of using it.
-_BAR, _MISSPELT_BARS = "｜", ("|", "｜｜", "||")
+_BAR, _MISSPELT_BARS = "｜", ("|", "｜｜", "||", "‖")
 # Qwen2.5-Coder answers in the tag that its prompt has around the list of tools. With `parameters`, the
 # model is only quoting that list.
 _TOOLS_TAG = Form(JsonEnvelope(arguments_key="arguments"), "<tools>", "</tools>", needs_declared=True)
+# The commonest format, into which any model may fall if its prompt or its history shows that.
+_HERMES_TAGS = replace(TOOL_CALL_FORMS[0], needs_declared=True)
 _FENCES = tuple(FENCE + label for label in ("", "json", "python", "xml", "tool_call", "tool_code"))
 
 
@@ -34,6 +36,22 @@ def misspelt_forms(format: Format) -> list[Form]:
                 and (sibling.body.leads or sibling.call_opener or _is_xml(form))
             )
     return [*forms, _TOOLS_TAG] if any(map(_is_xml, format.forms)) else forms
+
+
+def borrowed_forms(format: Format) -> list[Form]:
+    """For `syntax`, where the result is valid: Hermes's tags in any format, and Python in any tags."""
+    has_hermes_tags = any("<tool_call>" in form.openers for form in format.forms)
+    hermes = [_HERMES_TAGS] if format.forms and not has_hermes_tags else []
+    pythonic = {form.opener for form in format.forms if form.body.chains and not form.body.leads}
+    tags = {
+        form.opener: form
+        for form in (*format.forms, *hermes)
+        if form.opener and form.closer and form.opener not in pythonic and "`" not in "".join(form.openers)
+    }
+    return hermes + [
+        Form(DECLARED_CALL, form.opener, form.closer, needs_declared=True, ids=form.ids)
+        for form in tags.values()
+    ]
 
 
 def _is_xml(form: Form) -> bool:
@@ -63,10 +81,13 @@ class _DeclaredCall(LiteralCall):
         yield from super().read(cursor, call, closers)
 
 
+DECLARED_CALL = _DeclaredCall()
+
+
 def unmarked_forms(format: Format, fenced: bool) -> list[Form]:
     """For `unmarked`: JSON as the format's own envelope has it, and Python."""
     envelopes = (form.body for form in format.forms if isinstance(form.body, JsonEnvelope))
-    bodies = JsonEnvelope() if format.name == "auto" else next(envelopes, JsonEnvelope()), _DeclaredCall()
+    bodies = JsonEnvelope() if format.name == "auto" else next(envelopes, JsonEnvelope()), DECLARED_CALL
     opener, closer = (_FENCES, FENCE) if fenced else ((), ())
     ids = format.forms[0].ids
     return [
