@@ -11,7 +11,7 @@ from guardmw.dialects.framing import Frame, JsonLines
 from guardmw.dialects.history import Entry, PastCall, PastResult, Turn, speaker_of
 from guardmw.dialects.jsonio import JSON, as_arguments, as_object, as_objects, as_text, dumps, load_event
 from guardmw.dialects.tools import ToolReader
-from guardmw.dialects.whole_calls import as_member, end_of_calls, is_unchanged, read_whole_call
+from guardmw.dialects.whole_calls import Placeholders, as_member, is_unchanged, read_whole_call
 from guardmw.events import (
     AppError,
     Call,
@@ -36,8 +36,10 @@ _MESSAGE_KEYS = frozenset({"role", "content", "thinking", "tool_calls"})
 class _LineReader(Reader):
     """Reads `message`, or in a reply to `/api/generate` the line itself."""
 
-    def __init__(self, streamed: bool) -> None:
+    def __init__(self, request: Request, streamed: bool) -> None:
         self._streamed = streamed
+        self._placeholders = Placeholders(request)
+        self._by_index: dict[int, Call] = {}  # of earlier lines
 
     def read(self, frame: Frame) -> list[Event] | None:
         frame.value = line = load_event(frame.data)
@@ -62,23 +64,32 @@ class _LineReader(Reader):
         if "tool_calls" in message or line.get("done") or "tool_calls" in line:
             entries = as_objects(line.get("tool_calls"))
             entries += as_objects(as_object(line.get("message")).get("tool_calls"))
-            events += _read_calls_and_finish(line, entries)
+            events += self._read_calls(entries)
+            events += _read_finish(line)
+            if entries and not line.get("done"):
+                events += self._placeholders.end_of_calls(0)
             self.held_bytes += len(frame.raw) if entries else 0  # each call keeps its entry
         else:
             frame.is_routine = self._streamed  # a document's writer needs its one frame
         return events
 
+    def _read_calls(self, entries: list[JSON]) -> Iterator[Event]:
+        by_index: dict[int, Call] = {}
+        for entry in entries:
+            function = as_object(entry.get("function"))
+            call = Call(0, as_text(function.get("name")), as_text(entry.get("id")) or None, origin=entry)
+            # Some servers put every call at index 0, so only equal arguments show a repeat.
+            if type(index := function.get("index")) is int:
+                call.copy_of, by_index[index] = None if call.id else self._by_index.get(index), call
+            self._placeholders.add(call, is_empty=not function.get("arguments"))
+            yield from read_whole_call(call, function.get("arguments") or {})
+        self._by_index |= by_index
 
-def _read_calls_and_finish(line: JSON, entries: list[JSON]) -> Iterator[Event]:
-    for entry in entries:
-        function = as_object(entry.get("function"))
-        call = Call(0, as_text(function.get("name")), as_text(entry.get("id")) or None, origin=entry)
-        yield from read_whole_call(call, function.get("arguments") or {})
+
+def _read_finish(line: JSON) -> Iterator[Event]:
     if line.get("done"):
         yield Finish(0, cut=as_text(line.get("done_reason")) not in _NORMAL_STOPS)
         yield StreamEnd()
-    elif entries:
-        yield end_of_calls(0)
 
 
 class _Lines:
@@ -227,7 +238,7 @@ class Ollama(Dialect):
         return request
 
     def reader(self, request: Request, streamed: bool) -> Reader:
-        return _LineReader(streamed)
+        return _LineReader(request, streamed)
 
     def writer(self, request: Request, streamed: bool, parsed: bool) -> Writer:
         lines = _Lines(request, has_messages=self.has_calls)

@@ -298,3 +298,13 @@ def test_a_path_past_the_limit_on_names_trips():
     result = stream(reply(OPENING, pieces(("$" + ".k" * 1024, 1)), CLOSING, finish="STOP"))
     assert (result.reasons, parts_in(result)) == (["event_bytes"], [])
     assert result.trips[0].detail == "a jsonPath has more than 2,048 characters"
+
+
+@pytest.mark.parametrize("in_pieces", [False, True])
+def test_a_placeholder_gives_way_to_the_arguments_and_leaves_its_signature(in_pieces):
+    function = {"name": "rm", "id": "x"}
+    placeholder = {"functionCall": function | {"args": {}}, "thoughtSignature": "c2ln"}
+    real = {"functionCall": function | {"args": {"path": "a"}}}
+    opening = {"functionCall": function | {"willContinue": True}}
+    parts = [placeholder, opening, pieces(("$.path", "a")), CLOSING] if in_pieces else [placeholder, real]
+    assert parts_in(stream(*map(reply, parts), reply(finish="STOP"))) == [real | {"thoughtSignature": "c2ln"}]

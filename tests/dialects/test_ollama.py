@@ -127,3 +127,40 @@ def test_a_call_is_checked_wherever_a_line_has_it(path, members, stream):
 def test_think_says_whether_the_model_thinks(think, thinking):
     body = RequestBody({"model": "m", "messages": [], "think": think})
     assert Ollama().read_request(body, 9).thinking is thinking
+
+
+def entry(arguments, id=None, index=0):
+    return {"function": {"index": index, "name": "rm", "arguments": arguments}} | ({"id": id} if id else {})
+
+
+A, B = {"path": "a"}, {"path": "b"}
+
+
+@pytest.mark.parametrize(
+    ("sent", "kept"),
+    [
+        ([entry({}, "x"), entry(A, "x")], [1]),
+        ([entry({}, "x"), entry({}, "y", 1), entry(A, "x"), entry(B, "y", 1)], [2, 3]),
+        ([entry({}, "x"), entry(A, "y", 1)], [0, 1]),
+        ([entry({}, "x")], [0]),
+        ([entry(A), entry(A), entry(A)], [0]),
+        ([entry(A), entry(B)], [0, 1]),
+        ([entry({}), entry(A)], [0, 1]),
+        ([entry(A), entry(A, index=1)], [0, 1]),
+        ([entry(A, "x"), entry(A, "y")], [0, 1]),
+    ],
+)
+def test_a_call_goes_out_once(sent, kept):
+    result = chat(*(line(tool_calls=[one]) for one in sent), line(done="stop"))
+    calls = [call for each in lines_of(result) for call in each["message"].get("tool_calls", ())]
+    assert calls == [sent[position] for position in kept]
+
+
+def test_a_call_to_a_tool_without_parameters_does_not_wait():
+    tool = {
+        "type": "function",
+        "function": {"name": "rm", "parameters": {"type": "object", "properties": {}}},
+    }
+    request = Exchange(request_for("ollama") | {"tools": [tool]}, "/api/chat")
+    lines = [line(tool_calls=[entry({}, "x")]), line(done="stop")]
+    assert guard(sending(*lines, content_type=NDJSON), request).body == b"".join(lines)

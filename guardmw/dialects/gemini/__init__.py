@@ -51,7 +51,7 @@ class Gemini(Dialect):
         request.stream = not path.rstrip("/").lower().endswith(":generatecontent")
 
     def reader(self, request: Request, streamed: bool) -> Reader:
-        return CandidatesReader(streamed)
+        return CandidatesReader(request, streamed)
 
     def writer(self, request: Request, streamed: bool, parsed: bool) -> Writer:
         return GeminiStreamWriter(request) if streamed else GeminiDocumentWriter()

@@ -12,7 +12,7 @@ from guardmw.dialects.framing import Frame, encode_event
 from guardmw.dialects.gemini.partial_args import BadPiece, PartialArguments
 from guardmw.dialects.gemini.spelling import enum_name, get, key_in, spellings, without
 from guardmw.dialects.jsonio import JSON, as_object, as_text, dumps, load_event
-from guardmw.dialects.whole_calls import as_member, end_of_calls, is_unchanged, read_whole_call
+from guardmw.dialects.whole_calls import Placeholders, as_member, is_unchanged, read_whole_call
 from guardmw.events import (
     Activity,
     AppError,
@@ -69,6 +69,11 @@ def _only_opens(function: JSON) -> bool:
     return bool(function.get("name") and get(function, "willContinue") and not get(function, "partialArgs"))
 
 
+def _take_signature(call: Call, part: JSON) -> None:
+    if (signature := get(part, _SIGNATURE)) and not get(call.origin, _SIGNATURE):
+        call.origin[key_in(part, _SIGNATURE)] = signature
+
+
 class _CallInPieces(NamedTuple):
     """A call whose last piece has not come."""
 
@@ -93,10 +98,11 @@ class _CallInPieces(NamedTuple):
 class CandidatesReader(Reader):
     """Reads each candidate's parts, and its finish."""
 
-    def __init__(self, streamed: bool) -> None:
+    def __init__(self, request: Request, streamed: bool) -> None:
         self._streamed = streamed
         self._indexes: set[int] = set()
         self._in_pieces: dict[int, _CallInPieces] = {}
+        self._placeholders = Placeholders(request)
 
     def read(self, frame: Frame) -> list[Event] | None:
         frame.value = reply = load_event(frame.data)
@@ -155,13 +161,14 @@ class CandidatesReader(Reader):
                 index, as_text(function.get("name")), as_text(function.get("id")) or None, origin=origin
             )
             self.held_bytes += len(dumps(part))
+            if earlier := self._placeholders.add(call, not (function.get("args") or _is_piece(function))):
+                _take_signature(call, earlier.origin)
             if not _is_piece(function):
                 events = read_whole_call(call, function.get("args") or {})
-                return events if _is_cut(reason) else [*events, end_of_calls(index)]
+                return events if _is_cut(reason) else events + self._placeholders.end_of_calls(index)
             call.awaits_arguments = True
             pieces = self._in_pieces[index] = _CallInPieces(call, PartialArguments())
-        if (signature := get(part, _SIGNATURE)) and not get(pieces.call.origin, _SIGNATURE):
-            pieces.call.origin[key_in(part, _SIGNATURE)] = signature
+        _take_signature(pieces.call, part)
         return self._read_piece(pieces, function, has_failed=_is_cut(reason) or reason in _MALFORMED)
 
     def _read_piece(self, pieces: _CallInPieces, function: JSON, has_failed: bool) -> list[Event]:
@@ -177,7 +184,7 @@ class CandidatesReader(Reader):
         if has_failed or arguments.is_in_mid_string:
             return [ArgumentsDelta(call, json)]
         call.awaits_arguments = False
-        return [ArgumentsDelta(call, json + arguments.close()), end_of_calls(call.choice)]
+        return [ArgumentsDelta(call, json + arguments.close()), *self._placeholders.end_of_calls(call.choice)]
 
 
 def _call_part(delta: CallDelta) -> JSON:
