@@ -68,6 +68,9 @@ class Choice:
             self.text_calls = self._parsers.for_text(self.queue, may_be_reasoning=False)
 
     def take_reasoning(self, delta: ReasoningDelta) -> None:
+        self._has_reasoning = True
+        if not delta.text:  # a reader's word that a block of reasoning has opened, whose text may be hidden
+            return
         structured, text, monitor = self.structured, delta.text, self._reasoning or self._begin_reasoning()
         if structured.closed_call or structured.maybe_cut:
             structured.settle(moved_on=True)
@@ -77,7 +80,6 @@ class Choice:
                 text, lambda piece: self.take_reasoning(ReasoningDelta(delta.choice, piece)), self._steps
             )
         else:
-            self._has_reasoning = True
             monitor.feed(text)
             if self._reasoning_calls:
                 self._reasoning_calls.feed(text)

@@ -9,7 +9,7 @@ _SWITCHES = {
     "thinking": ("type", "effort"),
     "reasoning": ("effort", "enabled"),
 }
-THINKING_MEMBERS = (*_SWITCHES, "reasoning_effort")
+THINKING_MEMBERS = (*_SWITCHES, "reasoning_effort", "enable_thinking", "think")
 _OFF = (False, "none", "off", "disabled", "between_tools")
 
 
@@ -19,7 +19,7 @@ def read_thinking(body: RequestBody) -> bool | None:
     for member, names in _SWITCHES.items():
         if switches := body.child(member):
             values += map(switches.option, names)
-    values.append(body.option("reasoning_effort"))
+    values += (value for value in map(body.option, THINKING_MEMBERS) if isinstance(value, bool | str))
     return next((value not in _OFF for value in values if value is not None), None)
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.dialects.apis import CHAT, Says, Thinks, each_api, either_form, pieces
+from tests.dialects.apis import CHAT, MESSAGES, RESPONSES, Item, Says, Thinks, each_api, either_form, pieces
 from tests.harness import hermes
 
 SETTINGS = {"format": "hermes", "reasoning": "split", "starts_in_reasoning": True}
@@ -44,3 +44,25 @@ def test_an_answer_in_json_may_come_with_no_reasoning(reasoning):
 def test_a_call_that_is_left_in_the_reasoning_is_logged(api, answer, formats, records):
     api.ask(Thinks(*pieces("So: " + hermes("ls", {"path": "/"}))), *answer)
     assert [record.looks_like for record in records("guardmw.unparsed_call")] == formats
+
+
+@pytest.mark.parametrize("switch", ["enable_thinking", "think", "thinking"])
+@pytest.mark.parametrize("is_on", [False, True])
+def test_a_switch_at_the_top_of_the_request(switch, is_on):
+    seen = CHAT.read(CHAT.ask(Says("Eleven."), request={switch: is_on}, **SETTINGS))
+    assert (seen.reasoning, seen.text) == (("Eleven.", "") if is_on else ("", "Eleven."))
+
+
+@pytest.mark.parametrize(
+    ("api", "hidden"),
+    [
+        (MESSAGES, {"type": "redacted_thinking", "data": "c2ln"}),
+        (MESSAGES, {"type": "thinking", "thinking": "", "signature": "c2ln"}),
+        (RESPONSES, {"type": "reasoning", "id": "rs", "summary": [], "encrypted_content": "c2ln"}),
+    ],
+)
+@either_form
+def test_the_text_is_the_answer_after_hidden_reasoning(api, hidden, stream):
+    result = api.ask(Item(hidden), Says(*pieces("Eleven.")), stream=stream, **SETTINGS)
+    assert api.read(result).text == "Eleven."
+    assert result.body == api.ask(Item(hidden), Says(*pieces("Eleven.")), stream=stream, enabled=False).body

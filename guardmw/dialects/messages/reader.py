@@ -138,6 +138,8 @@ class MessagesReader(BlockReader):
                 self.events.append(Withdrawal(0, cause="a fallback model took over"))
             self._has_other_tool |= kind.endswith("tool_use")
             self.add_after_guard(START, data, block, Activity(begins=True, is_answer=self._has_other_tool))
+            if kind in ("thinking", "redacted_thinking"):
+                self.events.append(ReasoningDelta(0, ""))
         return block
 
     def _open_call(self, block: ContentBlock, call: Call) -> None:

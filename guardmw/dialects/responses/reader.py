@@ -251,6 +251,8 @@ class ResponsesReader(BlockReader):
             self.add_after_guard(
                 ITEM_ADDED, data, item, Activity(begins=True, is_answer=item.type.endswith("_call"))
             )
+            if item.type == "reasoning":
+                self.events.append(ReasoningDelta(0, ""))
         return item
 
     def _spell_out(self, body: JSON, index: int | None) -> AppItem:
