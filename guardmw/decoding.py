@@ -28,6 +28,9 @@ Data = bytes | bytearray
 
 _FEW_VALUES = 50_000  # decoding so many, bulk and all, takes a few milliseconds
 _MAX_DIGITS = 4300  # Python refuses longer integers
+_FEW_DIGITS = 256  # the time to convert an integer grows with the square of its length
+_SAMPLE_STEP = 16
+_ZEROS_FOR_DIGITS = bytes.maketrans(b"123456789", b"000000000")
 _SLICE_BYTES = 16 * 1024  # other threads get the GIL between slices
 _VALUES_PER_BULK = 32  # what one stretch counts as, since finding its end has a cost
 _KEY_BYTES = 128  # how far before a slice the key of a value in it may end
@@ -54,31 +57,45 @@ def check_name(name: str, kind: str, reason: Reason) -> None:
         raise Violation(reason, detail=f"{kind} has more than {MAX_NAME_CHARACTERS:,} characters")
 
 
-def _decoder(number: Callable[[str], Any]) -> Callable[[Data], Any]:
-    """msgspec, and the standard library for what it refuses: NaN, a lone surrogate, a BOM, broken UTF-8."""
+def _has_many_digits(data: Data) -> bool:
+    """Whether over `_FEW_DIGITS` stand in a row. A sample rules that out for most JSON."""
+    if b"0" * (_FEW_DIGITS // _SAMPLE_STEP) not in data[::_SAMPLE_STEP].translate(_ZEROS_FOR_DIGITS):
+        return False
+    return b"0" * (_FEW_DIGITS + 1) in data.translate(_ZEROS_FOR_DIGITS)
+
+
+def _decoder(number: Callable[[str], Any], is_bounded: bool = False) -> Callable[[Data], Any]:
+    """msgspec, and the standard library for what it refuses: NaN, a lone surrogate, a BOM, broken UTF-8.
+
+    Unless the size of the JSON `is_bounded`, an integer of many digits goes to `number`, as a fraction does.
+    """
+    max_digits = _MAX_DIGITS if is_bounded else _FEW_DIGITS
     strict = msgspec.json.Decoder(float_hook=number).decode
     lenient = json.JSONDecoder(
         parse_float=number,
-        parse_int=lambda digits: int(digits) if len(digits) <= _MAX_DIGITS else number(digits),
+        parse_int=lambda digits: int(digits) if len(digits) <= max_digits else number(digits),
         parse_constant={word: number(word) for word in ("NaN", "Infinity", "-Infinity")}.get,
     ).decode
 
     def decode(data: Data) -> Any:
         try:
-            return strict(data)
+            if is_bounded or not _has_many_digits(data):
+                return strict(data)
         except (ValueError, msgspec.DecodeError):
-            with suppress(ValueError):
-                return lenient(data.decode("utf-8-sig", "replace"))
+            pass
+        with suppress(ValueError):
+            return lenient(data.decode("utf-8-sig", "replace"))
 
     return decode
 
 
-_decode_plain, _decode_verbatim = _decoder(float), _decoder(Raw)
+_decode_plain = _decoder(float, is_bounded=True)
+_decode_large, _decode_verbatim = _decoder(float), _decoder(Raw)
 _decode_standard = msgspec.json.Decoder(float_hook=Raw).decode
 
 
 def decode_verbatim(data: Any) -> Any:
-    """For JSON that may be written again: bulk, and any number but an integer, is its own text as a `Raw`.
+    """For JSON that may be written again: bulk, and any number but a short integer, is its text as a `Raw`.
 
     None if it is not JSON. Raises TooManyValues, and RecursionError if it is too deep to tell.
     """
@@ -113,7 +130,10 @@ def decode_plain(data: Any) -> Any:
 
 def decode_schema(schema: bytes) -> Any:
     """None if it is not JSON, or has too many values, as it can if it holds bulk."""
-    return decode_plain(schema) if schema and _count_values(schema) <= MAX_VALUES else None
+    if len(schema) <= _FEW_VALUES:
+        return decode_plain(schema) if schema else None
+    with suppress(RecursionError):
+        return _decode_large(schema) if _count_values(schema) <= MAX_VALUES else None
 
 
 def _count_values(text: Data) -> int:

@@ -87,3 +87,11 @@ def test_the_count_is_exact_wherever_slices_end(slice_bytes, monkeypatch):
         monkeypatch.setattr(decoding, "MAX_VALUES", count(decoded) - 1)
         with pytest.raises(TooManyValues):
             decode_verbatim(data)
+
+
+@pytest.mark.parametrize("logprobs", [b"[]", MANY], ids=["few values", "many values"])
+def test_long_integers_in_large_json_are_not_converted(logprobs):
+    data = b'{"a":[7,%b],"logprobs":%b}' % (b",".join([b"-" + b"38" * 200] * 200), logprobs)
+    assert dumps(value := decode_verbatim(data)) == data
+    assert list(map(type, value["a"][:2])) == [int, Raw]
+    assert list(map(type, decoding.decode_schema(data)["a"][:2])) == [int, float]
