@@ -1,7 +1,7 @@
 """All the settings of one guard: its own, and those for each family of models in its file."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -17,6 +17,7 @@ from guardmw.settings import (
     variable,
 )
 from guardmw.settings.file import heading
+from guardmw.settings.values import advice_on_list
 from guardmw.violations import Reason
 
 
@@ -53,7 +54,10 @@ class Profiles:
                 detail = f"a client that names such a model escapes {' and '.join(map(variable, lifted))}"
                 logs.warning("guardmw.policy_lifted", profile=glob, detail=detail)
             by_model.append(Profile(glob, settings))
-        return cls(Profile("", default), tuple(by_model))
+        profiles = cls(Profile("", default), tuple(by_model))
+        for detail in dict.fromkeys(_unused_globs(profiles)):
+            logs.warning("guardmw.unused_glob", detail=detail)
+        return profiles
 
     @property
     def all(self) -> tuple[Profile, ...]:
@@ -71,6 +75,23 @@ class Profiles:
             if matches(model or "", profile.name):
                 return profile
         return self.default
+
+
+def _unused_globs(profiles: Profiles) -> Iterator[str]:
+    """Why a profile or a rule will not apply. No error, since a model's name may have any character."""
+    globs = [profile.name for profile in profiles.by_model]
+    for position, glob in enumerate(globs):
+        if advice := advice_on_list(glob):
+            yield f"{heading(glob)} {advice}"
+        for earlier in globs[:position]:
+            # Only a `*` stands for all that another glob's wildcard does.
+            if matches(glob, earlier) and (set("?[").isdisjoint(earlier) or set("*?[").isdisjoint(glob)):
+                yield f"{heading(glob)} never applies; move it above {heading(earlier)}, which matches first"
+    for profile in profiles.all:
+        for name in ("max_tool_call_bytes", "format"):
+            for glob, _ in getattr(profile.settings, name):
+                if advice := advice_on_list(glob):
+                    yield f"{variable(name)}: {glob} {advice}"
 
 
 def _policy_lifted(default: Settings, profile: Settings) -> list[str]:

@@ -294,6 +294,14 @@ def _as_globs(text: str) -> str | None:
     return ",".join(words) if all(map(_is_glob, words)) else None
 
 
+def advice_on_list(glob: str) -> str | None:
+    """What to write in place of a glob that is a list in another notation, and so matches none of it."""
+    if not re.search(r"[|,{^$]", re.sub(r"\[[^][]+\]", "", glob)):
+        return None
+    names = f": {names.replace(',', ' and ')}" if (names := _as_globs(glob)) else ""
+    return f"is one glob, in which only *, ? and [] are special; write one for each name{names}"
+
+
 def repair_kinds(value: Any) -> frozenset[RepairKind]:
     words = {clean(str(item)).lower() for item in _items(value)}
     if words <= {"none"} or (len(words) == 1 and words <= _FLAGS.keys()):

@@ -91,3 +91,22 @@ def test_a_name_with_combining_marks_can_be_denied(name):
         assert guard(ScriptedModel(Call(name, {})), deny_tools=f"ls,{glob}").reasons == ["tool_denied"]
     with pytest.raises(SettingsError, match=f"such as ls,{name}"):
         Settings(deny_tools=f"ls|{name}")
+
+
+@pytest.mark.parametrize(
+    ("text", "advice"),
+    [
+        ('[models."ebb|tide"]', "ebb and tide"),
+        ('[models."tide-{7b,9b}"]', "tide-7b and tide-9b"),
+        ('[models."ebb, tide"]', "ebb and tide"),
+        ('[models."t*"]\n[models."Tide*"]', 'above [models."t*"], which matches first'),
+        ('max_tool_call_bytes = "drop|wipe=10"\n[models.tide]', "drop and wipe"),
+        ('format = "ebb|tide=hermes"', "ebb and tide"),
+        ('[models."tide?"]\n[models."tide*"]\n[models."a[,]b"]\n[models."*"]', None),
+    ],
+)
+def test_a_glob_that_will_not_apply_is_logged(config, records, text, advice):
+    config.write_text(text)
+    Profiles.load(Sources.read({}, {"config": config}), {})
+    logged = [record.detail for record in records("guardmw.unused_glob")]
+    assert [detail.endswith(advice) for detail in logged] == ([True] if advice else [])
