@@ -44,6 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     sys.path.append(os.getcwd())  # so that GUARDMW_FORMAT can name a parser that lies beside the user
     try:
+        args.real_environment = dict(os.environ)
         args.from_env_file = env_file.load(args.env_file)
         status: int = args.run(args)
         return status

@@ -8,6 +8,9 @@ from pathlib import Path
 
 from guardmw.checkpoints import read_text
 from guardmw.cli.errors import CommandError
+from guardmw.settings import values, variable
+
+_DENY_TOOLS = variable("deny_tools")
 
 
 def add_argument(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +20,7 @@ def add_argument(parser: argparse.ArgumentParser) -> None:
         default=[],
         type=Path,
         metavar="FILE",
-        help="read variables from FILE; a later file wins, and the real environment wins over all",
+        help="read variables from FILE; a later file wins, then the real environment; denials add up",
     )
 
 
@@ -34,11 +37,18 @@ def environment_with(paths: Sequence[Path], real: Mapping[str, str]) -> dict[str
 
 def _fill(environment: MutableMapping[str, str], paths: Sequence[Path]) -> dict[str, Path]:
     origins: dict[str, Path] = {}
+    denials = [value for name, value in environment.items() if name.upper() == _DENY_TOOLS]
     for path in paths:
         for name, value in read(path).items():
+            if name.upper() == _DENY_TOOLS:
+                name = _DENY_TOOLS
+                denials.append(value)
             if name in origins or not environment.get(name, "").strip():
                 environment[name] = value
                 origins[name] = path
+    if len(denials) > 1:
+        lists = [text for text in map(values.clean, denials) if text.lower() not in ("", "off")]
+        environment[_DENY_TOOLS] = ",".join(lists)
     return origins
 
 
@@ -56,5 +66,4 @@ def read(path: Path) -> dict[str, str]:
         if binding.error or "\0" in source or (binding.key and (binding.value is None or "=" in binding.key)):
             line = binding.original.line + source.count("\n", 0, len(source) - len(source.lstrip()))
             raise CommandError(f"{path}, line {line}: expected NAME=value")
-    values = dotenv.dotenv_values(stream=io.StringIO(text))
-    return {name: value or "" for name, value in values.items()}
+    return {name: value or "" for name, value in dotenv.dotenv_values(stream=io.StringIO(text)).items()}

@@ -5,7 +5,6 @@ SIGHUP reads the files again.
 """
 
 import argparse
-import os
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
@@ -47,8 +46,8 @@ def run(args: argparse.Namespace) -> int:
     from guardmw.sidecar.sources import SidecarSources
 
     log_as_json()
-    real = {name: value for name, value in os.environ.items() if name not in args.from_env_file}
-    sources = SidecarSources.read(partial(env_file.environment_with, args.env_file, real), args.upstream)
+    environment = partial(env_file.environment_with, args.env_file, args.real_environment)
+    sources = SidecarSources.read(environment, args.upstream)
     return serve(sources, args.host, args.port, args.workers, args.drain_timeout)
 
 

@@ -98,3 +98,15 @@ def test_an_unknown_name_warns_once(command, records):
 
 def test_a_value_cannot_control_the_terminal(command):
     assert "a\\x1b[2J" in command(GUARDMW_FORMAT="a\x1b[2J=hermes")[1]
+
+
+@pytest.mark.parametrize(
+    ("real", "denied"), [("", "drop,wipe"), ("off", "drop,wipe"), ("mail", "mail,drop,wipe")]
+)
+def test_denials_add_up_over_env_files_and_the_variable(command, real, denied):
+    Path("first").write_text("guardmw_deny_tools=drop")
+    Path("second").write_text("GUARDMW_DENY_TOOLS='wipe'")
+    Path("third").write_text("GUARDMW_DENY_TOOLS=")
+    argv = [f"--env-file={name}" for name in ("first", "second", "third")]
+    shown = json.loads(command(*argv, "--json", GUARDMW_DENY_TOOLS=real)[1])
+    assert shown["GUARDMW_DENY_TOOLS"]["value"] == denied
