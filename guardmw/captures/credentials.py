@@ -11,10 +11,14 @@ from enum import Enum, auto
 # How the names of members end, in lower case and with their closing quote.
 _SECRETS = (
     *(b'authorization"', b'authentication"', b'authconfig"', b'auth_config"', b'headers"', b'server_url"'),
-    *(b'apikey"', b'api_key"', b'api-key"', b'access_key"', b'secret_key"', b'password"', b'credentials"'),
-    *(b'secret"', b'secrets"', b'authorization_token"', b'auth_token"', b'access_token"', b'session_token"'),
+    *(b'apikey"', b'api-key"', b'password"', b'credentials"'),
+    *(b'secret"', b'secrets"', b'_token"', b'-token"', b'_key"', b'"key"', b'connection_string"'),
 )
-_SERVERS = (b'mcp_servers"', b'mcpservers"')  # whose URLs may have a key anywhere in them
+_SERVERS = (b'mcp_servers"', b'mcpservers"')
+_OF_A_SERVER = {b'"url"', b'"env"', b'"args"', b'"command"'}  # these may have a key anywhere in them
+_URL_USER = re.compile(rb':\\?/\\?/([^\s"/?#]+)@')  # with the password, or a token in the place of both
+# How the names of the members with a URL end. One in the model's own text stays as it is.
+_ADDRESSES = (b'url"', b'uri"', b'base"', b'endpoint"', b'host"', b'proxy"', b'dsn"')
 # A replay needs these objects as they are: a schema's members, and the arguments that a model wrote.
 _KEPT = {b'"properties"', b'"$defs"', b'"definitions"', b'"arguments"', b'"args"', b'"input"'}
 _TOKEN = re.compile(rb'("((?:[^"\\\r\n]++|\\.?)*+)"?)(\s*+:)?|[][{}]')
@@ -44,7 +48,7 @@ def blank_reply(pieces: Iterable[bytes]) -> Iterator[bytes]:
 
 def blank(event: bytes) -> bytes:
     """`event` may also be a whole document."""
-    if not any(map(event.lower().__contains__, _SECRETS + _SERVERS)):
+    if not any(map(event.lower().__contains__, _SECRETS + _SERVERS)) and not _URL_USER.search(event):
         return event
     blanked, around, name = bytearray(event), [_Part.OTHER], b""
     for token in _TOKEN.finditer(event):
@@ -55,6 +59,9 @@ def blank(event: bytes) -> bytes:
             around.append(_part(around[-1], name, is_object=token[0] == b"{"))
         elif token[1] and _part(around[-1], name, is_object=False) is _Part.SECRET:
             blanked[token.start(2) : token.end(2)] = b"*" * len(token[2])
+        elif token[1] and around[-1] is not _Part.KEPT and name.endswith(_ADDRESSES):
+            if user := _URL_USER.search(event, *token.span(2)):
+                blanked[user.start(1) : user.end(1)] = b"*" * len(user[1])
         elif not token[1] and len(around) > 1:
             around.pop()
         name = b""
@@ -64,7 +71,7 @@ def blank(event: bytes) -> bytes:
 def _part(around: _Part, name: bytes, is_object: bool) -> _Part:
     if around in (_Part.SECRET, _Part.KEPT):
         return around
-    if name.endswith(_SECRETS) or (around is _Part.SERVERS and name == b'"url"'):
+    if name.endswith(_SECRETS) or (around is _Part.SERVERS and name in _OF_A_SERVER):
         return _Part.SECRET
     if is_object and name in _KEPT:
         return _Part.KEPT

@@ -74,3 +74,20 @@ def test_a_stream_may_be_cut_and_split_anywhere():
     for at in range(len(stream)):
         assert b"@" not in b"".join(blank_reply([stream[:at]]))
         assert b"".join(blank_reply([stream[:at], stream[at:]])) == expected
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"mcpServers": {"tides": {"command": "run opal", "args": ["--key", "opal"], "env": {"K": "opal"}}}},
+        {"bearer_token": "opal", "azure_ad_token": "opal", "hf_token": "opal"},
+        {"data_sources": [{"parameters": {"key": "opal", "connection_string": "opal"}}]},
+        {"api_base": "https://ada:op@l-opal@a.test/v1"},
+    ],
+)
+def test_the_credentials_that_a_gateway_takes(body):
+    kept = {"content": "db://ada:jade@a.test", "args": {"url": "db://ada:jade@a.test"}, "max_tokens": 9}
+    sent = json.dumps(body | kept).encode()
+    saved = blank(sent)
+    assert b"opal" not in saved and len(saved) == len(sent)
+    assert kept.items() <= json.loads(saved).items()
