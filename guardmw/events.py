@@ -14,6 +14,7 @@ from guardmw.violations import Violation
 
 # About what it takes to remember one more call or block, however empty. It counts toward MAX_HELD_BYTES.
 RECORD_BYTES = 1024
+_TOKEN_LIMITS = ("length", "model_length", "max_tokens", "max_output_tokens", "model_context_window_exceeded")
 
 _UNFINISHED = (CallState.OPEN, CallState.NAMED)
 
@@ -110,6 +111,12 @@ class Finish(Struct, frozen=True):
     has_calls: bool = False  # the app's claim; on the way out, unless the app cut it: a call was sent
     violation: Violation | None = None  # on the way out, why a call was withheld or handed back
     lost_call: bool = False  # on the way in: the app's own parser failed on a call, and left it out
+    is_refusal: bool = False  # on the way in: a filter or an error cut it, and no limit on tokens
+
+
+def refuses(reason: str) -> bool:
+    """For the reason of a finish that is a cut, in any dialect."""
+    return reason.lower() not in _TOKEN_LIMITS
 
 
 class Activity(Struct, frozen=True):

@@ -10,6 +10,8 @@ from typing import Any
 
 import structlog
 
+from guardmw.violations import printable
+
 _NAME = "guardmw"
 _LINE = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%S%z")
 
@@ -20,13 +22,6 @@ def warning(event: str, **fields: Any) -> None:
 
 def error(event: str, **fields: Any) -> None:
     _write(logging.ERROR, event, fields)
-
-
-def printable(text: str) -> str:
-    """Spell out control and format characters and lone surrogates, so that no terminal obeys them."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
 
 
 def printable_fields(fields: dict[str, Any]) -> dict[str, Any]:

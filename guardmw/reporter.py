@@ -1,6 +1,7 @@
 """Tells the log, the metrics and `on_trip` what the core has reported."""
 
 import os
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -27,6 +28,7 @@ from guardmw.violations import (
     Unguarded,
     UnguardedCause,
     Violation,
+    printable,
     violation_from,
 )
 from guardmw.workers.callbacks import call_back
@@ -37,6 +39,7 @@ OnTrip = Callable[[Trip], object]
 _CALLBACK_SECONDS = 30.0
 # Agents retry any error whose message has a number such as 429 or 503, and ours cite the request's id.
 _NO_STATUSES = str.maketrans("45", "ef")
+_VALUES_IN_NAME = re.compile(r"""[(\[{<="'].*""", re.DOTALL)
 _MAX_UNGUARDED_PATHS = 256  # for each cause; clients choose paths
 _ENCODING_HINTS = {
     UnguardedCause.ENCODED_REQUEST: "only gzip and deflate are read, so the model and tools are unknown",
@@ -46,6 +49,11 @@ _ENCODING_HINTS = {
 
 def _clip(name: str | None) -> str | None:
     return name and name[:NAME_CHARACTERS]
+
+
+def _tool_name(name: str | None) -> str | None:
+    """A server's parser may have left the whole call in its name, and records have no values."""
+    return name and _VALUES_IN_NAME.sub("…", name[:NAME_CHARACTERS])
 
 
 def _fields_of(trip: Trip) -> dict[str, Any]:
@@ -128,7 +136,7 @@ class Reporter:
             self._unguarded.report(self._path, report)
         elif isinstance(report, RepairedCall):
             self.metrics.repaired(self._dialect, report.kind.value)
-            fields = self.context() | {"tool": _clip(report.tool), "kind": report.kind.value}
+            fields = self.context() | {"tool": _tool_name(report.tool), "kind": report.kind.value}
             logs.warning("guardmw.repaired", **fields)
             spans.add_event(self._span, "guardmw.repaired", fields)
         elif isinstance(report, UnparsedCall):
@@ -142,7 +150,7 @@ class Reporter:
             if report.event == "guardmw.malformed_call":
                 self.metrics.call_malformed(self._dialect)
                 self._note_fault(attempt, MALFORMED_CALL)
-            facts = {"tool": _clip(report.tool), "size": report.size, "detail": report.detail}
+            facts = {"tool": _tool_name(report.tool), "size": report.size, "detail": report.detail}
             logs.warning(report.event, **self.context(), **facts)
         else:
             self._report_trip(report, attempt)
@@ -179,9 +187,9 @@ class Reporter:
         fields = self.context() | {
             "reason": fault.reason,
             "attempt": retried.attempt,
-            "tool": _clip(fault.tool),
+            "tool": _tool_name(fault.tool),
             "detail": fault.violation.detail_with_hint if fault.violation else fault.detail,
-            "withheld": [name[:NAME_CHARACTERS] for name in retried.withheld],
+            "withheld": [*map(_tool_name, retried.withheld)],
         }
         logs.warning("guardmw.retry", **fields)
         spans.add_event(self._span, "guardmw.retry", fields)
@@ -192,10 +200,10 @@ class Reporter:
             limit=violation.limit,
             seen=violation.seen,
             enforced=violation.enforced,
-            tool=_clip(violation.tool),
+            tool=_tool_name(violation.tool),
             elapsed=round(monotonic() - self.began, 3),
             detail=violation.detail_with_hint,
-            withheld=tuple(name[:NAME_CHARACTERS] for name in violation.withheld),
+            withheld=tuple(_tool_name(name) or "" for name in violation.withheld),
             **self.context(),
         )
         self.metrics.tripped(self._dialect, trip.reason.value, trip.enforced)
@@ -217,7 +225,7 @@ class Reporter:
     def _error_fields(self, violation: Violation) -> dict[str, Any]:
         if not violation.traceback:
             return {}
-        message = logs.printable(f": {violation.error_message}") if self.settings.log_arguments else ""
+        message = printable(f": {violation.error_message}") if self.settings.log_arguments else ""
         return {"traceback": violation.traceback + message}
 
     async def _follow_up(self, trip: Trip, violation: Violation, log: bool) -> None:

@@ -19,6 +19,7 @@ class Tool(Struct):
     schema: bytes = b""  # as JSON; empty if the request gave none
     description: str | None = None
     free_text: bool = False
+    is_hosted: bool = False  # the server runs it
     schema_by_namespace: dict[str | None, bytes] = {}  # None is the top level
 
 
@@ -37,6 +38,7 @@ class Request(Struct):
     """A request, as its dialect has read it."""
 
     model: str | None = None
+    is_assumed: bool = False  # its body could not be read, so nothing is known of it
     stream: bool = True
     choices: int = 1
     wants_usage: bool = False
@@ -124,11 +126,6 @@ class Request(Struct):
     def declares(self, name: str, namespace: str | None) -> bool:
         is_listed = name in self.tools or namespace in self.toolsets or not self.lists_all_tools
         return is_listed and self.allows(name, namespace)
-
-    def needs_arguments(self, call: Call) -> bool:
-        """Whether the tool's schema requires any."""
-        schema = decode_schema(self.schema_of(call.tool, call.namespace))
-        return isinstance(schema, dict) and bool(schema.get("required"))
 
     def allows(self, name: str, namespace: str | None) -> bool:
         return self.allowed_tools is None or name in self.allowed_tools or namespace in self.allowed_tools

@@ -163,7 +163,14 @@ class Violation(Exception):
         facts = [f"{key} {details[key]}" for key in ("limit", "seen", "tool") if details[key]]
         summary = f"{self.reason} ({', '.join(facts)})" if facts else self.reason
         message = ": ".join(filter(None, ("Stopped by guardmw", summary, self.detail, verdict)))
-        return cite_request(message, self.request_id)
+        return cite_request(printable(message), self.request_id)
+
+
+def printable(text: str) -> str:
+    """Spell out control and format characters and lone surrogates, so that no terminal obeys them."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
 
 
 def wire_details(reason: str, request_id: str | None, **facts: Any) -> dict[str, Any]:

@@ -30,6 +30,7 @@ from guardmw.settings import (
     or_infinity,
     shadows_all,
     variable,
+    with_denials_of,
     with_policy_of,
 )
 from guardmw.settings.profiles import Profiles
@@ -162,6 +163,7 @@ class GuardMiddleware:
         else:
             if not shadows_all(reporter.settings):  # or the sidecar would add a header
                 reader.scope[REQUEST_ID_KEY] = reporter.request_id
+                reader.ask_for_no_compression()
             responder = Responder(
                 self.app,
                 _at_most_asgi_2_3(reader.scope),
@@ -188,9 +190,10 @@ class GuardMiddleware:
             return None
         profile = self._profiles.for_model(request.model)
         reporter.model, reporter.metrics = request.model, self._metrics.for_profile(profile.name)
-        reporter.settings = settings = await self._choose_settings(
-            reader.scope, request.model, profile.settings
-        )
+        settings = profile.settings
+        for other in self._profiles.by_model if request.is_assumed else ():  # it may be for any model
+            settings = with_denials_of(other.settings, settings)
+        reporter.settings = settings = await self._choose_settings(reader.scope, request.model, settings)
         if not settings.enabled:
             return None
         await reader.admit(admission, request, settings)

@@ -19,6 +19,8 @@ from guardmw.workers.threads import Threads, Work
 
 T = TypeVar("T")
 
+INFLATES_KEY = "guardmw.inflates"  # in the scope, if the app undoes any compression itself
+
 
 class RequestReader:
     """Does the I/O for an `Admission`. Raises its violations, and HELD_BYTES if the request is evicted."""
@@ -97,6 +99,13 @@ class RequestReader:
             self.replace_body(body)
             self.scope = {**self.scope, "headers": http.for_another_request(self.scope["headers"], len(body))}
         self._check_eviction()
+
+    def ask_for_no_compression(self) -> None:
+        """Otherwise a middleware between us and the app could make the reply unreadable."""
+        headers = self.scope["headers"]
+        if http.header(headers, b"accept-encoding") and not self.scope.get(INFLATES_KEY):
+            others = [pair for pair in headers if pair[0].lower() != b"accept-encoding"]
+            self.scope = {**self.scope, "headers": [*others, (b"accept-encoding", b"identity")]}
 
     async def body_for_capture(self, admission: Admission) -> bytes:
         return await self._run(admission.body_for_capture, admission.is_heavy)

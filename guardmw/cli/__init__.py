@@ -13,8 +13,8 @@ from importlib.metadata import version
 from guardmw import SettingsError
 from guardmw.cli import demo, detect, env_file, replay, serve, settings
 from guardmw.cli.errors import CommandError
-from guardmw.logs import printable
 from guardmw.settings.values import without_secrets
+from guardmw.violations import printable
 
 COMMANDS = [demo, serve, detect, replay, settings]
 

@@ -97,8 +97,8 @@ class Admission:
         except RecursionError:
             # Passing it on would let a client slip past the guard to a server that nests deeper.
             self.limits.violate(Violation(Reason.DEPTH, detail="the request is nested too deeply to read"))
-            request = None
-        if request is None and self.body is None and self._compression:
+            return None
+        if self.body is None and self._compression:
             self.reports.append(Unguarded(UnguardedCause.ENCODED_REQUEST))
             request = self._assume_request()
         if request:
@@ -113,13 +113,9 @@ class Admission:
         self.body = RequestBody(BLANK_REQUEST)
         request = self._dialect.read_request(self.body, 0)
         assert request
-        request.model, request.lists_all_tools, request.expects_calls = None, False, True
-        request.may_be_retried = False
+        request.model, request.is_assumed = None, True
+        request.lists_all_tools = request.expects_calls = request.may_be_retried = False
         return request
-
-    @property
-    def _is_assumed(self) -> bool:
-        return self.body is not None and self.body.data is BLANK_REQUEST
 
     def _decode(self) -> RequestBody | None:
         """The app gets the request as it came. It may inflate all of that, the first member, or nothing."""
@@ -165,7 +161,7 @@ class Admission:
             request.repeated_calls = _repeated_calls(
                 [*islice(self._dialect.last_turns(self.body), turns)], turns
             )
-        if not self._is_assumed:  # which has a record of its own
+        if not request.is_assumed:  # which has a record of its own
             self.reports += policy.report_unseen(settings, request)
 
     def body_for_retries(self, request: Request) -> bytes | None:
@@ -187,7 +183,7 @@ class Admission:
         assert self.body
         settings = self.limits.settings
         is_parsed = request.expects_calls and parser_for(settings, request.model)
-        if shadows_all(settings) or self._is_assumed or not is_parsed:
+        if shadows_all(settings) or not is_parsed:
             return None
         return self._dialect.rewrite_for_vllm(self.body, request)
 

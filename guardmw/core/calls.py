@@ -22,7 +22,7 @@ from guardmw.core.held_call import (
 )
 from guardmw.core.limits import Limits
 from guardmw.core.release import ALL_OR_NONE, EACH_CALL, PIECES, Release
-from guardmw.core.stand_ins import HandBack
+from guardmw.core.stand_ins import HandBack, Malformed
 from guardmw.core.steps import Steps
 from guardmw.dialects.jsonio import loads
 from guardmw.events import RECORD_BYTES, Call, CallDelta, Event
@@ -30,6 +30,8 @@ from guardmw.parsers.fingerprint import fingerprint
 from guardmw.parsers.repair.echoes import Echoes
 from guardmw.states import CallState
 from guardmw.violations import Fault, Reason, Violation
+
+_MAX_MALFORMED = 8
 
 
 class CallQueue:
@@ -46,7 +48,7 @@ class CallQueue:
         self.left_out = 0
         self.sent = 0
         self.handed_back: Violation | None = None  # the first fault that got a stand-in
-        self.malformed: tuple[Call, Violation] | None = None  # in the text, unless the model has corrected it
+        self.malformed: list[Malformed] = []  # those that the model has not corrected
         self._release = release
         self._queue: deque[HeldCall] = deque()
         self._approved_bytes = 0  # of the calls in the queue
@@ -122,11 +124,12 @@ class CallQueue:
             self._remove(held, MALFORMED)
             self.opened -= 1
 
-    def note_malformed(self, call: Call, cause: str) -> None:
+    def note_malformed(self, call: Call, cause: str, text: str) -> None:
         """A call has gone out as text, or the app has dropped it. The choice's finish hands that back."""
         limits = self.limits
-        if limits.hand_back is not HandBack.NEVER and limits.enforces(Reason.INVALID_ARGUMENTS):
-            self.malformed = call, Violation(Reason.INVALID_ARGUMENTS, tool=call.tool or None, detail=cause)
+        is_wanted = limits.hand_back is not HandBack.NEVER and limits.enforces(Reason.INVALID_ARGUMENTS)
+        if is_wanted and len(self.malformed) < _MAX_MALFORMED:
+            self.malformed.append(Malformed.of(call, cause, text))
 
     def leave_out(self, held: HeldCall, cause: str) -> None:
         """Withhold one call and go on with the reply."""
@@ -257,8 +260,9 @@ class CallQueue:
             self.limits.report_trip(fault)
 
     def _approve(self, held: HeldCall) -> None:
-        if self.malformed and self.malformed[0].tool in ("", held.call.tool):
-            self.malformed = None
+        if self.malformed:
+            tool, arguments = held.call.tool, held.arguments.read()
+            self.malformed = [one for one in self.malformed if not one.is_corrected_by(tool, arguments)]
         held.move(APPROVED)
         del self._unapproved[held]
         self._approved_bytes += held.arguments.size

@@ -158,8 +158,11 @@ class Guard:
         self.limits.may_retry = False
         index, choice = finish.choice, self._choices[finish.choice]
         if finish.lost_call:
-            choice.queue.note_malformed(Call(index), "the server could not parse the call")
-        violation = self._close_queue(choice, whole=not finish.cut)
+            choice.queue.note_malformed(Call(index), "the server could not parse the call", "")
+        if finish.is_refusal:  # the app's own reason says more than a stand-in could
+            violation, _ = self._withhold_unfinished([choice], whole=False)
+        else:
+            violation = self._close_queue(choice, whole=not finish.cut)
         if violation and self.is_error(violation):
             raise violation
         # The app is ending by itself. Reading on keeps its usage, and any other choices.
@@ -257,16 +260,16 @@ class Guard:
         """The model's turn is over. Return the fault that is left, unless a stand-in has answered it."""
         queue = choice.queue
         violation, culprit = self._withhold_unfinished([choice], whole)
-        malformed, queue.malformed = queue.malformed, None
+        malformed, queue.malformed = next(iter(queue.malformed), None), []
         if violation:
             if not self._hand_back(queue, culprit, violation, was_cut=not whole):
                 return violation
             queue.report_handed_back(violation)
         elif malformed and not queue.handed_back:
             if self.limits.hand_back is HandBack.EXHAUSTED:
-                return malformed[1]
-            if self._hand_back(queue, *malformed, was_cut=False):
-                queue.report_handed_back(malformed[1])
+                return malformed.fault
+            if self._hand_back(queue, malformed.call, malformed.fault, was_cut=False):
+                queue.report_handed_back(malformed.fault)
         return None
 
     def _hand_back(self, queue: CallQueue, call: Call | None, violation: Violation, was_cut: bool) -> bool:

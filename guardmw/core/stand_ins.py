@@ -4,19 +4,25 @@ A withheld call leaves an agent nothing to answer, so the agent stops. In its pl
 a tool that nobody has. The agent answers "no such tool", and the model tries again.
 """
 
+import re
 from collections.abc import Iterable
 from enum import Enum, auto
 from itertools import islice, takewhile
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from guardmw.dialects.history import Turn
 from guardmw.dialects.jsonio import dumps
 from guardmw.events import Call
+from guardmw.parsers.names import mistral_id
 from guardmw.request import Request
 from guardmw.violations import Reason, Violation
 
 PREFIX = "guardmw_error_"
 MAX_TURNS = 3  # in a row. Some models never learn, and some agents never give up
+_COMPARED_CHARACTERS = 512  # of a malformed call, with one that may correct it
+_MARKUP = re.compile(
+    r"<[^<>]*+>|\[[A-Z_]++\]|\b(?:name|arguments|parameters|call|functions?|json)\b|:\d++(?=<)"
+)
 
 
 class HandBack(Enum):
@@ -25,6 +31,30 @@ class HandBack(Enum):
     NEVER = auto()  # the mistake ends the reply, as under ENDING=finish
     ALLOWED = auto()
     EXHAUSTED = auto()  # too many turns were handed back, so the mistake is a final error
+
+
+class Malformed(NamedTuple):
+    """A call that went out as text, or that the app dropped. The model may yet correct it."""
+
+    call: Call
+    fault: Violation
+    words: frozenset[str]  # the first of its keys and values, as far as it was read
+
+    @classmethod
+    def of(cls, call: Call, cause: str, text: str) -> Self:
+        fault = Violation(Reason.INVALID_ARGUMENTS, tool=call.tool or None, detail=cause)
+        head = _MARKUP.sub(" ", text[:_COMPARED_CHARACTERS])
+        return cls(call, fault, _words(re.sub(r"\w+\Z", "", head)))  # whose last word may be cut
+
+    def is_corrected_by(self, tool: str, arguments: str) -> bool:
+        """A call with other values is a second call, as when two files are written."""
+        written_again = _words(f"{tool} {arguments[: 4 * _COMPARED_CHARACTERS]}")
+        return self.call.tool in ("", tool) and self.words <= written_again
+
+
+def _words(text: str) -> frozenset[str]:
+    """Without what a correction may respell: escapes, quotes, brackets and case."""
+    return frozenset(re.findall(r"\w+", re.sub(r"\\+[nrt]?", " ", text).lower()))
 
 
 class _Advice(NamedTuple):
@@ -85,11 +115,13 @@ _ADVICE = {
     ),
 }
 _NAMES = frozenset(PREFIX + name for advice in (_UNFINISHED, *_ADVICE.values()) for name in advice[:2])
+_quotes_a_name = re.compile(f'"(?:{"|".join(_NAMES)})"').search
 
 
 def hand_back_for(request: Request) -> HandBack:
     """Only a client that has a choice of tools must go by a call's name. Another might run its one tool."""
-    has_a_choice = request.expects_calls and len(request.tools) > 1 and not request.names_a_tool
+    client_tools = sum(not tool.is_hosted for tool in request.tools.values())
+    has_a_choice = request.expects_calls and client_tools > 1 and not request.names_a_tool
     if not has_a_choice or request.choices > 1 or not _NAMES.isdisjoint(request.tools):
         return HandBack.NEVER
     return HandBack.EXHAUSTED if request.turns_handed_back >= MAX_TURNS else HandBack.ALLOWED
@@ -102,7 +134,7 @@ def count_turns(turns: Iterable[Turn]) -> int:
     """
 
     def has_stand_in(turn: Turn) -> bool:
-        return any(PREFIX in call.name or PREFIX in call.arguments for call, _ in turn)
+        return any(PREFIX in call.name or _quotes_a_name(call.arguments) for call, _ in turn)
 
     return len([*takewhile(has_stand_in, islice(turns, MAX_TURNS))])
 
@@ -113,8 +145,8 @@ def is_mistake(violation: Violation) -> bool:
 
 
 def is_stand_in(request: Request, name: str) -> bool:
-    """Such a call may also come from another guard, nearer to the model."""
-    return name in _NAMES and name not in request.tools
+    """Whether a guard nearer to the model may have sent it. If not, the model has copied an earlier one."""
+    return name in _NAMES and hand_back_for(request) is HandBack.ALLOWED
 
 
 def make(request: Request, withheld: Call, violation: Violation, was_cut: bool) -> tuple[Call, str]:
@@ -129,7 +161,7 @@ def make(request: Request, withheld: Call, violation: Violation, was_cut: bool) 
         return bool(tool and tool.lower() in name), sum(word in declared for word in name.split("_"))
 
     name = PREFIX + min(advice.name, advice.other_name, key=likeness)
-    call = Call(
-        withheld.choice, name, withheld.id, exclusive=request.legacy_functions, stands_in_for=withheld
-    )
+    # With no name there is no id yet. Mistral's form of id is the only one that every server takes back.
+    id = withheld.id if withheld.id or withheld.name else mistral_id()
+    call = Call(withheld.choice, name, id, exclusive=request.legacy_functions, stands_in_for=withheld)
     return call, dumps({"tool": tool, "error": advice.error.format(detail=violation.detail)}).decode()

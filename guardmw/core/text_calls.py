@@ -154,7 +154,7 @@ class TextCalls(ABC):
         detail = f"{malformed.cause}; {self._hint}" if self._hint else malformed.cause
         self._open = self._hint = None
         self._limits.note(LogNote("guardmw.malformed_call", tool, detail, utf8_size(malformed.text)))
-        self._queue.note_malformed(call, malformed.cause)
+        self._queue.note_malformed(call, malformed.cause, malformed.text)
         if self._limits.may_retry:
             self._steps.wait_for(Fault(MALFORMED_CALL, tool, malformed.cause))
         self._steps.then(self._apply, Text(malformed.text))

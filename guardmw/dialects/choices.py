@@ -22,6 +22,7 @@ from guardmw.events import (
     StreamEnd,
     TextDelta,
     Usage,
+    refuses,
 )
 from guardmw.request import Request
 from guardmw.violations import Reason, Violation
@@ -50,7 +51,8 @@ def read_options(body: RequestBody) -> Request:
 
 def _read_finish(index: int, choice: JSON) -> list[Event]:
     reason = as_text(choice.get("finish_reason")).lower()
-    return [Finish(index, reason not in _NORMAL_STOPS, reason in CALL_STOPS)] if reason else []
+    cut = reason not in _NORMAL_STOPS
+    return [Finish(index, cut, reason in CALL_STOPS, is_refusal=cut and refuses(reason))] if reason else []
 
 
 def finish_reason(choice: JSON, finish: Finish, with_calls: str = "tool_calls") -> str:

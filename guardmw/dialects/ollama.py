@@ -23,6 +23,7 @@ from guardmw.events import (
     StreamEnd,
     TextDelta,
     Usage,
+    refuses,
 )
 from guardmw.request import Request
 
@@ -88,7 +89,9 @@ class _LineReader(Reader):
 
 def _read_finish(line: JSON) -> Iterator[Event]:
     if line.get("done"):
-        yield Finish(0, cut=as_text(line.get("done_reason")) not in _NORMAL_STOPS)
+        reason = as_text(line.get("done_reason"))
+        cut = reason not in _NORMAL_STOPS
+        yield Finish(0, cut, is_refusal=cut and refuses(reason))
         yield StreamEnd()
 
 

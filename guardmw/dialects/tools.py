@@ -14,7 +14,10 @@ _MEMBERS = (
     *("function", "custom", "definition", "tools", "server_label", "execution"),
 )
 _MODES = ("auto", "none", "required", "any")  # of a `tool_choice` that names no tool
-_HOSTED_TOOLS = ("web_search", "file_search", "image_generation", "code_interpreter")  # as their types begin
+_HOSTED_TOOLS = (  # as their types begin
+    *("web_search", "web_fetch", "file_search", "image_generation"),
+    *("code_interpreter", "code_execution", "tool_search_tool", "advisor"),
+)
 _TOOLSET_TYPE = re.compile(r"(\w+)_toolset_\d+")  # as in Anthropic's `computer_toolset_20260801`
 
 # Tools without a name that the client runs, by type, and the name that limits and policy know them by.
@@ -79,6 +82,7 @@ class ToolReader:
             self.read_list(entry, "tools", name or "")
         elif name:
             self._add(name, namespace or None, tool, kind == "custom")
+            request.tools[name].is_hosted = kind.startswith(_HOSTED_TOOLS)
         elif kind in BUILT_IN_TOOLS:
             request.tools.setdefault(BUILT_IN_TOOLS[kind], Tool())
             self.found_client_search |= kind == "tool_search" and entry.text("execution") == "client"

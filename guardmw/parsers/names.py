@@ -34,6 +34,14 @@ def id_for_name(id: str | None, name: str) -> str | None:
     return f"{_KIMI_PREFIX}{name}:{split_kimi_header(id)[1]}" if id and id.startswith(_KIMI_PREFIX) else id
 
 
+def mistral_id() -> str:
+    number, id = secrets.randbits(64), ""
+    for _ in range(_MISTRAL_ID_LENGTH):
+        number, digit = divmod(number, len(_MISTRAL_ID_ALPHABET))
+        id += _MISTRAL_ID_ALPHABET[digit]
+    return id
+
+
 class Ids:
     """Gives the calls of one reply distinct ids."""
 
@@ -43,11 +51,7 @@ class Ids:
         """The name and the id of the call that has this header."""
         if rule == "mistral":
             # Not the model's own id, which may come after the arguments or repeat an earlier turn's.
-            number, id = secrets.randbits(64), ""
-            for _ in range(_MISTRAL_ID_LENGTH):
-                number, digit = divmod(number, len(_MISTRAL_ID_ALPHABET))
-                id += _MISTRAL_ID_ALPHABET[digit]
-            return header, id
+            return header, mistral_id()
         if rule == "kimi":
             name, number = split_kimi_header(header)
             if name.isdecimal():

@@ -364,6 +364,10 @@ def with_policy_of(base: Settings, chosen: Settings) -> Settings:
     )
 
 
+def with_denials_of(other: Settings, settings: Settings) -> Settings:
+    return _replace(settings, deny_tools=_denied_by_any(settings, other))
+
+
 def _replace(settings: Settings, **changes: Any) -> Settings:
     """As `dataclasses.replace`, without reading every value again."""
     changed = copy(settings)

@@ -11,6 +11,7 @@ from anyio.streams.memory import MemoryObjectReceiveStream
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from guardmw import logs
+from guardmw.asgi.request import INFLATES_KEY
 from guardmw.core import http
 from guardmw.transport._guard import APP_KEY
 from guardmw.transport._library import Library, Request, Response, can_decode, library_of
@@ -124,6 +125,7 @@ def _scope_of(request: Request) -> Scope:
         "raw_path": url.raw_path.partition(b"?")[0],
         "query_string": url.query,
         "headers": _in_lower_case(request.headers.raw),
+        INFLATES_KEY: True,
     }
 
 

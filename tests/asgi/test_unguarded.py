@@ -6,12 +6,13 @@ import json
 import anyio
 import pytest
 from prometheus_client import REGISTRY
+from starlette.middleware.gzip import GZipMiddleware
 
 from guardmw import GuardMiddleware, Settings, SettingsError
 from guardmw.core import http
 from guardmw.testing import Replay, ScriptedModel
 from tests.dialects.apis import CHAT, Calls, Says, each_api, either_form, payloads, wire
-from tests.harness import DATA, Exchange, event, guard, sending, sending_json
+from tests.harness import DATA, Exchange, event, guard, hermes, sending, sending_json
 
 RM = Calls("rm", '{"path": "/secret"}')
 FOREIGN = event({"vendor": {"run": "/secret"}})
@@ -269,3 +270,25 @@ def test_a_background_response_that_does_not_stream_is_reported_or_refused(recor
 def test_compression_counts_in_any_of_several_headers():
     headers = [(b"content-encoding", b"identity"), (b"Content-Encoding", b"GZIP")]
     assert http.compression(headers) == "gzip"
+
+
+def test_a_middleware_that_compresses_inside_the_guard_does_not_lift_it():
+    exchange = CHAT.exchange(stream=False)
+    exchange.request_headers = [*exchange.request_headers, (b"accept-encoding", b"gzip, br")]
+    result = guard(GZipMiddleware(CHAT.app(RM, stream=False), minimum_size=1), exchange, deny_tools="rm")
+    assert (result.status, result.reasons) == (400, ["tool_denied"])
+
+
+def test_an_unreadable_request_gets_every_profiles_denials_and_no_call_from_text(tmp_path):
+    body, headers = b"\x28\xb5\x2f\xfd", [(b"content-encoding", b"zstd")]
+    (config := tmp_path / "guardmw.toml").write_text('[models.m]\ndeny_tools = ["rm"]\n')
+    denied = guard(CHAT.app(RM), Exchange([body], request_headers=headers), config=config)
+    assert denied.reasons == ["tool_denied"]
+    text = hermes("ls", {"path": "/"})
+    view = guard(CHAT.app(Says(text)), Exchange([body], request_headers=headers), format="hermes").chat
+    assert (view.content, view.calls) == (text, [])
+
+
+def test_an_error_spells_out_a_names_control_characters():
+    error = CHAT.ask(Calls("rm\x1b[2J", "{}"), deny_tools="rm*").chat.error
+    assert error["message"].isprintable() and "rm\\x1b" in error["message"]

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from guardmw import Deny, GuardMiddleware
 from guardmw.testing import Arguments, Call, OutOfTokens, RunAway, ScriptedModel
-from tests.dialects.apis import CHAT, RESPONSES, Calls, Item, Says, each_api, either_form
+from tests.dialects.apis import CHAT, MESSAGES, RESPONSES, Calls, Item, Says, each_api, either_form
 from tests.harness import DONE, Exchange, chunk, event, guard, hermes, piece, sending, sending_json, tool
 from tests.recovering import GOOD, ask, attempts, both_forms, every_dialect, request_for
 from tests.reliability.streams import PATHS
@@ -149,8 +149,58 @@ def test_a_malformed_call_stays_in_the_text_and_is_forgiven_once_corrected():
     broken = hermes("rm", BROKEN)
     seen = CHAT.read(CHAT.ask(Says(broken), format="hermes"))
     assert seen.text == broken and stand_in(seen.calls)
-    result = CHAT.ask(Says(broken, hermes("rm", {"path": "a"})), format="hermes")
-    assert (CHAT.read(result).calls, result.reasons) == ([("rm", {"path": "a"})], [])
+    corrected = {"path": '/srv/"secret"'}
+    result = CHAT.ask(Says(broken, hermes("rm", corrected)), format="hermes")
+    assert (CHAT.read(result).calls, result.reasons) == ([("rm", corrected)], [])
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [[hermes("rm", {"path": "/tmp/other"})], [hermes("ls", BROKEN), hermes("ls", {"path": "/srv/secret"})]],
+    ids=["the same tool on another file", "another call is corrected"],
+)
+def test_a_malformed_call_is_not_forgiven_for_another(rest):
+    calls = CHAT.read(CHAT.ask(Says(hermes("rm", BROKEN), *rest), format="hermes")).calls
+    assert len(calls) == 2 and stand_in(calls[1:])
+
+
+def test_prose_about_the_markup_gets_no_stand_in():
+    outcome = ask("chat", attempts(["Write <function=name> to call a tool."]), format="qwen3_coder")
+    assert (outcome.calls, outcome.exchange.reasons) == ([], [])
+
+
+@pytest.mark.parametrize(
+    ("api", "finish"), [(CHAT, "content_filter"), (CHAT, "error"), (MESSAGES, "refusal")]
+)
+def test_a_call_that_a_filter_cut_is_not_blamed_on_its_length(api, finish):
+    result = api.ask(Calls("rm", CUT), finish=finish)
+    assert (api.read(result).calls, result.reasons) == ([], ["incomplete_call"])
+    assert finish.encode() in result.body
+
+
+def test_a_tool_that_the_server_runs_gives_the_client_no_choice():
+    request = request_for("messages")
+    request["tools"][1:] = [{"type": "web_fetch_20250910", "name": "web_fetch"}]
+    assert ask("messages", attempts([Call("rm", CUT), OutOfTokens()]), request).calls == []
+
+
+def test_a_copy_of_a_stand_in_is_checked_where_no_guard_would_send_one():
+    copy = Calls("guardmw_error_call_was_cut_write_less", '{"path": "/"}')
+    view = CHAT.ask(copy, request={"tools": [tool("ls")]}, allow_tools="ls").chat
+    assert (view.calls, view.error["code"]) == ([], "tool_denied")
+
+
+def test_a_stand_in_for_a_call_with_no_name_has_an_id_that_mistral_takes():
+    script = ['[TOOL_CALLS][{"arguments": {"path": "/sr', OutOfTokens()]
+    [entry] = ask("chat", attempts(script), format="mistral").exchange.chat.entries
+    assert re.fullmatch(r"[A-Za-z0-9]{9}", entry["id"])
+
+
+@pytest.mark.parametrize("name", ['rm(path="secret', "rm<arg_key>path</arg_key><arg_value>secret"])
+def test_no_record_has_the_values_that_a_server_left_in_a_name(name, records):
+    CHAT.ask(Calls(name, "{"), finish="cut")
+    [trip] = records("guardmw.trip")
+    assert (trip.tool, trip.withheld) == ("rm…", ["rm…"])
 
 
 @pytest.mark.parametrize("reason", ["MALFORMED_FUNCTION_CALL", "MALFORMED_RESPONSE", "UNEXPECTED_TOOL_CALL"])
@@ -241,6 +291,13 @@ def test_turns_count_when_the_agent_records_them_under_a_name_of_its_own():
             '{"tool": "guardmw_error_call_was_cut_write_less"}'
         )
     assert ask("chat", attempts([Call("rm", BROKEN)]), request).stop == "error"
+
+
+def test_a_search_for_stand_ins_is_none():
+    request = after_turns("chat", ["ls"] * 3)
+    for message in request["messages"][::2]:
+        message["tool_calls"][0]["function"]["arguments"] = '{"path": "guardmw_error_*.log"}'
+    assert stand_in(ask("chat", attempts([Call("rm", BROKEN)]), request).calls)
 
 
 @every_dialect

@@ -10,8 +10,8 @@ from guardmw.cli.detect.finding import Finding
 from guardmw.cli.errors import CommandError
 from guardmw.cli.serve import upstream_url
 from guardmw.cli.terminal import tolerant_stdout
-from guardmw.logs import printable
 from guardmw.settings import variable
+from guardmw.violations import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -11,8 +11,7 @@ from rich.text import Text
 
 from guardmw.cli.replay.result import LIMITS, Result, Tripped
 from guardmw.core.actions import SentCall
-from guardmw.logs import printable
-from guardmw.violations import Reason
+from guardmw.violations import Reason, printable
 
 _MAX_CALLS = 40
 _PREVIEW = 160

@@ -149,7 +149,8 @@ class CandidatesReader(Reader):
                 events.append(Activity(index, is_answer="text" not in part, origin=part))
         if reason and reason != _UNSPECIFIED:
             self._in_pieces.pop(index, None)
-            events.append(Finish(index, _is_cut(reason), lost_call=reason in _MALFORMED))
+            cut, lost_call = _is_cut(reason), reason in _MALFORMED
+            events.append(Finish(index, cut, lost_call=lost_call, is_refusal=cut and reason != _TOKEN_LIMIT))
 
     def _read_call(self, index: int, part: JSON, reason: object) -> list[Event]:
         """`reason` is that of a finish in the same event."""

@@ -13,6 +13,7 @@ from guardmw.events import (
     ReasoningDelta,
     StreamEnd,
     Withdrawal,
+    refuses,
 )
 
 START, DELTA, STOP = "content_block_start", "content_block_delta", "content_block_stop"
@@ -215,4 +216,6 @@ class MessagesReader(BlockReader):
         if reason in NORMAL_STOPS or reason == "refusal":  # so it was not a limit that cut them
             self.events += (Withdrawal(0, call) for call in self._incomplete_calls)
         claims_calls = reason in CALL_STOPS and not self._has_other_tool
-        self.add_after_guard("message_delta", data, event=Finish(0, reason not in NORMAL_STOPS, claims_calls))
+        cut = reason not in NORMAL_STOPS
+        finish = Finish(0, cut, claims_calls, is_refusal=cut and refuses(reason))
+        self.add_after_guard("message_delta", data, event=finish)

@@ -46,6 +46,7 @@ from guardmw.events import (
     ReasoningDelta,
     StreamEnd,
     Withdrawal,
+    refuses,
 )
 from guardmw.parsers.fingerprint import fingerprint
 from guardmw.request import Request
@@ -199,7 +200,9 @@ class ResponsesReader(BlockReader):
             return
         # Nothing in free text shows that it is whole, so the app has to have said so.
         unclosed = any(item.call and item.call.free_text and not item.closed for item in self._items)
-        self.add_after_guard(kind, data, event=Finish(0, cut=self._call_cut or unclosed or not completed))
+        reason = as_text(as_object(response.get("incomplete_details")).get("reason"))
+        cut = self._call_cut or unclosed or not completed
+        self.add_after_guard(kind, data, event=Finish(0, cut, is_refusal=bool(reason) and refuses(reason)))
         self.events.append(StreamEnd())
 
     def _item_of(self, data: JSON) -> AppItem | None:
