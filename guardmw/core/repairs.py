@@ -142,7 +142,7 @@ def _check_values(held: HeldCall, steps: Steps) -> None:
 
 def _repair_values(held: HeldCall, schema: bytes, steps: Steps) -> None:
     repaired, kinds = arguments.repair_arguments(
-        held.arguments.read(), Parameters(decode_schema(schema)), held.limits.settings.repair
+        held.arguments.read(), Parameters(decode_schema(schema)), held.limits.settings.repair, held.call.tool
     )
     if kinds:
         held.repairs |= kinds

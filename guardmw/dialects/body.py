@@ -22,7 +22,7 @@ class RequestBody:
         if not isinstance(source, dict):
             self.data = source
             if b"\0" in source[:4]:  # apps in Python read UTF-16 and UTF-32 too
-                source = source.decode(json.detect_encoding(source)).encode()
+                source = source.decode(json.detect_encoding(source), "replace").encode()
             source = decode_verbatim(source)
         if not isinstance(source, dict):
             raise ValueError("the request is not a JSON object")

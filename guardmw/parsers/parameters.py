@@ -245,6 +245,10 @@ class Parameters:
             return self._budget.items(tuples[0]) or [True] * len(tuples[0])
         return [True] * max(map(len, tuples), default=0)
 
+    def requires_more_than(self, keys: Collection[str]) -> bool:
+        required = self.root.get("required") if isinstance(self.root, dict) else None
+        return isinstance(required, list) and any(type(key) is str and key not in keys for key in required)
+
     def _values_of(self, keyword: str) -> list[Any]:
         return [part[keyword] for part in self._parts if part.get(keyword, False) is not False]
 

@@ -204,7 +204,7 @@ def shared_cases():
 def test_every_case_through_the_middleware(case):
     for stream in (True, False):
         request = chat_request(tools=case["tools"], stream=stream)
-        result = run(case["text"], request=request, format=case["format"], ending="finish")
+        result = run(case["text"], request=request, format=case["format"], ending="finish", repair="off")
         assert (result.chat.content.strip(), result.trips) == (case["content"], [])
         assert result.chat.calls == [(call["name"], call["arguments"]) for call in case["calls"]]
 

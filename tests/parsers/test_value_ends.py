@@ -140,3 +140,14 @@ def test_functiongemma_types_values_at_every_depth():
     assert read("functiongemma", text, tools).calls == [
         ("tide_at", {"a": ["1", {"n": 2, "s": "3"}], "b": [True]})
     ]
+
+
+@pytest.mark.parametrize(
+    ("format", "closer"), [("qwen3_coder", "</function>"), ("glm45", "</tool_call>"), ("minimax_m3", None)]
+)
+@pytest.mark.parametrize(("required", "calls"), [(["days"], [DAYS]), (["days", "port"], [])])
+def test_a_normal_stop_ends_a_call_only_if_nothing_required_is_missing(format, closer, required, calls):
+    text = render(format, [DAYS])
+    text = text[: text.index(closer) if closer else text.index("</days>") + len("</days>")]
+    schema = {"properties": {"days": {"type": "integer"}}, "required": required}
+    assert read(format, text, {"tide_at": schema}).calls == calls

@@ -51,8 +51,9 @@ class NestedElements(CallSyntax):
                 call.has_raw_text = True
                 yield from self._read_argument(cursor, arguments)
         except _NormalStop:
-            call.write(_joined(arguments.json()))
-            call.end()
+            if not call.parameters.requires_more_than(arguments.children):
+                call.write(_joined(arguments.json()))
+                call.end()
             raise Ended from None
         yield from refuse_more_arguments(
             cursor, closers, self.prefix + "<", self.prefix + "</", *call.openers
@@ -112,7 +113,7 @@ class _Element:
         self._schema = schema
         self._types = schema.own_types if schema else None
         self._is_array = is_array
-        self._children: dict[str, list[_Pieces]] = {}  # an array has all under one key
+        self.children: dict[str, list[_Pieces]] = {}  # an array has all under one key
 
     def begin_child(self, tag: str) -> "_Element":
         if self._is_array is None:
@@ -122,11 +123,11 @@ class _Element:
             self._is_array = "array" in kinds and (tag == _ITEM or "object" not in kinds)
         if self._schema is None:
             return _Element(tag, None)
-        place = len(self._children.get(_ITEM, ()))
+        place = len(self.children.get(_ITEM, ()))
         return _Element(tag, self._schema.item(place) if self._is_array else self._schema.member(tag))
 
     def add(self, tag: str, json: _Pieces) -> None:
-        self._children.setdefault(_ITEM if self._is_array else tag, []).append(json)
+        self.children.setdefault(_ITEM if self._is_array else tag, []).append(json)
 
     def value(self) -> tuple[_Pieces, int]:
         """Its JSON, and the depth of that if it is a leaf."""
@@ -140,10 +141,10 @@ class _Element:
 
     def json(self) -> _Pieces:
         if self._is_array:
-            return _listed("[", self._children[_ITEM], "]")
+            return _listed("[", self.children[_ITEM], "]")
         members: list[_Pieces] = [
             [f"{encode_basestring(key)}:", values[0] if len(values) == 1 else _listed("[", values, "]")]
-            for key, values in self._children.items()
+            for key, values in self.children.items()
         ]
         return _listed("{", members, "}")
 

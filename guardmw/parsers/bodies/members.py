@@ -59,6 +59,11 @@ class Members:
         yield from read_json_arguments(self._cursor, self.call, closers)
         self._is_whole = True
 
+    @property
+    def may_be_all(self) -> bool:
+        """For a call that stops without its closer, where only the schema can show that more was to come."""
+        return self._is_whole or bool(self._wrapper) or not self.parameters.requires_more_than(self.keys)
+
     def close(self) -> None:
         if self._wrapper is not None:
             json, depth = self._wrapper.contents

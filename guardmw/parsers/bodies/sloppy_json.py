@@ -23,6 +23,7 @@ class QuotedString:
     r"""One string, in single, double or triple quotes. The backslash of an unknown escape is text.
 
     A string with both known and unknown escapes is refused: the `\n` of `D:\Apiary\new` is no newline.
+    So is one that escapes only some of its apostrophes, as in `print('it\'s')`, where the backslash is code.
     """
 
     def __init__(self, quote: str) -> None:
@@ -30,6 +31,7 @@ class QuotedString:
         self.done = False
         self.has_unknown_escape = False
         self._has_known_escape = False
+        self._apostrophes: set[str] = set()  # how they are written, between double quotes
 
     @classmethod
     def opened_at(cls, text: str, at: int) -> "QuotedString | None":
@@ -47,8 +49,10 @@ class QuotedString:
             return self._read_escape(text, at)
         ends = _starts_with(text, at, self.quote)
         if not ends:
+            if text[at] == "'" != self.quote[0]:
+                self._apostrophes.add("bare")
             return ("", at) if ends is None else (text[at].replace('"', '\\"'), at + 1)
-        if self.has_unknown_escape and self._has_known_escape:
+        if (self.has_unknown_escape and self._has_known_escape) or len(self._apostrophes) > 1:
             raise Mismatch(AMBIGUOUS_BACKSLASH)
         self.done = True
         return '"', at + len(self.quote)
@@ -58,6 +62,7 @@ class QuotedString:
             return "", at
         if text[at + 1] == "'":
             self._has_known_escape |= self.quote[0] != "'"
+            self._apostrophes.add("escaped")
             return "'", at + 2
         if _PYTHON_ESCAPE(text, at):
             raise Mismatch(AMBIGUOUS_BACKSLASH)

@@ -171,7 +171,7 @@ class TaggedValues(CallSyntax):
             try:
                 first = yield from cursor.skip_space()
             except Ended:
-                if not cursor.cut:
+                if not cursor.cut and members.may_be_all:
                     members.close()
                     call.end()
                 raise

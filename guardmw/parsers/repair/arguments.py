@@ -19,6 +19,7 @@ from guardmw.parsers.cursor import Mismatch
 from guardmw.parsers.events import CallStats
 from guardmw.parsers.parameters import Budget, Parameters
 from guardmw.parsers.repair.kinds import OF_ARGUMENTS, RepairKind
+from guardmw.parsers.repair.names import DeclaredNames
 from guardmw.parsers.repair.validity import VALID, Float, OutOfSteps, Validator
 
 _QUICK_STEPS = 500  # under a millisecond. Most calls take under twenty
@@ -30,6 +31,14 @@ _VALUE_START = re.compile(r"\s*+(?:[-0-9\[{(]|true|false|null|True|False|None)")
 _PYTHON_STARTS = ("[", "{", "(", "True", "False", "None")
 # A string that may stand for no item, for several, or for the beginning of a list.
 _NOT_ONE_ITEM = re.compile(r"\A\s*+(?:[\[{(]|(?i:null|none)?\s*+\Z)|[,，、\n\r]")
+# Any other key may mean something, as `exclude` does in `{"exclude": {"path": "/srv"}}`.
+_is_neutral = re.compile(
+    r"(?:(?:tool|function|call|request|raw|json|kw)[ _-]?)*"
+    r"(?:arg(?:ument)?|param(?:eter)?|input|propertie|prop|field|option|value|payload|data|body|object|)s?",
+    re.IGNORECASE,
+).fullmatch
+# In a flag or a unit, such as `-D` or `MW`, the case is the meaning.
+_is_a_word = re.compile(r"(?!-)(?:[\W\d_]*+[^\W\d_]){3}").match
 
 
 def _refuse(word: str) -> NoReturn:
@@ -72,12 +81,12 @@ def _has_tag(key: str) -> bool:
 
 
 def repair_arguments(
-    arguments: str, parameters: Parameters, kinds: frozenset[RepairKind]
+    arguments: str, parameters: Parameters, kinds: frozenset[RepairKind], tool: str = ""
 ) -> tuple[str, frozenset[RepairKind]]:
     """The arguments, and the kinds of repair that they needed. If none, they are the same text."""
     mender = _Mender(parameters.root, kinds, _STEPS_PER_CALL + _STEPS_PER_CHARACTER * len(arguments))
     try:
-        members = mender.mend_call(_decode(arguments))
+        members = mender.mend_call(_decode(arguments), tool)
         return (_encode(members) if mender.made else arguments), mender.made
     except (ValueError, OutOfSteps, RecursionError):
         return arguments, frozenset()
@@ -89,7 +98,7 @@ def can_be_valid(arguments: str, parameters: Parameters, kinds: frozenset[Repair
     try:
         members = _decode(arguments)
         if kinds & OF_ARGUMENTS:
-            members = _Mender(root, kinds, _STEPS_PER_CALL).mend_call(members)
+            members = _Mender(root, kinds, _STEPS_PER_CALL).mend_call(members, "")
         return not Validator(root, _STEPS_PER_CALL).refuses(members, root)
     except OutOfSteps:
         return True
@@ -109,12 +118,12 @@ class _Mender:
         self._only_respells = False
         self.made = frozenset[RepairKind]()
 
-    def mend_call(self, members: dict[str, Any]) -> Any:
+    def mend_call(self, members: dict[str, Any], tool: str) -> Any:
         root = self._validator.root
         members = self._with_declared_keys(members, filter(_has_tag, members), root)
         if not self._validator.refuses(members, root):
             return members
-        mended = self._first_accepted(members, self._readings_of_call(members, root), root)
+        mended = self._first_accepted(members, self._readings_of_call(members, root, tool), root)
         self._only_respells = mended is members
         return self._with_contents_mended(members, root) if self._only_respells else mended
 
@@ -143,11 +152,13 @@ class _Mender:
             self._declarations[id(schema)] = Parameters(self._validator.root, self._budget, [schema])
         return self._declarations[id(schema)]
 
-    def _readings_of_call(self, members: dict[str, Any], root: Any) -> Iterator[Any]:
+    def _readings_of_call(self, members: dict[str, Any], root: Any, tool: str) -> Iterator[Any]:
         yield self._with_contents_mended(members, root)
         if len(members) != 1 or RepairKind.NAMES not in self._kinds:
             return
         [(wrapper, inner)], declared = members.items(), self._declared(root)
+        if not (_is_neutral(wrapper[:64]) or DeclaredNames([tool]).meant_by(wrapper) or wrapper == tool):
+            return
         if type(inner) is str:
             inner = self._spelt_by(inner)
         if type(inner) is dict and not (
@@ -176,7 +187,11 @@ class _Mender:
             yield self._by(RepairKind.TYPES, _encode(value))
         if self._only_respells:
             return
-        if type(value) is str and (listed := declared.listed_in_any_case.get(value.casefold())):
+        if (
+            type(value) is str
+            and _is_a_word(value)
+            and (listed := declared.listed_in_any_case.get(value.casefold()))
+        ):
             yield self._by(RepairKind.TYPES, listed)
         if _is_one_item(value) and self._validator.verdict([value], schema) == VALID and "array" in kinds:
             yield self._by(RepairKind.TYPES, [value])

@@ -62,7 +62,7 @@ class RepairingParser:
         name, id, arguments = self._start.name, self._start.id, self._arguments.read()
         self._arguments.clear()
         if self._kinds & OF_ARGUMENTS:
-            arguments, kinds = repair_arguments(arguments, self._tools.parameters(name), self._kinds)
+            arguments, kinds = repair_arguments(arguments, self._tools.parameters(name), self._kinds, name)
             self._repairs |= kinds
         if (declared := self._tools.declared_name(name) or name) != name:
             self._repairs.add(RepairKind.NAMES)

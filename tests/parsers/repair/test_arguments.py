@@ -208,7 +208,7 @@ def test_a_valid_member_stays_even_beside_a_slip(schema):
         ({**TEXTS, "minItems": 2}, "a", None),
         ({"type": "array", "items": {"type": "string", "pattern": "^/"}}, "a", None),
         (MODE, "SOFT", "soft"),
-        ({"type": "array", "items": {"anyOf": [{"const": "Up"}, MODE]}}, ["up", "Hard"], ["Up", "hard"]),
+        ({"type": "array", "items": {"anyOf": [{"const": "Top"}, MODE]}}, ["top", "Hard"], ["Top", "hard"]),
         ({"enum": ["mW", "MW"]}, "mw", None),
         ({"anyOf": [MODE, TEXT]}, "Soft", None),
         (MODE, "softer", None),
@@ -245,14 +245,31 @@ def test_a_null_that_hides_an_earlier_value_stays():
         ({"additionalProperties": False}, {"filter": {}}, None),
         ({}, {"arguments": {"zip": 1}}, None),
         ({"required": ["zip"]}, {"zip": {"zip": 1}}, None),
-        ({"required": ["zip"]}, {"a": {"b": {"zip": 1}}}, None),
-        ({"required": ["zip"]}, {"a": {"zip": 1}, "b": 2}, None),
-        ({"required": ["zip"]}, {"a": {"zip": "many"}}, None),
-        ({"required": ["zip"]}, {"a": '{"zip": 1'}, None),
+        ({"required": ["zip"]}, {"args": {"input": {"zip": 1}}}, None),
+        ({"required": ["zip"]}, {"toolInput": {"zip": 1}}, {"zip": 1}),
+        ({"required": ["zip"]}, {"tide_at": {"zip": 1}}, {"zip": 1}),
+        ({"required": ["zip"]}, {"exclude": {"zip": 1}}, None),
+        ({"required": ["zip"]}, {"args": {"zip": 1}, "b": 2}, None),
+        ({"required": ["zip"]}, {"args": {"zip": "many"}}, None),
+        ({"required": ["zip"]}, {"args": '{"zip": 1'}, None),
     ],
 )
 def test_one_undeclared_wrapper_is_taken_off(more, written, meant):
     assert json.loads(repaired(json.dumps(written), ZIP | more)) == (written if meant is None else meant)
+
+
+@pytest.mark.parametrize(("listed", "written"), [("-d", "-D"), ("mW", "MW"), ("-wall", "-Wall")])
+def test_a_flag_or_a_unit_keeps_its_case(listed, written):
+    assert (
+        repaired(f'{{"v": "{written}"}}', {"properties": {"v": {"enum": [listed]}}})
+        == f'{{"v": "{written}"}}'
+    )
+
+
+@pytest.mark.parametrize(("written", "meant"), [(r"it\'s Bo\'s", ["it's Bo's"]), (r"say('it\'s')", [])])
+def test_a_backslash_before_only_some_apostrophes_may_be_code(written, meant):
+    calls = parse("hermes", hermes(f'{{"v": "{written}"}}'), {"tide_at": {}}, "on").calls
+    assert [arguments["v"] for _, arguments in calls] == meant
 
 
 def test_a_schema_that_branches_without_end_changes_nothing():
