@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from time import monotonic
@@ -33,8 +32,6 @@ from guardmw.violations import (
 )
 from guardmw.workers.callbacks import call_back
 from guardmw.workers.threads import Threads, Work
-
-OnTrip = Callable[[Trip], object]
 
 _CALLBACK_SECONDS = 30.0
 # Agents retry any error whose message has a number such as 429 or 503, and ours cite the request's id.
@@ -106,7 +103,6 @@ class Reporter:
         *,
         metrics: Metrics,
         unguarded: UnguardedLog,
-        on_trip: OnTrip | None,
         threads: Threads,
         tasks: TaskGroup,
     ) -> None:
@@ -124,7 +120,7 @@ class Reporter:
         self._path = path
         self._dialect = dialect
         self._unguarded = unguarded
-        self._on_trip = on_trip
+        self._on_trip = settings.on_trip
         self._threads = threads
         self._tasks = tasks
 

@@ -53,7 +53,7 @@ class Round(logging.Handler):
                 await asyncio.sleep(item.seconds if isinstance(item, Sleep) else 0)
                 if not isinstance(item, Sleep):
                     yield item
-                    self.most_held = max(self.most_held, guard._budget.total)
+                    self.most_held = max(self.most_held, guard._engine.budget.total)
         finally:
             self.running -= 1
 
@@ -99,7 +99,7 @@ async def leftovers(request):
         await asyncio.sleep(0.02)
     return JSONResponse(
         {
-            "held": guard._budget.total,
+            "held": guard._engine.budget.total,
             "replies": current.running,
             "tasks": len(asyncio.all_tasks()),
             "threads": threading.active_count(),

@@ -16,7 +16,7 @@ from guardmw.asgi.request import RequestReader
 from guardmw.asgi.rerun import Reruns
 from guardmw.asgi.timer import Timer
 from guardmw.core.actions import AskAgain, EndEarly, Report, Signal, StopApp
-from guardmw.core.budget import Account, MemoryBudget
+from guardmw.core.budget import Account
 from guardmw.core.deadlines import Times
 from guardmw.core.http import Head
 from guardmw.core.opening import AppExit
@@ -25,9 +25,10 @@ from guardmw.core.steps import Job
 from guardmw.dialects.base import Dialect
 from guardmw.reporter import Reporter
 from guardmw.request import Request
+from guardmw.runtime.engine import Engine
 from guardmw.settings import or_infinity
-from guardmw.violations import Reason, Violation
-from guardmw.workers.runner import JobRunner, Workers
+from guardmw.violations import Violation
+from guardmw.workers.runner import JobRunner
 
 _FILES = ("http.response.pathsend", "http.response.zerocopysend")
 _NO_TRAILERS = {"type": "http.response.trailers", "headers": [], "more_trailers": False}
@@ -48,8 +49,7 @@ class Responder:
         send: Send,
         *,
         reporter: Reporter,
-        budget: MemoryBudget,
-        workers: Workers,
+        engine: Engine,
         tasks: TaskGroup,
     ) -> None:
         settings, times = reporter.settings, Times(monotonic())
@@ -57,7 +57,7 @@ class Responder:
             dialect,
             request,
             settings,
-            account=Account(budget, self._evict),
+            account=Account(engine.budget, self.interrupt),
             times=times,
             began=reporter.began,
             stopwatch=perf_counter,
@@ -75,7 +75,7 @@ class Responder:
         self._client = Client(send, self.reply.outbox, times)
         self._runner = self._new_runner()  # of the latest run
         self._error: Exception | None = None
-        self._jobs = Jobs(self.reply, JobRunner(workers, settings, reporter.tool_call))
+        self._jobs = Jobs(self.reply, JobRunner(engine.workers, settings, reporter.tool_call))
         # A shielded job would not notice that the request is cancelled from outside, so the timer tells it.
         self._timer = Timer(self.reply, on_wake=self._catch_up_soon, on_cancel=self._clean_up)
         self._helper_tasks: set[anyio.CancelScope] = set()  # these end with the app; reports outlive it
@@ -276,10 +276,7 @@ class Responder:
         for scope in self._helper_tasks:
             scope.cancel()
 
-    def shut_down(self) -> None:
-        self._evict(Violation(Reason.SHUTDOWN))
-
-    def _evict(self, violation: Violation) -> None:
+    def interrupt(self, violation: Violation) -> None:
         self.reply.interrupt(violation)
         self._timer.wake()
 

@@ -1,20 +1,22 @@
 """Notices a model's reply to a request that is not guarded."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from starlette.types import Message, Send
 
 from guardmw.core import http
 from guardmw.dialects.framing import JsonLines
 from guardmw.dialects.routes import SIGNATURE_BYTES, identify_reply
+from guardmw.reporter import UnguardedLog
+from guardmw.violations import Unguarded, UnguardedCause
 
 
 class Sniffer:
-    """Tells `on_found` the dialect that a response's first bytes look like."""
+    """Logs a response whose first bytes look like one of the dialects."""
 
-    def __init__(self, on_found: Callable[[str], None]) -> None:
+    def __init__(self, log: UnguardedLog, path: str, cause: UnguardedCause) -> None:
         self.is_looking = False
-        self._on_found = on_found
+        self._log, self._path, self._cause = log, path, cause
         self._first_bytes = b""
 
     def begin(self, status: int, headers: Iterable[tuple[bytes, bytes]]) -> None:
@@ -24,7 +26,7 @@ class Sniffer:
     def feed(self, data: bytes) -> None:
         self._first_bytes += data[: SIGNATURE_BYTES - len(self._first_bytes)]
         if dialect := identify_reply(self._first_bytes):
-            self._on_found(dialect)
+            self._log.report(self._path, Unguarded(self._cause, dialect))
         if dialect or len(self._first_bytes) == SIGNATURE_BYTES:
             self.is_looking, self._first_bytes = False, b""
 

@@ -3,14 +3,16 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from functools import partial
 
 from starlette.responses import JSONResponse
 from starlette.routing import Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from guardmw import logs
-from guardmw.asgi.middleware import GuardMiddleware
+from guardmw.asgi.exchange import serve
 from guardmw.metrics import metrics_app
+from guardmw.runtime.engine import Engine
 from guardmw.settings import variable
 from guardmw.settings.profiles import Profiles
 from guardmw.sidecar import stalls
@@ -29,7 +31,7 @@ _SWEEP_SECONDS = 0.5
 Beside = Callable[["Sidecar"], AbstractAsyncContextManager[object]]
 
 
-class Sidecar(GuardMiddleware):
+class Sidecar:
     """One worker's app. `beside` gives a context that is open while it serves."""
 
     def __init__(self, sources: SidecarSources, beside: Beside = nullcontext) -> None:
@@ -37,21 +39,16 @@ class Sidecar(GuardMiddleware):
         self._sources = sources
         self._beside = beside
         self._reloading = asyncio.Lock()
-        super().__init__(self._forward)
-        if self._error:
-            raise self._error
+        self.engine = Engine(sources.load())
         self._lifespan = Router(lifespan=self._serving)
         self._own_routes: dict[str, ASGIApp] = {
             HEALTH_PATH: JSONResponse({"status": "ok"}),
             READY_PATH: self._say_if_ready,
         }
 
-    def _load_profiles(self, keywords: dict[str, object]) -> Profiles:
-        return self._sources.load()
-
     @asynccontextmanager
     async def _serving(self, app: object) -> AsyncIterator[None]:
-        if self._settings.metrics:
+        if self.engine.settings.metrics:
             self._own_routes[METRICS_PATH] = metrics_app()
         async with open_session() as self._session, self._beside(self):
             self._point_at_upstream()
@@ -62,13 +59,14 @@ class Sidecar(GuardMiddleware):
                 sweeper.cancel()
 
     def _point_at_upstream(self) -> None:
-        assert self._settings.upstream
-        self._proxy = Proxy(self._settings.upstream, self._routes, self._session, self._metrics)
+        engine = self.engine
+        assert engine.settings.upstream
+        self._proxy = Proxy(engine.settings.upstream, engine.routes, self._session, engine.metrics)
 
     async def _sweep(self) -> None:
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
-            timeouts = [stalls.patience_under(profile.settings) for profile in self._profiles.all]
+            timeouts = [stalls.patience_under(profile.settings) for profile in self.engine.profiles.all]
             if any(timeouts):  # a little longer than the guard waits, so that it logs the trip
                 stalls.drop_stalled_connections(
                     max(filter(None, timeouts)) + _SWEEP_SECONDS, self.is_draining
@@ -80,9 +78,11 @@ class Sidecar(GuardMiddleware):
         elif own_route := self._own_routes.get(scope["path"]):
             await own_route(scope, receive, send)
         else:
-            patience = stalls.patience_under(self._settings)
+            patience = stalls.patience_under(self.engine.settings)
             try:
-                await stalls.with_upload_timer(super().__call__, patience, scope, receive, send)
+                await stalls.with_upload_timer(
+                    partial(serve, self.engine, self._forward), patience, scope, receive, send
+                )
             except UpstreamBrokeOff:
                 stalls.break_connection(send)
 
@@ -98,14 +98,10 @@ class Sidecar(GuardMiddleware):
         """New requests get what the files say now. Those under way keep what they have."""
         async with self._reloading:
             if profiles := await asyncio.to_thread(reload_or_log, self._sources):
-                changed = profiles.changes_from(self._profiles)
-                self._use(profiles)
+                changed = profiles.changes_from(self.engine.profiles)
+                self.engine.use(profiles)
                 self._point_at_upstream()
                 logs.warning("guardmw.reloaded", changed=changed, detail=_waiting_for_a_restart(changed))
-
-    def end_replies(self) -> None:
-        for responder in self._responders:
-            responder.shut_down()
 
 
 def reload_or_log(sources: SidecarSources) -> Profiles | None:

@@ -11,7 +11,7 @@ from starlette.types import Message, Receive, Scope, Send
 from yarl import URL
 
 from guardmw import logs
-from guardmw.asgi.middleware import REQUEST_ID_KEY
+from guardmw.asgi.exchange import REQUEST_ID_KEY
 from guardmw.core import http
 from guardmw.dialects import DIALECTS
 from guardmw.dialects.routes import Routes

@@ -37,7 +37,7 @@ async def handling_signals(
         sidecar.is_draining = True
         if drain_timeout is not None:
             await asyncio.sleep(drain_timeout)
-            sidecar.end_replies()
+            sidecar.engine.end_replies()
             await asyncio.sleep(ENDING_SECONDS)
             stalls.drop_all_connections()
 

@@ -3,15 +3,18 @@
     client = OpenAI(http_client=httpx2.Client(transport=GuardTransport()))
 
 An agent runs its tools before any middleware sees them, so only this can stop them. It plays a server to
-`GuardMiddleware`, with the upstream as the app, and so has no policy of its own.
+the ASGI shell, with the upstream as the app, and so has no policy of its own.
 """
 
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Self
 
+from guardmw.runtime.engine import Engine
+from guardmw.settings import Sources
+from guardmw.settings.profiles import Profiles
 from guardmw.transport._exchange import start_exchange
-from guardmw.transport._guard import TransportMiddleware
 from guardmw.transport._library import (
     AsyncBody,
     Request,
@@ -23,12 +26,19 @@ from guardmw.transport._library import (
 )
 from guardmw.transport._loop import close_in_shared_loop, run_in_shared_loop
 from guardmw.transport._pools import Pools
+from guardmw.transport._unguarded import watch
 from guardmw.transport._upstream import AsyncUpstream, SyncUpstream, Upstream
 
 __all__ = ["AsyncGuardTransport", "GuardTransport"]
 
 # Type checkers take a subclass of Any for either library's transport, and neither has to be installed.
 _AnyTransport: Any = object
+
+
+def _start_engine(keywords: dict[str, Any]) -> Engine:
+    # The reader is the program itself, which may rightly pause in mid-stream for as long as it likes.
+    sources = Sources.read(os.environ, keywords)
+    return Engine(Profiles.load(sources, {"send_timeout": None} | sources.merged(keywords)))
 
 
 def _check_inner(inner: object, method: str, other_class: str) -> None:
@@ -49,17 +59,17 @@ class GuardTransport(_AnyTransport):  # type: ignore[misc]
 
     def __init__(self, inner: Any = None, **options: Any) -> None:
         _check_inner(inner, "handle_request", "AsyncGuardTransport")
-        self._guard = TransportMiddleware(options)
+        self._engine = _start_engine(options)
         self._inner = inner or Pools()
 
     def handle_request(self, request: Request) -> Response:
         check_same_library(self._inner, request)
-        if not self._guard.takes(request):
+        if not self._engine.dialect_for(request.method, request.url.path):
             inner = _transport_for(request, self._inner, is_async=False)
-            return self._guard.watch(request, inner.handle_request(request))
+            return watch(self._engine, request, inner.handle_request(request))
         request.read()
         exchange = run_in_shared_loop(
-            partial(start_exchange, self._guard, request, self._upstreams_for(request))
+            partial(start_exchange, self._engine, request, self._upstreams_for(request))
         )
         read, close = (
             partial(run_in_shared_loop, exchange.read),
@@ -89,16 +99,16 @@ class AsyncGuardTransport(_AnyTransport):  # type: ignore[misc]
 
     def __init__(self, inner: Any = None, **options: Any) -> None:
         _check_inner(inner, "handle_async_request", "GuardTransport")
-        self._guard = TransportMiddleware(options)
+        self._engine = _start_engine(options)
         self._inner = inner or Pools()
 
     async def handle_async_request(self, request: Request) -> Response:
         check_same_library(self._inner, request)
         inner = _transport_for(request, self._inner, is_async=True)
-        if not self._guard.takes(request):
-            return self._guard.watch(request, await inner.handle_async_request(request))
+        if not self._engine.dialect_for(request.method, request.url.path):
+            return watch(self._engine, request, await inner.handle_async_request(request))
         await request.aread()
-        exchange = await start_exchange(self._guard, request, partial(AsyncUpstream, inner))
+        exchange = await start_exchange(self._engine, request, partial(AsyncUpstream, inner))
         return exchange.response(with_body(library_of(request), AsyncBody)(exchange.read, exchange.close))
 
     async def aclose(self) -> None:

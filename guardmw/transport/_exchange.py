@@ -1,4 +1,4 @@
-"""One guarded request: a server on the client's side of the middleware, and an app on the upstream's."""
+"""One guarded request: a server on the client's side of the guard, and an app on the upstream's."""
 
 import weakref
 from collections.abc import Callable
@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import anyio
 from anyio.streams.memory import MemoryObjectReceiveStream
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from guardmw import logs
+from guardmw.asgi.exchange import serve
 from guardmw.asgi.request import INFLATES_KEY
 from guardmw.core import http
-from guardmw.transport._guard import APP_KEY
+from guardmw.runtime.engine import Engine
 from guardmw.transport._library import Library, Request, Response, can_decode, library_of
 from guardmw.transport._loop import start_task
 from guardmw.transport._upstream import Upstream
@@ -23,10 +24,10 @@ _CLOSING_SECONDS = 1.0
 
 
 async def start_exchange(
-    guard: ASGIApp, request: Request, new_upstream: Callable[[], Upstream]
+    engine: Engine, request: Request, new_upstream: Callable[[], Upstream]
 ) -> "Exchange":
     """Return once the reply has a head."""
-    exchange = Exchange(guard, request, new_upstream)
+    exchange = Exchange(engine, request, new_upstream)
     try:
         exchange.head = await exchange.next_message()
     except BaseException:
@@ -36,17 +37,17 @@ async def start_exchange(
 
 
 class Exchange:
-    """Runs the middleware in a task, and hands its output to the reader, a message at a time."""
+    """Runs the guard in a task, and hands its output to the reader, a message at a time."""
 
-    def __init__(self, guard: ASGIApp, request: Request, new_upstream: Callable[[], Upstream]) -> None:
-        self._guard = guard
+    def __init__(self, engine: Engine, request: Request, new_upstream: Callable[[], Upstream]) -> None:
+        self._engine = engine
         self._request = request
         self._app = _UpstreamApp(request, new_upstream)
         self._unread: list[Message] = [{"type": "http.request", "body": request.content}]
         self._writer, self._reader = anyio.create_memory_object_stream[Message]()
         self.head: Message = {}
         self._is_complete = False
-        self._guard_error: Exception | None = None  # that the middleware has raised
+        self._guard_error: Exception | None = None  # that the guard has raised
         self._reader_has_left = anyio.Event()
         # No method: the body's finalizer holds this, and an error's traceback leads from `self` to the body.
         self._leave = partial(_leave, self._reader_has_left, self._reader)
@@ -83,11 +84,11 @@ class Exchange:
         with anyio.move_on_after(_CLOSING_SECONDS, shield=True):
             await self._has_ended.wait()
 
-    # The middleware's side
+    # The guard's side
 
     async def _run(self) -> None:
         try:
-            await self._guard({**_scope_of(self._request), APP_KEY: self._app}, self._receive, self._send)
+            await serve(self._engine, self._app, _scope_of(self._request), self._receive, self._send)
         except Exception as error:
             self._guard_error = error
         finally:

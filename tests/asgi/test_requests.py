@@ -253,4 +253,4 @@ async def test_the_largest_holder_trips():
         for exchange in exchanges:
             tasks.start_soon(exchange.run, app)
     assert [exchange.chat.finish for exchange in exchanges] == ["tool_calls", "length", "tool_calls"]
-    assert exchanges[1].chat.note["reason"] == "held_bytes" and app._budget.total == 0
+    assert exchanges[1].chat.note["reason"] == "held_bytes" and app._engine.budget.total == 0

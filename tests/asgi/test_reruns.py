@@ -164,7 +164,7 @@ async def test_a_fault_at_every_event_of_a_second_attempt(dialect, second_call, 
             assert view.ending == "error" or not exchange.complete, before
         elif fault in ("raise", "stall") or not (has_started or fault == "leave"):
             assert view.ending and exchange.complete, before
-        assert middleware._budget.total == 0 and len(anyio.get_running_tasks()) <= tasks
+        assert middleware._engine.budget.total == 0 and len(anyio.get_running_tasks()) <= tasks
 
 
 @pytest.mark.parametrize("spec_version", ["2.3", "2.4"])
@@ -178,7 +178,7 @@ async def test_a_client_that_leaves_between_attempts_gets_no_second_one(spec_ver
 
     middleware = GuardMiddleware(app, retries=1, deny_tools="rm")
     await exchange.run(middleware)
-    assert (len(model.replies), exchange.error, middleware._budget.total) == (1, None, 0)
+    assert (len(model.replies), exchange.error, middleware._engine.budget.total) == (1, None, 0)
 
 
 async def test_a_client_that_stops_reading_ends_the_reply_between_attempts():

@@ -159,7 +159,7 @@ class Bench:
         with anyio.CancelScope() as self.server_scope:
             await self.exchange.run(self.middleware)
         assert len(anyio.get_running_tasks()) <= tasks
-        assert self.middleware._budget.total == 0
+        assert self.middleware._engine.budget.total == 0
 
         records = [record for record in self._caplog.records if record.name == "guardmw"]
         self.mistakes = [record for record in records if "handed back" in record.getMessage()]
@@ -406,7 +406,7 @@ def test_the_stream_is_evicted(bench):
     async def trial(before, after):
         async def app(write):
             await write(*before)
-            budget = bench.middleware._budget
+            budget = bench.middleware._engine.budget
             budget.limit = 0
             budget.charge(print, 0)
             budget.limit = HELD_LIMIT

@@ -340,7 +340,7 @@ def test_an_inner_transport_of_the_wrong_kind_is_refused():
 def test_a_reader_may_pause_unless_a_send_timeout_is_set(monkeypatch, variables, limit):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    assert GuardTransport()._guard._settings.send_timeout == limit
+    assert GuardTransport()._engine.settings.send_timeout == limit
 
 
 def test_many_threads_share_one_transport():

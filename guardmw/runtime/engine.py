@@ -1,0 +1,67 @@
+"""What all the requests of one guard share."""
+
+import inspect
+from collections.abc import Callable, MutableMapping
+from typing import Any
+
+from guardmw import metrics
+from guardmw.captures.folder import CaptureFolder
+from guardmw.core.budget import MemoryBudget
+from guardmw.dialects.base import Dialect
+from guardmw.dialects.routes import Routes, is_below_a_route
+from guardmw.reporter import UnguardedLog
+from guardmw.settings import Settings, SettingsError, or_infinity, variable, with_policy_of
+from guardmw.settings.profiles import Profiles
+from guardmw.violations import Reason, Violation
+from guardmw.workers.runner import Workers
+
+
+class Engine:
+    """The settings, routes, memory budget and workers. Each shell holds one. Raises `SettingsError`."""
+
+    def __init__(self, profiles: Profiles) -> None:
+        settings = profiles.default.settings
+        try:
+            self.metrics = metrics.prometheus() if settings.metrics else metrics.Metrics()
+        except ImportError as error:
+            raise SettingsError(f"{variable('metrics')}: {error}") from None
+        self.budget = MemoryBudget(settings.max_held_bytes, self.metrics.held_changed)
+        self.workers = Workers(settings.max_workers, self.metrics)
+        self.unguarded = UnguardedLog(self.metrics)
+        self.interrupters: set[Callable[[Violation], None]] = set()  # one for each reply under way
+        self.use(profiles)
+
+    def use(self, profiles: Profiles) -> None:
+        """Take the settings that a reload may change. Requests under way keep theirs."""
+        self.profiles, self.settings = profiles, profiles.default.settings
+        self.routes = Routes(self.settings.routes)
+        self.budget.limit = or_infinity(self.settings.max_held_bytes)
+        folder = self.settings.capture_dir
+        self.captures = CaptureFolder(folder, self.settings.max_capture_bytes) if folder else None
+
+    def dialect_for(self, method: str, path: str) -> Dialect | None:
+        """None if the request is not to be guarded."""
+        route = self.routes.match(path) if self.settings.enabled else None
+        dialect = route.dialect if route else None
+        return dialect if dialect and (method == "POST" or not dialect.reads_request) else None
+
+    def watches(self, method: str, path: str) -> bool:
+        """Whether the operator would want to hear of a model's reply to a request that is not guarded."""
+        may_ask = self.settings.enabled and method == "POST"
+        return may_ask and not (self.routes.match(path) or is_below_a_route(path))
+
+    async def choose_settings(
+        self, scope: MutableMapping[str, Any], model: str | None, by_profile: Settings
+    ) -> Settings:
+        if self.settings.settings_for is None:
+            return by_profile
+        chosen = self.settings.settings_for(scope, model)
+        if inspect.isawaitable(chosen):
+            chosen = await chosen
+        if not isinstance(chosen, Settings | None):
+            raise TypeError(f"settings_for must return Settings or None, not {type(chosen).__name__}")
+        return with_policy_of(by_profile, chosen) if chosen else by_profile
+
+    def end_replies(self) -> None:
+        for interrupt in self.interrupters:
+            interrupt(Violation(Reason.SHUTDOWN))

@@ -1,0 +1,60 @@
+"""Notices a model's reply to a request that is not guarded, as the client reads it."""
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
+from itertools import takewhile
+
+from guardmw.asgi.unguarded import Sniffer
+from guardmw.core import http
+from guardmw.runtime.engine import Engine
+from guardmw.transport._library import Library, Request, Response, library_of, new_decoder, with_body
+from guardmw.violations import Unguarded, UnguardedCause
+
+_BEDROCK_STREAM = "application/vnd.amazon.eventstream"
+_BEDROCK_HINT = "Bedrock's binary stream cannot be read; set {route}=off to silence this"
+
+
+def watch(engine: Engine, request: Request, response: Response) -> Response:
+    path = request.url.path
+    if engine.watches(request.method, path):
+        if http.media_type(response.headers.raw) == _BEDROCK_STREAM:
+            engine.unguarded.report(path, Unguarded(UnguardedCause.UNKNOWN_ROUTE, hint=_BEDROCK_HINT))
+        sniffer = Sniffer(engine.unguarded, path, UnguardedCause.UNKNOWN_ROUTE)
+        sniffer.begin(response.status_code, response.headers.raw)
+        if sniffer.is_looking:
+            library = library_of(request)
+            response.stream = with_body(library, _WatchedBody)(library, response, sniffer)
+    return response
+
+
+class _WatchedBody:
+    """A body that passes as it is, sync or async."""
+
+    def __init__(self, library: Library, response: Response, sniffer: Sniffer) -> None:
+        self._body = response.stream
+        self._sniffer = sniffer
+        self._decode = new_decoder(library, response)
+        self._decoding_error = library.DecodingError
+
+    def _look_at(self, chunk: bytes) -> bytes:
+        if self._sniffer.is_looking:
+            with suppress(self._decoding_error):  # the client raises its own
+                for piece in takewhile(lambda _: self._sniffer.is_looking, self._decode(chunk)):
+                    self._sniffer.feed(piece)
+        return chunk
+
+    def __iter__(self) -> Iterator[bytes]:
+        return map(self._look_at, self._body)
+
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        self._chunks: AsyncIterator[bytes] = aiter(self._body)
+        return self
+
+    async def __anext__(self) -> bytes:
+        return self._look_at(await anext(self._chunks))
+
+    def close(self) -> None:
+        self._body.close()
+
+    async def aclose(self) -> None:
+        await self._body.aclose()
