@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from guardmw import logs
 from guardmw.asgi import vllm
 from guardmw.asgi.exchange import serve
+from guardmw.asgi.unguarded import notice_websocket
 from guardmw.runtime.engine import Engine
 from guardmw.settings import SettingsError, Sources
 from guardmw.settings.profiles import Profiles
@@ -47,6 +48,8 @@ class GuardMiddleware:
         elif scope["type"] == "http":
             await serve(self._engine, self.app, scope, receive, send)
         else:
+            if scope["type"] == "websocket":
+                notice_websocket(self._engine, scope["path"])
             await self.app(scope, receive, send)
 
 

@@ -6,13 +6,22 @@ from starlette.types import Message, Send
 
 from guardmw.core import http
 from guardmw.dialects.framing import JsonLines
-from guardmw.dialects.routes import SIGNATURE_BYTES, identify_reply
+from guardmw.dialects.routes import BEDROCK_STREAM, SIGNATURE_BYTES, identify_other_api, identify_reply
 from guardmw.reporter import UnguardedLog
+from guardmw.runtime.engine import Engine
 from guardmw.violations import Unguarded, UnguardedCause
 
 
+def notice_websocket(engine: Engine, path: str) -> None:
+    """Of the dialects, only Responses has a WebSocket form. A chat app's `/messages` is no model's."""
+    dialect = engine.dialect_for("POST", path)
+    if dialect and dialect.name == "responses":
+        hint = "Responses over a WebSocket cannot be guarded; have the client use HTTP"
+        engine.unguarded.report(path, Unguarded(UnguardedCause.UNKNOWN_REQUEST, hint=hint))
+
+
 class Sniffer:
-    """Logs a response whose first bytes look like one of the dialects."""
+    """Logs a response whose first bytes look like a model's."""
 
     def __init__(self, log: UnguardedLog, path: str, cause: UnguardedCause) -> None:
         self.is_looking = False
@@ -20,15 +29,25 @@ class Sniffer:
         self._first_bytes = b""
 
     def begin(self, status: int, headers: Iterable[tuple[bytes, bytes]]) -> None:
-        may_look = 200 <= status < 300 and isinstance(headers, list | tuple)  # reading an iterator empties it
-        self.is_looking = may_look and http.may_be_a_reply(http.media_type(list(headers)), JsonLines)
+        if 200 <= status < 300 and isinstance(headers, list | tuple):  # reading an iterator empties it
+            media_type = http.media_type(list(headers))
+            self.is_looking = http.may_be_a_reply(media_type, JsonLines)
+            if media_type == BEDROCK_STREAM:
+                self._report_other_api("Bedrock's binary stream")
 
     def feed(self, data: bytes) -> None:
         self._first_bytes += data[: SIGNATURE_BYTES - len(self._first_bytes)]
         if dialect := identify_reply(self._first_bytes):
             self._log.report(self._path, Unguarded(self._cause, dialect))
-        if dialect or len(self._first_bytes) == SIGNATURE_BYTES:
-            self.is_looking, self._first_bytes = False, b""
+        elif api := identify_other_api(self._first_bytes):
+            self._report_other_api(api)
+        elif len(self._first_bytes) < SIGNATURE_BYTES:
+            return
+        self.is_looking, self._first_bytes = False, b""
+
+    def _report_other_api(self, api: str) -> None:
+        hint = f"{api} cannot be guarded; set {{route}}=off to silence this"
+        self._log.report(self._path, Unguarded(self._cause, hint=hint))
 
     def watching(self, send: Send) -> Send:
         """A `send` that changes nothing."""

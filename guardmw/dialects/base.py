@@ -223,3 +223,9 @@ def only_signatures(members: JSON) -> JSON:
 
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
+
+
+def model_in_path(path: str) -> str | None:
+    """Google's APIs name the model there, as in `/models/MODEL:generateContent`."""
+    found = re.search(r"/(?:models|tunedModels|endpoints)/([^:]+):\w+/*\Z", path[-512:])
+    return found[1] if found else None

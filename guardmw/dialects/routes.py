@@ -13,11 +13,21 @@ _STANDARD = {
     "/completions": "completions",
     "/responses": "responses",
     "/messages": "messages",
+    "/publishers/anthropic/models/*:rawpredict": "messages",
+    "/publishers/anthropic/models/*:streamrawpredict": "messages",
+    "/publishers/anthropic/models/count-tokens:rawpredict": "off",
     ":generatecontent": "gemini",
     ":streamgeneratecontent": "gemini",
     "/api/chat": "ollama",
     "/api/generate": "ollama-generate",
 }
+# APIs that have no dialect, by what their replies begin with.
+_OTHER_APIS = {
+    "Bedrock's Converse": re.compile(rb'"output": ?\{\s*"message": ?\{'),
+    "Cohere's chat": re.compile(rb'"type": ?"message-start"|"finish_reason": ?"(?:COMPLETE|TOOL_CALL)"'),
+    "Gemini's Interactions": re.compile(rb'"event_type": ?"interaction\.|"object": ?"interaction"'),
+}
+BEDROCK_STREAM = "application/vnd.amazon.eventstream"
 _WILDCARD = re.compile(r"(\{\w+(?::\w+)?\}|\*+)")
 _PAST_THE_PATH = re.compile(r"[#?;\x00-\x1f]")
 SIGNATURE_BYTES = 4096  # at the start of a reply
@@ -76,3 +86,7 @@ def identify_reply(head: bytes) -> str | None:
     """The name of the dialect that a reply with these first bytes seems to speak."""
     signatures = ((name, dialect.signature) for name, dialect in DIALECTS.items())
     return next((name for name, signature in signatures if signature and signature.search(head)), None)
+
+
+def identify_other_api(head: bytes) -> str | None:
+    return next((name for name, signature in _OTHER_APIS.items() if signature.search(head)), None)

@@ -5,20 +5,14 @@ from contextlib import suppress
 from itertools import takewhile
 
 from guardmw.asgi.unguarded import Sniffer
-from guardmw.core import http
 from guardmw.runtime.engine import Engine
 from guardmw.transport._library import Library, Request, Response, library_of, new_decoder, with_body
-from guardmw.violations import Unguarded, UnguardedCause
-
-_BEDROCK_STREAM = "application/vnd.amazon.eventstream"
-_BEDROCK_HINT = "Bedrock's binary stream cannot be read; set {route}=off to silence this"
+from guardmw.violations import UnguardedCause
 
 
 def watch(engine: Engine, request: Request, response: Response) -> Response:
     path = request.url.path
     if engine.watches(request.method, path):
-        if http.media_type(response.headers.raw) == _BEDROCK_STREAM:
-            engine.unguarded.report(path, Unguarded(UnguardedCause.UNKNOWN_ROUTE, hint=_BEDROCK_HINT))
         sniffer = Sniffer(engine.unguarded, path, UnguardedCause.UNKNOWN_ROUTE)
         sniffer.begin(response.status_code, response.headers.raw)
         if sniffer.is_looking:

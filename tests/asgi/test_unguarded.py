@@ -292,3 +292,36 @@ def test_an_unreadable_request_gets_every_profiles_denials_and_no_call_from_text
 def test_an_error_spells_out_a_names_control_characters():
     error = CHAT.ask(Calls("rm\x1b[2J", "{}"), deny_tools="rm*").chat.error
     assert error["message"].isprintable() and "rm\\x1b" in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("api", "content_type", "body"),
+    [
+        ("Bedrock", "application/vnd.amazon.eventstream", b"\0\0\0\x10\0\0\0\0"),
+        ("Bedrock", "application/json", b'{"metrics":{"latencyMs":7},"output":{"message":{"content":[]}}}'),
+        ("Cohere", "text/event-stream", event({"id": "a1", "type": "message-start", "delta": {}})),
+        (
+            "Cohere",
+            "application/json",
+            b'{"id":"a1","message":{"tool_calls":[]},"finish_reason":"TOOL_CALL"}',
+        ),
+        ("Interactions", "text/event-stream", event({"event_type": "interaction.created"})),
+        ("Interactions", "application/json", b'{"id": "v1_a", "object": "interaction", "steps": []}'),
+    ],
+)
+def test_an_api_that_has_no_dialect_is_named_in_a_record(api, content_type, body, records):
+    result = guard(sending(body, content_type=content_type), CHAT.exchange(True, "/invocations"))
+    [record] = records("guardmw.unguarded")
+    assert result.body == body
+    assert api in record.hint and "/invocations=off" in record.hint
+
+
+@pytest.mark.parametrize(("path", "is_reported"), [("/v1/responses", True), ("/room/7/messages", False)])
+def test_responses_over_a_websocket_is_reported(path, is_reported, reports):
+    reached = []
+
+    async def app(scope, receive, send):
+        reached.append(scope["path"])
+
+    anyio.run(GuardMiddleware(app), {"type": "websocket", "path": path, "headers": []}, None, None)
+    assert (reached, reports()) == ([path], [(path, "unknown_request")] * is_reported)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from guardmw.dialects import history
-from guardmw.dialects.base import Dialect, Reader, Writer
+from guardmw.dialects.base import Dialect, Reader, Writer, model_in_path
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.framing import BlankLineEventStream
 from guardmw.dialects.gemini import requests
@@ -19,8 +19,6 @@ from guardmw.dialects.history import Turn
 from guardmw.dialects.jsonio import JSON, dumps
 from guardmw.events import Usage
 from guardmw.request import Request
-
-_MODEL_IN_PATH = re.compile(r"/(?:models|tunedModels|endpoints)/([^:]+):\w+/*\Z")
 
 
 class Gemini(Dialect):
@@ -46,8 +44,7 @@ class Gemini(Dialect):
         return requests.without_prompts(body)
 
     def read_path(self, path: str, request: Request) -> None:
-        found = _MODEL_IN_PATH.search(path[-512:])
-        request.model = found[1] if found else None
+        request.model = model_in_path(path)
         request.stream = not path.rstrip("/").lower().endswith(":generatecontent")
 
     def reader(self, request: Request, streamed: bool) -> Reader:

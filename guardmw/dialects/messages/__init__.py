@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from guardmw.dialects import history
-from guardmw.dialects.base import Dialect, Reader, Writer
+from guardmw.dialects.base import Dialect, Reader, Writer, model_in_path
 from guardmw.dialects.blocks.writer import block_writer
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.history import Entry, PastCall, PastResult, Turn, as_result, speaker_of
@@ -87,6 +87,9 @@ class Messages(Dialect):
             tools.read_one(tool, "definition")
         tools.read_choice(body, "tool_choice")
         return request
+
+    def read_path(self, path: str, request: Request) -> None:
+        request.model = request.model or model_in_path(path)
 
     def without_prompts(self, body: RequestBody) -> JSON:
         kept = super().without_prompts(body)
