@@ -1,6 +1,6 @@
 """Other ways to tell a model of its fault. Each rewrites the messages of an attempt after the first."""
 
-from guardmw.core.corrections import note
+from guardmw.core.retry.retries import note
 
 _OPENING = note([])
 

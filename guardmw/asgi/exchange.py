@@ -8,12 +8,12 @@ from guardmw.asgi.client import as_message
 from guardmw.asgi.request import RequestReader
 from guardmw.asgi.responder import Responder
 from guardmw.asgi.unguarded import Sniffer
-from guardmw.captures.capture import Capture
 from guardmw.core.admission import Admission
 from guardmw.dialects.base import Dialect
-from guardmw.reporter import Reporter
 from guardmw.request import Request
+from guardmw.runtime.captures.capture import Capture
 from guardmw.runtime.engine import Engine
+from guardmw.runtime.reporter import Reporter
 from guardmw.settings import shadows_all, with_denials_of
 from guardmw.violations import UnguardedCause, Violation
 

@@ -6,8 +6,8 @@ import anyio
 
 from guardmw.core.reply import Reply
 from guardmw.core.steps import Job
+from guardmw.runtime.workers.runner import JobRunner
 from guardmw.violations import Reason, Violation
-from guardmw.workers.runner import JobRunner
 
 
 class Jobs:

@@ -13,9 +13,9 @@ from guardmw.core import http
 from guardmw.core.admission import INLINE_BYTES, Admission
 from guardmw.core.budget import MemoryBudget
 from guardmw.request import Request
+from guardmw.runtime.workers.threads import Threads, Work
 from guardmw.settings import Settings
 from guardmw.violations import Violation
-from guardmw.workers.threads import Threads, Work
 
 T = TypeVar("T")
 

@@ -23,12 +23,12 @@ from guardmw.core.opening import AppExit
 from guardmw.core.reply import DONE, DRAINING, FAILED, RETRY_REQUESTED, RETRYING, Reply
 from guardmw.core.steps import Job
 from guardmw.dialects.base import Dialect
-from guardmw.reporter import Reporter
 from guardmw.request import Request
 from guardmw.runtime.engine import Engine
+from guardmw.runtime.reporter import Reporter
+from guardmw.runtime.workers.runner import JobRunner
 from guardmw.settings import or_infinity
 from guardmw.violations import Violation
-from guardmw.workers.runner import JobRunner
 
 _FILES = ("http.response.pathsend", "http.response.zerocopysend")
 _NO_TRAILERS = {"type": "http.response.trailers", "headers": [], "more_trailers": False}

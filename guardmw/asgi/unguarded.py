@@ -7,8 +7,8 @@ from starlette.types import Message, Send
 from guardmw.core import http
 from guardmw.dialects.framing import JsonLines
 from guardmw.dialects.routes import BEDROCK_STREAM, SIGNATURE_BYTES, identify_other_api, identify_reply
-from guardmw.reporter import UnguardedLog
 from guardmw.runtime.engine import Engine
+from guardmw.runtime.reporter import UnguardedLog
 from guardmw.violations import Unguarded, UnguardedCause
 
 

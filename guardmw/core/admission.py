@@ -7,9 +7,9 @@ from itertools import islice
 
 from guardmw.core import http, policy, stand_ins
 from guardmw.core.actions import Report
+from guardmw.core.context import GetRequestId, ReplyContext
 from guardmw.core.http import End, Head, Headers
 from guardmw.core.inflating import Inflater
-from guardmw.core.limits import GetRequestId, Limits
 from guardmw.decoding import TooManyValues, check_name
 from guardmw.dialects.base import Dialect
 from guardmw.dialects.body import BLANK_REQUEST, RequestBody
@@ -53,7 +53,7 @@ class Admission:
         self.data = bytearray()  # as the client sent it
         self.size = 0  # after inflating
         self.reports: list[Report] = []
-        self.limits = Limits(settings, Request(), self.reports.append, request_id)
+        self.context = ReplyContext(settings, Request(), self.reports.append, request_id)
         self._dialect = dialect
         self._path = path
         self._headers = headers
@@ -84,7 +84,7 @@ class Admission:
 
     def read(self) -> Request | None:
         """None if the request is not in the dialect."""
-        dialect, limit = self._dialect, self.limits.settings.max_request_tools
+        dialect, limit = self._dialect, self.context.settings.max_request_tools
         try:
             self.body = self._decode() if dialect.reads_request else RequestBody({})
             request = dialect.read_request(self.body, or_infinity(limit)) if self.body else None
@@ -96,7 +96,7 @@ class Admission:
             raise Violation(Reason.REQUEST_BYTES, detail=error.detail) from None
         except RecursionError:
             # Passing it on would let a client slip past the guard to a server that nests deeper.
-            self.limits.violate(Violation(Reason.DEPTH, detail="the request is nested too deeply to read"))
+            self.context.violate(Violation(Reason.DEPTH, detail="the request is nested too deeply to read"))
             return None
         if self.body is None and self._compression:
             self.reports.append(Unguarded(UnguardedCause.ENCODED_REQUEST))
@@ -144,17 +144,17 @@ class Admission:
         return data, first_size
 
     def _check_size(self, size: int) -> None:
-        self.limits.check(Reason.REQUEST_BYTES, size, self.limits.settings.max_request_bytes)
+        self.context.check(Reason.REQUEST_BYTES, size, self.context.settings.max_request_bytes)
 
     def admit(self, request: Request, settings: Settings, counts_all: bool = False) -> None:
         """With a tokenizer, use a thread. `counts_all`: count the prompt even if nothing depends on it."""
         assert self.body
-        if settings is not self.limits.settings:
-            self.limits = Limits(settings, request, self.reports.append, self.limits.request_id)
+        if settings is not self.context.settings:
+            self.context = ReplyContext(settings, request, self.reports.append, self.context.request_id)
             self._check_size(self.size)
-            self.limits.check(Reason.REQUEST_TOOLS, request.tool_count, settings.max_request_tools)
+            self.context.check(Reason.REQUEST_TOOLS, request.tool_count, settings.max_request_tools)
         if request.resumable and request.tool_count and not request.stream:
-            self.limits.check_unknown_reply()
+            self.context.check_unknown_reply()
             self.reports.append(Unguarded(UnguardedCause.UNKNOWN_REPLY, hint=_BACKGROUND_HINT))
         self._count_prompt(self.body, request, counts_all)
         if turns := settings.max_repeated_turns:
@@ -167,21 +167,21 @@ class Admission:
     def body_for_retries(self, request: Request) -> bytes | None:
         """The request to send again, if the reply may come to that."""
         assert self.body
-        settings = self.limits.settings
+        settings = self.context.settings
         is_wanted = settings.retries and request.may_be_retried and not shadows_all(settings)
         return bytes(self.body.data) if is_wanted else None
 
     def body_for_capture(self) -> bytes:
         """As JSON. Without LOG_ARGUMENTS it has only what the guard reads, and no prompt."""
         assert self.body
-        if self.limits.settings.log_arguments:
+        if self.context.settings.log_arguments:
             return bytes(self.body.data)
         return dumps(self._dialect.without_prompts(self.body))
 
     def rewrite_for_backend(self, request: Request) -> bytes | None:
         """Another body for the app, if that makes its server leave the calls to us."""
         assert self.body
-        settings = self.limits.settings
+        settings = self.context.settings
         is_parsed = request.expects_calls and parser_for(settings, request.model)
         if shadows_all(settings) or not is_parsed:
             return None
@@ -189,17 +189,17 @@ class Admission:
 
     def _count_prompt(self, body: RequestBody, request: Request, counts_all: bool) -> None:
         """Fill in `request.prompt_tokens`, if a budget or the usage in an ending may need it."""
-        settings = self.limits.settings
+        settings = self.context.settings
         tokenizer, limit = tokenizer_for(settings), settings.max_prompt_tokens
         if tokenizer and (limit or counts_all or (request.stream and request.wants_usage)):
-            stop_at = limit if self.limits.enforces(Reason.PROMPT_TOKENS) and not counts_all else None
+            stop_at = limit if self.context.enforces(Reason.PROMPT_TOKENS) and not counts_all else None
             texts = self._dialect.prompt_texts(body)
             ids = self._dialect.count_prompt_ids(body)
             request.prompt_tokens = ids + count_until(tokenizer, texts, stop_at)
-            self.limits.check(Reason.PROMPT_TOKENS, request.prompt_tokens, limit)
+            self.context.check(Reason.PROMPT_TOKENS, request.prompt_tokens, limit)
 
     def refuse(self, violation: Violation) -> tuple[Head, End] | None:
         """Report a violation, and return the client's answer. None: the request goes on, unguarded."""
-        self.limits.report_trip(violation)
+        self.context.report_trip(violation)
         status = 413 if violation.reason in (Reason.REQUEST_BYTES, Reason.HELD_BYTES) else 400
         return http.refusal(self._dialect, violation, status) if violation.enforced else None

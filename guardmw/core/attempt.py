@@ -8,14 +8,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple, Protocol
 
+from guardmw.core.calls.parsers import Parsers
+from guardmw.core.calls.queue import release_for
+from guardmw.core.context import ReplyContext
 from guardmw.core.deadlines import Times
 from guardmw.core.guard import Guard
 from guardmw.core.http import End, Head, Output, for_another_body
 from guardmw.core.large_chunks import LARGE_FRAME_BYTES, LargeChunks, largest_small_chunk
-from guardmw.core.limits import Limits
 from guardmw.core.opening import AppExit
-from guardmw.core.parsers import Parsers
-from guardmw.core.release import release_for
 from guardmw.core.steps import PAUSE, Steps
 from guardmw.core.token_budget import TokenBudget
 from guardmw.core.unknown import UnknownFrames
@@ -25,7 +25,7 @@ from guardmw.events import Ending, Event, StreamEnd, TextDelta, merge_adjacent
 from guardmw.violations import Reason, Violation
 
 
-class Joiner(Protocol):
+class RetryHooks(Protocol):
     """Joins the attempts of a reply that may be retried. `Retries` does it, and imports this module."""
 
     def begin(self, earlier: "Attempt", events: Sequence[Event]) -> bytes:
@@ -39,22 +39,22 @@ class Shared(NamedTuple):
     """What all the attempts of a reply work with. What the client may have goes to `output`."""
 
     dialect: Dialect
-    limits: Limits
+    context: ReplyContext
     tokens: TokenBudget | None
     times: Times
     output: deque[Output]
     on_wait: Callable[[], None]  # hears when a call begins to wait for silence
-    joiner: Joiner | None
+    retry_hooks: RetryHooks | None
 
 
 class Attempt:
     """One answer of the app, as a stream or as one document. It goes on from an `earlier` one that failed."""
 
     def __init__(self, shared: Shared, head: Head, streamed: bool, earlier: "Attempt | None") -> None:
-        dialect, limits, tokens, self._times, self._output, on_wait, self._joiner = shared
-        settings, request = limits.settings, limits.request
+        dialect, context, tokens, self._times, self._output, on_wait, self._joiner = shared
+        settings, request = context.settings, context.request
         parsers = Parsers(settings, request, dialect.has_calls)
-        self.limits = limits
+        self.context = context
         self.head = head
         self.streamed = streamed
         self.steps = Steps()
@@ -66,13 +66,13 @@ class Attempt:
         )
         self._reader = dialect.reader(request, streamed)
         release = release_for(settings, dialect, streamed, bool(self._joiner) or request.may_fall_back)
-        self.guard = Guard(limits, self.steps, parsers, tokens, release, on_wait)
+        self.guard = Guard(context, self.steps, parsers, tokens, release, on_wait)
         self.writer: Writer = (
             earlier.writer
             if earlier and earlier.streamed == streamed
             else dialect.writer(request, streamed, parsers.parses_text)
         )
-        self.unknown = UnknownFrames(limits)
+        self.unknown = UnknownFrames(context)
         self.recognised = False  # a frame had the dialect's shape
         self.exit: AppExit | None = None
         self.is_finished = False  # the app has ended it, and all of the output is ready
@@ -123,7 +123,7 @@ class Attempt:
 
     def feed(self, data: bytes) -> None:
         if len(data) + self.framing.pending_bytes > self._small_bytes:
-            LargeChunks(self.framing, self.steps, self.limits, self._take_frames).feed(data)
+            LargeChunks(self.framing, self.steps, self.context, self._take_frames).feed(data)
         else:
             self._take_frames(self.framing.feed(data))
 
@@ -143,7 +143,7 @@ class Attempt:
             try:
                 events = self._reader.read(frame) if frame.data is not None else None
             except RecursionError:  # the frame may hold a call that a client can decode
-                self.limits.violate(Violation(Reason.DEPTH, detail="an event is nested too deeply to read"))
+                self.context.violate(Violation(Reason.DEPTH, detail="an event is nested too deeply to read"))
                 events = None
             if events is None:
                 self._pass_unknown(frame)
@@ -228,13 +228,13 @@ class Attempt:
     def was_broken_off(self) -> bool:
         """Whether the app has left in a way that calls for the error ending."""
         if self.streamed:
-            return self.exit is AppExit.RAISED and not self.is_unrecognised and self.limits.ending != "auto"
+            return self.exit is AppExit.RAISED and not self.is_unrecognised and self.context.ending != "auto"
         return self.exit is not AppExit.ENDED
 
     def _close(self, app_exit: AppExit) -> None:
         self._output = self._final_output
         if not self.was_broken_off:
-            if self.held_bytes > LARGE_FRAME_BYTES or self.limits.settings.offload == "thread":
+            if self.held_bytes > LARGE_FRAME_BYTES or self.context.settings.offload == "thread":
                 self.steps.wait_for(PAUSE)
             self.steps.then(self._take_last_frame)
             self.steps.then(self._take_end, app_exit is AppExit.ENDED)
@@ -255,7 +255,7 @@ class Attempt:
         # Until it is recognised, a later attempt leaves the writer to the one that failed.
         if self.recognised or (self.streamed and not self._earlier):
             self.guard.take(self._reader.read_end() if orderly else [])
-            breaks_off = not orderly and self.limits.ending == "auto"
+            breaks_off = not orderly and self.context.ending == "auto"
             if breaks_off:
                 # The half event may be part of a withheld call, and no client could use it.
                 self._cut_event = b""
@@ -264,7 +264,7 @@ class Attempt:
 
     def _flush(self) -> None:
         if self.is_unrecognised:
-            self.limits.check_unknown_reply()
+            self.context.check_unknown_reply()
         self._write_passed()
         written, last = self.take_final_output(self.writer.flush(), self._cut_event), self._last_frame
         # `_take_last_frame` added a terminator. It comes off again if that frame went out unchanged.

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from guardmw.core.calls import CallQueue
+from guardmw.core.calls.parsers import Parsers
+from guardmw.core.calls.queue import CallQueue
+from guardmw.core.calls.structured import FinishKind, StructuredCalls
+from guardmw.core.calls.text import ReasoningCalls
 from guardmw.core.monitor import TextMonitor
-from guardmw.core.parsers import Parsers
 from guardmw.core.steps import PARSER_SLICE, SLICE
-from guardmw.core.structured import FinishKind, StructuredCalls
-from guardmw.core.text_calls import ReasoningCalls
 from guardmw.core.token_budget import TokenBudget
 from guardmw.events import ReasoningDelta, TextDelta
 from guardmw.parsers.identify import FormatSpotter
@@ -28,9 +28,9 @@ class Choice:
         self._steps = queue.steps
         self._passed = queue.passed
         self._tokens = tokens
-        self._spotter = parsers.spotter(queue.limits)
+        self._spotter = parsers.spotter(queue.context)
         max_slice = self.text_calls.slice_size if self.text_calls else SLICE
-        self._text = TextMonitor(queue.limits, tokens, max_slice, self._spotter)
+        self._text = TextMonitor(queue.context, tokens, max_slice, self._spotter)
         self._reasoning: TextMonitor | None = None
         self._reasoning_calls: ReasoningCalls | None = None
         self._reasoning_spotter: FormatSpotter | None = None
@@ -93,8 +93,8 @@ class Choice:
     def _begin_reasoning(self) -> TextMonitor:
         self._reasoning_calls = None if self._has_text else self._parsers.for_reasoning(self.queue)
         max_slice = PARSER_SLICE if self._reasoning_calls else SLICE
-        self._reasoning_spotter = spotter = self._parsers.spotter(self.queue.limits)
-        self._reasoning = TextMonitor(self.queue.limits, self._tokens, max_slice, spotter)
+        self._reasoning_spotter = spotter = self._parsers.spotter(self.queue.context)
+        self._reasoning = TextMonitor(self.queue.context, self._tokens, max_slice, spotter)
         return self._reasoning
 
     def switch_model(self, cause: str) -> None:

@@ -74,13 +74,13 @@ class Deadlines:
         settings = self._settings
         waits = [limit - elapsed for _, limit, elapsed in self._running(now, is_open, awaits_silence)]
         # Never sleep longer than the shortest limit, so that a timer that starts meanwhile needs no wake-up.
-        limits = (
+        context = (
             settings.first_token_timeout,
             settings.idle_timeout,
             settings.send_timeout,
             settings.heartbeat,
         )
-        return now + min([*waits, *filter(None, limits)], default=math.inf)
+        return now + min([*waits, *filter(None, context)], default=math.inf)
 
     def _running(
         self, now: float, is_open: bool, awaits_silence: bool
@@ -89,7 +89,7 @@ class Deadlines:
         settings, times = self._settings, self._times
         idle = (times.job_began or times.write_began or now) - times.idle_since
         expects_tokens = is_open and self.expects_tokens
-        limits = [
+        context = [
             (self.streaming, Reason.SEND_TIMEOUT, settings.send_timeout, now - (times.write_began or now)),
             (is_open, Reason.TOTAL_TIMEOUT, settings.total_timeout, now - self._began),
             (
@@ -100,7 +100,7 @@ class Deadlines:
             ),
             (expects_tokens and times.has_token, Reason.IDLE_TIMEOUT, settings.idle_timeout, idle),
         ]
-        for applies, reason, limit, elapsed in limits:
+        for applies, reason, limit, elapsed in context:
             if applies and limit is not None and reason not in self._expired:
                 yield reason, limit, elapsed
         if is_open and self.drains_until is not None:

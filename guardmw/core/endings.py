@@ -55,10 +55,10 @@ def after_trip(dialect: Dialect, violation: Violation, attempt: Attempt) -> Earl
         usage = None
         if violation.reason is not Reason.INTERNAL_ERROR:
             violation = violation_from(Reason.INTERNAL_ERROR, error)
-            attempt.limits.report_trip(violation)
+            attempt.context.report_trip(violation)
     if not attempt.streamed:
-        return refusal(dialect, violation, attempt.head, attempt.limits.ending)
-    if attempt.limits.ending != "auto":
+        return refusal(dialect, violation, attempt.head, attempt.context.ending)
+    if attempt.context.ending != "auto":
         return _error(attempt, Ending(violation.wire_details(), usage, str(violation)))
     # In mid-stream, some agents take a 503 for a used-up quota.
     status = violation.status if violation.status in (400, 504) else 500
@@ -69,7 +69,7 @@ def after_trip(dialect: Dialect, violation: Violation, attempt: Attempt) -> Earl
 
 def after_app_failure(dialect: Dialect, attempt: Attempt) -> EarlyEnding:
     """The app has raised, or has left a whole reply unfinished."""
-    request_id = attempt.limits.request_id()
+    request_id = attempt.context.request_id()
     if not attempt.streamed:
         return EarlyEnding(ReplyState.FAILED, *http.broken_off(dialect, request_id, attempt.head))
     details, message = wire_details(APP_ERROR, request_id), cite_request(APP_ERROR_MESSAGE, request_id)

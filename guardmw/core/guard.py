@@ -2,16 +2,15 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from guardmw.core.calls import CallQueue
+from guardmw.core.calls.held import APPROVED, PARTIAL_BYTES, WITHHELD, HeldCall
+from guardmw.core.calls.parsers import Parsers
+from guardmw.core.calls.queue import CallQueue, Release
+from guardmw.core.calls.structured import FinishKind, StructuredCalls
+from guardmw.core.calls.text import CustomCalls
 from guardmw.core.choice import Choice, Choices
-from guardmw.core.held_call import APPROVED, PARTIAL_BYTES, WITHHELD, HeldCall
-from guardmw.core.limits import Limits
-from guardmw.core.parsers import Parsers
-from guardmw.core.release import Release
+from guardmw.core.context import ReplyContext
 from guardmw.core.stand_ins import HandBack, is_mistake
 from guardmw.core.steps import MANY_EVENTS, PAUSE, Steps
-from guardmw.core.structured import FinishKind, StructuredCalls
-from guardmw.core.text_calls import CustomCalls
 from guardmw.core.token_budget import TokenBudget
 from guardmw.events import (
     Activity,
@@ -38,7 +37,7 @@ class Guard:
 
     def __init__(
         self,
-        limits: Limits,
+        context: ReplyContext,
         steps: Steps,
         parsers: Parsers,
         tokens: TokenBudget | None,
@@ -49,14 +48,14 @@ class Guard:
         self.passed = passed
         self._needs_error = False  # a soft ending would mislead the client, whatever the reason
         self.final_event: Finish | StreamEnd | AppError | None = None  # its first, or a later cut or error
-        self.limits = limits
+        self.context = context
         self.steps = steps
         self._deferred = steps.deferred
         self._tokens = tokens
 
         def make_choice(index: int) -> Choice:
-            limits.may_retry &= index == 0  # a reply with several choices is never retried
-            queue = CallQueue(index, limits, steps, release, passed)
+            context.may_retry &= index == 0  # a reply with several choices is never retried
+            queue = CallQueue(index, context, steps, release, passed)
             return Choice(queue, StructuredCalls(queue, tokens, on_wait), parsers, tokens)
 
         self._choices = Choices(make_choice)
@@ -74,10 +73,10 @@ class Guard:
 
     def counted_usage(self) -> Usage | None:
         """Of all attempts so far."""
-        prompt = self.limits.request.prompt_tokens
+        prompt = self.context.request.prompt_tokens
         if self._tokens is None or prompt is None:
             return None
-        return Usage(prompt * self.limits.attempt, self._tokens.total())
+        return Usage(prompt * self.context.attempt, self._tokens.total())
 
     def held_names(self) -> tuple[str, ...]:
         return tuple(name for choice in self._choices.all.values() for name in choice.queue.names)
@@ -127,7 +126,7 @@ class Guard:
             if self._tokens:
                 self._tokens.check()
             self._choices[event.choice].close(FinishKind.CUT if event.cut else FinishKind.NORMAL)
-            if self.limits.may_retry and not event.cut:
+            if self.context.may_retry and not event.cut:
                 then(self._look_for_fault, self._choices[event.choice], event)
             then(self._finish, event)
         elif isinstance(event, (StreamEnd, AppError)):
@@ -151,11 +150,11 @@ class Guard:
             self.steps.wait_for(Fault(Reason.INCOMPLETE_CALL.value, unfinished.tool if unfinished else None))
         elif finish.lost_call:
             self.steps.wait_for(Fault(MALFORMED_CALL))
-        elif self.limits.request.requires_call and choice.queue.is_empty and not self._has_other_answer:
+        elif self.context.request.requires_call and choice.queue.is_empty and not self._has_other_answer:
             self.steps.wait_for(Fault(MISSING_CALL))
 
     def _finish(self, finish: Finish) -> None:
-        self.limits.may_retry = False
+        self.context.may_retry = False
         index, choice = finish.choice, self._choices[finish.choice]
         if finish.lost_call:
             choice.queue.note_malformed(Call(index), "the server could not parse the call", "")
@@ -167,10 +166,10 @@ class Guard:
             raise violation
         # The app is ending by itself. Reading on keeps its usage, and any other choices.
         if violation and self._has_reported_cut:
-            self.limits.note_withheld(violation.tool, "another choice was cut too")
-            violation.request_id = self.limits.request_id()
+            self.context.note_withheld(violation.tool, "another choice was cut too")
+            violation.request_id = self.context.request_id()
         elif violation:
-            self.limits.report_trip(violation)
+            self.context.report_trip(violation)
             self._has_reported_cut = True
         violation = violation or self._finished.get(index)  # a repeated finish keeps the first one's
         self._finished[index] = violation
@@ -200,7 +199,7 @@ class Guard:
             choice.queue.mark_unfinished_as_cut()
 
     def _end(self, last: StreamEnd | AppError | None, breaks_off: bool) -> None:
-        self.limits.may_retry = False
+        self.context.may_retry = False
         choices = [*self._choices.all.values()]
         if isinstance(last, StreamEnd) and len(choices) == 1:
             violation = self._close_queue(choices[0], whole=True)
@@ -214,7 +213,7 @@ class Guard:
         if violation and not (sdks_raise or (has_failed and not self._needs_error)):
             raise violation
         if violation:
-            self.limits.report_trip(violation)
+            self.context.report_trip(violation)
         for index, choice in self._choices.all.items():
             if isinstance(last, StreamEnd) and choice.queue.sent and index not in self._finished:
                 self._finished[index] = None
@@ -222,7 +221,7 @@ class Guard:
 
     def end_for_trip(self, violation: Violation) -> None:
         """A trip ends the reply: let out what was waiting and is fine, and withhold the rest."""
-        self.limits.may_retry = False
+        self.context.may_retry = False
         for choice in self._choices.all.values():
             if choice.text_calls and violation.reason is not Reason.PARSE_TIMEOUT:
                 self._try_now(choice.text_calls.flush_for_trip)
@@ -251,7 +250,7 @@ class Guard:
         self.steps.clear()
 
     def is_error(self, violation: Violation) -> bool:
-        ending = self.limits.ending
+        ending = self.context.ending
         # After a soft ending, an agent takes a reply that was interrupted for the end of its task.
         is_interrupted = ending == "auto" and violation.is_transient
         return self._needs_error or violation.reason in ERRORS or ending == "error" or is_interrupted
@@ -266,7 +265,7 @@ class Guard:
                 return violation
             queue.report_handed_back(violation)
         elif malformed and not queue.handed_back:
-            if self.limits.hand_back is HandBack.EXHAUSTED:
+            if self.context.hand_back is HandBack.EXHAUSTED:
                 return malformed.fault
             if self._hand_back(queue, malformed.call, malformed.fault, was_cut=False):
                 queue.report_handed_back(malformed.fault)
@@ -274,9 +273,9 @@ class Guard:
 
     def _hand_back(self, queue: CallQueue, call: Call | None, violation: Violation, was_cut: bool) -> bool:
         """Send a stand-in for a withheld call, if one may go."""
-        if self.limits.hand_back is HandBack.EXHAUSTED and is_mistake(violation):
+        if self.context.hand_back is HandBack.EXHAUSTED and is_mistake(violation):
             self._needs_error = True
-        if self._needs_error or not self.limits.hands_back(violation):
+        if self._needs_error or not self.context.hands_back(violation):
             return False
         return queue.send_stand_in(call or Call(queue.choice), violation, was_cut)
 

@@ -1,9 +1,9 @@
-"""The kinds of job. Each says what is to be done; `guardmw.workers` decides where."""
+"""The kinds of job. Each says what is to be done; `guardmw.runtime.workers` decides where."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from guardmw.core.limits import Limits
+from guardmw.core.context import ReplyContext
 from guardmw.core.steps import PAUSE, Job, Obstacle, Steps
 from guardmw.dialects.tools import as_chat_tools
 from guardmw.parsers.events import (
@@ -82,15 +82,15 @@ class HookJob(Job):
 class ContinueJob(Job):
     """Go on with a reply's own steps in a thread: call `step` until it is false, or time is up."""
 
-    def __init__(self, steps: Steps, limits: Limits) -> None:
+    def __init__(self, steps: Steps, context: ReplyContext) -> None:
         self._steps = steps
-        self._limits = limits
+        self._context = context
         self.stopped_at: Obstacle | None = PAUSE
 
     def step(self) -> bool:
-        limits, before = self._limits, self._limits.parse_seconds
+        context, before = self._context, self._context.parse_seconds
         self.stopped_at = self._steps.advance()
-        if seconds := limits.parse_seconds - before:
-            limits.check(Reason.PARSE_TIMEOUT, round(seconds, 7), limits.settings.parse_timeout)
-            limits.check_parse_budget()
+        if seconds := context.parse_seconds - before:
+            context.check(Reason.PARSE_TIMEOUT, round(seconds, 7), context.settings.parse_timeout)
+            context.check_parse_budget()
         return self.stopped_at is PAUSE

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from guardmw.core.limits import Limits
+from guardmw.core.context import ReplyContext
 from guardmw.core.steps import PAUSE, Steps
 from guardmw.dialects.framing import Document, Frame, Framing
 from guardmw.settings import Settings, or_infinity
@@ -24,14 +24,18 @@ class LargeChunks:
     """Feeds a chunk to the framing, in a thread and in slices if it is heavy, and measures each frame."""
 
     def __init__(
-        self, framing: Framing, steps: Steps, limits: Limits, take_frames: Callable[[list[Frame]], None]
+        self,
+        framing: Framing,
+        steps: Steps,
+        context: ReplyContext,
+        take_frames: Callable[[list[Frame]], None],
     ) -> None:
         self._framing = framing
         self._steps = steps
-        self._limits = limits
+        self._context = context
         self._take_frames = take_frames
         self._is_document = type(framing) is Document
-        self._event_limit = or_infinity(limits.settings.max_event_bytes)
+        self._event_limit = or_infinity(context.settings.max_event_bytes)
 
     def feed(self, data: bytes, start: int = 0) -> None:
         end = len(data)
@@ -46,7 +50,7 @@ class LargeChunks:
         if self._is_document:  # which is only collected
             return False
         if (
-            self._limits.settings.offload == "thread"
+            self._context.settings.offload == "thread"
             or len(data) + self._framing.pending_bytes > LARGE_FRAME_BYTES
         ):
             return True
@@ -63,4 +67,4 @@ class LargeChunks:
 
     def _check_size(self, size: int) -> None:
         if size > self._event_limit or self._is_document:  # `guardmw replay` shows how near a document came
-            self._limits.check(Reason.EVENT_BYTES, size, self._event_limit)
+            self._context.check(Reason.EVENT_BYTES, size, self._event_limit)

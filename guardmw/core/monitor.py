@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from guardmw.core.limits import Limits
+from guardmw.core.context import ReplyContext
 from guardmw.core.repetition import RepetitionDetector, first_batch
 from guardmw.core.steps import PAUSE, SLICE, Steps
 from guardmw.core.token_budget import TokenBudget
@@ -15,10 +15,10 @@ class TextMonitor:
 
     __slots__ = (
         "_batch",
+        "_context",
         "_detector",
         "_largest",
         "_limit",
-        "_limits",
         "_max_slice",
         "_spotter",
         "_tokens",
@@ -28,15 +28,15 @@ class TextMonitor:
 
     def __init__(
         self,
-        limits: Limits,
+        context: ReplyContext,
         tokens: TokenBudget | None,
         max_slice: int = SLICE,
         spotter: FormatSpotter | None = None,
     ) -> None:
         """`max_slice` is the most text that the event loop may be given at once."""
-        self._limits = limits
+        self._context = context
         self._tokens = tokens
-        self._limit = limit = limits.settings.max_repetition_bytes  # None once there is no need to search
+        self._limit = limit = context.settings.max_repetition_bytes  # None once there is no need to search
         self._detector: RepetitionDetector | None = None
         self._unsearched = ""
         self._batch = first_batch(limit) if limit else SLICE
@@ -64,7 +64,7 @@ class TextMonitor:
             run, self._batch = detector.feed(text), detector.batch
             if run:
                 self._limit = self._detector = None  # if the reason is shadowed, once is enough
-                self._limits.check(Reason.REPETITION, run, limit)
+                self._context.check(Reason.REPETITION, run, limit)
 
     def in_slices(self, text: str, take: Callable[[str], None], steps: Steps, start: int = 0) -> None:
         """Give `take` a longer text a slice at a time. It is for `take` to feed each slice."""
@@ -84,5 +84,5 @@ class TextMonitor:
         if detector := self._detector:  # a text shorter than its first batch cannot pass the limit
             self._search()
             if self._limit:
-                self._limits.check(Reason.REPETITION, detector.longest, self._limit)
+                self._context.check(Reason.REPETITION, detector.longest, self._limit)
         self._limit = self._detector = None

@@ -2,7 +2,7 @@
 
 import math
 
-from guardmw.core.limits import Limits, hint_for
+from guardmw.core.context import ReplyContext, hint_for
 from guardmw.core.stand_ins import is_stand_in
 from guardmw.events import Call
 from guardmw.parsers.repair.kinds import RepairKind
@@ -22,8 +22,8 @@ def size_limit(settings: Settings, call: Call | None = None) -> float:
     return or_infinity(next(limit for pattern, limit in rules if _matches_any(names, pattern)))
 
 
-def find_denial(limits: Limits, call: Call) -> Violation | None:
-    allowed, denied, request = limits.settings.allow_tools, limits.settings.deny_tools, limits.request
+def find_denial(context: ReplyContext, call: Call) -> Violation | None:
+    allowed, denied, request = context.settings.allow_tools, context.settings.deny_tools, context.request
     if (allowed is None and not denied) or is_stand_in(request, call.tool):
         return None
     # A namespace that the request never declared can get a call denied, but not allowed.
@@ -39,7 +39,7 @@ def find_denial(limits: Limits, call: Call) -> Violation | None:
         return Violation(Reason.TOOL_DENIED, tool=call.tool)
     if is_allowed:
         return None
-    hint = hint_for(RepairKind.NAMES) if limits.declared_names.meant_by(call.tool) else None
+    hint = hint_for(RepairKind.NAMES) if context.declared_names.meant_by(call.tool) else None
     return Violation(Reason.TOOL_DENIED, tool=call.tool, hint=hint, is_undeclared=_asks_for_declared(allowed))
 
 

@@ -14,14 +14,14 @@ from guardmw.core import endings, http
 from guardmw.core.actions import Action, EndEarly, Signal, StopApp
 from guardmw.core.attempt import Attempt, Shared
 from guardmw.core.budget import Account
+from guardmw.core.context import GetRequestId, ReplyContext
 from guardmw.core.deadlines import Alarm, Deadlines, Times
 from guardmw.core.endings import EarlyEnding
 from guardmw.core.http import End, Head, Output
 from guardmw.core.jobs import ContinueJob
-from guardmw.core.limits import GetRequestId, Limits
 from guardmw.core.opening import AppExit, BodyKind, Opening
 from guardmw.core.outbox import Outbox
-from guardmw.core.retries import DRAIN_SECONDS, CannotStart, FailedAttempt, Retries
+from guardmw.core.retry.retries import DRAIN_SECONDS, CannotStart, FailedAttempt, Retries
 from guardmw.core.steps import PAUSE, Job, Obstacle
 from guardmw.core.token_budget import TokenBudget
 from guardmw.dialects.base import Dialect
@@ -66,10 +66,10 @@ class Reply:
         self._shadows_all = shadows_all(settings)
         self._outbox = Outbox(self._shadows_all)
         self.outbox = self._outbox.queue
-        self.limits = limits = Limits(settings, request, self.actions.append, request_id, stopwatch)
+        self.context = context = ReplyContext(settings, request, self.actions.append, request_id, stopwatch)
         tokenizer = tokenizer_for(settings)
         counts = settings.max_completion_tokens or request.wants_usage
-        self.tokens = TokenBudget(tokenizer, limits) if tokenizer and counts else None
+        self.tokens = TokenBudget(tokenizer, context) if tokenizer and counts else None
         # These three are known once the reply is over.
         self.passed_unguarded = False
         self.unknown_events = 0
@@ -79,10 +79,10 @@ class Reply:
         self._account = account
         self._times = times
         self._deadlines = Deadlines(settings, began, times, request.stream)
-        self._retries = Retries(dialect, limits, body) if body else None
+        self._retries = Retries(dialect, context, body) if body else None
         on_wait = partial(self.actions.append, Signal.DEADLINE_MOVED)
         self._shared = Shared(
-            dialect, limits, self.tokens, times, self._outbox.guarded, on_wait, self._retries
+            dialect, context, self.tokens, times, self._outbox.guarded, on_wait, self._retries
         )
         self._opening: Opening | None = None
         self._attempt: Attempt | None = None
@@ -97,11 +97,11 @@ class Reply:
     @property
     def attempt_number(self) -> int:
         """Of the latest attempt that has begun."""
-        return self.limits.attempt
+        return self.context.attempt
 
     @property
     def parse_seconds(self) -> float:
-        return self.limits.parse_seconds
+        return self.context.parse_seconds
 
     @property
     def held_bytes(self) -> int:
@@ -113,7 +113,7 @@ class Reply:
     # What the app sends
 
     def receive_head(self, head: Head, now: float) -> None:
-        self._times.now, request = now, self.limits.request
+        self._times.now, request = now, self.context.request
         self._copy_to_client(head)
         if self.state is not UNDECIDED and self.state is not RETRYING:
             return
@@ -222,7 +222,7 @@ class Reply:
         """Take the deferred steps, as far as an obstacle."""
         try:
             obstacle = obstacle or attempt.steps.advance()
-            self.limits.check_parse_budget()
+            self.context.check_parse_budget()
         except Exception as error:
             self._handle(error)
             return
@@ -234,7 +234,7 @@ class Reply:
         if isinstance(obstacle, Fault):
             self._start_draining(attempt, obstacle)
         elif obstacle:
-            self.job = obstacle if isinstance(obstacle, Job) else ContinueJob(attempt.steps, self.limits)
+            self.job = obstacle if isinstance(obstacle, Job) else ContinueJob(attempt.steps, self.context)
             self._times.job_began = self._times.now
             self.actions.append(self.job)
         elif attempt.exit:
@@ -261,7 +261,7 @@ class Reply:
             self._interruption = None
             self._handle(cause)
         else:
-            in_threads = PAUSE if self.limits.settings.offload == "thread" else None
+            in_threads = PAUSE if self.context.settings.offload == "thread" else None
             self._advance(attempt, job.stopped_at if isinstance(job, ContinueJob) else in_threads)
             if self._awaits_silence:  # the SETTLE timer is off during a job, so it starts only now
                 self.actions.append(Signal.DEADLINE_MOVED)
@@ -314,7 +314,7 @@ class Reply:
         assert failed
         self._drop_attempt()
         self.state, self._attempt, self._failed = self.state.to(ACTIVE), failed.attempt, None
-        self.limits.may_retry = False
+        self.context.may_retry = False
         if failed.fault.violation:
             self._trip(failed.fault.violation)
             return
@@ -358,10 +358,10 @@ class Reply:
     def _time_out(self, violation: Violation) -> None:
         if violation.reason is not Reason.SEND_TIMEOUT and self._is_another_protocol():
             self._pass_through(UnguardedCause.UNKNOWN_REPLY)  # an ending of ours would only garble it
-        elif not self.limits.enforces(violation.reason):
-            self.limits.violate(violation)
+        elif not self.context.enforces(violation.reason):
+            self.context.violate(violation)
         elif self.state is DONE:  # but its last write is blocked
-            self.limits.report_trip(violation)
+            self.context.report_trip(violation)
             self.actions.append(EndEarly([], app_has_finished=True))
         else:
             self.interrupt(violation)
@@ -411,12 +411,12 @@ class Reply:
     def _trip(self, cause: Exception) -> None:
         """End the reply for a violation, or for a bug of ours, which harms this reply alone."""
         violation = cause if isinstance(cause, Violation) else violation_from(Reason.INTERNAL_ERROR, cause)
-        self.limits.report_trip(violation)
+        self.context.report_trip(violation)
         if attempt := self._attempt_to_end():
             self._end_early(endings.after_trip(self._dialect, violation, attempt))
         else:
             apps_head = self._opening.head if self._opening else None
-            self._end_early(endings.refusal(self._dialect, violation, apps_head, self.limits.ending))
+            self._end_early(endings.refusal(self._dialect, violation, apps_head, self.context.ending))
 
     def _attempt_to_end(self) -> Attempt | None:
         """None if there is still time for an HTTP error, which serves better than an empty reply."""
@@ -451,7 +451,7 @@ class Reply:
             return
         if cause:
             try:
-                self.limits.check_unknown_reply()
+                self.context.check_unknown_reply()
             except Violation as violation:
                 self._handle(violation)
                 return
@@ -484,7 +484,7 @@ class Reply:
         if attempt := self._attempt:
             self.unknown_events, self.final_event = attempt.unknown.events, attempt.guard.final_event
             if attempt.is_unrecognised and (
-                self.unknown_events or self.limits.settings.on_unknown != "refuse"
+                self.unknown_events or self.context.settings.on_unknown != "refuse"
             ):
                 self._report_unguarded(UnguardedCause.UNKNOWN_REPLY)
             elif self.unknown_events:

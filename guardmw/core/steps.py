@@ -8,7 +8,7 @@ While a worker thread takes the steps, it owns the attempt. The loop may then on
 signal to the reply's queues, and take what is in them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TypeVarTuple
 
@@ -29,6 +29,8 @@ PAUSE = Pause()
 
 # What the steps stop at. A fault is a chance to ask the model again; if that is not taken, they go on.
 Obstacle = Job | Pause | Fault
+# A generator that yields each obstacle, so that work which waits several times reads from top to bottom.
+Obstacles = Iterator[Obstacle]
 
 MANY_EVENTS = 64  # more than this at once are heavy work, as in a whole reply with many choices or calls
 # Characters that are dealt with in one step. Parsing this many costs about as much as a hop to a worker
@@ -51,6 +53,11 @@ class Steps:
             self.deferred.append(partial(function, *args))
         else:
             function(*args)
+
+    def run(self, work: Obstacles) -> None:
+        """Not for tokens, which a generator would slow down."""
+        if (obstacle := next(work, None)) is not None:
+            self.deferred += obstacle, partial(self.run, work)
 
     def add_last(self, step: Callable[[], None]) -> None:
         """Take `step` after all that has been put off, from outside the steps."""

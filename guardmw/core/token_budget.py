@@ -1,6 +1,6 @@
 """MAX_COMPLETION_TOKENS, and the count for the usage in an ending."""
 
-from guardmw.core.limits import Limits
+from guardmw.core.context import ReplyContext
 from guardmw.core.steps import SLICE
 from guardmw.tokens import TokenCounter, Tokenizer
 from guardmw.violations import Reason
@@ -11,10 +11,10 @@ _SMALLEST_SLICE = 8
 class TokenBudget:
     """The completion tokens of all choices together, as a server bills them."""
 
-    def __init__(self, tokenizer: Tokenizer, limits: Limits) -> None:
+    def __init__(self, tokenizer: Tokenizer, context: ReplyContext) -> None:
         self._tokenizer = tokenizer
-        self._limits = limits
-        self._limit = limits.settings.max_completion_tokens
+        self._context = context
+        self._limit = context.settings.max_completion_tokens
         self._counters: dict[object, TokenCounter] = {}
         self._counts: dict[object, int] = {}
         self._count = 0
@@ -31,13 +31,13 @@ class TokenBudget:
 
     def check(self) -> None:
         if self._limit is not None:
-            self._limits.check(Reason.COMPLETION_TOKENS, self.total(), self._limit)
+            self._context.check(Reason.COMPLETION_TOKENS, self.total(), self._limit)
 
     def total(self) -> int:
         return sum(counter.total() for counter in self._counters.values())
 
     def slice_size(self) -> int:
         """Small slices near the limit, so that a long text is cut where a stream of tokens would be."""
-        if self._limit is None or not self._limits.enforces(Reason.COMPLETION_TOKENS):
+        if self._limit is None or not self._context.enforces(Reason.COMPLETION_TOKENS):
             return SLICE
         return max(_SMALLEST_SLICE, (self._limit - self._count) // 2)

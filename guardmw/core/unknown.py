@@ -2,7 +2,7 @@
 
 import re
 
-from guardmw.core.limits import Limits
+from guardmw.core.context import ReplyContext
 from guardmw.dialects.framing import BOM, PING_NAMES, Frame
 from guardmw.dialects.jsonio import as_object
 from guardmw.violations import Reason
@@ -18,11 +18,11 @@ _WORD = re.compile(r"[\w/-]{0,128}")
 class UnknownFrames:
     """Applies ON_UNKNOWN, and remembers what has passed."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, context: ReplyContext) -> None:
         self.events = 0  # that may hold what a model wrote
         self.has_stray_text = False  # lines that are no SSE field and no JSON
-        self._limits = limits
-        self._refuses = limits.settings.on_unknown == "refuse"
+        self._context = context
+        self._refuses = context.settings.on_unknown == "refuse"
         self._last_event = 0  # a hash
 
     def admit(self, frame: Frame) -> bool:
@@ -31,8 +31,8 @@ class UnknownFrames:
             return True
         if frame.data is None and not frame.raw.lstrip().startswith(_DATA_STARTS):
             self.has_stray_text = True  # if that is all there is, it is refused at the end
-            return not (self._refuses and self._limits.enforces(Reason.UNKNOWN_REPLY))
-        self._limits.check_unknown_reply()
+            return not (self._refuses and self._context.enforces(Reason.UNKNOWN_REPLY))
+        self._context.check_unknown_reply()
         self.events += 1
         return True
 

@@ -5,15 +5,15 @@ from collections.abc import Callable, MutableMapping
 from typing import Any
 
 from guardmw import metrics
-from guardmw.captures.folder import CaptureFolder
 from guardmw.core.budget import MemoryBudget
 from guardmw.dialects.base import Dialect
 from guardmw.dialects.routes import Routes, is_below_a_route
-from guardmw.reporter import UnguardedLog
+from guardmw.runtime.captures.folder import CaptureFolder
+from guardmw.runtime.reporter import UnguardedLog
+from guardmw.runtime.workers.runner import Workers
 from guardmw.settings import Settings, SettingsError, or_infinity, variable, with_policy_of
 from guardmw.settings.profiles import Profiles
 from guardmw.violations import Reason, Violation
-from guardmw.workers.runner import Workers
 
 
 class Engine:

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import suppress
 
 import aiohttp
+from anyio.lowlevel import checkpoint
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 from yarl import URL
@@ -13,12 +14,12 @@ from yarl import URL
 from guardmw import logs
 from guardmw.asgi.exchange import REQUEST_ID_KEY
 from guardmw.core import http
+from guardmw.core.inflating import Inflater
 from guardmw.dialects import DIALECTS
 from guardmw.dialects.routes import Routes
 from guardmw.metrics import Metrics
 from guardmw.sidecar import headers
 from guardmw.sidecar.connections import Chunks
-from guardmw.sidecar.inflating import inflated
 
 # Every model server has this, and answers it without running a model. LiteLLM's /health does run them.
 _READY_PATH = "/v1/models"
@@ -30,6 +31,18 @@ _MOST_AT_ONCE = 1 << 20  # aiohttp warns of a larger body that is not streamed
 
 class UpstreamBrokeOff(Exception):
     """In the middle of a body. It has been logged."""
+
+
+async def inflated(chunks: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
+    """Raises zlib.error if the body is corrupt, or stops short."""
+    inflater = Inflater()
+    async for chunk in chunks:
+        for piece in inflater.feed(chunk):
+            if piece:
+                yield piece
+            await checkpoint()
+    if inflater.is_in_a_member:
+        raise zlib.error("the compressed body stops short")
 
 
 class Proxy:

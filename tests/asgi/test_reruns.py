@@ -298,7 +298,7 @@ async def test_attempts_in_worker_threads_and_large_requests(dialect, stream):
 @pytest.fixture
 def past_the_limit(monkeypatch):
     """As when BACKEND has added members to a request that was just within the limit on values."""
-    monkeypatch.setattr("guardmw.core.retries.RequestBody", Mock(side_effect=TooManyValues))
+    monkeypatch.setattr("guardmw.core.retry.retries.RequestBody", Mock(side_effect=TooManyValues))
 
 
 @every_dialect

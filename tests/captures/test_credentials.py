@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from guardmw.captures.credentials import blank, blank_reply
+from guardmw.runtime.captures.credentials import blank, blank_reply
 from tests.harness import Exchange, guard
 
 MCP = {

@@ -74,7 +74,7 @@ def test_imports_point_down(layer):
 
 def test_the_shell_does_not_reach_into_the_core():
     used = {node.attr for _, node in nodes("asgi") if isinstance(node, ast.Attribute)}
-    assert "reply" in used and not used & {"limits", "guard", "steps"}
+    assert "reply" in used and not used & {"guard", "steps", "check", "violate"}
 
 
 def test_the_scripted_model_shares_no_code_with_the_guard():
@@ -96,7 +96,7 @@ def test_the_core_reads_no_clock_and_writes_no_record():
 
 
 def test_the_shell_runs_on_any_event_loop():
-    modules = {name.partition(".")[0] for _, name in imports("asgi", "workers", "reporter.py")}
+    modules = {name.partition(".")[0] for _, name in imports("asgi", "runtime")}
     assert not modules & {"asyncio", "trio"}
 
 

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from guardmw import Settings, SettingsError
-from guardmw.workers import schema_child
-from guardmw.workers.schemas import check_arguments, pool
+from guardmw.runtime.workers import schema_child
+from guardmw.runtime.workers.schemas import check_arguments, pool
 
 DRAFT4 = "http://json-schema.org/draft-04/schema#"
 DRAFT7 = "http://json-schema.org/draft-07/schema#"
@@ -275,7 +275,7 @@ def test_threads_get_their_own_answers():
 def test_a_forked_server_starts_its_own_process():
     output = run_python("""
 import os
-from guardmw.workers.schemas import check_arguments, pool
+from guardmw.runtime.workers.schemas import check_arguments, pool
 def checker_id():
     assert check_arguments(b"{}", "{}", 30) is None
     return pool.idle[-1].process.pid
@@ -310,5 +310,5 @@ def test_imports_without_the_optional_packages():
     run_python("""
 import sys
 sys.modules.update(dict.fromkeys(["jsonschema_rs", "tiktoken", "tokenizers"]))
-import guardmw.workers.schemas, guardmw.tokens
+import guardmw.runtime.workers.schemas, guardmw.tokens
 """)

@@ -11,7 +11,7 @@ from typing import Any
 from guardmw.cli.detect.probes import PLAIN, PROBES, TOOLS, Call
 from guardmw.cli.detect.ranking import THOUGHT, Evidence, Sample
 from guardmw.cli.detect.sources import ChatTemplate
-from guardmw.workers.processes import Child, ChildDied
+from guardmw.runtime.workers.processes import Child, ChildDied
 
 TIMEOUT = 10.0  # for all the probes, which take a real template about 0.3 s
 

@@ -21,10 +21,10 @@ from guardmw.cli.replay.saved import STDIN, Unreadable, open_saved
 from guardmw.cli.terminal import tolerant_stdout
 from guardmw.dialects import DIALECTS, find_dialect
 from guardmw.metrics import Metrics
+from guardmw.runtime.workers.runner import Workers
 from guardmw.settings import Sources
 from guardmw.settings.profiles import Profiles
 from guardmw.violations import printable
-from guardmw.workers.runner import Workers
 
 
 def _dialect(name: str) -> str:

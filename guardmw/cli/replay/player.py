@@ -13,9 +13,9 @@ from guardmw.cli.replay.saved import Unreadable
 from guardmw.core.actions import Action, RepairedCall, SentCall, UnparsedCall
 from guardmw.core.admission import Admission
 from guardmw.core.budget import Account, MemoryBudget
+from guardmw.core.context import Peaks
 from guardmw.core.deadlines import Times
 from guardmw.core.http import Head
-from guardmw.core.limits import Peaks
 from guardmw.core.opening import AppExit
 from guardmw.core.reply import DONE, FAILED, Reply
 from guardmw.core.stand_ins import is_stand_in
@@ -26,10 +26,10 @@ from guardmw.dialects.framing import encode_event
 from guardmw.dialects.jsonio import dumps
 from guardmw.events import AppError, Finish
 from guardmw.request import Request
+from guardmw.runtime.workers.runner import JobRunner, Workers
 from guardmw.settings import Settings, parser_for, shadows_all, with_hook
 from guardmw.settings.spelling import spell_parser
 from guardmw.violations import LogNote, Reason, Violation
-from guardmw.workers.runner import JobRunner, Workers
 
 # Chunking is nothing to a built-in parser. A custom one gets tokens, which is where its cost shows.
 _TOKEN_CHARACTERS = 4
@@ -84,8 +84,8 @@ class Player:
             stopwatch=perf_counter,
         )
         self._peaks: Peaks = {}
-        self._reply.limits.peaks = self._peaks
-        self._reply.limits.formats_seen = set()
+        self._reply.context.peaks = self._peaks
+        self._reply.context.formats_seen = set()
 
     async def run(self, jobs: JobRunner) -> None:
         reply = self._reply
@@ -116,7 +116,7 @@ class Player:
 
     def _admit(self, saved: SavedRequest, dialect: Dialect) -> None:
         admission = Admission(dialect, "", [], self._settings, lambda: None)
-        admission.limits.peaks = self._peaks
+        admission.context.peaks = self._peaks
         try:
             if admission.feed(saved.data) and (request := admission.read()):
                 admission.admit(request, self._settings, counts_all=True)
@@ -147,7 +147,7 @@ class Player:
 
     def _check_held(self, size: int) -> None:
         try:
-            self._reply.limits.check(Reason.HELD_BYTES, size, self._settings.max_held_bytes)
+            self._reply.context.check(Reason.HELD_BYTES, size, self._settings.max_held_bytes)
         except Violation as violation:
             self._reply.interrupt(violation)
 
@@ -181,7 +181,7 @@ class Player:
         result.model, result.tools = self._request.model, list(self._request.tools)
         result.format = spell_parser(self._parser) if self._parser else None
         if result.format == "auto":
-            result.matched_format = min(reply.limits.formats_seen or (), default=None)
+            result.matched_format = min(reply.context.formats_seen or (), default=None)
         result.request = self._saved.file if self._saved else None
         result.ending = self._ending() if result.status else None
         result.limits = dict(self._nearness())
@@ -227,7 +227,7 @@ class Player:
         if settings.retries and (self._result.status or self._result.malformed):
             yield "A server might ask the model again here, under RETRIES. A file has only one attempt."
         has_failed = self._result.malformed or any(trip.withheld for trip in self._result.trips)
-        if has_failed and self._reply.limits.ending == "auto" and not self._saved:
+        if has_failed and self._reply.context.ending == "auto" and not self._saved:
             yield "Give --request to see whether a server would hand this back to the agent."
         if self._recording.dialect.has_calls:
             yield from self._notes_on_parsing(self._request)

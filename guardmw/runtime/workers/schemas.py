@@ -4,7 +4,7 @@ A few bytes of `pattern` or `$ref` can cost hours or gigabytes, and no thread ca
 So the checks run in child processes.
 """
 
-from guardmw.workers.processes import ChildDied, Pool
+from guardmw.runtime.workers.processes import ChildDied, Pool
 
 pool = Pool("schema_child.py", max_idle=8, quiet=True)  # a crash report might quote an argument
 

@@ -4,11 +4,13 @@ Only an approved call is sent, except that RELEASE=stream sends pieces of a name
 """
 
 from collections import deque
+from enum import Enum, auto
 
-from guardmw.core import checks, policy, repairs, stand_ins
+from guardmw.core import policy, stand_ins
 from guardmw.core.actions import SentCall
-from guardmw.core.duplicates import Duplicates
-from guardmw.core.held_call import (
+from guardmw.core.calls import checks, repairs
+from guardmw.core.calls.duplicates import Duplicates
+from guardmw.core.calls.held import (
     APPROVED,
     CHECKING,
     COMPLETE,
@@ -20,28 +22,52 @@ from guardmw.core.held_call import (
     WITHHELD,
     HeldCall,
 )
-from guardmw.core.limits import Limits
-from guardmw.core.release import ALL_OR_NONE, EACH_CALL, PIECES, Release
+from guardmw.core.context import ReplyContext
 from guardmw.core.stand_ins import HandBack, Malformed
-from guardmw.core.steps import Steps
+from guardmw.core.steps import Obstacles, Steps
+from guardmw.dialects.base import Dialect
 from guardmw.dialects.jsonio import loads
 from guardmw.events import RECORD_BYTES, Call, CallDelta, Event
 from guardmw.parsers.fingerprint import fingerprint
 from guardmw.parsers.repair.echoes import Echoes
+from guardmw.settings import Settings
 from guardmw.states import CallState
 from guardmw.violations import Fault, Reason, Violation
 
 _MAX_MALFORMED = 8
 
 
+class Release(Enum):
+    """RELEASE, as it applies to one attempt."""
+
+    PIECES = auto()  # of a named call, as they pass
+    EACH_CALL = auto()  # once it is approved
+    AT_FINISH = auto()  # the approved calls, when their choice ends
+    ALL_OR_NONE = auto()  # then too, but only if the choice is whole
+
+
+PIECES, EACH_CALL, AT_FINISH, ALL_OR_NONE = Release
+
+
+def release_for(settings: Settings, dialect: Dialect, streamed: bool, may_be_voided: bool) -> Release:
+    """`may_be_voided`: a retry or a fallback model may yet replace the attempt's calls."""
+    asked = settings.release if settings.release in dialect.releases else "call"
+    if asked == "reply":
+        return ALL_OR_NONE
+    if may_be_voided:
+        return AT_FINISH
+    may_change = settings.repair or settings.on_call is not None
+    return PIECES if asked == "stream" and streamed and not may_change else EACH_CALL
+
+
 class CallQueue:
     """Checks one choice's calls, and sends them in the order in which they began."""
 
     def __init__(
-        self, choice: int, limits: Limits, steps: Steps, release: Release, passed: list[Event]
+        self, choice: int, context: ReplyContext, steps: Steps, release: Release, passed: list[Event]
     ) -> None:
         self.choice = choice
-        self.limits = limits
+        self.context = context
         self.steps = steps
         self.passed = passed  # the guard's list
         self.opened = 0
@@ -79,23 +105,23 @@ class CallQueue:
         return next((held.call for held in self._unapproved), None)
 
     def open(self, call: Call, scan: bool) -> HeldCall:
-        held = HeldCall(call, self.limits, scan)
+        held = HeldCall(call, self.context, scan)
         self._queue.append(held)
         self._unapproved[held] = None
         self.opened += 1
-        self.limits.check(Reason.TOOL_CALLS, self.opened, self.limits.settings.max_tool_calls, call.name)
+        self.context.check(Reason.TOOL_CALLS, self.opened, self.context.settings.max_tool_calls, call.name)
         return held
 
     def check_name(self, held: HeldCall) -> None:
         """Apply the rules that depend on the tool's name, if that is new."""
         call = held.call
         if (call.name, call.namespace) != held.checked_as:
-            if self.limits.settings.repair:
+            if self.context.settings.repair:
                 repairs.repair_name(held)
-            if denial := policy.find_denial(self.limits, call):
+            if denial := policy.find_denial(self.context, call):
                 held.fail(denial)
             held.checked_as = call.name, call.namespace
-            held.size_limit = policy.size_limit(self.limits.settings, call)
+            held.size_limit = policy.size_limit(self.context.settings, call)
             held.check_name_length()
         if call.state is OPEN:
             held.move(NAMED)
@@ -126,8 +152,8 @@ class CallQueue:
 
     def note_malformed(self, call: Call, cause: str, text: str) -> None:
         """A call has gone out as text, or the app has dropped it. The choice's finish hands that back."""
-        limits = self.limits
-        is_wanted = limits.hand_back is not HandBack.NEVER and limits.enforces(Reason.INVALID_ARGUMENTS)
+        context = self.context
+        is_wanted = context.hand_back is not HandBack.NEVER and context.enforces(Reason.INVALID_ARGUMENTS)
         if is_wanted and len(self.malformed) < _MAX_MALFORMED:
             self.malformed.append(Malformed.of(call, cause, text))
 
@@ -135,7 +161,7 @@ class CallQueue:
         """Withhold one call and go on with the reply."""
         if held.partly_sent:
             raise Violation(Reason.INCOMPLETE_CALL, tool=held.call.tool, detail=cause)
-        self.limits.note_withheld(held.call.tool, cause)
+        self.context.note_withheld(held.call.tool, cause)
         self.left_out += 1
         self._remove(held, WITHHELD)
 
@@ -180,55 +206,53 @@ class CallQueue:
         if held.is_blank:
             self.send_piece(held, held.scan("{}"))
         held.check_limits()
-        if held.syntax_error:
-            repairs.repair_syntax(held, self.steps)
-        self.steps.then(self._check, held)
+        self.steps.then(self.steps.run, self._check(held))
 
-    def _check(self, held: HeldCall) -> None:
-        call = held.call
+    def _check(self, held: HeldCall) -> Obstacles:
+        """Approve a call, or take its fault up the ladder: ask again, hand it back, or end the reply."""
+        call, context = held.call, self.context
+        if held.syntax_error:
+            yield from repairs.repair_syntax(held)
         if call.free_text and call.is_from_text:
             _unwrap_free_text(held)
         held.fingerprint = fingerprint(call.name, held.arguments.read())
-        if self.limits.settings.repair:
-            repairs.repair_values(held, self.steps)
-        self.steps.then(self._check_repaired, held)
+        if context.settings.repair:
+            yield from repairs.repair_values(held)
+        if cause := self._cause_to_leave_out(held):
+            self.leave_out(held, cause)
+            return
+        if held.repairs:
+            repairs.report(held)
+        yield from checks.check_whole_call(held)
+        if held.fault is None:
+            self._approve(held)
+        elif context.hands_back(held.fault):
+            if context.may_retry:
+                yield Fault.of(held.fault, is_resumable=True)
+            self._replace(held, held.fault)
+        else:
+            raise held.fault
 
-    def _check_repaired(self, held: HeldCall) -> None:
+    def _cause_to_leave_out(self, held: HeldCall) -> str | None:
+        """Compare a call with the earlier ones."""
         call = held.call
         as_repaired = fingerprint(call.tool, held.arguments.read()) if held.repairs else held.fingerprint
         in_namespace = fingerprint(call.namespace, "") + as_repaired if call.namespace else as_repaired
         if cause := self._duplicates.add(held, as_repaired) or self._echoes.add(in_namespace, held.repairs):
-            self.leave_out(held, cause)
-            return
+            return cause
         self._count_identical(in_namespace, call.tool)
         if call.exclusive and self._has_exclusive:
-            self.limits.check(Reason.TOOL_CALLS, seen=2, limit=1, tool=call.tool)
-            self.leave_out(held, "the reply has room for one call only")  # clients would join their names
-            return
+            self.context.check(Reason.TOOL_CALLS, seen=2, limit=1, tool=call.tool)
+            return "the reply has room for one call only"  # clients would join their names
         self._has_exclusive |= call.exclusive
-        if held.repairs:
-            repairs.report(held)
-        checks.check_whole_call(held, self.steps)
-        self.steps.then(self._decide, held)
+        return None
 
     def _count_identical(self, fingerprint: bytes, tool: str) -> None:
         self._identical = self._identical + 1 if fingerprint == self._last_fingerprint else 1
         self._last_fingerprint = fingerprint
-        self.limits.check(
-            Reason.IDENTICAL_CALLS, self._identical, self.limits.settings.max_identical_calls, tool
+        self.context.check(
+            Reason.IDENTICAL_CALLS, self._identical, self.context.settings.max_identical_calls, tool
         )
-
-    def _decide(self, held: HeldCall) -> None:
-        """Approve a call, or take its fault up the ladder: ask again, hand it back, or end the reply."""
-        fault = held.fault
-        if fault is None:
-            self._approve(held)
-        elif not self.limits.hands_back(fault):
-            raise fault
-        else:
-            if self.limits.may_retry:
-                self.steps.wait_for(Fault.of(fault, is_resumable=True))
-            self.steps.then(self._replace, held, fault)
 
     def _replace(self, held: HeldCall, fault: Violation) -> None:
         fault.withheld, fault.arguments = (held.call.tool,), held.arguments.head(PARTIAL_BYTES)
@@ -238,15 +262,15 @@ class CallQueue:
 
     def send_stand_in(self, withheld: Call, fault: Violation, was_cut: bool) -> bool:
         """For a choice that is closed. False if the request leaves no room for another call."""
-        request = self.limits.request
+        request = self.context.request
         if self.sent and (request.legacy_functions or not request.parallel_calls):
             return False
         self._send(self._stand_in(withheld, fault, was_cut))
         return True
 
     def _stand_in(self, withheld: Call, fault: Violation, was_cut: bool) -> HeldCall:
-        call, arguments = stand_ins.make(self.limits.request, withheld, fault, was_cut)
-        call.state, held = APPROVED, HeldCall(call, self.limits, scan=False)
+        call, arguments = stand_ins.make(self.context.request, withheld, fault, was_cut)
+        call.state, held = APPROVED, HeldCall(call, self.context, scan=False)
         self._approved_bytes += held.arguments.write(arguments)
         fault.hint = "; ".join(filter(None, (fault.hint, "handed back to the agent")))
         return held
@@ -254,10 +278,10 @@ class CallQueue:
     def report_handed_back(self, fault: Violation) -> None:
         """The first fault is the choice's trip."""
         if self.handed_back:
-            self.limits.note_withheld(fault.tool, f"{fault.reason}: {fault.detail_with_hint}")
+            self.context.note_withheld(fault.tool, f"{fault.reason}: {fault.detail_with_hint}")
         else:
             self.handed_back = fault
-            self.limits.report_trip(fault)
+            self.context.report_trip(fault)
 
     def _approve(self, held: HeldCall) -> None:
         if self.malformed:
@@ -298,7 +322,7 @@ class CallQueue:
         self.passed.append(
             CallDelta(call, "" if held.partly_sent else arguments, not held.partly_sent, last=True)
         )
-        self.limits.emit(
+        self.context.emit(
             SentCall(call.choice, call.tool, arguments, held.stats.size, bool(call.stands_in_for))
         )
 

@@ -1,10 +1,10 @@
 """Which parsers a reply gets."""
 
 from guardmw.core.actions import UnparsedCall
-from guardmw.core.calls import CallQueue
+from guardmw.core.calls.queue import CallQueue
+from guardmw.core.calls.text import BuiltInCalls, CustomCalls, ReasoningCalls, TextCalls
+from guardmw.core.context import ReplyContext
 from guardmw.core.jobs import CustomParsers
-from guardmw.core.limits import Limits
-from guardmw.core.text_calls import BuiltInCalls, CustomCalls, ReasoningCalls, TextCalls
 from guardmw.parsers.engine import FormatParser
 from guardmw.parsers.identify import FormatSpotter
 from guardmw.parsers.repair.kinds import RepairKind
@@ -50,21 +50,21 @@ class Parsers:
         is_json = self._wants_json and first_text.lstrip().startswith(("{", "["))
         return self._starts_in_reasoning and not self._custom and (was_set_apart or is_json)
 
-    def spotter(self, limits: Limits) -> FormatSpotter | None:
-        return FormatSpotter() if self._may_miss_calls or limits.formats_seen is not None else None
+    def spotter(self, context: ReplyContext) -> FormatSpotter | None:
+        return FormatSpotter() if self._may_miss_calls or context.formats_seen is not None else None
 
     def report_format(self, spotter: FormatSpotter, queue: CallQueue) -> None:
         """A choice is over. If it has no call, but its text has one in another format, report that."""
-        limits = queue.limits
+        context = queue.context
         if not queue.opened and (format := spotter.best_format(self._schemas, unless=self._format)):
-            limits.note(UnparsedCall(format.name))
-        elif limits.formats_seen is not None and (format := spotter.best_format(self._schemas)):
-            limits.formats_seen.add(format.name)
+            context.note(UnparsedCall(format.name))
+        elif context.formats_seen is not None and (format := spotter.best_format(self._schemas)):
+            context.formats_seen.add(format.name)
 
     def for_reasoning(self, queue: CallQueue) -> ReasoningCalls | None:
         if not (self._finds_calls and self._format) or self._format.always_splits:
             return None
-        return ReasoningCalls(self._built_in(split=False, starts_in_reasoning=True), queue.limits)
+        return ReasoningCalls(self._built_in(split=False, starts_in_reasoning=True), queue.context)
 
     def _built_in(self, split: bool, starts_in_reasoning: bool) -> FormatParser:
         return FormatParser(

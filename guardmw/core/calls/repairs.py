@@ -1,10 +1,10 @@
 """Applies REPAIR to held calls, however they came. The parsers mend the syntax of calls in text."""
 
 from guardmw.core.actions import RepairedCall
-from guardmw.core.checks import replace_checked
-from guardmw.core.held_call import INLINE_REPAIR_BYTES, HeldCall
-from guardmw.core.limits import Limits
-from guardmw.core.steps import PAUSE, Steps
+from guardmw.core.calls.checks import replace_checked
+from guardmw.core.calls.held import INLINE_REPAIR_BYTES, HeldCall
+from guardmw.core.context import ReplyContext
+from guardmw.core.steps import PAUSE, Obstacles
 from guardmw.decoding import decode_schema
 from guardmw.events import Call
 from guardmw.parsers.names import id_for_name
@@ -20,7 +20,7 @@ _INLINE_CHECK_BYTES = 64 * 1024  # only decoded, as an event of this size is
 
 def repair_name(held: HeldCall) -> None:
     """As soon as the name is known, since policy and the cap go by it."""
-    call, request, kinds = held.call, held.limits.request, held.limits.settings.repair
+    call, request, kinds = held.call, held.context.request, held.context.settings.repair
     call.renamed_to = None  # an earlier piece of the name may have had a repair
     if call.name in request.tools or call.item is not None:
         return
@@ -29,7 +29,7 @@ def repair_name(held: HeldCall) -> None:
     inside = _call_inside_name(held)
     meant = Call(call.choice, inside.name if inside else call.name)
     if RepairKind.NAMES in kinds:
-        meant.renamed_to = _plain_name_meant_by(meant.name, held.limits)
+        meant.renamed_to = _plain_name_meant_by(meant.name, held.context)
     elif not inside:
         return
     request.resolve(meant)
@@ -43,11 +43,13 @@ def repair_name(held: HeldCall) -> None:
         call.free_text, call.id = meant.free_text, id_for_name(call.id, meant.tool)
 
 
-def _plain_name_meant_by(name: str, limits: Limits) -> str | None:
+def _plain_name_meant_by(name: str, context: ReplyContext) -> str | None:
     """`crm.lookup` is no misspelling of `crm_lookup` if the namespace `crm` has a `lookup`."""
-    meant = limits.declared_names.meant_by(name)
+    meant = context.declared_names.meant_by(name)
     return (
-        DeclaredNames(limits.request.schemas).meant_by(name) if meant and limits.request.namespaces else meant
+        DeclaredNames(context.request.schemas).meant_by(name)
+        if meant and context.request.namespaces
+        else meant
     )
 
 
@@ -68,30 +70,26 @@ def _may_become(call: Call, meant: Call, request: Request) -> bool:
 
 
 def _call_inside_name(held: HeldCall) -> InnerCall | None:
-    call, limits = held.call, held.limits
+    call, context = held.call, held.context
     if (
         call.free_text
         or len(call.name) > INLINE_REPAIR_BYTES
-        or RepairKind.SYNTAX not in limits.settings.repair
+        or RepairKind.SYNTAX not in context.settings.repair
     ):
         return None
-    return read_call_in_name(call.name, limits.request.schemas)
+    return read_call_in_name(call.name, context.request.schemas)
 
 
-def repair_syntax(held: HeldCall, steps: Steps) -> None:
+def repair_syntax(held: HeldCall) -> Obstacles:
     """For finished arguments that are not JSON."""
-    _move_off_the_loop_if_large(held, steps)
-    steps.then(_repair_syntax, held, steps)
-
-
-def _repair_syntax(held: HeldCall, steps: Steps) -> None:
+    yield from _move_off_the_loop_if_large(held)
     cause, held.syntax_error = held.syntax_error or "", None
     repaired = syntax.repair_json(held.arguments.read())
     if repaired is None:
         held.mark_invalid(cause)
     else:
         held.repairs |= {RepairKind.SYNTAX}
-        replace_checked(held, repaired, steps)
+        yield from replace_checked(held, repaired)
 
 
 def is_whole_once_mended(held: HeldCall) -> bool:
@@ -102,59 +100,56 @@ def is_whole_once_mended(held: HeldCall) -> bool:
 
 def try_drop_surplus_brace(held: HeldCall, text: str) -> bool:
     """Whether `text` is an extra `}` that came after its call was approved. If so, report the repair."""
-    if text.strip() != "}" or RepairKind.SYNTAX not in held.limits.settings.repair - held.repairs:
+    if text.strip() != "}" or RepairKind.SYNTAX not in held.context.settings.repair - held.repairs:
         return False
     held.repairs |= {RepairKind.SYNTAX}
-    held.limits.emit(RepairedCall(held.call.tool, RepairKind.SYNTAX))
+    held.context.emit(RepairedCall(held.call.tool, RepairKind.SYNTAX))
     return True
 
 
-def repair_values(held: HeldCall, steps: Steps) -> None:
+def repair_values(held: HeldCall) -> Obstacles:
     """Mend the keys and types of a whole call. Afterwards `held.repairs` has every kind that it needed."""
     if held.call.renamed_to:
-        _finish_renaming(held, steps)
-    if not held.limits.settings.repair.isdisjoint(OF_ARGUMENTS):
-        steps.then(_check_values, held, steps)
+        yield from _finish_renaming(held)
+    if not held.context.settings.repair.isdisjoint(OF_ARGUMENTS):
+        yield from _check_values(held)
 
 
-def _finish_renaming(held: HeldCall, steps: Steps) -> None:
+def _finish_renaming(held: HeldCall) -> Obstacles:
     inside = _call_inside_name(held)
     if inside is None:
         held.repairs |= {RepairKind.NAMES}
     elif "".join(held.arguments.read()[:INLINE_REPAIR_BYTES].split()) == "{}":
         held.repairs |= {RepairKind.SYNTAX}
-        replace_checked(held, inside.arguments, steps)
+        yield from replace_checked(held, inside.arguments)
     else:
         held.mark_invalid("the call has arguments both in its name and after it")
         held.call.renamed_to = None  # if that is shadowed, the call goes out as it came
 
 
-def _check_values(held: HeldCall, steps: Steps) -> None:
+def _check_values(held: HeldCall) -> Obstacles:
     call = held.call
-    schema = held.limits.request.schema_of(call.tool, call.namespace)
+    schema = held.context.request.schema_of(call.tool, call.namespace)
     if not schema or call.free_text or held.invalid:
         return
     is_quick = held.arguments.size + len(schema) <= _INLINE_CHECK_BYTES
-    if not is_quick or arguments.may_need_repair(held.arguments.read(), decode_schema(schema)):
-        _move_off_the_loop_if_large(held, steps, len(schema))
-        steps.then(_repair_values, held, schema, steps)
-
-
-def _repair_values(held: HeldCall, schema: bytes, steps: Steps) -> None:
+    if is_quick and not arguments.may_need_repair(held.arguments.read(), decode_schema(schema)):
+        return
+    yield from _move_off_the_loop_if_large(held, len(schema))
     repaired, kinds = arguments.repair_arguments(
-        held.arguments.read(), Parameters(decode_schema(schema)), held.limits.settings.repair, held.call.tool
+        held.arguments.read(), Parameters(decode_schema(schema)), held.context.settings.repair, held.call.tool
     )
     if kinds:
         held.repairs |= kinds
-        replace_checked(held, repaired, steps)
+        yield from replace_checked(held, repaired)
 
 
 def report(held: HeldCall) -> None:
     for kind in RepairKind:
         if kind in held.repairs:
-            held.limits.emit(RepairedCall(held.call.tool, kind))
+            held.context.emit(RepairedCall(held.call.tool, kind))
 
 
-def _move_off_the_loop_if_large(held: HeldCall, steps: Steps, schema_bytes: int = 0) -> None:
+def _move_off_the_loop_if_large(held: HeldCall, schema_bytes: int = 0) -> Obstacles:
     if held.arguments.size + schema_bytes // 16 > INLINE_REPAIR_BYTES:  # a schema is only decoded
-        steps.wait_for(PAUSE)
+        yield PAUSE

@@ -15,12 +15,12 @@ from functools import partial
 from typing import NamedTuple
 
 from guardmw.buffer import utf8_size
-from guardmw.core import repairs
-from guardmw.core.calls import CallQueue
-from guardmw.core.duplicates import TWICE_UNDER_ONE_ID
-from guardmw.core.held_call import COMPLETE, NAMED, OPEN, SENT, WITHHELD, HeldCall
+from guardmw.core.calls import repairs
+from guardmw.core.calls.duplicates import TWICE_UNDER_ONE_ID
+from guardmw.core.calls.held import COMPLETE, NAMED, OPEN, SENT, WITHHELD, HeldCall
+from guardmw.core.calls.queue import CallQueue
+from guardmw.core.calls.resent import ResendFilter
 from guardmw.core.monitor import TextMonitor
-from guardmw.core.resent import ResendFilter
 from guardmw.core.token_budget import TokenBudget
 from guardmw.dialects.jsonio import is_placeholder
 from guardmw.events import ArgumentsDelta, ArgumentsEnd, ArgumentsPreview, Call, InvalidArguments
@@ -102,14 +102,18 @@ class StructuredCalls:
         held, _, monitor = self._calls[event.call]
         held.previewed += utf8_size(event.text)
         if held.previewed > held.size_limit:
-            self._queue.limits.check(Reason.TOOL_CALL_BYTES, held.previewed, held.size_limit, event.call.tool)
+            self._queue.context.check(
+                Reason.TOOL_CALL_BYTES, held.previewed, held.size_limit, event.call.tool
+            )
         monitor.in_slices(event.text, monitor.feed, self._steps)
 
     def _open(self, event: ArgumentsDelta) -> None:
         call = event.call
         call.needs_normal_stop |= call.free_text
         held = self._queue.open(call, scan=not call.free_text)
-        self._calls[call] = _Incoming(held, ResendFilter(held), TextMonitor(self._queue.limits, self._tokens))
+        self._calls[call] = _Incoming(
+            held, ResendFilter(held), TextMonitor(self._queue.context, self._tokens)
+        )
         if call.id:
             self._by_id_and_name.setdefault((call.id, call.name), []).append(held)
         self.take(event)
@@ -124,11 +128,11 @@ class StructuredCalls:
         """The same text comes again, and its tokens have been counted."""
         incoming.monitor.close()
         incoming.held.previewed = 0
-        return incoming._replace(monitor=TextMonitor(self._queue.limits, None))
+        return incoming._replace(monitor=TextMonitor(self._queue.context, None))
 
     def _check_name(self, held: HeldCall, has_arguments: bool) -> None:
         # A few servers send a name in pieces, and the first piece must not be judged by itself.
-        name, tools = held.call.name, self._queue.limits.request.tools
+        name, tools = held.call.name, self._queue.context.request.tools
         if name and (has_arguments or name in tools or not any(tool.startswith(name) for tool in tools)):
             self._queue.check_name(held)
             self._queue.start_sending(held)
@@ -195,7 +199,7 @@ class StructuredCalls:
             self.closed_call, self.maybe_cut = None, {}
             self._queue.leave_out_all(cause)
         elif call not in self._calls:  # it was never opened, so there is only the record to write
-            self._queue.limits.note_withheld(call.name, cause)
+            self._queue.context.note_withheld(call.name, cause)
         elif self._queue.is_queued(held := self._calls[call].held):
             self._forget(call)
             self._queue.leave_out(held, cause)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from guardmw.core.held_call import HeldCall
+from guardmw.core.calls.held import HeldCall
 from guardmw.events import Call
 
 TWICE_UNDER_ONE_ID = "the app sent it twice under one id"

@@ -7,10 +7,10 @@ from functools import partial
 from guardmw.buffer import utf8_size
 from guardmw.core import policy
 from guardmw.core.actions import RepairedCall
-from guardmw.core.calls import CallQueue
-from guardmw.core.held_call import WITHHELD, HeldCall
+from guardmw.core.calls.held import WITHHELD, HeldCall
+from guardmw.core.calls.queue import CallQueue
+from guardmw.core.context import ReplyContext, hint_for
 from guardmw.core.jobs import CustomParsers, ParseJob
-from guardmw.core.limits import Limits, hint_for
 from guardmw.core.steps import MANY_EVENTS, PARSER_SLICE, PAUSE, SLICE
 from guardmw.events import Call, ReasoningDelta, TextDelta
 from guardmw.parsers.engine import FormatParser
@@ -39,7 +39,7 @@ class TextCalls(ABC):
 
     def __init__(self, queue: CallQueue) -> None:
         self._queue = queue
-        self._limits = queue.limits
+        self._context = queue.context
         self._steps = queue.steps
         self._passed = queue.passed
         self._open: HeldCall | None = None
@@ -101,7 +101,7 @@ class TextCalls(ABC):
     def _start(self, start: CallStart) -> None:
         if self._open:
             raise Violation(Reason.PARSER_ERROR, detail="the parser started a call inside a call")
-        queue, request = self._queue, self._limits.request
+        queue, request = self._queue, self._context.request
         call = Call(queue.choice, start.name, start.id, exclusive=request.legacy_functions)
         request.resolve(call)
         self._open = held = queue.open(call, scan=not self._is_trusted)
@@ -138,12 +138,12 @@ class TextCalls(ABC):
         self._open, self._last_tool = None, held.call.tool
 
     def _take_slip(self, kind: RepairKind) -> None:
-        if kind not in self._limits.settings.repair:
+        if kind not in self._context.settings.repair:
             self._hint = hint_for(kind)
         elif self._open:
             self._open.repairs |= {kind}
         else:
-            self._limits.emit(RepairedCall(self._last_tool, kind))
+            self._context.emit(RepairedCall(self._last_tool, kind))
 
     def _take_malformed(self, malformed: MalformedCall) -> None:
         """Its text goes to the client, unless the model is asked again."""
@@ -153,17 +153,17 @@ class TextCalls(ABC):
             self._queue.drop_malformed(self._open)
         detail = f"{malformed.cause}; {self._hint}" if self._hint else malformed.cause
         self._open = self._hint = None
-        self._limits.note(LogNote("guardmw.malformed_call", tool, detail, utf8_size(malformed.text)))
+        self._context.note(LogNote("guardmw.malformed_call", tool, detail, utf8_size(malformed.text)))
         self._queue.note_malformed(call, malformed.cause, malformed.text)
-        if self._limits.may_retry:
+        if self._context.may_retry:
             self._steps.wait_for(Fault(MALFORMED_CALL, tool, malformed.cause))
         self._steps.then(self._apply, Text(malformed.text))
 
     def _check(self, stats: CallStats) -> None:
         if held := self._open:
-            self._limits.check_call(stats, held.size_limit, held.call.tool)
+            self._context.check_call(stats, held.size_limit, held.call.tool)
         else:
-            self._limits.check_call(stats, policy.size_limit(self._limits.settings), None)
+            self._context.check_call(stats, policy.size_limit(self._context.settings), None)
 
 
 class BuiltInCalls(TextCalls):
@@ -179,13 +179,13 @@ class BuiltInCalls(TextCalls):
         return self._parser.stats.size
 
     def feed(self, delta: TextDelta) -> None:
-        limits = self._limits
-        began = limits.stopwatch()
+        context = self._context
+        began = context.stopwatch()
         try:
             events = self._parser.feed(delta.text)
         except Exception as error:
             raise violation_from(Reason.PARSER_ERROR, error) from error
-        limits.parse_seconds += limits.stopwatch() - began
+        context.parse_seconds += context.stopwatch() - began
         event = events[0] if len(events) == 1 else None
         if type(event) is Text and event.text == delta.text and not self._parser.stats.size:
             self._passed.append(delta)
@@ -245,8 +245,8 @@ class CustomCalls(TextCalls):
             self._steps.then(self._take_answer, job, cut)
 
     def _take_answer(self, job: ParseJob, cut: bool) -> None:
-        self._limits.parse_seconds += job.seconds
-        self._limits.check_parse_budget()
+        self._context.parse_seconds += job.seconds
+        self._context.check_parse_budget()
         events = job.events
         if cut:  # the parser cannot know that, and may have repaired the call
             events = events[
@@ -264,10 +264,10 @@ class CustomCalls(TextCalls):
 class ReasoningCalls:
     """Looks for calls at the very end of the app's reasoning, where a server's parser may leave them."""
 
-    def __init__(self, parser: FormatParser, limits: Limits) -> None:
+    def __init__(self, parser: FormatParser, context: ReplyContext) -> None:
         self._parser: FormatParser | None = parser
-        self._limits = limits
-        self._size_limit = policy.size_limit(limits.settings)
+        self._context = context
+        self._size_limit = policy.size_limit(context.settings)
 
     @property
     def held_bytes(self) -> int:
@@ -275,9 +275,9 @@ class ReasoningCalls:
 
     def feed(self, text: str) -> None:
         if self._parser:
-            began = self._limits.stopwatch()
+            began = self._context.stopwatch()
             self._parser.feed(text)  # the reasoning goes out as it is, whatever this says
-            self._limits.parse_seconds += self._limits.stopwatch() - began
+            self._context.parse_seconds += self._context.stopwatch() - began
             if self._parser.stats.size > self._size_limit:
                 self._parser = None
 

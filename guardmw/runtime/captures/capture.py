@@ -7,11 +7,11 @@ from typing import Any
 from starlette.types import Message, Send
 
 from guardmw import logs
-from guardmw.captures.credentials import blank, blank_reply
-from guardmw.captures.folder import OPENING, CaptureFolder
-from guardmw.captures.recording import Recording
 from guardmw.dialects.jsonio import dumps
-from guardmw.workers.threads import Threads, Work
+from guardmw.runtime.captures.credentials import blank, blank_reply
+from guardmw.runtime.captures.folder import OPENING, CaptureFolder
+from guardmw.runtime.captures.recording import Recording
+from guardmw.runtime.workers.threads import Threads, Work
 
 VERSION = 1  # of the `guardmw` member in a capture's JSON
 
@@ -26,7 +26,7 @@ class Capture:
 
     def recording(self, send: Send) -> Send:
         """A `send` for the next run of the app."""
-        self._recordings.append(recording := Recording(self._folder.room, len(self._recordings) + 1))
+        self._recordings.append(recording := Recording(self._folder.budget, len(self._recordings) + 1))
         is_a_reply = False
 
         async def record_and_send(message: Message) -> None:

@@ -10,7 +10,7 @@ _BATCH_BYTES = 32 * 1024
 _LARGEST_BATCH = 8 * _BATCH_BYTES
 
 
-class Room:
+class CaptureBudget:
     """How much more all recordings together may keep in memory."""
 
     def __init__(self, size: float) -> None:
@@ -20,12 +20,12 @@ class Room:
 class Recording:
     """One run of the app. Events are much alike, so a long stream shrinks to about a tenth."""
 
-    def __init__(self, room: Room, attempt: int) -> None:
+    def __init__(self, budget: CaptureBudget, attempt: int) -> None:
         self.attempt = attempt
         self.fault: dict[str, Any] | None = None  # what went wrong, if anything has
         self.size = 0  # of the app's bytes
         self.is_whole = True  # false once it has run out of room
-        self._room = room
+        self._budget = budget
         self._kept = 0
         self._batch = bytearray()
         self._pieces: list[tuple[bytes, bool]] = []  # and whether each is compressed
@@ -41,13 +41,13 @@ class Recording:
         batch, self._batch = self._batch, bytearray()
         is_compressed = len(batch) <= _LARGEST_BATCH
         piece = zlib.compress(batch, 1) if is_compressed else bytes(batch)
-        if len(piece) > self._room.left:
+        if len(piece) > self._budget.left:
             self.is_whole = False
             self.free()
             return
         self._pieces.append((piece, is_compressed))
         self._kept += len(piece)
-        self._room.left -= len(piece)
+        self._budget.left -= len(piece)
 
     def pieces(self) -> Iterator[bytes]:
         for piece, is_compressed in self._pieces:
@@ -55,5 +55,5 @@ class Recording:
         yield bytes(self._batch)
 
     def free(self) -> None:
-        self._room.left += self._kept
+        self._budget.left += self._kept
         self._pieces, self._batch, self._kept = [], bytearray(), 0

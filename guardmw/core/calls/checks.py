@@ -2,11 +2,11 @@
 
 from guardmw.buffer import utf8_size
 from guardmw.core import policy
-from guardmw.core.held_call import INLINE_REPAIR_BYTES, HeldCall
+from guardmw.core.calls.held import INLINE_REPAIR_BYTES, HeldCall
+from guardmw.core.context import hint_for
 from guardmw.core.jobs import HookJob, SchemaJob
-from guardmw.core.limits import hint_for
 from guardmw.core.stand_ins import is_stand_in
-from guardmw.core.steps import PAUSE, SLICE, Steps
+from guardmw.core.steps import PAUSE, SLICE, Obstacles
 from guardmw.decoding import decode_schema
 from guardmw.dialects.jsonio import dumps
 from guardmw.events import Call
@@ -22,36 +22,32 @@ from guardmw.violations import Reason, Violation
 _SCHEMA_SECONDS = 30.0  # even with PARSE_TIMEOUT off, a client's schema must not keep a worker for good
 
 
-def check_whole_call(held: HeldCall, steps: Steps) -> None:
-    if held.fault or is_stand_in(held.limits.request, held.call.tool):
+def check_whole_call(held: HeldCall) -> Obstacles:
+    if held.fault or is_stand_in(held.context.request, held.call.tool):
         return
     _check_turns(held)
-    _check_schema(held, steps)
-    if held.limits.settings.on_call is not None:
-        steps.then(_ask_hook, held, steps)
+    yield from _check_schema(held)
+    if held.context.settings.on_call is not None and not held.fault:
+        yield from _ask_hook(held)
 
 
 def _check_turns(held: HeldCall) -> None:
-    limits, tool = held.limits, held.call.tool
-    repeated, turns = limits.request.repeated_calls, limits.settings.max_repeated_turns
+    context, tool = held.context, held.call.tool
+    repeated, turns = context.request.repeated_calls, context.settings.max_repeated_turns
     if repeated and turns and fingerprint(tool, held.arguments.read()) in repeated:
         held.fail(Violation(Reason.REPEATED_TURNS, turns, turns + 1, tool))
 
 
-def _check_schema(held: HeldCall, steps: Steps) -> None:
-    call, settings = held.call, held.limits.settings
+def _check_schema(held: HeldCall) -> Obstacles:
+    call, settings = held.call, held.context.settings
     if not settings.validate_arguments or call.free_text or held.invalid or held.fault:
         return
-    if schema := held.limits.request.schema_of(call.tool, call.namespace):
+    if schema := held.context.request.schema_of(call.tool, call.namespace):
         job = SchemaJob(schema, held.arguments.read(), settings.parse_timeout or _SCHEMA_SECONDS)
-        steps.wait_for(job)
-        steps.then(_take_schema_verdict, held, job)
-
-
-def _take_schema_verdict(held: HeldCall, job: SchemaJob) -> None:
-    if job.error:
-        hint = _repair_hint(job) if len(job.arguments) <= INLINE_REPAIR_BYTES else None
-        held.fail(Violation(Reason.SCHEMA, tool=held.call.tool, detail=job.error, hint=hint))
+        yield job
+        if job.error:
+            hint = _repair_hint(job) if len(job.arguments) <= INLINE_REPAIR_BYTES else None
+            held.fail(Violation(Reason.SCHEMA, tool=call.tool, detail=job.error, hint=hint))
 
 
 def _repair_hint(job: SchemaJob) -> str | None:
@@ -59,18 +55,16 @@ def _repair_hint(job: SchemaJob) -> str | None:
     return hint_for(*kinds) if kinds else None
 
 
-def _ask_hook(held: HeldCall, steps: Steps) -> None:
-    call, request = held.call, held.limits.request
-    if held.fault:
-        return
+def _ask_hook(held: HeldCall) -> Obstacles:
+    call, request = held.call, held.context.request
     if call.item is None:
         job = HookJob(
             call.tool, held.arguments.read(), call.free_text or held.invalid, _client_id(request, call)
         )
     else:
         job = HookJob(call.tool, dumps(call.item).decode(), is_free_text=False, id=call.id)
-    steps.wait_for(job)
-    steps.then(_take_hook_verdict, held, job, steps)
+    yield job
+    yield from _take_hook_verdict(held, job)
 
 
 def _client_id(request: Request, call: Call) -> str | None:
@@ -81,54 +75,48 @@ def _client_id(request: Request, call: Call) -> str | None:
     return request.id_for(call) if request.needs_call_ids else call.id
 
 
-def _take_hook_verdict(held: HeldCall, job: HookJob, steps: Steps) -> None:
-    call, limits = held.call, held.limits
+def _take_hook_verdict(held: HeldCall, job: HookJob) -> Obstacles:
+    call, context = held.call, held.context
     if job.denial:
         job.denial.tool = call.tool
-        limits.violate(job.denial)
+        context.violate(job.denial)
     elif job.change and call.item is not None:
         _refuse_change(
             held, "the hook changed the call of a built-in tool, which can only be allowed or denied"
         )
-    elif job.change and not limits.request.may_rename(call, job.change[0]):
+    elif job.change and not context.request.may_rename(call, job.change[0]):
         _refuse_change(held, "the hook named a tool of another namespace or kind")
     elif job.change:
         call.renamed_to, arguments = job.change
-        if denial := policy.find_denial(limits, call):
-            limits.violate(denial)
-        held.size_limit = policy.size_limit(limits.settings, call)
-        limits.check(Reason.TOOL_CALL_BYTES, utf8_size(arguments), held.size_limit, call.tool)
+        if denial := policy.find_denial(context, call):
+            context.violate(denial)
+        held.size_limit = policy.size_limit(context.settings, call)
+        context.check(Reason.TOOL_CALL_BYTES, utf8_size(arguments), held.size_limit, call.tool)
         if job.is_free_text:
             held.replace_arguments(arguments)
         else:
-            replace_checked(held, arguments, steps)
-        steps.then(_check_turns, held)  # the request's earlier turns have the hook's version
-        steps.then(_check_schema, held, steps)
+            yield from replace_checked(held, arguments)
+        _check_turns(held)  # the request's earlier turns have the hook's version
+        yield from _check_schema(held)
 
 
 def _refuse_change(held: HeldCall, detail: str) -> None:
-    held.limits.violate(Violation(Reason.TOOL_DENIED, tool=held.call.tool, detail=detail, is_retryable=False))
+    held.context.violate(
+        Violation(Reason.TOOL_DENIED, tool=held.call.tool, detail=detail, is_retryable=False)
+    )
 
 
-def replace_checked(held: HeldCall, arguments: str, steps: Steps) -> None:
+def replace_checked(held: HeldCall, arguments: str) -> Obstacles:
     """Put in place arguments that the model did not write, once they have passed as JSON and for depth."""
     stats = CallStats()
     scanner = ObjectScanner(stats)
     for start in range(0, len(arguments), SLICE):
         if len(arguments) > SLICE:
-            steps.wait_for(PAUSE)
-        steps.then(_scan, held, scanner, arguments[start : start + SLICE])
-    steps.then(_put_in_place, held, scanner, stats, arguments)
-
-
-def _scan(held: HeldCall, scanner: ObjectScanner, fragment: str) -> None:
-    try:
-        scanner.feed(fragment)
-    except InvalidJSON as error:
-        held.mark_invalid(str(error))
-
-
-def _put_in_place(held: HeldCall, scanner: ObjectScanner, stats: CallStats, arguments: str) -> None:
-    held.limits.check(Reason.DEPTH, stats.depth, held.limits.depth, held.call.tool)
+            yield PAUSE
+        try:
+            scanner.feed(arguments[start : start + SLICE])
+        except InvalidJSON as error:
+            held.mark_invalid(str(error))
+    held.context.check(Reason.DEPTH, stats.depth, held.context.depth, held.call.tool)
     held.replace_arguments(arguments)
-    held.scanner = scanner  # it has reached the end, so it rejects any later fragment
+    held.scanner = scanner  # which has reached the end, and so rejects any later fragment

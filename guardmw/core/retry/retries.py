@@ -9,17 +9,16 @@ from functools import partial
 
 from guardmw.core.actions import AskAgain, Retried
 from guardmw.core.attempt import Attempt
-from guardmw.core.corrections import correction, has_correction, note
-from guardmw.core.limits import Limits
+from guardmw.core.context import ReplyContext
 from guardmw.core.opening import AppExit
-from guardmw.core.preamble import Preamble
+from guardmw.core.retry.preamble import Preamble
 from guardmw.decoding import TooManyValues
 from guardmw.dialects.base import Dialect
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.continuation import Continuation
 from guardmw.dialects.framing import Frame
 from guardmw.events import AppError, Event, Finish, StreamEnd, Usage
-from guardmw.violations import Fault, Reason, Violation
+from guardmw.violations import MALFORMED_CALL, MISSING_CALL, NAME_CHARACTERS, Fault, Reason, Violation
 
 # After a fault, the finish and the usage are usually a few events away. This is how far we read for them.
 DRAIN_SECONDS = 1.0
@@ -27,6 +26,29 @@ _DRAIN_BYTES = 256 * 1024
 _RUNAWAYS = frozenset(
     {Reason.TOOL_CALL_BYTES, Reason.DEPTH, Reason.WHITESPACE, Reason.REPETITION, Reason.IDENTICAL_CALLS}
 )
+
+
+# A model copies a failed call that it is shown, so these name the fault and quote nothing of the call.
+_CORRECTIONS: dict[str, str] = {
+    MALFORMED_CALL: "{call} was not in the right form{detail}. Write it again, exactly in the required form.",
+    MISSING_CALL: "You must answer with a tool call.",
+    Reason.INCOMPLETE_CALL: "{call} stopped before its end. Write it again, whole.",
+    Reason.INVALID_ARGUMENTS: "{call} had arguments that are not a JSON object{detail}. Write it again.",
+    Reason.SCHEMA: "{call} did not fit the tool's schema{detail}. Make the call again, corrected.",
+    Reason.TOOL_DENIED: "{call} was refused{detail}. Do not make it again; find another way.",
+    Reason.TOOL_CALL_BYTES: "{call} was longer than the limit of {limit} bytes. Make a shorter call.",
+    Reason.DEPTH: "{call} was nested more than {limit} levels deep. Make a simpler call.",
+    Reason.WHITESPACE: "{call} ran on with whitespace. Write it again, compactly.",
+    Reason.REPETITION: "Your reply kept repeating itself. Answer again without repeating.",
+    Reason.IDENTICAL_CALLS: "{call} came many times over. Make each call once.",
+    Reason.REPEATED_TURNS: "{call} has already given the same result {limit} times. Do something else.",
+}
+
+
+def _correction(fault: Fault) -> str:
+    call = f"Your call to {fault.tool[:NAME_CHARACTERS]}" if fault.tool else "Your tool call"
+    detail = f": {fault.detail.rstrip('.')}" if fault.detail else ""
+    return _CORRECTIONS[fault.reason].format(call=call, detail=detail, limit=fault.limit)
 
 
 class CannotStart(Exception):
@@ -51,7 +73,7 @@ class FailedAttempt:
         """Keep what the app sends. False once there is no point in waiting for more."""
         self._tail += data
         self.exit = app_exit
-        wants_usage = self.attempt.limits.request.wants_usage and self.fault.reason not in _RUNAWAYS
+        wants_usage = self.attempt.context.request.wants_usage and self.fault.reason not in _RUNAWAYS
         # Without a violation, how the attempt ends decides whether it has failed at all.
         return (wants_usage or not self.fault.violation) and not app_exit and len(self._tail) < _DRAIN_BYTES
 
@@ -60,7 +82,7 @@ class FailedAttempt:
         attempt, events = self.attempt, list(self.attempt.waiting_events)
         if attempt.unwritten:
             continuation.note_usage(attempt.unwritten)
-        reader = dialect.reader(attempt.limits.request, streamed=True)
+        reader = dialect.reader(attempt.context.request, streamed=True)
         rest = attempt.chunk[-_DRAIN_BYTES:] + self._tail[-2 * _DRAIN_BYTES :] if attempt.streamed else b""
         with suppress(RecursionError, Violation):
             for frame in dialect.stream_framing().feed(rest):
@@ -100,16 +122,16 @@ class FailedAttempt:
 class Retries:
     """Decides whether to ask again and with what, and joins the attempts into one reply."""
 
-    def __init__(self, dialect: Dialect, limits: Limits, body: bytes) -> None:
+    def __init__(self, dialect: Dialect, context: ReplyContext, body: bytes) -> None:
         self._dialect = dialect
         self._usage_marker = dialect.usage_marker
-        self._limits = limits
+        self._context = context
         self._body = body
         self._corrections: list[str] = []
         self._counted: Usage | None = None  # for a failed attempt that did not get to report its own
         self._continuation = Continuation(dialect)
         self._preamble = Preamble()
-        limits.may_retry = True
+        context.may_retry = True
 
     @property
     def held_bytes(self) -> int:
@@ -117,29 +139,30 @@ class Retries:
 
     def fault_in(self, cause: Exception) -> Fault | None:
         """What the model is to put right, if this is a trip that a retry may avoid."""
-        if isinstance(cause, Violation) and cause.is_retryable and has_correction(cause.reason):
-            return Fault.of(cause) if self._limits.may_retry else None
+        if isinstance(cause, Violation) and cause.is_retryable and cause.reason in _CORRECTIONS:
+            return Fault.of(cause) if self._context.may_retry else None
         return None
 
     def ask_again(self, failed: FailedAttempt) -> AskAgain | None:
         """None if the fault may be only an effect of the app's own token limit or error."""
-        fault, guard, number = failed.fault, failed.attempt.guard, self._limits.attempt + 1
+        fault, guard, number = failed.fault, failed.attempt.guard, self._context.attempt + 1
         failed.scan_tail(self._dialect, self._continuation)
         if failed.was_cut_by_the_app and not fault.violation:
             return None
         self._counted = None if failed.has_ended else guard.counted_usage()
-        self._corrections.append(correction(fault))
-        self._limits.emit(Retried(fault, number, guard.held_names()))
-        build = partial(_with_note, self._dialect, self._body, note(self._corrections))
+        self._corrections.append(_correction(fault))
+        self._context.emit(Retried(fault, number, guard.held_names()))
+        note = " ".join(["Note: your previous reply was discarded.", *dict.fromkeys(self._corrections)])
+        build = partial(_with_note, self._dialect, self._body, note)
         return AskAgain(number, build, len(self._body), app_has_finished=failed.exit is not None)
 
     def begin(self, earlier: Attempt, events: Sequence[Event]) -> bytes:
         if any(isinstance(event, AppError) for event in events):
             raise CannotStart
         earlier.free()
-        limits = self._limits
-        limits.attempt += 1
-        limits.may_retry = limits.attempt <= (limits.settings.retries or 0)
+        context = self._context
+        context.attempt += 1
+        context.may_retry = context.attempt <= (context.settings.retries or 0)
         self._continuation.start_over(self._counted)
         self._preamble.start_over()
         return earlier.writer.start_over(self._continuation.earlier_usage)

@@ -13,12 +13,12 @@ from guardmw.core.jobs import ContinueJob, CustomParsers, HookJob, ParseJob, Sch
 from guardmw.core.steps import Job
 from guardmw.hook import ToolCall
 from guardmw.metrics import Metrics
+from guardmw.runtime.workers.callbacks import run_hook
+from guardmw.runtime.workers.processes import Child, ChildDied, Pool
+from guardmw.runtime.workers.schemas import check_arguments
+from guardmw.runtime.workers.threads import Threads, Work
 from guardmw.settings import Settings, or_infinity
 from guardmw.violations import Reason, Violation
-from guardmw.workers.callbacks import run_hook
-from guardmw.workers.processes import Child, ChildDied, Pool
-from guardmw.workers.schemas import check_arguments
-from guardmw.workers.threads import Threads, Work
 
 # While a thread runs Python, the loop waits up to 5 ms for the GIL after each write to a socket.
 # So a worker stops this soon, and the loop serves every other stream before it starts the next hop.

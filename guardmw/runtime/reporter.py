@@ -11,12 +11,14 @@ import anyio
 from anyio.abc import TaskGroup
 
 from guardmw import logs, spans
-from guardmw.captures.capture import Capture
 from guardmw.core.actions import RepairedCall, Report, Retried, SentCall, UnparsedCall
 from guardmw.core.http import Headers, header, request_id_in
 from guardmw.dialects.jsonio import read_partial
 from guardmw.hook import ToolCall
 from guardmw.metrics import Metrics
+from guardmw.runtime.captures.capture import Capture
+from guardmw.runtime.workers.callbacks import call_back
+from guardmw.runtime.workers.threads import Threads, Work
 from guardmw.settings import Settings, parser_for, variable
 from guardmw.settings.spelling import spell_parser
 from guardmw.violations import (
@@ -30,8 +32,6 @@ from guardmw.violations import (
     printable,
     violation_from,
 )
-from guardmw.workers.callbacks import call_back
-from guardmw.workers.threads import Threads, Work
 
 _CALLBACK_SECONDS = 30.0
 # Agents retry any error whose message has a number such as 429 or 503, and ours cite the request's id.

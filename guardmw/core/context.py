@@ -1,4 +1,4 @@
-"""One request's limits, and the one rule for what happens when they are broken."""
+"""What all the parts of one reply share, and the one rule for what happens when a limit is broken."""
 
 import math
 from collections.abc import Callable
@@ -20,8 +20,8 @@ Peaks = dict[Reason, tuple[float, float | None]]  # how near each limit came: (s
 GetRequestId = Callable[[], str | None]  # asked each time, since the app's head may bring another id
 
 
-class Limits:
-    """Compares figures with the settings. What it finds, it raises or passes to `emit`."""
+class ReplyContext:
+    """The settings, the request, and `emit` for reports. `check` compares a figure with its limit."""
 
     def __init__(
         self,

@@ -9,7 +9,7 @@ Fragments that are valid JSON when joined always keep that meaning.
 
 from copy import deepcopy
 
-from guardmw.core.held_call import COMPLETE, HeldCall
+from guardmw.core.calls.held import COMPLETE, HeldCall
 from guardmw.core.steps import SLICE
 from guardmw.dialects.jsonio import is_placeholder, loads
 from guardmw.parsers.fingerprint import fingerprint

@@ -2,7 +2,7 @@
 
 from guardmw.buffer import TextBuffer, utf8_size
 from guardmw.core import policy
-from guardmw.core.limits import Limits, hint_for
+from guardmw.core.context import ReplyContext, hint_for
 from guardmw.events import Call
 from guardmw.parsers.events import CallStats
 from guardmw.parsers.repair.kinds import RepairKind
@@ -22,15 +22,15 @@ class HeldCall:
     """What the guard keeps of one call."""
 
     __slots__ = (
-        *("arguments", "call", "checked_as", "fault", "fingerprint", "invalid", "limits"),
+        *("arguments", "call", "checked_as", "fault", "fingerprint", "invalid", "context"),
         *("partly_sent", "previewed", "repairs", "scanner", "size_limit", "stats", "syntax_error"),
     )
 
-    def __init__(self, call: Call, limits: Limits, scan: bool) -> None:
+    def __init__(self, call: Call, context: ReplyContext, scan: bool) -> None:
         self.call = call
         self.arguments = TextBuffer()
         self.stats = CallStats()
-        self.size_limit = policy.size_limit(limits.settings)
+        self.size_limit = policy.size_limit(context.settings)
         # None for free text and for our own parsers' calls, and from a `syntax_error` or `invalid` on.
         self.scanner = ObjectScanner(self.stats) if scan else None
         self.checked_as: tuple[str, str | None] = ("", None)  # the name and namespace that policy has passed
@@ -41,7 +41,7 @@ class HeldCall:
         self.syntax_error: str | None = None  # while a repair may yet make the arguments JSON
         self.repairs: frozenset[RepairKind] = frozenset()  # that have been made
         self.fingerprint = b""  # from CHECKING on
-        self.limits = limits
+        self.context = context
 
     def move(self, state: CallState) -> None:
         self.call.state = self.call.state.to(state)
@@ -60,20 +60,20 @@ class HeldCall:
         """Validate and store a fragment from the app or a custom parser. Return the text to send."""
         self.stats.size += len(fragment) if fragment.isascii() else utf8_size(fragment)
         if self.scanner:
-            limits = self.limits
-            began = limits.stopwatch()
+            context = self.context
+            began = context.stopwatch()
             try:
                 fragment = self.scanner.feed(fragment)
             except InvalidJSON as error:
                 self.check_limits()  # a limit that was passed first wins, however the text was chunked
                 self._take_syntax_error(str(error), fragment)
-            limits.parse_seconds += limits.stopwatch() - began
+            context.parse_seconds += context.stopwatch() - began
         self.arguments.write(fragment)
         self.check_growth(self.stats)
         return fragment
 
     def _take_syntax_error(self, cause: str, fragment: str) -> None:
-        if RepairKind.SYNTAX not in self.limits.settings.repair:
+        if RepairKind.SYNTAX not in self.context.settings.repair:
             is_short = self.stats.size <= INLINE_REPAIR_BYTES
             self.mark_invalid(
                 cause, could_repair=is_short and could_repair_json(self.arguments.read() + fragment)
@@ -88,24 +88,28 @@ class HeldCall:
         self.arguments.write(arguments)
 
     def check_growth(self, stats: CallStats) -> None:
-        limits = self.limits
-        if stats.size > self.size_limit or stats.depth > limits.depth or stats.whitespace > limits.whitespace:
-            limits.check_call(stats, self.size_limit, self.call.tool)
+        context = self.context
+        if (
+            stats.size > self.size_limit
+            or stats.depth > context.depth
+            or stats.whitespace > context.whitespace
+        ):
+            context.check_call(stats, self.size_limit, self.call.tool)
 
     def reset_arguments(self) -> None:
         self.arguments.clear()
         self.scanner = ObjectScanner(self.stats)
 
     def check_limits(self) -> None:
-        self.limits.check_call(self.stats, self.size_limit, self.call.tool)
+        self.context.check_call(self.stats, self.size_limit, self.call.tool)
 
     def check_name_length(self) -> None:
         """A name that comes in pieces could grow without end, and policy reads all of it at each piece."""
         call = self.call
         limit = self.size_limit if call.renamed_to else NAME_CHARACTERS  # a repair found values in the name
-        if len(call.name) > limit and call.name not in self.limits.request.tools:
+        if len(call.name) > limit and call.name not in self.context.request.tools:
             detail = "the tool's name is too long"
-            self.limits.violate(Violation(Reason.TOOL_CALL_BYTES, limit, len(call.name), call.tool, detail))
+            self.context.violate(Violation(Reason.TOOL_CALL_BYTES, limit, len(call.name), call.tool, detail))
 
     def mark_invalid(self, cause: str, could_repair: bool = False) -> None:
         tool, hint = self.call.tool or None, hint_for(RepairKind.SYNTAX) if could_repair else None
@@ -114,10 +118,10 @@ class HeldCall:
 
     def fail(self, violation: Violation) -> None:
         """A check has failed. The call is read to its end if it may be handed back, or is being captured."""
-        limits = self.limits
-        reads_on = limits.hands_back(violation) or limits.settings.capture_dir
+        context = self.context
+        reads_on = context.hands_back(violation) or context.settings.capture_dir
         is_held = self.call.state in (OPEN, NAMED, COMPLETE, CHECKING) and not self.partly_sent
-        if reads_on and is_held and limits.enforces(violation.reason):
+        if reads_on and is_held and context.enforces(violation.reason):
             self.fault = self.fault or violation
         else:
-            limits.violate(violation)
+            context.violate(violation)

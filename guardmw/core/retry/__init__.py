@@ -1,0 +1,1 @@
+"""Asking the model again, and joining its attempts into one reply."""
