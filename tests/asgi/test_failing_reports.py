@@ -69,7 +69,7 @@ def test_a_span_that_fails(monkeypatch):
 
 
 def test_names_stay_text_under_the_console_renderer(use_structlog):
-    name, out = "x\x1b[31m\x9b\u202e\nforged", io.StringIO()
+    name, out = "x\x1bc\x9b\u202e\nforged", io.StringIO()
     renderer = structlog.dev.ConsoleRenderer(colors=False)
     use_structlog(processors=[renderer], logger_factory=structlog.PrintLoggerFactory(out))
     guard(ScriptedModel(Call(name, {})), chat_request(model=name), deny_tools="x*")

@@ -223,7 +223,7 @@ async def test_no_ending_follows_a_write_that_the_app_cancelled():
             await sending(piece('{"a": 1}', "rm"))(scope, receive, send)
         raise TimeoutError
 
-    result = await guarded(app, Exchange(read_delay=0.1), release="stream", ending="finish")
+    result = await guarded(app, Exchange(read_delay=0.1), release="stream")
     assert (result.chunks, result.complete) == ([], False)
 
 
@@ -292,7 +292,7 @@ async def test_a_write_of_ours_outlasts_the_apps_exit():
             raise KeyError
         await send(message)
 
-    result = await guarded(app, Exchange(read_delay=0.2))
+    result = await guarded(app, Exchange(read_delay=0.2), ending="finish")
     assert (result.chat.calls, result.chat.error["code"]) == ([("rm", {"a": 1})], "app_error")
     result = await guarded(app, Exchange(read_delay=0.2))
     assert (result.chat.calls, result.complete, type(result.error)) == ([("rm", {"a": 1})], False, KeyError)

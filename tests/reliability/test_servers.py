@@ -165,12 +165,7 @@ def test_a_client_that_stops_reading_stops_the_model(site):
         site.outcome(stopped=True)
 
 
-def test_replies_that_are_not_streamed(site, records):
-    if site.name == "gzip-inner":
-        # The guard cannot read a compressed reply, and says so.
-        assert ChatView.of(site.post("healthy", stream=False).json()).content.endswith("</tool_call>")
-        assert len(records("guardmw.unguarded")) == 1
-        site.client.headers["accept-encoding"] = "identity"
+def test_replies_that_are_not_streamed(site):
     post = partial(site.post, stream=False)
 
     response = post("healthy")
