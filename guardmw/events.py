@@ -108,7 +108,8 @@ class Finish(Struct, frozen=True):
 
     choice: int
     cut: bool
-    has_calls: bool = False  # the app's claim; on the way out, unless the app cut it: a call was sent
+    # In: the app says that there were calls. Out: we sent one. After the app's own cut it does not change.
+    has_calls: bool = False
     violation: Violation | None = None  # on the way out, why a call was withheld or handed back
     lost_call: bool = False  # on the way in: the app's own parser failed on a call, and left it out
     is_refusal: bool = False  # on the way in: a filter or an error cut it, and no limit on tokens

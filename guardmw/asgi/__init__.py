@@ -1,1 +1,1 @@
-"""The ASGI shell. Every `await`, timer and worker of the guard is in this package."""
+"""The ASGI shell. It gives the core the app's bytes and the time, and does the waiting."""

@@ -47,7 +47,8 @@ class Guard:
         passed: list[Event] = []
         self.passed = passed
         self._needs_error = False  # a soft ending would mislead the client, whatever the reason
-        self.final_event: Finish | StreamEnd | AppError | None = None  # its first, or a later cut or error
+        # How the app ended. A later cut or error overrides a normal finish.
+        self.final_event: Finish | StreamEnd | AppError | None = None
         self.context = context
         self.steps = steps
         self._deferred = steps.deferred

@@ -1,4 +1,4 @@
-"""What the dialects share in which a call comes whole, in one event, with its arguments as an object."""
+"""Helpers for the dialects that send a call in one event, with its arguments as an object."""
 
 from typing import Any
 

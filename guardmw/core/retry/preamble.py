@@ -82,7 +82,7 @@ def _repeated(text: str, earlier: str) -> int:
         return min(len(text), len(earlier))
     sentences = _WHOLE_SENTENCES.match(commonprefix([text, earlier]))  # noqa: RUF071  (not paths)
     if not sentences or _open_blocks(sentences[0]) - _open_blocks(earlier):
-        return 0  # `earlier` has closed a block that these sentences open, so the rest needs the opener again
+        return 0  # keep the repeat, or an opening fence or `<think>` would be lost
     return sentences.end()
 
 

@@ -56,7 +56,7 @@ class PendingParts:
             self._builder.note(part)
             if part.timing is CALL:
                 self.start_rewriting()
-        # A closer need not wait if the guard holds no text, and has let out nothing that must precede it.
+        # A block's closing event goes out now, unless held text or a released call must go first.
         self._forward_while(_IN_ORDER if events or self._deltas_dropped else _IN_ORDER_OR_CLOSING)
         for event in events:
             self._take(event)

@@ -213,7 +213,7 @@ class CallReader:
             is_piece = call.name + name in self._declared or not self._declared.keys() & {call.name, name}
             return call if is_piece and not origin.has_arguments else None
         starts_another = (call.is_finished and arguments.strip()) or origin.last_chunk == self._chunks
-        # Under one id, only a server that sends whole calls means another. The guard drops a mere repeat.
+        # A repeated id starts a new call only if the first came whole. The guard drops an equal call later.
         return None if starts_another and (origin.came_whole or not (call_id and call.id)) else call
 
 

@@ -69,7 +69,7 @@ class ResponsesBuilder(ItemBuilder):
     def _keep_the_apps_numbers(self, entries: list[tuple[JSON, JSON]]) -> None:
         """`starting_after=N` fetches the app's own events, so N must mean the same to the client and the app.
 
-        An event of ours takes the number before the next one's, which is that of an event it replaces.
+        An event that we add is numbered one below the app's next event, in place of one that we dropped.
         """
         following = self._app_number + 1
         for data, changes in reversed(entries):

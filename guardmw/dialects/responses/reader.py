@@ -87,7 +87,7 @@ def _fingerprint_of(call: JSON) -> bytes:
 
 
 def _is_placeholder(item: AppItem, text: str) -> bool:
-    """Such text is not counted as streamed, since the real arguments would not go on from it."""
+    """True for a leading `{}` or `null`, which the real arguments may replace."""
     return not item.streamed and item.type == "function_call" and is_placeholder(text)
 
 
@@ -350,7 +350,7 @@ class ResponsesReader(BlockReader):
             self._measure_built_in(item, body)
 
     def _measure_built_in(self, item: AppItem, copy: JSON) -> None:
-        """Any copy of a built-in call may reach the client, so the guard gets as much as the largest has."""
+        """Any copy of a built-in call may reach the client, so the largest counts toward the size cap."""
         if item.call and item.type not in CALL_TYPES:
             text = dumps(_without_address(copy)).decode()
             if len(text) > item.measured:
