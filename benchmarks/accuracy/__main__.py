@@ -11,15 +11,17 @@ from benchmarks.accuracy.scores import score_guardmw
 from benchmarks.peers.importing import importing_peers
 
 CHART = Path(__file__).parents[2] / "docs" / "accuracy.svg"
-PROJECTS = DEFAULT, NO_REPAIR, VLLM, SGLANG = "guardmw", "guardmw, no repair", "vLLM", "SGLang"
-ROW = "{:28} {:>7} {:>8} {:>19} {:>6} {:>7}  {}"
+PROJECTS = DEFAULT, ALL_REPAIRS, VLLM, SGLANG = "guardmw", "with REPAIR=on", "vLLM", "SGLang"
+NO_REPAIR = "with REPAIR=off"  # only to find what repair spoils
+ROW = "{:28} {:>7} {:>8} {:>15} {:>6} {:>7}  {}"
 
 
 def score_model(model, replies):
     with importing_peers("bench-accuracy"):
         from benchmarks.accuracy.peers import score_peer
     return {
-        DEFAULT: score_guardmw(model, replies, repair="on"),
+        DEFAULT: score_guardmw(model, replies, repair="syntax,types,names"),
+        ALL_REPAIRS: score_guardmw(model, replies, repair="on"),
         NO_REPAIR: score_guardmw(model, replies, repair="off"),
         VLLM: score_peer(VLLM, replies),
         SGLANG: score_peer(SGLANG, replies),
@@ -71,7 +73,7 @@ def main():
     spoiled = [
         f"{model.title}: {question}"
         for model in MODELS
-        for question in sorted(scores[model][NO_REPAIR].right - scores[model][DEFAULT].right)
+        for question in sorted(scores[model][NO_REPAIR].right - scores[model][ALL_REPAIRS].right)
     ]
     print(
         f"Of the replies that are right without repair, {len(spoiled)} are wrong with it.", *spoiled, sep="\n"

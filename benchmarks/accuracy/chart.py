@@ -7,7 +7,7 @@ BAR, GAP = 12, 12
 LEGEND_STEP = 150
 FILLS = {
     "guardmw": f'fill="{COLOURS["guardmw"]}"',
-    "guardmw, no repair": f'fill="{COLOURS["guardmw"]}" fill-opacity=".45"',
+    "with REPAIR=on": f'fill="{COLOURS["guardmw"]}" fill-opacity=".45"',
     "vLLM": f'fill="{COLOURS["vLLM"]}"',
     "SGLang": f'fill="{COLOURS["SGLang"]}"',
 }
