@@ -51,7 +51,7 @@ class Attempt:
     """One answer of the app, as a stream or as one document. It goes on from an `earlier` one that failed."""
 
     def __init__(self, shared: Shared, head: Head, streamed: bool, earlier: "Attempt | None") -> None:
-        dialect, context, tokens, self._times, self._output, on_wait, self._joiner = shared
+        dialect, context, tokens, self._times, self._output, on_wait, self._retry_hooks = shared
         settings, request = context.settings, context.request
         parsers = Parsers(settings, request, dialect.has_calls)
         self.context = context
@@ -65,7 +65,7 @@ class Attempt:
             else Document(dialect.document_member if request.stream else None)
         )
         self._reader = dialect.reader(request, streamed)
-        release = release_for(settings, dialect, streamed, bool(self._joiner) or request.may_fall_back)
+        release = release_for(settings, dialect, streamed, bool(self._retry_hooks) or request.may_fall_back)
         self.guard = Guard(context, self.steps, parsers, tokens, release, on_wait)
         self.writer: Writer = (
             earlier.writer
@@ -160,7 +160,7 @@ class Attempt:
 
     def begin(self, events: list[Event]) -> None:
         """From its first `events` in the dialect on, this attempt is the reply."""
-        if self._joiner and self._earlier and (data := self._joiner.begin(self._earlier, events)):
+        if self._retry_hooks and self._earlier and (data := self._retry_hooks.begin(self._earlier, events)):
             self._output.append(data)
         self.recognised, self._earlier = True, None
 
@@ -171,8 +171,8 @@ class Attempt:
     def _write_frame(self, frame: Frame, events: list[Event]) -> None:
         self.unwritten = None
         passed = self._passed
-        if self._joiner:
-            self._joiner.edit(frame, passed, self.streamed)
+        if self._retry_hooks:
+            self._retry_hooks.edit(frame, passed, self.streamed)
         if passed == events or (len(passed) > 1 and merge_adjacent(passed) == events):
             data = frame.raw if frame.is_routine else self.writer.forward(frame, events)
         else:
@@ -207,8 +207,8 @@ class Attempt:
     def _write_passed(self) -> None:
         """Write what the guard has let out between frames, or had passed of a frame when it tripped."""
         frame, self.unwritten = self.unwritten, None
-        if self._joiner:
-            self._joiner.edit(frame, self._passed, self.streamed)
+        if self._retry_hooks:
+            self._retry_hooks.edit(frame, self._passed, self.streamed)
         if (frame or self._passed) and (data := self.writer.write(frame, merge_adjacent(self._passed))):
             self._output.append(data)
         self._passed.clear()
