@@ -3,7 +3,7 @@
 import re
 
 from fuzz.dice import Dice
-from guardmw.dialects.framing import EventStream
+from guardmw.wire.framing import EventStream
 
 
 def seeds():

@@ -5,7 +5,6 @@ These names, and those of `guardmw.transport`, `guardmw.formats` and `guardmw.te
 
 from guardmw.asgi.middleware import GuardMiddleware
 from guardmw.hook import Deny, ToolCall
-from guardmw.metrics import metrics_app
 from guardmw.parsers.events import (
     Arguments,
     CallEnd,
@@ -17,6 +16,7 @@ from guardmw.parsers.events import (
 )
 from guardmw.settings import Settings, SettingsError
 from guardmw.standalone import count_tokens, create_parser
+from guardmw.telemetry.metrics import metrics_app
 from guardmw.violations import Reason, Trip
 
 __all__ = [

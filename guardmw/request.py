@@ -7,10 +7,10 @@ from typing import Any
 
 from msgspec import Struct
 
-from guardmw.decoding import decode_schema
 from guardmw.events import Call
 from guardmw.states import CallState
 from guardmw.violations import NAME_CHARACTERS
+from guardmw.wire.decoding import decode_schema
 
 
 class Tool(Struct):

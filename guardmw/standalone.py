@@ -8,7 +8,6 @@ from guardmw import tokens
 from guardmw.dialects import DIALECTS
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.completions import count_ids
-from guardmw.dialects.jsonio import dumps
 from guardmw.dialects.prompts import message_texts, tool_texts
 from guardmw.dialects.tools import read_tools
 from guardmw.parsers.engine import FormatParser
@@ -17,6 +16,7 @@ from guardmw.parsers.repair.parser import RepairingParser
 from guardmw.request import Tool, ToolSchemas
 from guardmw.settings import Settings
 from guardmw.settings.formats import load_format
+from guardmw.wire.jsonio import dumps
 
 
 class BuiltInParser(Protocol):

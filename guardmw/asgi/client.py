@@ -7,8 +7,8 @@ import anyio
 from starlette.types import Message, Send
 
 from guardmw.core.deadlines import Times
-from guardmw.core.http import End, Gap, Head, Output
 from guardmw.states import ClientState
+from guardmw.wire.http import End, Gap, Head, Output
 
 OPEN, COMPLETE, BROKEN, GONE = ClientState
 

@@ -7,13 +7,13 @@ import anyio
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from guardmw import logs
 from guardmw.asgi import vllm
 from guardmw.asgi.exchange import serve
 from guardmw.asgi.unguarded import notice_websocket
 from guardmw.runtime.engine import Engine
 from guardmw.settings import SettingsError, Sources
 from guardmw.settings.profiles import Profiles
+from guardmw.telemetry import logs
 
 
 class GuardMiddleware:

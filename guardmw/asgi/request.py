@@ -9,13 +9,13 @@ import anyio
 from starlette.types import Message, Receive, Scope
 
 from guardmw.asgi import vllm
-from guardmw.core import http
 from guardmw.core.admission import INLINE_BYTES, Admission
 from guardmw.core.budget import MemoryBudget
 from guardmw.request import Request
 from guardmw.runtime.workers.threads import Threads, Work
 from guardmw.settings import Settings
 from guardmw.violations import Violation
+from guardmw.wire import http
 
 T = TypeVar("T")
 

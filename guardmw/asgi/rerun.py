@@ -10,8 +10,8 @@ from starlette.types import Scope
 
 from guardmw.asgi.app_runner import AppRunner
 from guardmw.asgi.request import RequestReader
-from guardmw.core import http
 from guardmw.core.actions import AskAgain
+from guardmw.wire import http
 
 # A stopped app gets this long to close its upstream. Its background tasks may go on beside the next attempt.
 _UNWIND_SECONDS = 0.25

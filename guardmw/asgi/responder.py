@@ -18,7 +18,6 @@ from guardmw.asgi.timer import Timer
 from guardmw.core.actions import AskAgain, EndEarly, Report, Signal, StopApp
 from guardmw.core.budget import Account
 from guardmw.core.deadlines import Times
-from guardmw.core.http import Head
 from guardmw.core.opening import AppExit
 from guardmw.core.reply import DONE, DRAINING, FAILED, RETRY_REQUESTED, RETRYING, Reply
 from guardmw.core.steps import Job
@@ -29,6 +28,7 @@ from guardmw.runtime.reporter import Reporter
 from guardmw.runtime.workers.runner import JobRunner
 from guardmw.settings import or_infinity
 from guardmw.violations import Violation
+from guardmw.wire.http import Head
 
 _FILES = ("http.response.pathsend", "http.response.zerocopysend")
 _NO_TRAILERS = {"type": "http.response.trailers", "headers": [], "more_trailers": False}

@@ -4,12 +4,12 @@ from collections.abc import Iterable
 
 from starlette.types import Message, Send
 
-from guardmw.core import http
-from guardmw.dialects.framing import JsonLines
 from guardmw.dialects.routes import BEDROCK_STREAM, SIGNATURE_BYTES, identify_other_api, identify_reply
 from guardmw.runtime.engine import Engine
 from guardmw.runtime.reporter import UnguardedLog
 from guardmw.violations import Unguarded, UnguardedCause
+from guardmw.wire import http
+from guardmw.wire.framing import JsonLines
 
 
 def notice_websocket(engine: Engine, path: str) -> None:

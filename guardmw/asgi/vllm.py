@@ -10,9 +10,9 @@ from typing import Any
 
 from starlette.types import Scope
 
-from guardmw import logs
 from guardmw.dialects.body import RequestBody
 from guardmw.settings import Settings, SettingsError, shadows_all
+from guardmw.telemetry import logs
 
 # This may also match inside a schema. Such a request is left to vLLM's parser, which does it no harm.
 _STRICT = re.compile(rb'"strict"\s*:\s*true')

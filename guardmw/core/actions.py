@@ -5,10 +5,10 @@ from enum import Enum, auto
 
 from msgspec import Struct
 
-from guardmw.core.http import Output
 from guardmw.core.steps import Job
 from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.violations import Fault, LogNote, Unguarded, Violation
+from guardmw.wire.http import Output
 
 
 class SentCall(Struct, frozen=True):

@@ -5,21 +5,22 @@ from collections.abc import Iterable
 from contextlib import suppress
 from itertools import islice
 
-from guardmw.core import http, policy, stand_ins
+from guardmw.core import endings, policy, stand_ins
 from guardmw.core.actions import Report
 from guardmw.core.context import GetRequestId, ReplyContext
-from guardmw.core.http import End, Head, Headers
-from guardmw.core.inflating import Inflater
-from guardmw.decoding import TooManyValues, check_name
 from guardmw.dialects.base import Dialect
 from guardmw.dialects.body import BLANK_REQUEST, RequestBody
 from guardmw.dialects.history import Turn
-from guardmw.dialects.jsonio import TooManyItems, dumps
 from guardmw.parsers.fingerprint import fingerprint
 from guardmw.request import Request
 from guardmw.settings import Settings, or_infinity, parser_for, shadows_all, tokenizer_for
 from guardmw.tokens import count_until
 from guardmw.violations import Reason, Unguarded, UnguardedCause, Violation
+from guardmw.wire import http
+from guardmw.wire.decoding import TooManyValues, check_name
+from guardmw.wire.http import End, Head, Headers
+from guardmw.wire.inflating import Inflater
+from guardmw.wire.jsonio import TooManyItems, dumps
 
 INLINE_BYTES = 32 * 1024  # skipping over this much JSON takes less than a hop to a thread
 _MAX_MEMBERS = 4096  # of a compressed request; empty ones would cost time and never reach the size limit
@@ -202,4 +203,4 @@ class Admission:
         """Report a violation, and return the client's answer. None: the request goes on, unguarded."""
         self.context.report_trip(violation)
         status = 413 if violation.reason in (Reason.REQUEST_BYTES, Reason.HELD_BYTES) else 400
-        return http.refusal(self._dialect, violation, status) if violation.enforced else None
+        return endings.http_error(self._dialect, violation, status) if violation.enforced else None

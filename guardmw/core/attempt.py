@@ -13,16 +13,16 @@ from guardmw.core.calls.queue import release_for
 from guardmw.core.context import ReplyContext
 from guardmw.core.deadlines import Times
 from guardmw.core.guard import Guard
-from guardmw.core.http import End, Head, Output, for_another_body
 from guardmw.core.large_chunks import LARGE_FRAME_BYTES, LargeChunks, largest_small_chunk
 from guardmw.core.opening import AppExit
 from guardmw.core.steps import PAUSE, Steps
 from guardmw.core.token_budget import TokenBudget
 from guardmw.core.unknown import UnknownFrames
 from guardmw.dialects.base import Dialect, Writer
-from guardmw.dialects.framing import Document, Frame, StreamFraming
 from guardmw.events import Ending, Event, StreamEnd, TextDelta, merge_adjacent
 from guardmw.violations import Reason, Violation
+from guardmw.wire.framing import Document, Frame, StreamFraming
+from guardmw.wire.http import End, Head, Output, for_another_body
 
 
 class RetryHooks(Protocol):

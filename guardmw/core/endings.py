@@ -2,9 +2,7 @@
 
 from typing import NamedTuple
 
-from guardmw.core import http
 from guardmw.core.attempt import Attempt
-from guardmw.core.http import End, Gap, Head, Output
 from guardmw.dialects.base import Dialect
 from guardmw.events import Ending
 from guardmw.states import ReplyState
@@ -17,6 +15,8 @@ from guardmw.violations import (
     violation_from,
     wire_details,
 )
+from guardmw.wire import http
+from guardmw.wire.http import End, Gap, Head, Output
 
 _GAP = Gap(0.1)
 
@@ -34,10 +34,27 @@ class EarlyEnding(NamedTuple):
         return [self.end.data, _GAP, End(self.repeat)] if self.repeat else [self.end]
 
 
+def http_error(
+    dialect: Dialect,
+    violation: Violation,
+    status: int,
+    apps_head: Head | None = None,
+    may_retry: bool = False,
+) -> tuple[Head, End]:
+    """The answer to a trip that comes before the headers."""
+    body = dialect.error_body(status, violation.reason.value, str(violation), violation.wire_details())
+    no_retry = [] if may_retry else [(b"x-should-retry", b"false")]
+    return http.json_response(status, body, [*no_retry, *_request_ids(violation.request_id, apps_head)])
+
+
+def _request_ids(ours: str | None, apps_head: Head | None) -> http.Headers:
+    return http.with_request_id(http.only_request_ids(apps_head.headers if apps_head else []), ours)
+
+
 def refusal(dialect: Dialect, violation: Violation, apps_head: Head | None, ending: str) -> EarlyEnding:
     """An HTTP error. Unless told not to, the SDKs would retry any 5xx and meet the same limit twice more."""
     may_retry = violation.reason is Reason.SHUTDOWN or (ending == "auto" and violation.is_transient)
-    error = http.refusal(dialect, violation, violation.status, apps_head, may_retry)
+    error = http_error(dialect, violation, violation.status, apps_head, may_retry)
     return EarlyEnding(ReplyState.FAILED, *error)
 
 
@@ -71,7 +88,9 @@ def after_app_failure(dialect: Dialect, attempt: Attempt) -> EarlyEnding:
     """The app has raised, or has left a whole reply unfinished."""
     request_id = attempt.context.request_id()
     if not attempt.streamed:
-        return EarlyEnding(ReplyState.FAILED, *http.broken_off(dialect, request_id, attempt.head))
+        body = dialect.error_body(502, APP_ERROR, APP_ERROR_MESSAGE)
+        error = http.json_response(502, body, _request_ids(request_id, attempt.head))
+        return EarlyEnding(ReplyState.FAILED, *error)
     details, message = wire_details(APP_ERROR, request_id), cite_request(APP_ERROR_MESSAGE, request_id)
     return _error(attempt, Ending(details, attempt.guard.counted_usage(), message))
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from guardmw.core.context import ReplyContext
 from guardmw.core.steps import PAUSE, Steps
-from guardmw.dialects.framing import Document, Frame, Framing
 from guardmw.settings import Settings, or_infinity
 from guardmw.violations import Reason
+from guardmw.wire.framing import Document, Frame, Framing
 
 # Up to here a chunk is dealt with where it arrives, since a hop to a thread would cost more.
 _INLINE_BYTES = 2048

@@ -3,10 +3,10 @@
 import re
 from enum import Enum, auto
 
-from guardmw.core.http import Head, media_type
 from guardmw.dialects.base import Dialect
-from guardmw.dialects.framing import BOM, JsonLines, begins_like_sse
 from guardmw.dialects.routes import SIGNATURE_BYTES
+from guardmw.wire.framing import BOM, JsonLines, begins_like_sse
+from guardmw.wire.http import Head, media_type
 
 # UTF-16 and UTF-32
 _WIDE_CHARACTERS = re.compile(rb"(?:\0.|\xfe\xff)\0.|(?:.\0|\xff\xfe).\0|\0\0\xfe\xff", re.DOTALL)

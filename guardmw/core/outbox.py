@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from guardmw.core.http import Head, Output
+from guardmw.wire.http import Head, Output
 
 
 class Outbox:

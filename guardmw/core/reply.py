@@ -10,14 +10,13 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
-from guardmw.core import endings, http
+from guardmw.core import endings
 from guardmw.core.actions import Action, EndEarly, Signal, StopApp
 from guardmw.core.attempt import Attempt, Shared
 from guardmw.core.budget import Account
 from guardmw.core.context import GetRequestId, ReplyContext
 from guardmw.core.deadlines import Alarm, Deadlines, Times
 from guardmw.core.endings import EarlyEnding
-from guardmw.core.http import End, Head, Output
 from guardmw.core.jobs import ContinueJob
 from guardmw.core.opening import AppExit, BodyKind, Opening
 from guardmw.core.outbox import Outbox
@@ -25,13 +24,15 @@ from guardmw.core.retry.retries import DRAIN_SECONDS, CannotStart, FailedAttempt
 from guardmw.core.steps import PAUSE, Job, Obstacle
 from guardmw.core.token_budget import TokenBudget
 from guardmw.dialects.base import Dialect
-from guardmw.dialects.framing import NotOneDocument
 from guardmw.dialects.routes import SIGNATURE_BYTES, identify_reply
 from guardmw.events import AppError, Finish, StreamEnd
 from guardmw.request import Request
 from guardmw.settings import Settings, shadows_all, tokenizer_for
 from guardmw.states import ReplyState
 from guardmw.violations import Fault, Reason, Unguarded, UnguardedCause, Violation, violation_from
+from guardmw.wire import http
+from guardmw.wire.framing import NotOneDocument
+from guardmw.wire.http import End, Head, Output
 
 UNDECIDED, ACTIVE, DRAINING, RETRY_REQUESTED, RETRYING, PASSTHROUGH, DONE, _, FAILED, ABANDONED = ReplyState
 

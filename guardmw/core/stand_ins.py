@@ -11,11 +11,11 @@ from itertools import islice, takewhile
 from typing import NamedTuple, Self
 
 from guardmw.dialects.history import Turn
-from guardmw.dialects.jsonio import dumps
 from guardmw.events import Call
 from guardmw.parsers.names import mistral_id
 from guardmw.request import Request
 from guardmw.violations import Reason, Violation
+from guardmw.wire.jsonio import dumps
 
 PREFIX = "guardmw_error_"
 MAX_TURNS = 3  # in a row. Some models never learn, and some agents never give up

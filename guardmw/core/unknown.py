@@ -3,9 +3,9 @@
 import re
 
 from guardmw.core.context import ReplyContext
-from guardmw.dialects.framing import BOM, PING_NAMES, Frame
-from guardmw.dialects.jsonio import as_object
 from guardmw.violations import Reason
+from guardmw.wire.framing import BOM, PING_NAMES, Frame
+from guardmw.wire.jsonio import as_object
 
 _PING_DATA = re.compile(
     rb'\s*(?:|\{\}|\[DONE\]|%b|\{"type": ?"(?:%b)"\})\s*' % ((b"|".join(PING_NAMES),) * 2)

@@ -10,16 +10,7 @@ from guardmw.buffer import TextBuffer
 from guardmw.dialects.base import DETAILS_KEY, Dialect, Reader, Writer
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.delta_members import DeltaMembers
-from guardmw.dialects.framing import Frame
 from guardmw.dialects.front_ends import FrontEndReader, FrontEndWriter, decoded, encode, read_token
-from guardmw.dialects.jsonio import (
-    JSON,
-    as_arguments,
-    as_object,
-    as_objects,
-    as_text,
-    load_event,
-)
 from guardmw.dialects.tools import ToolReader
 from guardmw.dialects.whole_calls import end_of_calls
 from guardmw.events import (
@@ -40,6 +31,15 @@ from guardmw.events import (
 )
 from guardmw.parsers.fingerprint import fingerprint
 from guardmw.request import Request
+from guardmw.wire.framing import Frame
+from guardmw.wire.jsonio import (
+    JSON,
+    as_arguments,
+    as_object,
+    as_objects,
+    as_text,
+    load_event,
+)
 
 _KNOWN_TYPE = re.compile(
     r"(?:RUN|STEP|TEXT_MESSAGE|TOOL_CALL|REASONING|THINKING|STATE|MESSAGES|ACTIVITY|SUBAGENT)_[A-Z_]+|RAW|CUSTOM"

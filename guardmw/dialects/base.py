@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 from guardmw.dialects.body import RequestBody
-from guardmw.dialects.framing import EventStream, Frame, StreamFraming
 from guardmw.dialects.history import Turn
-from guardmw.dialects.jsonio import JSON, as_object, dumps
 from guardmw.dialects.prompts import message_texts, tool_texts
 from guardmw.dialects.thinking import THINKING_MEMBERS, only_switches
 from guardmw.dialects.tools import declarations
 from guardmw.events import Ending, Event, Usage
 from guardmw.request import Request
+from guardmw.wire.framing import EventStream, Frame, StreamFraming
+from guardmw.wire.jsonio import JSON, as_object, dumps
 
 DETAILS_KEY = "guardmw"  # the member of an ending that says why
 DONE = b"[DONE]"

@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from guardmw.decoding import Data, decode_verbatim
-from guardmw.dialects.jsonio import JSON, as_objects, dumps
+from guardmw.wire.decoding import Data, decode_verbatim
+from guardmw.wire.jsonio import JSON, as_objects, dumps
 
 # Every dialect reads this, as a request for a whole reply that says nothing else.
 BLANK_REQUEST = b'{"model":"?","stream":false,"messages":[],"input":[],"contents":[],"prompt":""}'

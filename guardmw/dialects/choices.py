@@ -10,8 +10,6 @@ from typing import ClassVar
 
 from guardmw.dialects.base import DETAILS_KEY, DONE, DocumentWriter, Reader, Writer, new_id, openai_error
 from guardmw.dialects.body import RequestBody
-from guardmw.dialects.framing import Frame, encode_event
-from guardmw.dialects.jsonio import JSON, as_object, as_objects, as_text, dumps, load_event
 from guardmw.events import (
     AppError,
     CallDelta,
@@ -26,6 +24,8 @@ from guardmw.events import (
 )
 from guardmw.request import Request
 from guardmw.violations import Reason, Violation
+from guardmw.wire.framing import Frame, encode_event
+from guardmw.wire.jsonio import JSON, as_object, as_objects, as_text, dumps, load_event
 
 _MAX_REQUESTED_CHOICES = 128  # OpenAI's own limit; `n` comes from the client
 _MAX_STREAMED_CHOICES = 2048

@@ -16,10 +16,10 @@ from guardmw.dialects.choices import (
     finish_reason,
     read_options,
 )
-from guardmw.dialects.framing import Frame
-from guardmw.dialects.jsonio import JSON, as_text
 from guardmw.events import Event, Finish, TextDelta
 from guardmw.request import Request
+from guardmw.wire.framing import Frame
+from guardmw.wire.jsonio import JSON, as_text
 
 
 def count_ids(prompt: Iterable[Any]) -> int:

@@ -5,9 +5,9 @@ from typing import Any
 from msgspec import Raw
 
 from guardmw.dialects.base import Dialect
-from guardmw.dialects.framing import Frame
-from guardmw.dialects.jsonio import JSON, as_object, loads
 from guardmw.events import Usage
+from guardmw.wire.framing import Frame
+from guardmw.wire.jsonio import JSON, as_object, loads
 
 
 def _as_number(value: Any) -> float | None:

@@ -1,6 +1,6 @@
 """What a call's deltas carry besides its arguments, kept for the one delta that replaces them."""
 
-from guardmw.dialects.jsonio import JSON, dumps
+from guardmw.wire.jsonio import JSON, dumps
 
 
 class DeltaMembers:

@@ -9,10 +9,10 @@ from abc import abstractmethod
 from collections.abc import Sequence
 
 from guardmw.dialects.base import Reader, Writer
-from guardmw.dialects.framing import Frame, encode_event
-from guardmw.dialects.jsonio import JSON, as_text, dumps, loads
 from guardmw.events import RECORD_BYTES, Activity, Call, CallDelta, Event, Finish, ReasoningDelta, TextDelta
 from guardmw.states import CallState
+from guardmw.wire.framing import Frame, encode_event
+from guardmw.wire.jsonio import JSON, as_text, dumps, loads
 
 _OPEN_BYTES = 256  # to remember one open part
 _UNSENT = frozenset(CallState) - {CallState.SENT, CallState.WITHHELD, CallState.MALFORMED}

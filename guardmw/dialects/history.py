@@ -5,7 +5,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from guardmw.dialects.body import RequestBody
-from guardmw.dialects.jsonio import JSON, as_object, as_objects, as_text
+from guardmw.wire.jsonio import JSON, as_object, as_objects, as_text
 
 
 class PastCall(NamedTuple):

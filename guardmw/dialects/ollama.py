@@ -7,9 +7,7 @@ from datetime import UTC, datetime
 from guardmw.dialects import history
 from guardmw.dialects.base import DETAILS_KEY, Dialect, DocumentWriter, Reader, Writer
 from guardmw.dialects.body import RequestBody
-from guardmw.dialects.framing import Frame, JsonLines
 from guardmw.dialects.history import Entry, PastCall, PastResult, Turn, speaker_of
-from guardmw.dialects.jsonio import JSON, as_arguments, as_object, as_objects, as_text, dumps, load_event
 from guardmw.dialects.tools import ToolReader
 from guardmw.dialects.whole_calls import Placeholders, as_member, is_unchanged, read_whole_call
 from guardmw.events import (
@@ -26,6 +24,8 @@ from guardmw.events import (
     refuses,
 )
 from guardmw.request import Request
+from guardmw.wire.framing import Frame, JsonLines
+from guardmw.wire.jsonio import JSON, as_arguments, as_object, as_objects, as_text, dumps, load_event
 
 _NORMAL_STOPS = ("", "stop", "load", "unload")
 _COUNTS = ("prompt_eval_count", "eval_count")

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from guardmw.dialects.jsonio import dumps
+from guardmw.wire.jsonio import dumps
 
 # Across the dialects, text lives under these keys and media under others (`image_url`, `data`, `file`).
 _TEXT_KEYS = (

@@ -7,8 +7,6 @@ from typing import Any
 from guardmw.buffer import TextBuffer
 from guardmw.dialects.base import DONE, Dialect, Reader, Writer, new_id
 from guardmw.dialects.body import RequestBody
-from guardmw.dialects.framing import PING_NAMES, Frame, encode_event
-from guardmw.dialects.jsonio import dumps, load_event
 from guardmw.events import (
     Activity,
     AppError,
@@ -22,6 +20,8 @@ from guardmw.events import (
     TextDelta,
 )
 from guardmw.request import Request
+from guardmw.wire.framing import PING_NAMES, Frame, encode_event
+from guardmw.wire.jsonio import dumps, load_event
 
 # The keys that lead from an event's JSON to its token. Empty if that JSON is the token, as a string.
 _Path = tuple[str, ...]

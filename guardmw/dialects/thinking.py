@@ -1,7 +1,7 @@
 """The switches by which a Chat, Messages or Responses request turns the model's thinking on or off."""
 
 from guardmw.dialects.body import RequestBody
-from guardmw.dialects.jsonio import JSON
+from guardmw.wire.jsonio import JSON
 
 # Each member and the switches in it. The first one that is set wins, as in vLLM and SGLang.
 _SWITCHES = {

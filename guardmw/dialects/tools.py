@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from guardmw.dialects.body import RequestBody
-from guardmw.dialects.jsonio import TooManyItems, loads
 from guardmw.request import Request, Tool, qualified_names
+from guardmw.wire.jsonio import TooManyItems, loads
 
 _MEMBERS = (
     *("type", "name", "description", "parameters", "input_schema"),

@@ -7,9 +7,7 @@ from dataclasses import dataclass, field
 from guardmw.buffer import TextBuffer
 from guardmw.dialects.base import DETAILS_KEY, DONE, Dialect, Reader, Writer
 from guardmw.dialects.body import RequestBody
-from guardmw.dialects.framing import Frame, encode_event
 from guardmw.dialects.front_ends import FrontEndReader, FrontEndWriter, decoded, encode, read_token
-from guardmw.dialects.jsonio import JSON, as_arguments, as_text, is_placeholder, load_event
 from guardmw.dialects.whole_calls import as_member, end_of_calls, is_unchanged
 from guardmw.events import (
     Activity,
@@ -29,6 +27,8 @@ from guardmw.events import (
 )
 from guardmw.request import Request
 from guardmw.states import CallState
+from guardmw.wire.framing import Frame, encode_event
+from guardmw.wire.jsonio import JSON, as_arguments, as_text, is_placeholder, load_event
 
 _KNOWN_TYPE = re.compile(
     r"(?:start|finish)(?:-step)?|(?:text|reasoning|tool|data|source)-.+|file|error|abort|message-metadata"

@@ -4,10 +4,10 @@ from typing import Any
 
 from msgspec import Raw
 
-from guardmw.decoding import decode_schema
-from guardmw.dialects.jsonio import as_arguments, as_object
 from guardmw.events import Activity, ArgumentsDelta, Call, CallDelta, Event
 from guardmw.request import Request
+from guardmw.wire.decoding import decode_schema
+from guardmw.wire.jsonio import as_arguments, as_object
 
 # Outside a string, which is the only place where valid JSON can have them.
 _LINE_ENDS = str.maketrans("\r\n", "  ")

@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
-from guardmw import metrics
 from guardmw.core.budget import MemoryBudget
 from guardmw.dialects.base import Dialect
 from guardmw.dialects.routes import Routes, is_below_a_route
@@ -13,6 +12,7 @@ from guardmw.runtime.reporter import UnguardedLog
 from guardmw.runtime.workers.runner import Workers
 from guardmw.settings import Settings, SettingsError, or_infinity, variable, with_policy_of
 from guardmw.settings.profiles import Profiles
+from guardmw.telemetry import metrics
 from guardmw.violations import Reason, Violation
 
 

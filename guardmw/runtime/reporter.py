@@ -10,17 +10,15 @@ from typing import Any
 import anyio
 from anyio.abc import TaskGroup
 
-from guardmw import logs, spans
 from guardmw.core.actions import RepairedCall, Report, Retried, SentCall, UnparsedCall
-from guardmw.core.http import Headers, header, request_id_in
-from guardmw.dialects.jsonio import read_partial
 from guardmw.hook import ToolCall
-from guardmw.metrics import Metrics
 from guardmw.runtime.captures.capture import Capture
 from guardmw.runtime.workers.callbacks import call_back
 from guardmw.runtime.workers.threads import Threads, Work
 from guardmw.settings import Settings, parser_for, variable
 from guardmw.settings.spelling import spell_parser
+from guardmw.telemetry import logs, spans
+from guardmw.telemetry.metrics import Metrics
 from guardmw.violations import (
     MALFORMED_CALL,
     NAME_CHARACTERS,
@@ -32,6 +30,8 @@ from guardmw.violations import (
     printable,
     violation_from,
 )
+from guardmw.wire.http import Headers, header, request_id_in
+from guardmw.wire.jsonio import read_partial
 
 _CALLBACK_SECONDS = 30.0
 # Agents retry any error whose message has a number such as 429 or 503, and ours cite the request's id.

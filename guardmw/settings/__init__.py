@@ -10,12 +10,13 @@ from fnmatch import fnmatchcase
 from importlib import import_module
 from typing import Any, Self, TypeVar, cast
 
-from guardmw import checkpoints, logs
+from guardmw import checkpoints
 from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.settings import values
 from guardmw.settings.file import ConfigFile, parse_config
 from guardmw.settings.formats import OF_THE_TOKENIZER, format_of_checkpoint
 from guardmw.settings.values import ParserSpec, Reader, count, duration, flag, one_of, size
+from guardmw.telemetry import logs
 from guardmw.tokens import Tokenizer, TokenizerSpec, load_tokenizer
 from guardmw.violations import Reason
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from guardmw import checkpoints, logs
+from guardmw import checkpoints
 from guardmw.settings import (
     NAMES,
     Settings,
@@ -18,6 +18,7 @@ from guardmw.settings import (
 )
 from guardmw.settings.file import heading
 from guardmw.settings.values import advice_on_list
+from guardmw.telemetry import logs
 from guardmw.violations import Reason
 
 

@@ -9,9 +9,7 @@ from starlette.responses import JSONResponse
 from starlette.routing import Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from guardmw import logs
 from guardmw.asgi.exchange import serve
-from guardmw.metrics import metrics_app
 from guardmw.runtime.engine import Engine
 from guardmw.settings import variable
 from guardmw.settings.profiles import Profiles
@@ -19,6 +17,8 @@ from guardmw.sidecar import stalls
 from guardmw.sidecar.connections import open_session
 from guardmw.sidecar.proxy import Proxy, UpstreamBrokeOff
 from guardmw.sidecar.sources import SidecarSources
+from guardmw.telemetry import logs
+from guardmw.telemetry.metrics import metrics_app
 
 # Under a prefix of our own, since model servers have a /health and a /metrics too.
 HEALTH_PATH = "/guardmw/health"

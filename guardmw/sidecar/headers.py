@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from starlette.types import Scope
 
-from guardmw.core import http
-from guardmw.core.http import Headers
+from guardmw.wire import http
+from guardmw.wire.http import Headers
 
 _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection "

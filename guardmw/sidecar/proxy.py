@@ -11,15 +11,15 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 from yarl import URL
 
-from guardmw import logs
 from guardmw.asgi.exchange import REQUEST_ID_KEY
-from guardmw.core import http
-from guardmw.core.inflating import Inflater
 from guardmw.dialects import DIALECTS
 from guardmw.dialects.routes import Routes
-from guardmw.metrics import Metrics
 from guardmw.sidecar import headers
 from guardmw.sidecar.connections import Chunks
+from guardmw.telemetry import logs
+from guardmw.telemetry.metrics import Metrics
+from guardmw.wire import http
+from guardmw.wire.inflating import Inflater
 
 # Every model server has this, and answers it without running a model. LiteLLM's /health does run them.
 _READY_PATH = "/v1/models"

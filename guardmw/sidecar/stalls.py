@@ -10,8 +10,8 @@ from typing import Any, cast
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from guardmw import logs
 from guardmw.settings import Settings
+from guardmw.telemetry import logs
 from guardmw.violations import Reason
 
 try:

@@ -10,14 +10,14 @@ import anyio
 from anyio.streams.memory import MemoryObjectReceiveStream
 from starlette.types import Message, Receive, Scope, Send
 
-from guardmw import logs
 from guardmw.asgi.exchange import serve
 from guardmw.asgi.request import INFLATES_KEY
-from guardmw.core import http
 from guardmw.runtime.engine import Engine
+from guardmw.telemetry import logs
 from guardmw.transport._library import Library, Request, Response, can_decode, library_of
 from guardmw.transport._loop import start_task
 from guardmw.transport._upstream import Upstream
+from guardmw.wire import http
 
 # Closing waits this long for the upstream to close and for `on_trip`, since the program may be about to exit.
 _CLOSING_SECONDS = 1.0

@@ -10,7 +10,8 @@ import structlog
 from opentelemetry.sdk.trace import TracerProvider
 from prometheus_client import Counter, Gauge, Histogram
 
-from guardmw import GuardMiddleware, logs
+from guardmw import GuardMiddleware
+from guardmw.telemetry import logs
 from guardmw.testing import Call, ScriptedModel
 from tests.harness import Exchange, chat_request, guard
 

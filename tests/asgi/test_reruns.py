@@ -11,8 +11,8 @@ from fastapi import BackgroundTasks, Depends, FastAPI, Request
 from starlette.responses import JSONResponse, StreamingResponse
 
 from guardmw import GuardMiddleware
-from guardmw.decoding import TooManyValues
 from guardmw.testing import Call, RunAway, Stall, Think
+from guardmw.wire.decoding import TooManyValues
 from tests.harness import CHAT, Exchange, event, hermes, sending, sending_json
 from tests.recovering import GOOD, ask, asking, attempts, both_forms, every_dialect, request_for
 from tests.reliability.readers import read, whole_calls

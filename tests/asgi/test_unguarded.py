@@ -9,8 +9,8 @@ from prometheus_client import REGISTRY
 from starlette.middleware.gzip import GZipMiddleware
 
 from guardmw import GuardMiddleware, Settings, SettingsError
-from guardmw.core import http
 from guardmw.testing import Replay, ScriptedModel
+from guardmw.wire import http
 from tests.dialects.apis import CHAT, Calls, Says, each_api, either_form, payloads, wire
 from tests.harness import DATA, Exchange, event, guard, hermes, sending, sending_json
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from guardmw.dialects.framing import EventStream, encode_event
+from guardmw.wire.framing import EventStream, encode_event
 from tests.harness import Exchange, guard, sending, sse_events
 
 

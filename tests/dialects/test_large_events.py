@@ -6,10 +6,10 @@ import tracemalloc
 import pytest
 
 from guardmw import Settings
-from guardmw.decoding import MAX_NAME_CHARACTERS, MAX_VALUES
 from guardmw.dialects import DIALECTS
 from guardmw.dialects.body import RequestBody
 from guardmw.testing import Call
+from guardmw.wire.decoding import MAX_NAME_CHARACTERS, MAX_VALUES
 from tests.dialects.apis import CHAT, MESSAGES, RESPONSES, Says, each_api, either_form, wire
 from tests.dialects.large import (
     BULK,

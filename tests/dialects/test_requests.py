@@ -7,7 +7,7 @@ import pytest
 
 from guardmw.dialects import DIALECTS
 from guardmw.dialects.body import RequestBody
-from guardmw.dialects.jsonio import dumps
+from guardmw.wire.jsonio import dumps
 from tests.dialects.apis import CHAT, MESSAGES, RESPONSES, Calls, Item, Says, each_api, either_form, pieces
 from tests.harness import hermes
 

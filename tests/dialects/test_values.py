@@ -6,10 +6,10 @@ import random
 import pytest
 from msgspec import Raw
 
-from guardmw import decoding
-from guardmw.decoding import TooManyValues, decode_verbatim
-from guardmw.dialects.jsonio import dumps
 from guardmw.testing import Call
+from guardmw.wire import decoding
+from guardmw.wire.decoding import TooManyValues, decode_verbatim
+from guardmw.wire.jsonio import dumps
 from tests.harness import Exchange, guard, hermes, sending
 from tests.recovering import request_for
 from tests.reliability.streams import PATHS, perform

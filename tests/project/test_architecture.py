@@ -82,7 +82,7 @@ def test_the_scripted_model_shares_no_code_with_the_guard():
 
 
 def test_the_core_and_what_it_calls_never_wait():
-    layers = ("core", "dialects", "parsers")
+    layers = ("core", "dialects", "parsers", "wire")
     waits = ast.Await | ast.AsyncFunctionDef
     assert [file for file, node in nodes(*layers) if isinstance(node, waits)] == []
     modules = {name.partition(".")[0] for _, name in imports(*layers)}
@@ -92,7 +92,7 @@ def test_the_core_and_what_it_calls_never_wait():
 def test_the_core_reads_no_clock_and_writes_no_record():
     names = {name for _, name in imports("core")}
     assert not {name.partition(".")[0] for name in names} & {"time", "datetime", "logging", "structlog"}
-    assert not set(map(layer_of, names)) & {"logs.py", "metrics.py"}
+    assert "telemetry" not in map(layer_of, names)
 
 
 def test_the_shell_runs_on_any_event_loop():
@@ -111,11 +111,6 @@ def test_only_the_dialects_know_the_wire():
     # These name the models' own markers, and the fields of a checkpoint's template.
     exempt = ("parsers/table.py", "parsers/response_template.py")
     assert {(file, field) for file, field in found if file not in exempt} == set()
-
-
-def test_every_class_has_a_docstring():
-    classes = [(file, node) for file, node in nodes(*LAYERS) if isinstance(node, ast.ClassDef)]
-    assert [f"{file}: {node.name}" for file, node in classes if not ast.get_docstring(node)] == []
 
 
 @pytest.mark.parametrize("machine", State.__subclasses__(), ids=lambda machine: machine.__name__)

@@ -6,13 +6,13 @@ import math
 from guardmw.core.actions import EndEarly
 from guardmw.core.budget import Account, MemoryBudget
 from guardmw.core.deadlines import Times
-from guardmw.core.http import End, Head
 from guardmw.core.jobs import ContinueJob
 from guardmw.core.opening import AppExit
 from guardmw.core.reply import Reply
 from guardmw.dialects import DIALECTS
 from guardmw.dialects.body import RequestBody
 from guardmw.violations import Violation
+from guardmw.wire.http import End, Head
 from tests.reliability.streams import path_of
 
 

@@ -14,8 +14,8 @@ from pathlib import Path
 import anyio
 
 from guardmw import GuardMiddleware
-from guardmw.decoding import MAX_VALUES
 from guardmw.testing import Arguments, Call, RunAway
+from guardmw.wire.decoding import MAX_VALUES
 from tests.harness import ENVELOPE, event, hermes, piece
 from tests.reliability.floods import FLOODS, key
 from tests.reliability.streams import (

@@ -11,8 +11,8 @@ from urllib.error import HTTPError
 from guardmw.cli.detect.finding import Finding
 from guardmw.cli.detect.probes import PLAIN, PROBES, TOOLS
 from guardmw.cli.detect.ranking import Evidence, Fit, Sample, rank
-from guardmw.dialects.jsonio import JSON, as_object, as_objects, as_text
 from guardmw.parsers.rows import ChannelFormat, Format
+from guardmw.wire.jsonio import JSON, as_object, as_objects, as_text
 
 _TIMEOUT = 300.0
 _MAX_BYTES = 1 << 20

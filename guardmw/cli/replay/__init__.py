@@ -20,10 +20,10 @@ from guardmw.cli.replay.result import Result
 from guardmw.cli.replay.saved import STDIN, Unreadable, open_saved
 from guardmw.cli.terminal import tolerant_stdout
 from guardmw.dialects import DIALECTS, find_dialect
-from guardmw.metrics import Metrics
 from guardmw.runtime.workers.runner import Workers
 from guardmw.settings import Sources
 from guardmw.settings.profiles import Profiles
+from guardmw.telemetry.metrics import Metrics
 from guardmw.violations import printable
 
 

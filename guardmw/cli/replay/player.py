@@ -15,21 +15,21 @@ from guardmw.core.admission import Admission
 from guardmw.core.budget import Account, MemoryBudget
 from guardmw.core.context import Peaks
 from guardmw.core.deadlines import Times
-from guardmw.core.http import Head
 from guardmw.core.opening import AppExit
 from guardmw.core.reply import DONE, FAILED, Reply
 from guardmw.core.stand_ins import is_stand_in
 from guardmw.core.steps import SLICE, Job
 from guardmw.dialects import DIALECTS
 from guardmw.dialects.base import Dialect
-from guardmw.dialects.framing import encode_event
-from guardmw.dialects.jsonio import dumps
 from guardmw.events import AppError, Finish
 from guardmw.request import Request
 from guardmw.runtime.workers.runner import JobRunner, Workers
 from guardmw.settings import Settings, parser_for, shadows_all, with_hook
 from guardmw.settings.spelling import spell_parser
 from guardmw.violations import LogNote, Reason, Violation
+from guardmw.wire.framing import encode_event
+from guardmw.wire.http import Head
+from guardmw.wire.jsonio import dumps
 
 # Chunking is nothing to a built-in parser. A custom one gets tokens, which is where its cost shows.
 _TOKEN_CHARACTERS = 4

@@ -10,11 +10,11 @@ from guardmw.cli.replay.request import is_request
 from guardmw.cli.replay.saved import Text, Unreadable
 from guardmw.dialects import DIALECTS, find_dialect
 from guardmw.dialects.base import Dialect
-from guardmw.dialects.framing import EventStream, Frame, JsonLines
-from guardmw.dialects.jsonio import JSON, as_object, as_text, loads
 from guardmw.dialects.routes import identify_reply
 from guardmw.events import AppError, ArgumentsDelta, ReasoningDelta, TextDelta
 from guardmw.request import Request
+from guardmw.wire.framing import EventStream, Frame, JsonLines
+from guardmw.wire.jsonio import JSON, as_object, as_text, loads
 
 RAW = "raw"
 

@@ -12,10 +12,10 @@ from guardmw.cli.replay.saved import STDIN, Unreadable, open_saved
 from guardmw.dialects import DIALECTS, find_dialect
 from guardmw.dialects.base import Dialect
 from guardmw.dialects.body import RequestBody
-from guardmw.dialects.jsonio import JSON, as_object, as_text, dumps
 from guardmw.dialects.tools import read_tools
 from guardmw.request import Request
 from guardmw.violations import Reason, Violation
+from guardmw.wire.jsonio import JSON, as_object, as_text, dumps
 
 _PROMPTS = ("messages", "input", "prompt", "previous_response_id", "conversation")
 _NOT_IN_THE_BYTES = (

@@ -7,8 +7,6 @@ from guardmw.core.context import hint_for
 from guardmw.core.jobs import HookJob, SchemaJob
 from guardmw.core.stand_ins import is_stand_in
 from guardmw.core.steps import PAUSE, SLICE, Obstacles
-from guardmw.decoding import decode_schema
-from guardmw.dialects.jsonio import dumps
 from guardmw.events import Call
 from guardmw.parsers.events import CallStats
 from guardmw.parsers.fingerprint import fingerprint
@@ -18,6 +16,8 @@ from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.parsers.scanner import InvalidJSON, ObjectScanner
 from guardmw.request import Request
 from guardmw.violations import Reason, Violation
+from guardmw.wire.decoding import decode_schema
+from guardmw.wire.jsonio import dumps
 
 _SCHEMA_SECONDS = 30.0  # even with PARSE_TIMEOUT off, a client's schema must not keep a worker for good
 

@@ -26,13 +26,13 @@ from guardmw.core.context import ReplyContext
 from guardmw.core.stand_ins import HandBack, Malformed
 from guardmw.core.steps import Obstacles, Steps
 from guardmw.dialects.base import Dialect
-from guardmw.dialects.jsonio import loads
 from guardmw.events import RECORD_BYTES, Call, CallDelta, Event
 from guardmw.parsers.fingerprint import fingerprint
 from guardmw.parsers.repair.echoes import Echoes
 from guardmw.settings import Settings
 from guardmw.states import CallState
 from guardmw.violations import Fault, Reason, Violation
+from guardmw.wire.jsonio import loads
 
 _MAX_MALFORMED = 8
 

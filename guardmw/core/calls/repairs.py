@@ -5,7 +5,6 @@ from guardmw.core.calls.checks import replace_checked
 from guardmw.core.calls.held import INLINE_REPAIR_BYTES, HeldCall
 from guardmw.core.context import ReplyContext
 from guardmw.core.steps import PAUSE, Obstacles
-from guardmw.decoding import decode_schema
 from guardmw.events import Call
 from guardmw.parsers.names import id_for_name
 from guardmw.parsers.parameters import Parameters
@@ -14,6 +13,7 @@ from guardmw.parsers.repair.call_in_name import InnerCall, read_call_in_name
 from guardmw.parsers.repair.kinds import OF_ARGUMENTS, RepairKind
 from guardmw.parsers.repair.names import DeclaredNames
 from guardmw.request import Request
+from guardmw.wire.decoding import decode_schema
 
 _INLINE_CHECK_BYTES = 64 * 1024  # only decoded, as an event of this size is
 

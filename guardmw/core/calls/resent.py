@@ -11,9 +11,9 @@ from copy import deepcopy
 
 from guardmw.core.calls.held import COMPLETE, HeldCall
 from guardmw.core.steps import SLICE
-from guardmw.dialects.jsonio import is_placeholder, loads
 from guardmw.parsers.fingerprint import fingerprint
 from guardmw.parsers.scanner import InvalidJSON, ObjectScanner
+from guardmw.wire.jsonio import is_placeholder, loads
 
 _NO_SPACES = str.maketrans("", "", " \t\r\n")
 

@@ -22,9 +22,9 @@ from guardmw.core.calls.queue import CallQueue
 from guardmw.core.calls.resent import ResendFilter
 from guardmw.core.monitor import TextMonitor
 from guardmw.core.token_budget import TokenBudget
-from guardmw.dialects.jsonio import is_placeholder
 from guardmw.events import ArgumentsDelta, ArgumentsEnd, ArgumentsPreview, Call, InvalidArguments
 from guardmw.violations import Reason
+from guardmw.wire.jsonio import is_placeholder
 
 
 class FinishKind(Enum):

@@ -12,13 +12,13 @@ from guardmw.core.attempt import Attempt
 from guardmw.core.context import ReplyContext
 from guardmw.core.opening import AppExit
 from guardmw.core.retry.preamble import Preamble
-from guardmw.decoding import TooManyValues
 from guardmw.dialects.base import Dialect
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.continuation import Continuation
-from guardmw.dialects.framing import Frame
 from guardmw.events import AppError, Event, Finish, StreamEnd, Usage
 from guardmw.violations import MALFORMED_CALL, MISSING_CALL, NAME_CHARACTERS, Fault, Reason, Violation
+from guardmw.wire.decoding import TooManyValues
+from guardmw.wire.framing import Frame
 
 # After a fault, the finish and the usage are usually a few events away. This is how far we read for them.
 DRAIN_SECONDS = 1.0

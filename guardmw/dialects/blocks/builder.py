@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from guardmw.dialects.blocks.reader import Part
-from guardmw.dialects.framing import Frame, encode_event
-from guardmw.dialects.jsonio import JSON, as_index, dumps
 from guardmw.events import CallDelta, Ending, Event
 from guardmw.request import Request
+from guardmw.wire.framing import Frame, encode_event
+from guardmw.wire.jsonio import JSON, as_index, dumps
 
 
 class Builder(ABC):

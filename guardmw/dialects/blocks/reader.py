@@ -7,9 +7,9 @@ from typing import Any
 from msgspec import Struct
 
 from guardmw.dialects.base import DONE, Reader
-from guardmw.dialects.framing import Frame
-from guardmw.dialects.jsonio import JSON, load_event
 from guardmw.events import RECORD_BYTES, Activity, AppError, ArgumentsDelta, Call, Event, StreamEnd, TextDelta
+from guardmw.wire.framing import Frame
+from guardmw.wire.jsonio import JSON, load_event
 
 DONE_KIND = DONE.decode()  # not part of either API, but gateways add it and clients stop at it
 _ACTIVITY = Activity()

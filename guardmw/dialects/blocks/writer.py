@@ -6,9 +6,9 @@ from guardmw.dialects.base import DETAILS_KEY, DocumentWriter, Writer
 from guardmw.dialects.blocks.builder import Builder
 from guardmw.dialects.blocks.pending import PendingParts
 from guardmw.dialects.blocks.reader import DONE_KIND, Part
-from guardmw.dialects.framing import Frame
-from guardmw.dialects.jsonio import JSON
 from guardmw.events import Ending, Event, Finish
+from guardmw.wire.framing import Frame
+from guardmw.wire.jsonio import JSON
 
 
 class BlockStreamWriter(Writer):

@@ -12,10 +12,10 @@ from guardmw.dialects.chat.reader import ChatStreamReader
 from guardmw.dialects.chat.writer import ChatDocumentWriter, ChatStreamWriter
 from guardmw.dialects.choices import ChoiceDocumentReader, read_options
 from guardmw.dialects.history import Entry, PastCall, PastResult, Turn, as_result, speaker_of
-from guardmw.dialects.jsonio import JSON, as_arguments, as_object, as_objects, as_text
 from guardmw.dialects.thinking import THINKING_MEMBERS, read_thinking
 from guardmw.dialects.tools import ToolReader, asks_for_json
 from guardmw.request import Request
+from guardmw.wire.jsonio import JSON, as_arguments, as_object, as_objects, as_text
 
 
 def _read_message(message: JSON) -> Iterator[Entry]:

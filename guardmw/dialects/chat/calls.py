@@ -7,9 +7,9 @@ from typing import Any
 from msgspec import Struct
 
 from guardmw.dialects.base import only_signatures
-from guardmw.dialects.jsonio import JSON, as_arguments, as_object, as_text, dumps
 from guardmw.events import ArgumentsDelta, Call, CallDelta, Event
 from guardmw.request import Request
+from guardmw.wire.jsonio import JSON, as_arguments, as_object, as_text, dumps
 
 CALL_KEYS = ("tool_calls", "function_call")
 _ENTRY_KEYS = frozenset({"index", "id", "type"})

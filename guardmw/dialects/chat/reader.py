@@ -2,11 +2,11 @@
 
 from guardmw.dialects.chat.calls import CALL_KEYS, DELTA, MESSAGE_IN_CHUNK, CallReader, Source
 from guardmw.dialects.choices import ChunkReader
-from guardmw.dialects.framing import Frame
-from guardmw.dialects.jsonio import JSON, as_object
 from guardmw.dialects.prompts import KEYS_WITH_TEXT, message_texts
 from guardmw.events import Activity, Event, ReasoningDelta, TextDelta
 from guardmw.request import Request
+from guardmw.wire.framing import Frame
+from guardmw.wire.jsonio import JSON, as_object
 
 # Servers and clients are split between the two names, so our own reasoning goes under both.
 REASONING_KEYS = ("reasoning_content", "reasoning")

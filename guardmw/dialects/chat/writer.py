@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from guardmw.dialects.chat.calls import CALL_KEYS, CallWriter, has_values
 from guardmw.dialects.chat.reader import REASONING_KEYS, other_members
 from guardmw.dialects.choices import ChoiceDocumentWriter, ChunkWriter, finish_reason
-from guardmw.dialects.framing import encode_event
-from guardmw.dialects.jsonio import JSON, as_object, as_text, dumps
 from guardmw.events import CallDelta, Event, Finish, ReasoningDelta, TextDelta
 from guardmw.request import Request
+from guardmw.wire.framing import encode_event
+from guardmw.wire.jsonio import JSON, as_object, as_text, dumps
 
 _CHOICE_KEYS = frozenset({"index", "delta", "finish_reason"})
 _GUARDED_KEYS = frozenset({"role", "content", *CALL_KEYS})

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from guardmw.dialects import history
 from guardmw.dialects.base import Dialect, Reader, Writer, model_in_path
 from guardmw.dialects.body import RequestBody
-from guardmw.dialects.framing import BlankLineEventStream
 from guardmw.dialects.gemini import requests
 from guardmw.dialects.gemini.replies import (
     CandidatesReader,
@@ -16,9 +15,10 @@ from guardmw.dialects.gemini.replies import (
     token_counts,
 )
 from guardmw.dialects.history import Turn
-from guardmw.dialects.jsonio import JSON, dumps
 from guardmw.events import Usage
 from guardmw.request import Request
+from guardmw.wire.framing import BlankLineEventStream
+from guardmw.wire.jsonio import JSON, dumps
 
 
 class Gemini(Dialect):

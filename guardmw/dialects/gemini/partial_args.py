@@ -4,10 +4,10 @@ import re
 from enum import Enum, auto
 from json.encoder import encode_basestring
 
-from guardmw.decoding import check_name
 from guardmw.dialects.gemini.spelling import get, spellings
-from guardmw.dialects.jsonio import JSON, as_arguments, as_objects, as_text, dumps, load_event
 from guardmw.violations import Reason
+from guardmw.wire.decoding import check_name
+from guardmw.wire.jsonio import JSON, as_arguments, as_objects, as_text, dumps, load_event
 
 _STEP = re.compile(r"""\.([^.\[]+)|\[([0-9]{1,9})\]|\[(?:'([^']*)'|"([^"]*)")\]""")
 

@@ -8,10 +8,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from guardmw.dialects.base import DETAILS_KEY, DocumentWriter, Reader, Writer, only_signatures
-from guardmw.dialects.framing import Frame, encode_event
 from guardmw.dialects.gemini.partial_args import BadPiece, PartialArguments
 from guardmw.dialects.gemini.spelling import enum_name, get, key_in, spellings, without
-from guardmw.dialects.jsonio import JSON, as_object, as_text, dumps, load_event
 from guardmw.dialects.whole_calls import Placeholders, as_member, is_unchanged, read_whole_call
 from guardmw.events import (
     Activity,
@@ -30,6 +28,8 @@ from guardmw.events import (
 )
 from guardmw.request import Request
 from guardmw.violations import Reason, Violation
+from guardmw.wire.framing import Frame, encode_event
+from guardmw.wire.jsonio import JSON, as_object, as_text, dumps, load_event
 
 _MAX_CANDIDATES = 128
 _STOP, _TOKEN_LIMIT = "STOP", "MAX_TOKENS"

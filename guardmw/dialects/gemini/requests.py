@@ -9,7 +9,8 @@ from msgspec import Raw
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.gemini.spelling import enum_name, get, spellings
 from guardmw.dialects.history import Entry, PastCall, PastResult, Speaker
-from guardmw.dialects.jsonio import (
+from guardmw.request import Request, Tool
+from guardmw.wire.jsonio import (
     JSON,
     TooManyItems,
     as_arguments,
@@ -19,7 +20,6 @@ from guardmw.dialects.jsonio import (
     dumps,
     load_event,
 )
-from guardmw.request import Request, Tool
 
 _MAX_CANDIDATES = 8  # the API's own limit
 _LIMITS = frozenset({"minItems", "maxItems", "minLength", "maxLength", "minProperties", "maxProperties"})

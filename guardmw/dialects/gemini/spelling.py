@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from guardmw.dialects.jsonio import JSON, as_object
+from guardmw.wire.jsonio import JSON, as_object
 
 
 @cache

@@ -9,13 +9,13 @@ from guardmw.dialects.base import Dialect, Reader, Writer, model_in_path
 from guardmw.dialects.blocks.writer import block_writer
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.history import Entry, PastCall, PastResult, Turn, as_result, speaker_of
-from guardmw.dialects.jsonio import JSON, as_arguments, as_object, as_objects, as_text, dumps
 from guardmw.dialects.messages.builder import MessagesBuilder, error_members
 from guardmw.dialects.messages.reader import MessagesReader
 from guardmw.dialects.thinking import THINKING_MEMBERS, read_thinking
 from guardmw.dialects.tools import ToolReader, asks_for_json
 from guardmw.events import Usage
 from guardmw.request import Request
+from guardmw.wire.jsonio import JSON, as_arguments, as_object, as_objects, as_text, dumps
 
 
 def _added_tools(body: RequestBody) -> Iterator[RequestBody]:

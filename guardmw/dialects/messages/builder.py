@@ -5,10 +5,10 @@ from typing import Any
 from guardmw.dialects.base import DETAILS_KEY, new_id
 from guardmw.dialects.blocks.builder import Builder
 from guardmw.dialects.blocks.reader import Block, Part
-from guardmw.dialects.jsonio import JSON, as_index, as_object, load_event
 from guardmw.dialects.messages.reader import DELTA, NORMAL_STOPS, START, STOP
 from guardmw.events import Call, CallDelta, Ending, Event, Finish, ReasoningDelta
 from guardmw.request import Request
+from guardmw.wire.jsonio import JSON, as_index, as_object, load_event
 
 _ERROR_TYPES = {400: "invalid_request_error", 413: "request_too_large", 504: "timeout_error"}
 _CUT = {"stop_reason": "max_tokens", "stop_sequence": None}

@@ -2,7 +2,6 @@
 
 from guardmw.dialects.blocks.reader import CLOSING, IN_ORDER, OPENING, Block, BlockReader
 from guardmw.dialects.delta_members import DeltaMembers
-from guardmw.dialects.jsonio import JSON, as_arguments, as_index, as_object, as_objects, as_text
 from guardmw.dialects.whole_calls import end_of_calls
 from guardmw.events import (
     Activity,
@@ -15,6 +14,7 @@ from guardmw.events import (
     Withdrawal,
     refuses,
 )
+from guardmw.wire.jsonio import JSON, as_arguments, as_index, as_object, as_objects, as_text
 
 START, DELTA, STOP = "content_block_start", "content_block_delta", "content_block_stop"
 _KINDS = frozenset({"message_start", START, DELTA, STOP, "message_delta", "message_stop", "ping", "error"})

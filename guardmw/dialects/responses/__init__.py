@@ -9,7 +9,6 @@ from guardmw.dialects.base import Dialect, Reader, Writer, bypass_by_tool_choice
 from guardmw.dialects.blocks.writer import block_writer
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.history import Entry, PastCall, PastResult, Turn, as_result, speaker_of
-from guardmw.dialects.jsonio import JSON, as_arguments, as_object, as_text
 from guardmw.dialects.responses.builder import ResponsesBuilder, usage_member
 from guardmw.dialects.responses.items import CALL_TYPES, TOOL_ITEMS, only_declarations, read_item_tools
 from guardmw.dialects.responses.reader import ResponsesReader
@@ -17,6 +16,7 @@ from guardmw.dialects.thinking import THINKING_MEMBERS, read_thinking
 from guardmw.dialects.tools import ToolReader, asks_for_json
 from guardmw.events import Usage
 from guardmw.request import Request
+from guardmw.wire.jsonio import JSON, as_arguments, as_object, as_text
 
 _PROMPT_SOURCES = ("input", "prompt", "previous_response_id", "conversation")
 

@@ -4,13 +4,13 @@ import time
 
 from guardmw.dialects.base import DETAILS_KEY, new_id, openai_error
 from guardmw.dialects.blocks.reader import Part
-from guardmw.dialects.jsonio import JSON, as_index, as_object, as_objects, as_text
 from guardmw.dialects.responses.items import SNAPSHOTS, TERMINALS, is_snapshot
 from guardmw.dialects.responses.output import ItemBuilder
 from guardmw.dialects.responses.reader import is_responses_event
 from guardmw.dialects.responses.shown import ShownItem
 from guardmw.events import Ending, Event, Finish, Usage
 from guardmw.request import Request
+from guardmw.wire.jsonio import JSON, as_index, as_object, as_objects, as_text
 
 _NUMBER = "sequence_number"
 _FINAL_CODE = "invalid_prompt"  # Codex and opencode retry an error with any other code

@@ -9,8 +9,8 @@ from msgspec import field
 from guardmw.dialects.blocks.reader import Block
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.delta_members import DeltaMembers
-from guardmw.dialects.jsonio import JSON, as_index, as_object, as_text
 from guardmw.dialects.tools import BUILT_IN_TOOLS, ToolReader, declarations
+from guardmw.wire.jsonio import JSON, as_index, as_object, as_text
 
 ITEM_ADDED, ITEM_DONE = "response.output_item.added", "response.output_item.done"
 PART_ADDED, PART_DONE = "response.content_part.added", "response.content_part.done"

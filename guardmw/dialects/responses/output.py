@@ -4,7 +4,6 @@ from guardmw.buffer import TextBuffer
 from guardmw.dialects.base import new_id
 from guardmw.dialects.blocks.builder import Builder
 from guardmw.dialects.blocks.reader import Part
-from guardmw.dialects.jsonio import JSON, as_index, as_object, as_text
 from guardmw.dialects.responses.items import (
     CALL_TYPES,
     CONTENT_TYPES,
@@ -19,6 +18,7 @@ from guardmw.dialects.responses.items import (
 from guardmw.dialects.responses.shown import ShownContent, ShownItem
 from guardmw.events import RECORD_BYTES, Call, CallDelta, Event, ReasoningDelta
 from guardmw.request import Request
+from guardmw.wire.jsonio import JSON, as_index, as_object, as_text
 
 # The SDK's types for these items have no status `incomplete`.
 _CUT_STATUS = {

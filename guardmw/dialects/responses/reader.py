@@ -7,16 +7,6 @@ Whatever a later copy adds is read as one more delta, so all of it passes the gu
 from guardmw.buffer import TextBuffer
 from guardmw.dialects.blocks.reader import CALL, CLOSING, OPENING, BlockReader, Part
 from guardmw.dialects.body import RequestBody
-from guardmw.dialects.jsonio import (
-    JSON,
-    as_arguments,
-    as_index,
-    as_object,
-    as_objects,
-    as_text,
-    dumps,
-    is_placeholder,
-)
 from guardmw.dialects.responses.items import (
     CALL_TYPES,
     CONTENT_TYPES,
@@ -51,6 +41,16 @@ from guardmw.events import (
 from guardmw.parsers.fingerprint import fingerprint
 from guardmw.request import Request
 from guardmw.states import CallState
+from guardmw.wire.jsonio import (
+    JSON,
+    as_arguments,
+    as_index,
+    as_object,
+    as_objects,
+    as_text,
+    dumps,
+    is_placeholder,
+)
 
 _CALL_EVENTS = {
     f"{stem}.{step}": kind for kind, (stem, _) in CALL_TYPES.items() for step in ("delta", "done")

@@ -3,8 +3,8 @@
 from msgspec import Struct, field
 
 from guardmw.buffer import TextBuffer
-from guardmw.dialects.jsonio import JSON, as_objects, as_text
 from guardmw.dialects.responses.items import CONTENT_TYPES, AppItem
+from guardmw.wire.jsonio import JSON, as_objects, as_text
 
 
 class ShownContent(Struct, eq=False):

@@ -6,12 +6,12 @@ from typing import Any
 
 from starlette.types import Message, Send
 
-from guardmw import logs
-from guardmw.dialects.jsonio import dumps
 from guardmw.runtime.captures.credentials import blank, blank_reply
 from guardmw.runtime.captures.folder import OPENING, CaptureFolder
 from guardmw.runtime.captures.recording import Recording
 from guardmw.runtime.workers.threads import Threads, Work
+from guardmw.telemetry import logs
+from guardmw.wire.jsonio import dumps
 
 VERSION = 1  # of the `guardmw` member in a capture's JSON
 

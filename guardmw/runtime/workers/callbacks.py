@@ -11,11 +11,11 @@ import anyio
 from anyio import from_thread
 
 from guardmw.core.jobs import HookJob
-from guardmw.dialects.jsonio import loads
 from guardmw.hook import Deny, ToolCall
 from guardmw.runtime.workers.threads import Threads, TooManyHung, Work
 from guardmw.settings import Settings, or_infinity
 from guardmw.violations import Reason, Violation, violation_from
+from guardmw.wire.jsonio import loads
 
 T = TypeVar("T")
 

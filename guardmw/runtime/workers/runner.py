@@ -12,12 +12,12 @@ import anyio
 from guardmw.core.jobs import ContinueJob, CustomParsers, HookJob, ParseJob, SchemaJob
 from guardmw.core.steps import Job
 from guardmw.hook import ToolCall
-from guardmw.metrics import Metrics
 from guardmw.runtime.workers.callbacks import run_hook
 from guardmw.runtime.workers.processes import Child, ChildDied, Pool
 from guardmw.runtime.workers.schemas import check_arguments
 from guardmw.runtime.workers.threads import Threads, Work
 from guardmw.settings import Settings, or_infinity
+from guardmw.telemetry.metrics import Metrics
 from guardmw.violations import Reason, Violation
 
 # While a thread runs Python, the loop waits up to 5 ms for the GIL after each write to a socket.

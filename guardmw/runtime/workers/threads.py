@@ -12,7 +12,7 @@ import anyio
 from anyio import CapacityLimiter, to_thread
 from anyio.lowlevel import RunVar
 
-from guardmw.metrics import Metrics
+from guardmw.telemetry.metrics import Metrics
 from guardmw.violations import Reason, Violation, violation_from
 
 T = TypeVar("T")

@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar, cast
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from guardmw import logs
+from guardmw.telemetry import logs
 
 Method = TypeVar("Method", bound=Callable[..., None])
 

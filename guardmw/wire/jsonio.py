@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import partial_json_parser
 
-from guardmw.decoding import decode_plain, decode_verbatim
+from guardmw.wire.decoding import decode_plain, decode_verbatim
 
 JSON = dict[str, Any]
 

@@ -5,9 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from guardmw.dialects.base import Dialect
-from guardmw.dialects.framing import StreamFraming
-from guardmw.violations import APP_ERROR, APP_ERROR_MESSAGE, Violation
+from guardmw.wire.framing import StreamFraming
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -107,34 +105,14 @@ def with_request_id(headers: Headers, request_id: str | None) -> Headers:
     return with_header(headers, _REQUEST_IDS[0], request_id)
 
 
+def only_request_ids(headers: Headers) -> Headers:
+    return [pair for pair in headers if pair[0].lower() in _REQUEST_IDS]
+
+
 def with_header(headers: Headers, name: bytes, value: str) -> Headers:
     return [*(pair for pair in headers if pair[0].lower() != name), (name, value.encode("latin-1").strip())]
 
 
-def refusal(
-    dialect: Dialect,
-    violation: Violation,
-    status: int,
-    apps_head: Head | None = None,
-    may_retry: bool = False,
-) -> tuple[Head, End]:
-    """The HTTP error for a trip that comes before the headers."""
-    body = dialect.error_body(status, violation.reason.value, str(violation), violation.wire_details())
-    no_retry = [] if may_retry else [(b"x-should-retry", b"false")]
-    return _json_response(status, body, [*no_retry, *_request_ids(violation.request_id, apps_head)])
-
-
-def broken_off(dialect: Dialect, request_id: str | None, apps_head: Head) -> tuple[Head, End]:
-    """The HTTP error for an app that failed in the middle of a reply that is not streamed."""
-    body = dialect.error_body(502, APP_ERROR, APP_ERROR_MESSAGE)
-    return _json_response(502, body, _request_ids(request_id, apps_head))
-
-
-def _request_ids(ours: str | None, apps_head: Head | None) -> Headers:
-    apps = [pair for pair in (apps_head.headers if apps_head else ()) if pair[0].lower() in _REQUEST_IDS]
-    return with_request_id(apps, ours)
-
-
-def _json_response(status: int, body: bytes, more_headers: Headers) -> tuple[Head, End]:
-    head = Head(status, [(b"content-type", b"application/json"), *more_headers])
+def json_response(status: int, body: bytes, headers: Headers) -> tuple[Head, End]:
+    head = Head(status, [(b"content-type", b"application/json"), *headers])
     return for_another_body(head, len(body)), End(body)

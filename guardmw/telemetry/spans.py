@@ -4,7 +4,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from guardmw.logs import printable_fields
+from guardmw.telemetry.logs import printable_fields
 
 
 def current_span() -> Any:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from msgspec import Struct
 
-from guardmw.dialects.jsonio import dumps
+from guardmw.wire.jsonio import dumps
 
 BOM = b"\xef\xbb\xbf"
 

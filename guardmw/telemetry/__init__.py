@@ -1,0 +1,1 @@
+"""Where records, counts and trace events go."""
