@@ -9,6 +9,10 @@ from contextlib import contextmanager
 _BROKEN_PIPE = 141  # as a shell reports SIGPIPE
 
 
+def counted(number: int, noun: str, plural: str = "") -> str:
+    return f"1 {noun}" if number == 1 else f"{f'{number:,}' if number else 'no'} {plural or noun + 's'}"
+
+
 @contextmanager
 def tolerant_stdout() -> Iterator[None]:
     """Survive an encoding that lacks a character, and a reader such as `head` that leaves early."""

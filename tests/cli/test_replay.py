@@ -521,7 +521,26 @@ def test_the_table(command):
     assert rows.count(["ls", '{"path": "[bold]x[/]"}']) == 3
     assert ["identical_calls", "enforced", "4 is over 3, in ls"] in rows
     assert ["MAX_TOOL_CALLS", "4", "8", "█████·····  50%"] in rows
-    assert "no timing" in out
+    assert "no timing" in out and "MAX_DEPTH" not in out
+
+
+def test_several_files_get_a_line_each_and_a_summary(command):
+    texts = {"a": hermes("ls", {}) * 2, "b": hermes("rm", "{}")[:-20], "c": "<tool_call>{'name': 'ls'}"}
+    for name, text in (texts | {"d": texts["b"]}).items():
+        Path(name).write_text(text)
+    status, out, _ = command("a", "b", "c", "d", "absent", max_tool_calls=4)
+    rows = [[cell.strip() for cell in line.split("│")[1:-1]] for line in out.splitlines() if "│" in line]
+    assert status == 2
+    assert out.splitlines()[:6] == [
+        "a: 2 calls (ls)",
+        "b: no calls, incomplete_call",
+        "c: 1 call (ls), syntax repaired",
+        "d: no calls, incomplete_call",
+        "",
+        "5 files, 3 calls: 1 clean, 1 with findings, 2 tripped, 1 unreadable",
+    ]
+    assert rows[1:3] == [["incomplete_call", "2", "b"], ["syntax repaired", "1", "c"]]
+    assert rows[4:] == [["MAX_TOOL_CALLS", "2", "4", "█████·····  50%"]]
 
 
 @pytest.mark.parametrize("flags", [[], ["--json"]])
@@ -535,6 +554,7 @@ def test_nothing_in_a_file_reaches_the_terminal_as_a_control(command, flags):
     Path(f"{nasty}.sse").write_text("".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks))
     Path(f"{nasty}.json").write_text("[]")
     _, out, err = command(f"{nasty}.sse", f"absent{nasty}", *flags)
+    out += command(f"{nasty}.sse", *flags)[1]
     assert "whole" in out and "cut" in out and "absent" in err
     assert "\\u202e" in out
     assert {c for c in out + err if unicodedata.category(c) in ("Cc", "Cf", "Cs", "Zl")} == {"\n"}

@@ -1,7 +1,7 @@
 """Run saved replies or raw model text through the current settings.
 
-It shows the calls, the trips and how near each limit came. The exit status is 1 if a trip was
-enforced, and 2 if a file could not be replayed.
+It shows the calls, the trips and the limits that came near, or for several files a line each and a
+summary. The exit status is 1 if a trip was enforced, and 2 if a file could not be replayed.
 """
 
 import argparse
@@ -63,10 +63,10 @@ def run(args: argparse.Namespace) -> int:
     except Unreadable as error:
         raise CommandError(f"{args.request}: {error}") from None
     workers = Workers(profiles.default.settings.max_workers, Metrics())  # which are not a server's
-    statuses = [0]
+    names, statuses = without_requests(args.files), [0]
 
     def results() -> Iterator[Result]:
-        for name in without_requests(args.files):
+        for name in names:
             result = Result(name)
             try:
                 with redirect_stdout(sys.stderr):  # a custom parser may print
@@ -84,7 +84,7 @@ def run(args: argparse.Namespace) -> int:
         else:
             from guardmw.cli.replay import tables
 
-            tables.show(results())
+            tables.show(results(), in_brief=len(names) > 1)
     return max(statuses)
 
 

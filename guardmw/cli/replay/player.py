@@ -161,6 +161,7 @@ class Player:
         elif isinstance(action, RepairedCall):
             result.repairs.append(Repair(action.tool, action.kind.value))
         elif isinstance(action, UnparsedCall):
+            result.looks_like = action.format
             result.notes.append(f"Its text has a call in another format. Set GUARDMW_FORMAT={action.format}.")
         elif isinstance(action, Violation):
             event = self._pieces_fed or None if self._recording.kind is FileKind.STREAM else None

@@ -81,6 +81,7 @@ class Result:
     model: str | None = None
     format: str | None = None
     matched_format: str | None = None  # under `auto`
+    looks_like: str | None = None  # the format of a call that was left in the text
     request: str | None = None
     tools: list[str] = field(default_factory=list)
     ending: str | None = None  # the guard's, if it gave one: soft, error or refusal

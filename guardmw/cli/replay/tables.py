@@ -9,7 +9,8 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from guardmw.cli.replay.result import LIMITS, Result, Tripped
+from guardmw.cli.replay.result import LIMITS, Nearness, Result, Tripped
+from guardmw.cli.terminal import counted
 from guardmw.core.actions import SentCall
 from guardmw.violations import Reason, printable
 
@@ -17,30 +18,85 @@ _MAX_CALLS = 40
 _PREVIEW = 160
 _BAR = 10
 _NEAR = 0.8
+_FAR = 0.25  # a limit that is used less than this is left out
+_STATES = "clean", "with findings", "tripped"
+_UNREADABLE = "unreadable"
 _ENDINGS = {"soft": "a soft ending", "error": "an error", "refusal": "an HTTP error"}
 
 
-def show(results: Iterable[Result]) -> None:
+def show(results: Iterable[Result], in_brief: bool) -> None:
     console = Console(highlight=False)
     console.width = min(console.width, 120)
-    shown = False
+    summary, ascii_only = Summary(), console.options.ascii_only
     for result in results:
-        if not result.error:
-            shown = True
-            for section in sections(result, console.options.ascii_only):
-                console.print(section)
-            console.print()
-    if shown:
-        console.print("Not judged, as a file has no timing: first-token, idle, total and send timeouts.")
+        summary.add(result)
+        if in_brief and not result.error:
+            console.print(line(result), soft_wrap=True)
+        elif not result.error:
+            console.print(*sections(result, ascii_only), sep="\n")
+    if summary.files.total() > summary.files[_UNREADABLE]:
+        if in_brief:
+            console.print("", *summary.sections(ascii_only), sep="\n")
+        console.print("\nNot judged, as a file has no timing: first-token, idle, total and send timeouts.")
+
+
+class Summary:
+    """What several files have in common. It keeps none of their calls."""
+
+    def __init__(self) -> None:
+        self.files: Counter[str] = Counter()
+        self._calls = 0
+        self._findings: Counter[str] = Counter()
+        self._examples: dict[str, str] = {}
+        self._limits: dict[Reason, Nearness] = {}
+
+    def add(self, result: Result) -> None:
+        found = findings(result)
+        self.files[_UNREADABLE if result.error else _STATES[bool(found) + result.status]] += 1
+        self._calls += len(result.calls)
+        for finding in found:
+            self._findings[finding] += 1
+            self._examples.setdefault(finding, result.file)
+        for reason, near in result.limits.items():
+            self._limits[reason] = max(self._limits.get(reason, near), near, key=_reach)
+
+    def sections(self, ascii_only: bool) -> Iterator[RenderableType]:
+        states = [f"{self.files[state]:,} {state}" for state in (*_STATES, _UNREADABLE) if self.files[state]]
+        total = f"{counted(self.files.total(), 'file')}, {counted(self._calls, 'call')}"
+        yield Text(f"{total}: {', '.join(states)}", "bold")
+        if self._findings:
+            made = table("Found", "Files", "First in", numbers=("Files",))
+            for finding, count in self._findings.most_common():
+                made.add_row(plain(finding), f"{count:,}", plain(self._examples[finding], most=1024))
+            yield made
+        yield from limits(self._limits, ascii_only)
+        yield Text("Replay one file alone to see its calls and trips in full.")
+
+
+def _reach(near: Nearness) -> tuple[float, float]:
+    return near.seen / near.limit if near.limit else 0, near.seen
+
+
+def findings(result: Result) -> list[str]:
+    found = [trip.reason + ("" if trip.enforced else " (shadowed)") for trip in result.trips]
+    found += [f"{repair.kind} repaired" for repair in result.repairs]
+    found += ["malformed call"] if result.malformed else []
+    found += [f"needs FORMAT={result.looks_like}"] if result.looks_like else []
+    return list(dict.fromkeys(found))
+
+
+def line(result: Result) -> Text:
+    names = ", ".join(dict.fromkeys(call.name for call in result.calls))
+    calls = plain(counted(len(result.calls), "call") + (f" ({names})" if names else ""), most=64)
+    found = Text(
+        "".join(f", {finding}" for finding in findings(result)), "red" if result.status else "yellow"
+    )
+    return Text.assemble(plain(result.file, "bold", most=1024), ": ", calls, found)
 
 
 def plain(text: str | None, style: str = "", most: int = _PREVIEW) -> Text:
     text = text or ""
     return Text(printable(text if len(text) <= most else text[:most] + "..."), style)
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number or 'no'} {noun}{'' if number == 1 else 's'}"
 
 
 def table(*headings: str, numbers: tuple[str, ...] = ()) -> Table:
@@ -65,8 +121,7 @@ def sections(result: Result, ascii_only: bool) -> Iterator[RenderableType]:
         yield trips(result)
     if result.malformed:
         yield malformed(result)
-    if any(near.seen for near in result.limits.values()):
-        yield limits(result, ascii_only)
+    yield from limits(result.limits, ascii_only)
     for note in result.notes:
         yield plain(note, most=1024)
 
@@ -146,15 +201,17 @@ def malformed(result: Result) -> Table:
     return made
 
 
-def limits(result: Result, ascii_only: bool) -> Table:
+def limits(nearest: dict[Reason, Nearness], ascii_only: bool) -> Iterator[Table]:
+    """A limit that is off is listed, since that is how to learn how far a reply goes."""
     made = table("Limit", "Seen", "Allowed", "Used", numbers=("Seen", "Allowed"))
-    for reason, near in result.limits.items():
-        if not near.seen:
+    for reason, near in nearest.items():
+        if not near.seen or near.seen < _FAR * (near.limit or 0):
             continue
         allowed = "off" if near.limit is None else amount(reason, near.limit)
         used = bar(near.seen / near.limit, ascii_only) if near.limit else Text()
         made.add_row(LIMITS[reason].upper(), amount(reason, near.seen), allowed, used)
-    return made
+    if made.rows:
+        yield made
 
 
 def amount(reason: Reason, value: float) -> str:
@@ -170,5 +227,4 @@ def bar(share: float, ascii_only: bool) -> Text:
     full, empty = ("#", ".") if ascii_only else ("█", "·")
     style = "red" if share > 1 else "yellow" if share >= _NEAR else "green"
     filled = round(min(share, 1) * _BAR)
-    percent = "<1%" if 0 < share < 0.01 else f"{share:,.0%}"
-    return Text.assemble((full * filled, style), (empty * (_BAR - filled), "dim"), f" {percent:>4}")
+    return Text.assemble((full * filled, style), (empty * (_BAR - filled), "dim"), f" {share:>4,.0%}")
