@@ -25,13 +25,13 @@ def local_path(name: str | Path) -> Path:
     return path
 
 
-def decode_text(blocks: Iterator[bytes], may_be_cut: bool = False) -> Iterator[str]:
+def decode_text(blocks: Iterator[bytes], may_be_cut: bool = False, errors: str = "strict") -> Iterator[str]:
     """Decode a file in UTF-8, -16 or -32. No block of the result ends between a CR and its LF.
 
     With `may_be_cut`, half a character at the end is dropped. Raises ValueError, which names the line.
     """
     block, line = next(blocks, b""), 1
-    characters = codecs.getincrementaldecoder(json.detect_encoding(block))()
+    characters = codecs.getincrementaldecoder(json.detect_encoding(block))(errors)
     decoder = io.IncrementalNewlineDecoder(characters, translate=False)
     try:
         while block:
