@@ -23,6 +23,17 @@ class Tool(Struct):
     schema_by_namespace: dict[str | None, bytes] = {}  # None is the top level
 
 
+class Declaration(Struct, gc=False):
+    """What one entry of a request tells the model of a tool."""
+
+    name: str
+    namespace: str | None
+    description: str | None
+    schema: bytes
+    free_text: bool = False
+    grammar: str | None = None  # of its free text
+
+
 def qualified_names(tools: Mapping[str, Tool]) -> dict[str, tuple[str, str]]:
     """The name and namespace behind each unambiguous spelling such as `crm.lookup` or `crm__lookup`."""
     meanings: dict[str, tuple[str, str] | None] = {}
@@ -47,7 +58,8 @@ class Request(Struct):
 
     tools: dict[str, Tool] = {}
     tool_count: int = 0  # of declarations, named or not
-    namespaces: set[str] = set()  # these list their tools
+    declarations: list[Declaration] = []  # the named ones
+    namespaces: dict[str, str | None] = {}  # these list their tools; each with its description
     toolsets: set[str] = set()  # these do not, so any member counts as declared
     lists_all_tools: bool = True  # false if some cannot be seen; then any name is declared
     is_for_agent: bool = False  # the server runs an agent, so it is normal that its own tools are not listed

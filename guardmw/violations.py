@@ -36,6 +36,7 @@ class Reason(StrEnum):
     UNKNOWN_REPLY = auto()
     REPEATED_TURNS = auto()
     SHUTDOWN = auto()
+    UNSUPPORTED_REQUEST = auto()
 
 
 # These cannot be shadowed: going on would take unbounded memory, release half a call or be impossible.
@@ -45,6 +46,7 @@ FATAL = frozenset(
         Reason.EVENT_BYTES,
         Reason.REQUEST_BYTES,
         Reason.REQUEST_TOOLS,
+        Reason.UNSUPPORTED_REQUEST,
         Reason.HELD_BYTES,
         Reason.PARSE_TIMEOUT,
         Reason.INCOMPLETE_CALL,

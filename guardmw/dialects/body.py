@@ -1,7 +1,7 @@
 """A JSON request, or an object in one. A member that is null or of another type reads as missing."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from guardmw.wire.decoding import Data, decode_verbatim
@@ -48,6 +48,10 @@ class RequestBody:
     def only(self, names: Iterable[str]) -> JSON:
         """Those of these members that it has."""
         return {name: self._members[name] for name in names if self.has(name)}
+
+    def without(self, names: Collection[str]) -> JSON:
+        """All its other members."""
+        return {name: value for name, value in self._members.items() if name not in names}
 
     def child(self, name: str) -> "RequestBody | None":
         return RequestBody(value) if isinstance(value := self._members.get(name), dict) else None

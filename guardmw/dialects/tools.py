@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from guardmw.dialects.body import RequestBody
-from guardmw.request import Request, Tool, qualified_names
+from guardmw.request import Declaration, Request, Tool, qualified_names
 from guardmw.wire.jsonio import TooManyItems, loads
 
 _MEMBERS = (
@@ -78,7 +78,7 @@ class ToolReader:
         tool = entry.child("function") or entry.child("custom") or entry
         name = tool.text("name")
         if entry.is_array("tools") and namespace is None:
-            request.namespaces.add(name or "")
+            request.namespaces[name or ""] = entry.text("description")
             self.read_list(entry, "tools", name or "")
         elif name:
             self._add(name, namespace or None, tool, kind == "custom")
@@ -93,11 +93,17 @@ class ToolReader:
 
     def _add(self, name: str, namespace: str | None, entry: RequestBody, is_custom: bool) -> None:
         schema = entry.json("parameters") or entry.json("input_schema")
+        description = entry.text("description")
+        free_text = is_custom and not schema  # Anthropic's "custom" tools have a schema
+        format = entry.child("format")
+        grammar = (format.child("grammar") or format).text("definition") if format else None  # Chat nests it
+        self._request.declarations.append(
+            Declaration(name, namespace, description, schema, free_text, grammar)
+        )
         tool = self._request.tools.setdefault(name, Tool())
         # A parser sees the one at the top level, or else the first.
         if not (tool.schema_by_namespace and namespace):
-            tool.schema, tool.description = schema, entry.text("description")
-            tool.free_text = is_custom and not schema  # Anthropic's "custom" tools have a schema
+            tool.schema, tool.description, tool.free_text = schema, description, free_text
         tool.schema_by_namespace[namespace] = schema
         self.found_named = True
 

@@ -1,8 +1,8 @@
 """Turns what the readers find into events, and decides what a call is: a call, a draft or text."""
 
 import weakref
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable
+from typing import NoReturn
 
 from guardmw.buffer import TextBuffer, utf8_size
 from guardmw.parsers.cursor import Cursor, Ended, Markers, Mismatch, Reading
@@ -194,13 +194,13 @@ class Emitter:
     def __init__(
         self,
         cursor: Cursor,
-        tools: Mapping[str, Any],
+        tools: Tools,
         split: bool,
         measured: bool,
         repair: frozenset[RepairKind],
     ) -> None:
         self._cursor = cursor
-        self.tools = Tools(tools, mends_names=RepairKind.NAMES in repair)
+        self.tools = tools
         self.repair = repair
         self.ids = Ids()
         self.split = split

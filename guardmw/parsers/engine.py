@@ -12,6 +12,7 @@ from guardmw.parsers.events import CallStats, MeasuredEvent, Text
 from guardmw.parsers.grammar import read_reply
 from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.parsers.rows import Format
+from guardmw.parsers.tools import Tools
 
 # Long text is read in slices, so short that a lookahead cannot both begin and run out within one.
 _SLICE_CHARACTERS = LOOKAHEAD_CHARACTERS // 2
@@ -40,7 +41,7 @@ class FormatParser:
     def __init__(
         self,
         format: Format | None,
-        tools: Mapping[str, Any],
+        tools: Mapping[str, Any] | Tools,
         *,
         split_reasoning: bool = False,
         starts_in_reasoning: bool = False,
@@ -50,6 +51,8 @@ class FormatParser:
     ) -> None:
         if format is None:
             format = _ONLY_REASONING if split_reasoning else _ONLY_PROSE
+        if not isinstance(tools, Tools):  # which several parsers may share, to read each schema once
+            tools = Tools(tools, mends_names=RepairKind.NAMES in repair)
         compile = partial(
             compile_format, calls=calls, split=split_reasoning, has_tools=bool(tools), repair=repair
         )

@@ -109,7 +109,7 @@ def test_only_the_dialects_know_the_wire():
         if isinstance(node, ast.Constant) and node.value in WIRE_FIELDS
     }
     # These name the models' own markers, and the fields of a checkpoint's template.
-    exempt = ("parsers/table.py", "parsers/response_template.py")
+    exempt = ("parsers/table.py", "parsers/prompting.py", "parsers/response_template.py")
     assert {(file, field) for file, field in found if file not in exempt} == set()
 
 

@@ -9,13 +9,14 @@ from guardmw.dialects.base import Dialect, Reader, Writer, bypass_by_tool_choice
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.chat.calls import WHOLE_MESSAGE
 from guardmw.dialects.chat.reader import ChatStreamReader
+from guardmw.dialects.chat.transcript import ChatTranscript, read_calls
 from guardmw.dialects.chat.writer import ChatDocumentWriter, ChatStreamWriter
 from guardmw.dialects.choices import ChoiceDocumentReader, read_options
-from guardmw.dialects.history import Entry, PastCall, PastResult, Turn, as_result, speaker_of
+from guardmw.dialects.history import Entry, PastResult, Turn, as_result, speaker_of
 from guardmw.dialects.thinking import THINKING_MEMBERS, read_thinking
 from guardmw.dialects.tools import ToolReader, asks_for_json
 from guardmw.request import Request
-from guardmw.wire.jsonio import JSON, as_arguments, as_object, as_objects, as_text
+from guardmw.wire.jsonio import JSON, as_text
 
 
 def _read_message(message: JSON) -> Iterator[Entry]:
@@ -23,10 +24,7 @@ def _read_message(message: JSON) -> Iterator[Entry]:
         yield PastResult(as_text(message.get("tool_call_id")), as_result(message.get("content")))
         return
     yield speaker_of(message)
-    for entry in [*as_objects(message.get("tool_calls")), {"function": message.get("function_call")}]:
-        if call := as_object(entry.get("function") or entry.get("custom")):
-            arguments = as_arguments(call.get("arguments", call.get("input")))
-            yield PastCall(as_text(entry.get("id")), as_text(call.get("name")), arguments)
+    yield from read_calls(message)
 
 
 class Chat(Dialect):
@@ -42,6 +40,7 @@ class Chat(Dialect):
         *prompt_members,
         *tool_members,
     )
+    transcript = ChatTranscript
     document_member = b'"choices"'
     signature = re.compile(
         rb'"object": ?"chat\.completion|"choices": ?\[\s*\{[^{]{0,200}"(?:delta|message)":'

@@ -14,6 +14,7 @@ from guardmw.dialects.gemini.replies import (
     error_object,
     token_counts,
 )
+from guardmw.dialects.gemini.transcript import GeminiTranscript
 from guardmw.dialects.history import Turn
 from guardmw.events import Usage
 from guardmw.request import Request
@@ -30,6 +31,7 @@ class Gemini(Dialect):
     members = (*prompt_members, *tool_members, *requests.OPTIONS)
     stream_framing = BlankLineEventStream
     releases = ("call", "reply")
+    transcript = GeminiTranscript
     document_member = b'"candidates"'
     identity_members = ("responseId",)
     usage_member = "usageMetadata"

@@ -9,7 +9,7 @@ from msgspec import Raw
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.gemini.spelling import enum_name, get, spellings
 from guardmw.dialects.history import Entry, PastCall, PastResult, Speaker
-from guardmw.request import Request, Tool
+from guardmw.request import Declaration, Request, Tool
 from guardmw.wire.jsonio import (
     JSON,
     TooManyItems,
@@ -41,14 +41,14 @@ def read_request(body: RequestBody, max_tools: float) -> Request:
     calling = get(get(options, "toolConfig"), "functionCallingConfig")
     mode = as_text(enum_name(get(calling, "mode"), _MODES)).upper()
     if names := get(calling, "allowedFunctionNames"):
-        request.allowed_tools = set(map(as_text, _as_list(names)))
+        request.allowed_tools = set(map(as_text, as_list(names)))
     request.expects_calls = bool(request.tools) and mode != "NONE"
     request.requires_call = bool(request.tools) and mode == "ANY"
     request.may_be_retried = request.choices == 1 and body.is_array("contents")
     return request
 
 
-def _as_list(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     """The API takes a lone item for a list of one."""
     return value if isinstance(value, list) else [value]
 
@@ -78,13 +78,14 @@ def _read_tools(body: RequestBody, request: Request, limit: float) -> None:
     for group in body.values("tools"):
         if get(group, "computerUse") is not None:  # the server declares functions such as `click_at`
             request.lists_all_tools = False
-        for function in as_objects(_as_list(get(group, "functionDeclarations"))):
+        for function in as_objects(as_list(get(group, "functionDeclarations"))):
             request.tool_count += 1
             if request.tool_count > limit:
                 raise TooManyItems
             if name := as_text(function.get("name")):
                 schema, description = _schema_of(function), as_text(function.get("description")) or None
                 request.tools[name] = Tool(schema, description, schema_by_namespace={None: schema})
+                request.declarations.append(Declaration(name, None, description, schema))
 
 
 def _schema_of(function: JSON) -> bytes:
@@ -136,7 +137,7 @@ def with_note(body: RequestBody, note: str) -> bytes:
     contents = body.values("contents")
     last = as_object(contents[-1]) if contents else {}
     if last and next(read_content(last)) is Speaker.USER:
-        contents[-1] = {**last, "parts": [*_as_list(last.get("parts")), {"text": note}]}
+        contents[-1] = {**last, "parts": [*as_list(last.get("parts")), {"text": note}]}
     else:
         contents.append({"role": "user", "parts": [{"text": note}]})
     return body.replace(contents=contents)

@@ -11,6 +11,7 @@ from guardmw.dialects.body import RequestBody
 from guardmw.dialects.history import Entry, PastCall, PastResult, Turn, as_result, speaker_of
 from guardmw.dialects.messages.builder import MessagesBuilder, error_members
 from guardmw.dialects.messages.reader import MessagesReader
+from guardmw.dialects.messages.transcript import MessagesTranscript
 from guardmw.dialects.thinking import THINKING_MEMBERS, read_thinking
 from guardmw.dialects.tools import ToolReader, asks_for_json
 from guardmw.events import Usage
@@ -56,6 +57,7 @@ class Messages(Dialect):
         *prompt_members,
         *tool_members,
     )
+    transcript = MessagesTranscript
     document_member = b'"content"'
     signature = re.compile(
         rb'"type": ?"message_start"|^(?=.*"type": ?"message")(?=.*"model":)(?=.*"content": ?\[)', re.DOTALL

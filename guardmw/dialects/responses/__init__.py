@@ -12,6 +12,7 @@ from guardmw.dialects.history import Entry, PastCall, PastResult, Turn, as_resul
 from guardmw.dialects.responses.builder import ResponsesBuilder, usage_member
 from guardmw.dialects.responses.items import CALL_TYPES, TOOL_ITEMS, only_declarations, read_item_tools
 from guardmw.dialects.responses.reader import ResponsesReader
+from guardmw.dialects.responses.transcript import ResponsesTranscript
 from guardmw.dialects.thinking import THINKING_MEMBERS, read_thinking
 from guardmw.dialects.tools import ToolReader, asks_for_json
 from guardmw.events import Usage
@@ -47,6 +48,7 @@ class Responses(Dialect):
         *THINKING_MEMBERS,
         *tool_members,
     )
+    transcript = ResponsesTranscript
     document_member = b'"output"'
     signature = re.compile(rb'"type": ?"response\.(?:created|in_progress|queued)"|"object": ?"response"')
 

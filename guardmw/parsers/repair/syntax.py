@@ -5,6 +5,7 @@ from guardmw.parsers.cursor import Cursor, Markers, Mismatch
 from guardmw.parsers.emitter import Emitter
 from guardmw.parsers.fingerprint import fingerprint
 from guardmw.parsers.repair.kinds import RepairKind
+from guardmw.parsers.tools import Tools
 
 # No single step over this much keeps the GIL for long.
 _SLICE_CHARACTERS = 4096
@@ -43,7 +44,13 @@ def _read(text: str) -> str | None:
 def _read_object(text: str) -> tuple[str | None, str]:
     """The JSON for the object that `text` begins with, and the text after it."""
     cursor = Cursor(Markers)
-    emitter = Emitter(cursor, {}, split=False, measured=False, repair=frozenset({RepairKind.SYNTAX}))
+    emitter = Emitter(
+        cursor,
+        Tools({}, mends_names=False),
+        split=False,
+        measured=False,
+        repair=frozenset({RepairKind.SYNTAX}),
+    )
     call = emitter.begin_call()
     reader = read_arguments(cursor, call)
     for start in range(0, len(text), _SLICE_CHARACTERS):
