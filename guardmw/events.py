@@ -4,8 +4,9 @@ A dialect's reader turns the app's frames into events. The guard answers with th
 may have, and the dialect's writer turns those into bytes.
 """
 
+from collections.abc import Iterable
 from itertools import groupby
-from typing import Any
+from typing import Any, ClassVar
 
 from msgspec import Struct
 
@@ -22,6 +23,8 @@ _UNFINISHED = (CallState.OPEN, CallState.NAMED)
 class Call(Struct, eq=False):
     """One tool call, compared by identity. Whoever found it fills it in; the guard alone moves its state."""
 
+    is_from_text: ClassVar[bool] = True
+
     choice: int
     name: str = ""
     id: str | None = None
@@ -34,7 +37,6 @@ class Call(Struct, eq=False):
     copy_of: "Call | None" = None  # if its arguments prove equal to that call's, it is only a repeat
     stands_in_for: "Call | None" = None  # the withheld call whose place this call of the guard's takes
     id_was_reused: bool = False  # a later call took this id after the result, and is not a duplicate
-    origin: Any = None  # the reader's notes for the writer; None for a call parsed from text
     item: dict[str, Any] | None = None  # all of a built-in tool's call, which goes out as it is or not at all
     renamed_to: str | None = None  # by a repair or the hook. `name` stays as the app wrote it
     state: CallState = CallState.OPEN
@@ -45,13 +47,15 @@ class Call(Struct, eq=False):
         return self.renamed_to or self.name
 
     @property
-    def is_from_text(self) -> bool:
-        return self.origin is None
-
-    @property
     def is_finished(self) -> bool:
         """Whether its arguments have closed. A reader asks, to tell a new call from more of this one."""
         return self.state not in _UNFINISHED
+
+
+class StructuredCall(Call):
+    """A call in the dialect's own fields. Each dialect's subclass has the reader's notes for the writer."""
+
+    is_from_text: ClassVar[bool] = False
 
 
 class TextDelta(Struct, frozen=True, gc=False):
@@ -127,7 +131,7 @@ class Activity(Struct, frozen=True):
     text: str = ""  # any that the model generated for it, to count and to watch for loops
     begins: bool = False  # it is a new piece of work, so the model has finished what came before
     is_answer: bool = False  # it stands in place of a call, as a server's own tool or a refusal does
-    origin: Any = None  # the reader's notes for the writer
+    about: object = None  # what the writer needs in order to write it. Each reader says which type that is
 
 
 class StreamEnd(Struct, frozen=True, gc=False):
@@ -180,6 +184,25 @@ class Ending(Struct, frozen=True):
     status: int = 500  # the HTTP status whose form the error takes. Agents retry a 5xx, and show a 4xx
 
 
+def by_choice(events: Iterable[Event]) -> dict[int, list[Event]]:
+    """Of the events that have passed the guard, those that belong to a choice."""
+    groups: dict[int, list[Event]] = {}
+    for event in events:
+        if isinstance(event, CallDelta):
+            groups.setdefault(event.call.choice, []).append(event)
+        elif isinstance(event, (TextDelta, ReasoningDelta, Finish, Activity)):
+            groups.setdefault(event.choice, []).append(event)
+    return groups
+
+
+def finish_in(events: Iterable[Event]) -> Finish | None:
+    return next((event for event in events if isinstance(event, Finish)), None)
+
+
+def text_in(events: Iterable[Event], kind: type[TextDelta | ReasoningDelta] = TextDelta) -> str:
+    return "".join(event.text for event in events if isinstance(event, kind))
+
+
 def _run_of(event: Event) -> object:
     if isinstance(event, (TextDelta, ReasoningDelta)):
         return type(event), event.choice
@@ -194,8 +217,7 @@ def merge_adjacent(events: list[Event]) -> list[Event]:
     for _, group in groupby(events, _run_of):
         first, *rest = run = list(group)
         if rest and isinstance(first, (TextDelta, ReasoningDelta)):
-            texts = (event.text for event in run if isinstance(event, (TextDelta, ReasoningDelta)))
-            first = type(first)(first.choice, "".join(texts))
+            first = type(first)(first.choice, text_in(run, type(first)))
         elif rest and isinstance(first, CallDelta):
             pieces = [event for event in run if isinstance(event, CallDelta)]
             first = CallDelta(

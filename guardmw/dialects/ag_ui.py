@@ -3,14 +3,22 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import NamedTuple
 
-from guardmw.buffer import TextBuffer
 from guardmw.dialects.base import DETAILS_KEY, Dialect, Reader, Writer
 from guardmw.dialects.body import RequestBody
-from guardmw.dialects.delta_members import DeltaMembers
-from guardmw.dialects.front_ends import FrontEndReader, FrontEndWriter, decoded, encode, read_token
+from guardmw.dialects.front_ends import (
+    FrontEndFrame,
+    FrontEndReader,
+    FrontEndWriter,
+    decoded,
+    encode,
+    kept_size,
+    read_as,
+    read_token,
+)
+from guardmw.dialects.kept import DeltaMembers, Kept, KeptText
 from guardmw.dialects.tools import ToolReader
 from guardmw.dialects.whole_calls import end_of_calls
 from guardmw.events import (
@@ -19,27 +27,19 @@ from guardmw.events import (
     ArgumentsDelta,
     ArgumentsEnd,
     ArgumentsPreview,
-    Call,
     CallDelta,
     Ending,
     Event,
     Finish,
     ReasoningDelta,
     StreamEnd,
+    StructuredCall,
     TextDelta,
     Withdrawal,
 )
 from guardmw.parsers.fingerprint import fingerprint
 from guardmw.request import Request
-from guardmw.wire.framing import Frame
-from guardmw.wire.jsonio import (
-    JSON,
-    as_arguments,
-    as_object,
-    as_objects,
-    as_text,
-    load_event,
-)
+from guardmw.wire.jsonio import JSON, as_arguments, as_object, as_objects, as_text, load_event
 
 _KNOWN_TYPE = re.compile(
     r"(?:RUN|STEP|TEXT_MESSAGE|TOOL_CALL|REASONING|THINKING|STATE|MESSAGES|ACTIVITY|SUBAGENT)_[A-Z_]+|RAW|CUSTOM"
@@ -77,25 +77,26 @@ class _Stage(Enum):
     IN_SNAPSHOT = auto()  # it has no events of its own
 
 
-@dataclass
-class _CallEvents:
-    """What has come of one call."""
+class _AgUiCall(StructuredCall, kw_only=True):
+    """A call, with the events that have come of it."""
 
     start: JSON
+    arguments: KeptText
+    delta_members: DeltaMembers
     stage: _Stage = _Stage.OPEN
     end: JSON | None = None
-    arguments: TextBuffer = field(default_factory=TextBuffer)
-    delta_members: DeltaMembers = field(
-        default_factory=lambda: DeltaMembers("type", "toolCallId", "toolCallName", "parentMessageId", "delta")
-    )
+
+    def hand_over(self, stage: _Stage) -> ArgumentsDelta:
+        """Give the guard the arguments."""
+        self.stage, self.awaits_arguments = stage, False
+        return ArgumentsDelta(self, self.arguments.take())
 
 
-@dataclass
-class _Snapshot:
-    """A snapshot's calls that a front end might run, and the guard's calls that were opened for them."""
+class _Snapshot(NamedTuple):
+    """A snapshot with calls that a front end might run."""
 
     pending: list[JSON]  # entries of its messages' `toolCalls`
-    opened: list[Call]
+    opened: list[_AgUiCall]  # for those that had no events of their own
 
 
 def _calls_without_result(messages: Iterable[JSON]) -> list[tuple[JSON, JSON]]:
@@ -113,16 +114,16 @@ def _fingerprint_of(function: JSON) -> bytes:
     return fingerprint(as_text(function.get("name")), as_arguments(function.get("arguments")) or "{}")
 
 
-class _RunReader(FrontEndReader):
+class _RunReader(FrontEndReader[_AgUiCall]):
     """Judges a call's arguments at its end. Broken ones for the server's own tool are its business."""
 
     def __init__(self, request: Request) -> None:
         super().__init__()
         self._front_end_tools = request.tools
         self._past_calls = Counter(request.pending_calls)
-        self._chunked: Call | None = None  # in the short form, which any other event ends
+        self._chunked: _AgUiCall | None = None  # in the short form, which any other event ends
 
-    def read(self, frame: Frame) -> list[Event] | None:
+    def read(self, frame: FrontEndFrame) -> list[Event] | None:
         frame.value = event = load_event(frame.data)
         kind = event.get("type") if type(event) is dict else None
         if type(kind) is not str or not (kind in _TOKENS or _KNOWN_TYPE(kind)):
@@ -142,24 +143,24 @@ class _RunReader(FrontEndReader):
         self._chunked = None
         return [] if kind == "RUN_ERROR" else self._end(call, {})
 
-    def _read_other(self, kind: str, frame: Frame) -> list[Event]:
+    def _read_other(self, kind: str, frame: FrontEndFrame) -> list[Event]:
         event, id = frame.value, as_text(frame.value.get("toolCallId"))
         call = self._chunked if kind == _CHUNK else self.call_with(id)
         if kind == _START or (kind == _CHUNK and call is None):
             start = {key: value for key, value in event.items() if key != "delta"} | {"type": _START}
-            call = self.open_call(id, as_text(event.get("toolCallName")), _CallEvents(start))
-            self.keep(frame)
+            call = self._open(start, as_text(event.get("toolCallName")))
+            self.held_bytes += kept_size(frame)
             self._chunked = call if kind == _CHUNK else None
             return [ArgumentsDelta(call, ""), *self._add(call, as_text(event.get("delta")))]
         if kind in (_ARGS, _CHUNK):
             if call is None:
                 return []
-            self.held_bytes += call.origin.delta_members.add(event)
+            self.held_bytes += call.delta_members.add(event)
             return self._add(call, as_text(event.get("delta")))
         if kind == _END:
-            if call is None or call.origin.stage is not _Stage.OPEN:
+            if call is None or call.stage is not _Stage.OPEN:
                 return []  # a client would refuse it
-            self.keep(frame)
+            self.held_bytes += kept_size(frame)
             return self._end(call, event)
         if kind == _RESULT:
             verdict = self._judge_at_result(call) if call and call.awaits_arguments else []
@@ -167,52 +168,43 @@ class _RunReader(FrontEndReader):
         if kind == _SNAPSHOT:
             return self._read_snapshot(frame)
         if kind == "RUN_FINISHED":
-            frame.parts = Finish(0, cut=as_object(event.get("outcome")).get("type") == "cancelled")
-            return [frame.parts, StreamEnd()]
-        frame.parts = AppError() if kind == "RUN_ERROR" else Activity()
-        return [frame.parts]
+            is_cancelled = as_object(event.get("outcome")).get("type") == "cancelled"
+            return [*read_as(frame, Finish(0, cut=is_cancelled)), StreamEnd()]
+        return read_as(frame, AppError() if kind == "RUN_ERROR" else Activity())
 
-    def _add(self, call: Call, text: str) -> list[Event]:
-        seen: _CallEvents = call.origin
-        if seen.stage in (_Stage.OPEN, _Stage.BROKEN) and not call.is_finished:
-            self.held_bytes += seen.arguments.write(text)
+    def _open(self, start: JSON, name: str) -> _AgUiCall:
+        members = DeltaMembers("type", "toolCallId", "toolCallName", "parentMessageId", "delta")
+        call = _AgUiCall(0, name, start=start, arguments=KeptText(self), delta_members=members)
+        return self.open_call(call, as_text(start.get("toolCallId")))
+
+    def _add(self, call: _AgUiCall, text: str) -> list[Event]:
+        if call.stage in (_Stage.OPEN, _Stage.BROKEN) and not call.is_finished:
+            call.arguments.write(text)
             return [ArgumentsPreview(call, text)]
-        return [ArgumentsDelta(call, text)] if seen.stage is _Stage.UNFINISHED else []
+        return [ArgumentsDelta(call, text)] if call.stage is _Stage.UNFINISHED else []
 
-    def _end(self, call: Call, end: JSON) -> list[Event]:
+    def _end(self, call: _AgUiCall, end: JSON) -> list[Event]:
         """Servers end a cut call too, so that alone proves nothing."""
-        seen: _CallEvents = call.origin
-        seen.end, arguments = end, seen.arguments.read()
+        call.end, arguments = end, call.arguments.read()
         is_servers = call.name not in self._front_end_tools
         if is_servers:
             self.note_running(call.id or "")
         if isinstance(decoded(arguments), dict):
-            return [self._hand_over(call, _Stage.WHOLE), end_of_calls(0)]
+            return [call.hand_over(_Stage.WHOLE), end_of_calls(0)]
         if is_servers and arguments.strip():
-            seen.stage = _Stage.BROKEN
+            call.stage = _Stage.BROKEN
             return [Activity()]  # the server will tell its model so, and go on
-        return [self._hand_over(call, _Stage.UNFINISHED), ArgumentsEnd(call)]
+        return [call.hand_over(_Stage.UNFINISHED), ArgumentsEnd(call)]
 
-    def _judge_at_result(self, call: Call) -> list[Event]:
-        seen: _CallEvents = call.origin
-        if seen.stage is _Stage.BROKEN and isinstance(decoded(seen.arguments.read()), dict):
-            return [self._hand_over(call, _Stage.WHOLE)]
-        self._take_arguments(seen)
+    def _judge_at_result(self, call: _AgUiCall) -> list[Event]:
+        if call.stage is _Stage.BROKEN and isinstance(decoded(call.arguments.read()), dict):
+            return [call.hand_over(_Stage.WHOLE)]
+        call.arguments.take()
         return [Withdrawal(0, call)]
 
-    def _hand_over(self, call: Call, stage: _Stage) -> ArgumentsDelta:
-        call.origin.stage, call.awaits_arguments = stage, False
-        return ArgumentsDelta(call, self._take_arguments(call.origin))
-
-    def _take_arguments(self, seen: _CallEvents) -> str:
-        arguments = seen.arguments.read()
-        self.held_bytes -= seen.arguments.size
-        seen.arguments.clear()
-        return arguments
-
-    def _read_snapshot(self, frame: Frame) -> list[Event]:
+    def _read_snapshot(self, frame: FrontEndFrame) -> list[Event]:
         """The guard gets each call that has no result, unless it or the front end has had that call."""
-        snapshot, events = _Snapshot([], []), list[Event]()
+        snapshot, events = _Snapshot(pending=[], opened=[]), list[Event]()
         copies = Counter[tuple[str, bytes]]()
         for message, entry in _calls_without_result(as_objects(frame.value.get("messages"))):
             id, function = as_text(entry.get("id")), as_object(entry.get("function"))
@@ -220,22 +212,14 @@ class _RunReader(FrontEndReader):
             known = None if self.has_result(id) else self.call_with(id)
             if copies[key] <= self._past_calls[key] and not (known and known.name == function.get("name")):
                 continue
-            if known:
-                snapshot.pending.append(entry)
-            else:
+            snapshot.pending.append(entry)
+            if not known:
                 start = {"type": _START, "toolCallId": id, "parentMessageId": message.get("id")}
-                call = self.open_call(
-                    id, as_text(function.get("name")), _CallEvents(start, _Stage.IN_SNAPSHOT)
-                )
-                call.awaits_arguments = False
-                snapshot.pending.append(entry)
+                call = self._open(start, as_text(function.get("name")))
+                call.arguments.write(as_arguments(function.get("arguments")) or "{}")
                 snapshot.opened.append(call)
-                events += [
-                    ArgumentsDelta(call, as_arguments(function.get("arguments")) or "{}"),
-                    end_of_calls(0),
-                ]
-        frame.parts = Activity(origin=snapshot if snapshot.pending else None)
-        return [*events, frame.parts]
+                events += call.hand_over(_Stage.IN_SNAPSHOT), end_of_calls(0)
+        return events + read_as(frame, Activity(about=snapshot if snapshot.pending else None))
 
 
 def _owner_of(event: JSON) -> str:
@@ -257,18 +241,21 @@ class _RunWriter(FrontEndWriter):
         super().__init__()
         self._ids = request.echoed_members
         self._has_started = self._has_ended = False
-        self._sent: dict[str, CallDelta] = {}  # the calls that have no result yet, by id
+        self._sent = Kept[str, CallDelta](self)  # the calls that have no result yet, by id
 
-    def forward(self, frame: Frame, events: Sequence[Event]) -> bytes:
-        if type(frame.parts) is Activity and isinstance(frame.parts.origin, _Snapshot):
-            return self._write_snapshot(frame, frame.parts.origin)
+    def forward(self, frame: FrontEndFrame, events: Sequence[Event]) -> bytes:
+        if isinstance(frame.notes, Activity) and isinstance(frame.notes.about, _Snapshot):
+            return self._write_snapshot(frame, frame.notes.about)
         return super().forward(frame, events)
 
-    def _write_snapshot(self, frame: Frame, snapshot: _Snapshot) -> bytes:
+    def _write_snapshot(self, frame: FrontEndFrame, snapshot: _Snapshot) -> bytes:
         """A call that a front end might run stays only as the guard has passed it."""
         is_changed = False
         for entry in snapshot.pending:
-            delta, function = self._sent.get(as_text(entry.get("id"))), as_object(entry.get("function"))
+            delta, function = (
+                self._sent.get(as_text(entry.get("id"))),
+                as_object(entry.get("function")),
+            )
             if delta is None:
                 entry.clear()
             elif _fingerprint_of(function) == fingerprint(delta.call.tool, delta.arguments):
@@ -277,7 +264,7 @@ class _RunWriter(FrontEndWriter):
                 entry["function"] = function | {"name": delta.call.tool, "arguments": delta.arguments}
             is_changed = True
         for call in snapshot.opened:
-            call.origin.stage = _Stage.WHOLE  # one that is still held goes out later, as events
+            call.stage = _Stage.WHOLE  # one that is still held goes out later, as events
         if not is_changed:
             return frame.raw
         for message in as_objects(frame.value["messages"]):
@@ -285,41 +272,32 @@ class _RunWriter(FrontEndWriter):
                 message["toolCalls"] = [entry for entry in entries if entry]
         return encode(frame.value)
 
-    def _note_sent(self, id: str, delta: CallDelta) -> None:
-        self._forget_sent(id)
-        self._sent[id] = delta
-        self.held_bytes += len(delta.arguments)
-
-    def _forget_sent(self, id: str) -> None:
-        if delta := self._sent.pop(id, None):
-            self.held_bytes -= len(delta.arguments)
-
     def note(self, event: JSON) -> None:
-        kind = (
-            "SUBAGENT_ERROR" if event["type"] == "SUBAGENT_FINISHED" else event["type"]
-        )  # either closes one
+        # Either of these two closes a subagent.
+        kind = "SUBAGENT_ERROR" if event["type"] == "SUBAGENT_FINISHED" else event["type"]
         if kind in _CLOSERS:
             closer, key = _CLOSERS[kind]
             self.note_open(closer, as_text(event.get(key)), _owner_of(event))
         elif kind in _KEY_OF_CLOSER:
             self.note_closed(kind, as_text(event.get(_KEY_OF_CLOSER[kind])), _owner_of(event))
         elif kind == _RESULT:
-            self._forget_sent(as_text(event.get("toolCallId")))
+            self._sent.take(as_text(event.get("toolCallId")))
         elif kind.startswith("RUN_"):
             self._has_started, self._has_ended = True, kind != "RUN_STARTED"
             self._ids = self._ids | {key: event[key] for key in _IDS if key in event}
 
     def write_call(self, delta: CallDelta) -> bytes:
-        seen: _CallEvents = delta.call.origin
-        id = {"toolCallId": as_text(seen.start.get("toolCallId"))}
-        self._note_sent(id["toolCallId"], delta)
-        if seen.stage is _Stage.IN_SNAPSHOT:
+        call = delta.call
+        assert isinstance(call, _AgUiCall)
+        id = {"toolCallId": call.id or ""}
+        self._sent.put(call.id or "", delta, len(delta.arguments))
+        if call.stage is _Stage.IN_SNAPSHOT:
             return b""
-        start = seen.start | {"toolCallName": delta.call.tool}
-        arguments = {"type": _ARGS, **id, "delta": delta.arguments, **seen.delta_members.take()}
-        return encode(start) + encode(arguments) + encode(seen.end or {"type": _END, **id})
+        start = call.start | {"toolCallName": delta.call.tool}
+        arguments = {"type": _ARGS, **id, "delta": delta.arguments, **call.delta_members.take()}
+        return encode(start) + encode(arguments) + encode(call.end or {"type": _END, **id})
 
-    def write_finish(self, frame: Frame, finish: Finish) -> bytes:
+    def write_finish(self, frame: FrontEndFrame, finish: Finish) -> bytes:
         assert finish.violation
         self.note(frame.value)
         metadata = as_object(frame.value.get("metadata")) | {DETAILS_KEY: finish.violation.wire_details()}

@@ -4,30 +4,30 @@ import re
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic
 
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.history import Turn
 from guardmw.dialects.prompts import message_texts, tool_texts
 from guardmw.dialects.thinking import THINKING_MEMBERS, only_switches
 from guardmw.dialects.tools import declarations
-from guardmw.events import Ending, Event, Usage
+from guardmw.events import Ending, Event, Finish, Usage
 from guardmw.request import Request
-from guardmw.wire.framing import EventStream, Frame, StreamFraming
+from guardmw.wire.framing import EventStream, Frame, Notes, StreamFraming
 from guardmw.wire.jsonio import JSON, as_object, dumps
 
 DETAILS_KEY = "guardmw"  # the member of an ending that says why
 DONE = b"[DONE]"
 
 
-class Reader(ABC):
-    """The app's side of a reply. All that it tells the writer, it puts in the frame or in the events."""
+class Reader(ABC, Generic[Notes]):
+    """The app's side of a reply. It tells the writer things only in a frame's `notes` and in events."""
 
     held_bytes = 0  # of the reply, kept here; they count toward MAX_HELD_BYTES
     awaits_tool = False  # the server is running one, so its silence is not idleness
 
     @abstractmethod
-    def read(self, frame: Frame) -> list[Event] | None:
+    def read(self, frame: Frame[Notes]) -> list[Event] | None:
         """Decode a frame that has data. None: it is not of this dialect."""
 
     def read_end(self) -> list[Event]:
@@ -35,7 +35,7 @@ class Reader(ABC):
         return []
 
 
-class Writer(ABC):
+class Writer(ABC, Generic[Notes]):
     """The client's side of a reply.
 
     Each frame that the reader knew comes here once, with what the guard made of its events, unless the
@@ -47,10 +47,10 @@ class Writer(ABC):
     bare_error = b""  # after an error ending: the same error, for clients that cannot read one in an event
 
     @abstractmethod
-    def write(self, frame: Frame | None, events: Sequence[Event]) -> bytes:
+    def write(self, frame: Frame[Notes] | None, events: Sequence[Event]) -> bytes:
         """Encode `events` in place of `frame`, or between two frames."""
 
-    def forward(self, frame: Frame, events: Sequence[Event]) -> bytes:
+    def forward(self, frame: Frame[Notes], events: Sequence[Event]) -> bytes:
         """The same, when the guard has changed nothing, so that the frame's own bytes may do."""
         return self.write(frame, events)
 
@@ -74,18 +74,18 @@ class Writer(ABC):
         return b""
 
 
-class DocumentWriter(Writer):
+class DocumentWriter(Writer[Notes]):
     """A reply that is not streamed: one frame in, and one document out at the end."""
 
     def __init__(self) -> None:
-        self._frame = Frame(b"")
+        self._frame: Frame[Notes] = Frame(b"")
         self._events: list[Event] = []
 
     @abstractmethod
-    def render(self, frame: Frame, events: Sequence[Event], details: JSON | None) -> JSON:
+    def render(self, frame: Frame[Notes], events: Sequence[Event], details: JSON | None) -> JSON:
         """The document that `events` make. With `details`, whatever has no `Finish` gets the soft ending."""
 
-    def write(self, frame: Frame | None, events: Sequence[Event]) -> bytes:
+    def write(self, frame: Frame[Notes] | None, events: Sequence[Event]) -> bytes:
         self._frame = frame or self._frame
         self._events += events
         return b""
@@ -199,6 +199,14 @@ class Dialect(ABC):
     def error_body(self, status: int, code: str, message: str, details: JSON | None = None) -> bytes:
         """The JSON body of an HTTP error."""
         return dumps(openai_error(status, code, message, details))
+
+
+def details_member(events: Sequence[Event], details: JSON | None = None) -> JSON:
+    """The member that says why a reply ends: our ending's `details`, or those of a withheld call."""
+    for event in events:
+        if not details and isinstance(event, Finish) and event.violation:
+            details = event.violation.wire_details()
+    return {DETAILS_KEY: details} if details else {}
 
 
 def openai_error(status: int, code: str, message: str, details: JSON | None) -> JSON:

@@ -1,31 +1,38 @@
-"""What Chat and legacy Completions share: a list of choices in an envelope.
-
-A reader leaves a frame's choices, by index, in `frame.parts`.
-"""
+"""What Chat and legacy Completions share: a list of choices in an envelope."""
 
 import time
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
-from guardmw.dialects.base import DETAILS_KEY, DONE, DocumentWriter, Reader, Writer, new_id, openai_error
+from guardmw.dialects.base import (
+    DETAILS_KEY,
+    DONE,
+    DocumentWriter,
+    Reader,
+    Writer,
+    details_member,
+    new_id,
+    openai_error,
+)
 from guardmw.dialects.body import RequestBody
 from guardmw.events import (
     AppError,
-    CallDelta,
     Ending,
     Event,
     Finish,
-    ReasoningDelta,
     StreamEnd,
-    TextDelta,
     Usage,
+    by_choice,
+    finish_in,
     refuses,
 )
 from guardmw.request import Request
 from guardmw.violations import Reason, Violation
 from guardmw.wire.framing import Frame, encode_event
 from guardmw.wire.jsonio import JSON, as_object, as_objects, as_text, dumps, load_event
+
+Choices = dict[int, JSON]  # a frame's notes: its choices, by index
 
 _MAX_REQUESTED_CHOICES = 128  # OpenAI's own limit; `n` comes from the client
 _MAX_STREAMED_CHOICES = 2048
@@ -70,40 +77,23 @@ def _check_choices(count: int, limit: int) -> None:
         raise Violation(Reason.HELD_BYTES, detail=f"the reply has more than {limit} choices")
 
 
-def _by_choice(events: Sequence[Event]) -> dict[int, list[Event]]:
-    groups: dict[int, list[Event]] = {}
-    for event in events:
-        if isinstance(event, CallDelta):
-            groups.setdefault(event.call.choice, []).append(event)
-        elif isinstance(event, (TextDelta, ReasoningDelta, Finish)):
-            groups.setdefault(event.choice, []).append(event)
-    return groups
-
-
-def _details_in(events: Sequence[Event]) -> JSON:
-    for event in events:
-        if isinstance(event, Finish) and event.violation:
-            return {DETAILS_KEY: event.violation.wire_details()}
-    return {}
-
-
-class ChunkReader(Reader):
+class ChunkReader(Reader[Choices]):
     """Reads the envelope of each chunk. A subclass reads what is inside a choice."""
 
     def __init__(self) -> None:
         self._indexes: set[int] = set()  # of the choices that the app has begun
 
     @abstractmethod
-    def read_choice(self, index: int, choice: JSON, events: list[Event], frame: Frame) -> None:
+    def read_choice(self, index: int, choice: JSON, events: list[Event], frame: Frame[Choices]) -> None:
         """Add what is in a choice to `events`."""
 
-    def read(self, frame: Frame) -> list[Event] | None:
+    def read(self, frame: Frame[Choices]) -> list[Event] | None:
         frame.value = chunk = load_event(frame.data)
         choices = chunk.get("choices") if type(chunk) is dict else None
         if type(choices) is not list:
             return self._read_without_choices(frame)
         events: list[Event] = []
-        frame.parts = parts = {}  # type: ignore[var-annotated]
+        frame.notes = {}
         if chunk.get("error"):
             events.append(AppError())
         elif choices and not chunk.get("usage"):
@@ -112,17 +102,17 @@ class ChunkReader(Reader):
             if type(choice) is dict:
                 index = choice.get("index")
                 if type(index) is not int or index not in self._indexes:
-                    index = self._begin_choice(index if isinstance(index, int) else len(parts))
+                    index = self._begin_choice(index if isinstance(index, int) else len(frame.notes))
                     frame.is_routine = False
-                parts[index] = choice
+                frame.notes[index] = choice
                 self.read_choice(index, choice, events, frame)
                 if choice.get("finish_reason"):
                     events += _read_finish(index, choice)
                     frame.is_routine = False
         return events
 
-    def _read_without_choices(self, frame: Frame) -> list[Event] | None:
-        chunk, frame.parts = as_object(frame.value), {}
+    def _read_without_choices(self, frame: Frame[Choices]) -> list[Event] | None:
+        chunk, frame.notes = as_object(frame.value), {}
         if chunk.get("error") or chunk.get("object") == "error":
             return [AppError(raises=bool(chunk.get("error")))]
         if self._indexes and frame.data and frame.data.startswith(DONE):
@@ -137,7 +127,7 @@ class ChunkReader(Reader):
         return index
 
 
-class ChunkWriter(Writer):
+class ChunkWriter(Writer[Choices]):
     """Writes the envelope, usage and endings. A subclass writes what is inside a choice."""
 
     chunk_type: ClassVar[str]
@@ -161,13 +151,13 @@ class ChunkWriter(Writer):
     def write_choice(self, index: int, choice: JSON, events: Sequence[Event]) -> list[JSON]:
         """The choices, one a chunk, that replace the app's `choice`, if any. It notes them in `opened`."""
 
-    def forward(self, frame: Frame, events: Sequence[Event]) -> bytes:
+    def forward(self, frame: Frame[Choices], events: Sequence[Event]) -> bytes:
         chunk = frame.value
-        if self._awaits_opening and frame.parts:  # which has a role that the client has already had
+        if self._awaits_opening and frame.notes:  # which has a role that the client has already had
             return self.write(frame, events)
         if "id" not in self._identity:
             self._note_identity(chunk)
-        self.opened.update(frame.parts)
+        self.opened.update(frame.notes)
         for event in events:
             if type(event) in _ENDINGS:
                 self._note_ending(event)
@@ -176,17 +166,17 @@ class ChunkWriter(Writer):
             self._note_usage(usage)
         data = self.flush() + frame.raw if self._early_usage else frame.raw
         # The SDK keeps only the last chunk's usage, so a call or a finish of ours must not follow it.
-        if usage and self._has_held and not (frame.parts or self._usage_sent or self._ended):
+        if usage and self._has_held and not (frame.notes or self._usage_sent or self._ended):
             data, self._early_usage = data[: -len(frame.raw)], frame.raw
         return data
 
-    def write(self, frame: Frame | None, events: Sequence[Event]) -> bytes:
+    def write(self, frame: Frame[Choices] | None, events: Sequence[Event]) -> bytes:
         self._has_held = True
         if frame is None:
-            return self._encode(Frame(b"", value={}, parts={}), events)
+            return self._encode(Frame(b"", value={}, notes={}), events)
         if "id" not in self._identity:
             self._note_identity(frame.value)
-        if frame.parts:
+        if frame.notes:
             self._awaits_opening = False
             return self._encode(frame, events)
         # `[DONE]` or an error, after whatever the guard had held. If the guard tripped, it is left out.
@@ -203,11 +193,11 @@ class ChunkWriter(Writer):
         self._awaits_opening = True
         return b""
 
-    def _encode(self, frame: Frame, events: Sequence[Event]) -> bytes:
-        chunk, choices = frame.value, frame.parts
+    def _encode(self, frame: Frame[Choices], events: Sequence[Event]) -> bytes:
+        chunk, choices = frame.value, frame.notes
         written: list[JSON] = []
         if events:
-            groups = _by_choice(events)
+            groups = by_choice(events)
             for index in {**choices, **groups}:
                 written += self.write_choice(index, choices.get(index, {}), groups.get(index, ()))
             for event in events:
@@ -225,7 +215,7 @@ class ChunkWriter(Writer):
         if usage:
             self._note_usage(usage)
         # Each choice gets a chunk. What adds up, or ends the reply, goes in the last alone.
-        last = {**envelope, "choices": written[-1:], **_details_in(events)}
+        last = {**envelope, "choices": written[-1:], **details_member(events)}
         for key in ("usage", "error"):
             if envelope.get(key):
                 del envelope[key]
@@ -286,46 +276,42 @@ class ChunkWriter(Writer):
         return encode_event(dumps({**self.envelope(), "choices": [], "usage": counts}))
 
 
-class ChoiceDocumentReader(Reader):
+class ChoiceDocumentReader(Reader[Choices]):
     """Reads a whole reply's choices with the stream's reader. A choice is known by its position."""
 
     def __init__(self, chunks: ChunkReader) -> None:
         self._chunks = chunks
 
-    def _read_choice(self, index: int, choice: JSON, frame: Frame) -> list[Event]:
+    def _read_choice(self, index: int, choice: JSON, frame: Frame[Choices]) -> list[Event]:
         events: list[Event] = []
         as_in_chunk = {"text": choice.get("text"), "delta": choice.get("message") or choice.get("delta")}
         self._chunks.read_choice(index, as_in_chunk, events, frame)
         return events + _read_finish(index, choice)
 
-    def read(self, frame: Frame) -> list[Event] | None:
+    def read(self, frame: Frame[Choices]) -> list[Event] | None:
         frame.value = as_object(load_event(frame.raw))
-        frame.parts = choices = as_objects(frame.value.get("choices"))
+        frame.notes = choices = dict(enumerate(as_objects(frame.value.get("choices"))))
         if not choices:
             return None
         _check_choices(len(choices), _MAX_WHOLE_CHOICES)
-        groups = [self._read_choice(at, choice, frame) for at, choice in enumerate(choices)]
+        groups = [self._read_choice(at, choice, frame) for at, choice in choices.items()]
         # A trip ends every choice after it, so the ones that stopped by themselves go first.
         groups.sort(key=lambda events: any(isinstance(event, Finish) and event.cut for event in events))
         return [*(event for events in groups for event in events), StreamEnd()]
 
 
-class ChoiceDocumentWriter(DocumentWriter):
+class ChoiceDocumentWriter(DocumentWriter[Choices]):
     """Rebuilds a whole reply, choice by choice."""
 
     @abstractmethod
     def render_choice(self, choice: JSON, events: Sequence[Event], finish: Finish | None) -> JSON: ...
 
-    def render(self, frame: Frame, events: Sequence[Event], details: JSON | None) -> JSON:
-        groups = _by_choice(events)
+    def render(self, frame: Frame[Choices], events: Sequence[Event], details: JSON | None) -> JSON:
+        groups = by_choice(events)
         choices = []
-        for at, choice in enumerate(frame.parts):
+        for at, choice in frame.notes.items():
             passed = groups.get(at, [])
-            finish = next((event for event in passed if isinstance(event, Finish)), None)
+            finish = finish_in(passed)
             rendered = self.render_choice(choice, passed, finish)
             choices.append({**rendered, "finish_reason": "length"} if details and not finish else rendered)
-        return {
-            **frame.value,
-            "choices": choices,
-            **({DETAILS_KEY: details} if details else _details_in(events)),
-        }
+        return {**frame.value, "choices": choices, **details_member(events, details)}

@@ -16,7 +16,7 @@ from guardmw.dialects.choices import (
     finish_reason,
     read_options,
 )
-from guardmw.events import Event, Finish, TextDelta
+from guardmw.events import Event, Finish, TextDelta, finish_in, text_in
 from guardmw.request import Request
 from guardmw.wire.framing import Frame
 from guardmw.wire.jsonio import JSON, as_text
@@ -30,10 +30,6 @@ def count_ids(prompt: Iterable[Any]) -> int:
         for item in items
         for token in item
     )
-
-
-def _joined(events: Sequence[Event]) -> str:
-    return "".join(event.text for event in events if isinstance(event, TextDelta))
 
 
 class _StreamReader(ChunkReader):
@@ -52,8 +48,8 @@ class _StreamWriter(ChunkWriter):
 
     def write_choice(self, index: int, choice: JSON, events: Sequence[Event]) -> list[JSON]:
         self.opened.add(index)
-        reason = next((finish_reason(choice, event) for event in events if isinstance(event, Finish)), None)
-        replacement = {"logprobs": None, **choice, "index": index, "text": _joined(events)}
+        reason = finish_reason(choice, finish) if (finish := finish_in(events)) else None
+        replacement = {"logprobs": None, **choice, "index": index, "text": text_in(events)}
         return [{**replacement, "finish_reason": reason}] if events else []
 
 
@@ -61,7 +57,7 @@ class _DocumentWriter(ChoiceDocumentWriter):
     """Puts back as much of each `text` as has passed."""
 
     def render_choice(self, choice: JSON, events: Sequence[Event], finish: Finish | None) -> JSON:
-        return {**choice, "text": _joined(events)} if as_text(choice.get("text")) else choice
+        return {**choice, "text": text_in(events)} if as_text(choice.get("text")) else choice
 
 
 class Completions(Dialect):

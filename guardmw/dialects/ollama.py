@@ -9,9 +9,10 @@ from guardmw.dialects.base import DETAILS_KEY, Dialect, DocumentWriter, Reader, 
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.history import Entry, PastCall, PastResult, Turn, speaker_of
 from guardmw.dialects.tools import ToolReader
-from guardmw.dialects.whole_calls import Placeholders, as_member, is_unchanged, read_whole_call
+from guardmw.dialects.whole_calls import Placeholders, WholeCall, as_member, entry_of, is_unchanged
 from guardmw.events import (
     AppError,
+    ArgumentsDelta,
     Call,
     CallDelta,
     Ending,
@@ -21,7 +22,9 @@ from guardmw.events import (
     StreamEnd,
     TextDelta,
     Usage,
+    finish_in,
     refuses,
+    text_in,
 )
 from guardmw.request import Request
 from guardmw.wire.framing import Frame, JsonLines
@@ -78,12 +81,12 @@ class _LineReader(Reader):
         by_index: dict[int, Call] = {}
         for entry in entries:
             function = as_object(entry.get("function"))
-            call = Call(0, as_text(function.get("name")), as_text(entry.get("id")) or None, origin=entry)
+            call = WholeCall(0, as_text(function.get("name")), as_text(entry.get("id")) or None, entry=entry)
             # Some servers put every call at index 0, so only equal arguments show a repeat.
             if type(index := function.get("index")) is int:
                 call.copy_of, by_index[index] = None if call.id else self._by_index.get(index), call
             self._placeholders.add(call, is_empty=not function.get("arguments"))
-            yield from read_whole_call(call, function.get("arguments") or {})
+            yield ArgumentsDelta(call, as_arguments(function.get("arguments") or {}))
         self._by_index |= by_index
 
 
@@ -105,15 +108,14 @@ class _Lines:
 
     def render(self, line: JSON, events: Sequence[Event], details: JSON | None = None) -> JSON:
         line = line or {"model": self._model, "created_at": datetime.now(UTC).isoformat()}
-        text = "".join(event.text for event in events if type(event) is TextDelta)
-        thinking = "".join(event.text for event in events if type(event) is ReasoningDelta)
+        text, thinking = text_in(events), text_in(events, ReasoningDelta)
         calls = [self._entry(event) for event in events if type(event) is CallDelta]
         if type(line.get("message")) is dict or (self._has_messages and "response" not in line):
             message = {"role": "assistant", **as_object(line.get("message")), "content": text}
             line = _with(line, message=_with(message, thinking=thinking, tool_calls=calls), tool_calls=[])
         else:
             line = _with({**line, "response": text}, thinking=thinking, tool_calls=calls)
-        finish = next((event for event in events if type(event) is Finish), None)
+        finish = finish_in(events)
         details = finish.violation.wire_details() if finish and finish.violation else details
         if details:
             reason = "stop" if finish and not finish.cut else "length"
@@ -121,7 +123,7 @@ class _Lines:
         return {**line, "done": True} if finish else _with({**line, "done": False}, done_reason="")
 
     def _entry(self, delta: CallDelta) -> JSON:
-        entry, index = delta.call.origin or {}, self._calls
+        entry, index = entry_of(delta.call), self._calls
         self._calls += 1
         function = as_object(entry.get("function")) or {"index": index}
         if entry and is_unchanged(delta, function.get("arguments")):

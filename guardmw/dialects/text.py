@@ -71,8 +71,8 @@ def _encode_text(text: str, name: bytes | None = None) -> bytes:
     return b"".join(encode_event(piece.encode(errors="replace"), name) for piece in pieces)
 
 
-class _TokenReader(Reader):
-    """Finds each event's token, and leaves its path in `frame.parts`: None for a bare one.
+class _TokenReader(Reader[_Path | None]):
+    """Finds each event's token, and leaves its path in `frame.notes`: None for a bare one.
 
     Without a `path`, the first events show whether the tokens are in one of the usual places in JSON.
     """
@@ -83,7 +83,7 @@ class _TokenReader(Reader):
         self._wrapped_tokens = 0
         self._bare_tokens = 0
 
-    def read(self, frame: Frame) -> list[Event] | None:
+    def read(self, frame: Frame[_Path | None]) -> list[Event] | None:
         assert frame.data is not None
         name = frame.name
         if name == b"error":
@@ -98,7 +98,7 @@ class _TokenReader(Reader):
             frame.value = value = load_event(frame.data)
             for path in self._paths:
                 if (token := _token_at(path, value)) is not None:
-                    self._paths, frame.parts = [path], path
+                    self._paths, frame.notes = [path], path
                     self._wrapped_tokens += 1
                     return [TextDelta(0, token)] if token else []
             return self._read_unwrapped(frame.data, value)
@@ -121,7 +121,7 @@ class _TokenReader(Reader):
         return [StreamEnd()]  # but no normal stop: a lost upstream looks the same
 
 
-class _TokenWriter(Writer):
+class _TokenWriter(Writer[_Path | None]):
     """Writes tokens as the app does, and all else as named events."""
 
     def __init__(self) -> None:
@@ -131,23 +131,23 @@ class _TokenWriter(Writer):
         self._path: _Path | None = None
         self._value: Any = None
 
-    def forward(self, frame: Frame, events: Sequence[Event]) -> bytes:
+    def forward(self, frame: Frame[_Path | None], events: Sequence[Event]) -> bytes:
         if events and type(events[-1]) is TextDelta:
-            self._name, self._path, self._value = frame.name, frame.parts, frame.value
+            self._name, self._path, self._value = frame.name, frame.notes, frame.value
         else:
             self._ended |= _ends(events)
         return frame.raw
 
-    def write(self, frame: Frame | None, events: Sequence[Event]) -> bytes:
+    def write(self, frame: Frame[_Path | None] | None, events: Sequence[Event]) -> bytes:
         has_own_event = bool(events) and isinstance(events[-1], StreamEnd | AppError | Activity)
         if frame is None or has_own_event:
             written = b"".join(map(self._encode, events))
             return written + self.forward(frame, events) if frame else written
         if frame.name not in (b"error", *_ENDING_EVENTS) and frame.data != DONE:
-            self._name, self._path, self._value = frame.name, frame.parts, frame.value
+            self._name, self._path, self._value = frame.name, frame.notes, frame.value
         written = b"".join(map(self._encode, events))
         # Its other members, such as a finish reason, go out even when all of its token is held.
-        if frame.parts and not any(type(event) is TextDelta for event in events) and _has_more(frame):
+        if frame.notes and not any(type(event) is TextDelta for event in events) and _has_more(frame):
             written += self._encode_token("")
         return written and frame.other_lines + written
 
@@ -188,8 +188,8 @@ class _TokenWriter(Writer):
 
 
 def _has_more(frame: Frame) -> bool:
-    value = frame.value
-    return type(value) is dict and any(member for key, member in value.items() if key != frame.parts[0])
+    value, path = frame.value, frame.notes
+    return type(value) is dict and any(member for key, member in value.items() if key != path[0])
 
 
 def _ends(events: Sequence[Event]) -> bool:

@@ -2,12 +2,21 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
-from guardmw.buffer import TextBuffer
 from guardmw.dialects.base import DETAILS_KEY, DONE, Dialect, Reader, Writer
 from guardmw.dialects.body import RequestBody
-from guardmw.dialects.front_ends import FrontEndReader, FrontEndWriter, decoded, encode, read_token
+from guardmw.dialects.front_ends import (
+    FrontEndFrame,
+    FrontEndReader,
+    FrontEndWriter,
+    call_answered_by,
+    decoded,
+    encode,
+    kept_size,
+    read_as,
+    read_token,
+)
+from guardmw.dialects.kept import Kept, KeptText
 from guardmw.dialects.whole_calls import as_member, end_of_calls, is_unchanged
 from guardmw.events import (
     Activity,
@@ -15,19 +24,19 @@ from guardmw.events import (
     ArgumentsDelta,
     ArgumentsEnd,
     ArgumentsPreview,
-    Call,
     CallDelta,
     Ending,
     Event,
     Finish,
     ReasoningDelta,
     StreamEnd,
+    StructuredCall,
     TextDelta,
     Withdrawal,
 )
 from guardmw.request import Request
 from guardmw.states import CallState
-from guardmw.wire.framing import Frame, encode_event
+from guardmw.wire.framing import encode_event
 from guardmw.wire.jsonio import JSON, as_arguments, as_text, is_placeholder, load_event
 
 _KNOWN_TYPE = re.compile(
@@ -43,19 +52,17 @@ _START, _DELTA, _AVAILABLE, _REFUSED = (
 _ACCEPTANCES = ("tool-output-available", "tool-approval-request")  # the server found the call fit to run
 
 
-@dataclass
-class _CallParts:
-    """What has come of one call."""
+class _VercelCall(StructuredCall, kw_only=True):
+    """A call, with the parts that have come of it."""
 
-    start: Frame | None = None
-    available: Frame | None = None
-    deltas: TextBuffer = field(default_factory=TextBuffer)
+    frames: Kept[str, FrontEndFrame]  # those that go out with it, by type
+    deltas: KeptText
 
 
-class _PartReader(FrontEndReader):
+class _PartReader(FrontEndReader[_VercelCall]):
     """A front end runs the `input` of `tool-input-available`. The deltas before it are only shown."""
 
-    def read(self, frame: Frame) -> list[Event] | None:
+    def read(self, frame: FrontEndFrame) -> list[Event] | None:
         frame.value = part = load_event(frame.data)
         kind = part.get("type") if type(part) is dict else None
         if kind == "text-delta" or kind == "reasoning-delta":
@@ -64,102 +71,75 @@ class _PartReader(FrontEndReader):
         if kind in ("finish-step", "reset-step", "finish"):  # a server runs its tools within the step
             self.forget_running()
         if frame.data and frame.data.startswith(DONE):
-            frame.value, frame.parts = {"type": _TERMINATOR}, StreamEnd()
-        elif type(kind) is not str or not _KNOWN_TYPE(kind):
+            frame.value = {"type": _TERMINATOR}
+            return read_as(frame, StreamEnd())
+        if type(kind) is not str or not _KNOWN_TYPE(kind):
             return None
-        elif kind.startswith("tool-"):
+        if kind.startswith("tool-"):
             return self._read_tool(kind, frame)
-        elif kind == "reset-step":
-            return self._read_reset(frame)
-        elif kind in ("finish", "abort"):
-            frame.parts = Finish(0, cut=kind == "abort" or part.get("finishReason") in _CUTS)
-        else:
-            frame.parts = AppError() if kind == "error" else Activity(begins=kind == "finish-step")
-        return [frame.parts]
+        if kind == "reset-step":  # the server runs the step again, and the client forgets what it had of it
+            for call in self.release_ids():
+                call.deltas.take()
+            return [Withdrawal(0), *read_as(frame, Activity())]
+        if kind in ("finish", "abort"):
+            return read_as(frame, Finish(0, cut=kind == "abort" or part.get("finishReason") in _CUTS))
+        return read_as(frame, AppError() if kind == "error" else Activity(begins=kind == "finish-step"))
 
-    def _read_reset(self, frame: Frame) -> list[Event]:
-        """The server runs the step again, and the client forgets what it has had of it."""
-        for call in self.release_ids():
-            self._drop_deltas(call)
-        return [Withdrawal(0, cause="the app marked it as void"), *_pass_unchecked(frame)]
-
-    def _read_tool(self, kind: str, frame: Frame) -> list[Event]:
+    def _read_tool(self, kind: str, frame: FrontEndFrame) -> list[Event]:
         id = as_text(frame.value.get("toolCallId"))
         call = self.call_with(id)
         if call and (call.is_finished or not call.awaits_arguments):
             call = None  # it takes no more input
-        if kind == _START:
-            return self._read_start(call, id, frame)
         if kind == _DELTA:
-            return self._read_delta(call, id, frame)
+            if call is None:
+                return [] if self.call_with(id) else read_as(frame, Activity())
+            call.deltas.write(text := as_text(frame.value.get("inputTextDelta")))
+            return [ArgumentsPreview(call, text)]
+        if kind not in (_START, _AVAILABLE):
+            return self._read_outcome(call, kind, frame)
         if kind == _AVAILABLE:
-            return self._read_available(call, id, frame)
-        return self._read_outcome(call, kind, frame)
-
-    def _read_start(self, call: Call | None, id: str, frame: Frame) -> list[Event]:
-        if not (call := self._name_call(call, id, frame)):
-            return _pass_unchecked(frame)
-        call.origin.start = frame
-        return [ArgumentsDelta(call, "")]
-
-    def _read_delta(self, call: Call | None, id: str, frame: Frame) -> list[Event]:
+            self.note_running(id)  # or the front end runs it, and then the reply is about to end
         if call is None:
-            return [] if self.call_with(id) else _pass_unchecked(frame)
-        text = as_text(frame.value.get("inputTextDelta"))
-        self.held_bytes += call.origin.deltas.write(text)
-        return [ArgumentsPreview(call, text)]
+            if frame.value.get("providerExecuted"):  # the model's provider runs this tool
+                return read_as(frame, Activity())
+            call = self.open_call(_VercelCall(0, frames=Kept(self), deltas=KeptText(self)), id)
+        call.name = as_text(frame.value.get("toolName")) or call.name
+        call.frames.put(kind, frame, kept_size(frame))
+        # A call that looks cut is withheld, unless the server goes on to accept it.
+        return [ArgumentsDelta(call, "")] if kind == _START or _looks_cut(call) else _hand_over(call)
 
-    def _read_available(self, call: Call | None, id: str, frame: Frame) -> list[Event]:
-        """Servers send this for a cut call too, with an `input` that they made up."""
-        self.note_running(id)  # or the front end runs it, and then the reply is about to end
-        if not (call := self._name_call(call, id, frame)):
-            return _pass_unchecked(frame)
-        parts: _CallParts = call.origin
-        parts.available, deltas = frame, parts.deltas.read()
-        is_text = isinstance(frame.value.get("input"), str)
-        if deltas.strip() and not is_text and not isinstance(decoded(deltas), dict | list):
-            return [ArgumentsDelta(call, "")]  # it is withheld, unless the server goes on to accept it
-        return self._hand_over(call)
-
-    def _read_outcome(self, call: Call | None, kind: str, frame: Frame) -> list[Event]:
-        is_final = not frame.value.get("preliminary")
-        result = self.read_result(frame, is_final)
+    def _read_outcome(self, call: _VercelCall | None, kind: str, frame: FrontEndFrame) -> list[Event]:
+        result = self.read_result(frame, is_final=not frame.value.get("preliminary"))
         if call is None:
             return result
-        if call.origin.available and kind in _ACCEPTANCES:  # the server has repaired it
-            return [*self._hand_over(call), *result]
-        self._drop_deltas(call)
+        if _AVAILABLE in call.frames and kind in _ACCEPTANCES:  # the server has repaired it
+            return [*_hand_over(call), *result]
+        call.deltas.take()
         return [Withdrawal(0, call), *result]
 
-    def _name_call(self, call: Call | None, id: str, frame: Frame) -> Call | None:
-        """Open a call if there is none. None for a tool that the model's provider runs."""
-        if call is None and frame.value.get("providerExecuted"):
-            return None
-        call = call or self.open_call(id, "", _CallParts())
-        call.name = as_text(frame.value.get("toolName")) or call.name
-        self.keep(frame)
-        return call
 
-    def _hand_over(self, call: Call) -> list[Event]:
-        """Give the guard the call's `input`."""
-        self._drop_deltas(call)
-        arguments = as_arguments(call.origin.available.value.get("input")) or "{}"
-        call.awaits_arguments = False
-        if is_placeholder(arguments):  # which is also what a call gets that was cut after its name
-            call.needs_normal_stop = True
-            return [ArgumentsDelta(call, arguments)]
-        call.free_text = not arguments.lstrip().startswith("{")
-        end = [ArgumentsEnd(call)] if call.free_text else []
-        return [ArgumentsDelta(call, arguments), *end, end_of_calls(0)]
-
-    def _drop_deltas(self, call: Call) -> None:
-        self.held_bytes -= call.origin.deltas.size
-        call.origin.deltas.clear()
+def _input_of(call: _VercelCall) -> object:
+    return call.frames[_AVAILABLE].value.get("input")
 
 
-def _pass_unchecked(frame: Frame) -> list[Event]:
-    frame.parts = Activity()
-    return [frame.parts]
+def _looks_cut(call: _VercelCall) -> bool:
+    """Servers send `tool-input-available` for a cut call too, with an `input` that they made up."""
+    deltas = call.deltas.read()
+    is_text = isinstance(_input_of(call), str)
+    return bool(deltas.strip()) and not is_text and not isinstance(decoded(deltas), dict | list)
+
+
+def _hand_over(call: _VercelCall) -> list[Event]:
+    """Give the guard the call's `input`."""
+    call.deltas.take()
+    arguments = as_arguments(_input_of(call)) or "{}"
+    call.awaits_arguments = False
+    if is_placeholder(arguments):  # which is also what a call gets that was cut after its name
+        call.needs_normal_stop = True
+        return [ArgumentsDelta(call, arguments)]
+    call.free_text = not arguments.lstrip().startswith("{")
+    end = [ArgumentsEnd(call)] if call.free_text else []
+    return [ArgumentsDelta(call, arguments), *end, end_of_calls(0)]
 
 
 def _changed_input(delta: CallDelta, original: object) -> object:
@@ -177,9 +157,9 @@ class _PartWriter(FrontEndWriter):
         self._last_word = ""  # the type of a finish, an error or the terminator
         self._shown: set[str] = set()  # the ids of the guard's calls that the client knows
 
-    def forward(self, frame: Frame, events: Sequence[Event]) -> bytes:
+    def forward(self, frame: FrontEndFrame, events: Sequence[Event]) -> bytes:
         """A client throws at the result of a call that it has not seen."""
-        call = frame.parts.origin if type(frame.parts) is Activity else None
+        call = call_answered_by(frame)
         if call and call.state is CallState.WITHHELD:
             id = as_text(frame.value.get("toolCallId"))
             if frame.value["type"] == _REFUSED:
@@ -202,23 +182,19 @@ class _PartWriter(FrontEndWriter):
             self.note_closed(kind, id)
 
     def write_call(self, delta: CallDelta) -> bytes:
-        parts: _CallParts = delta.call.origin
-        assert parts.available
-        frames = [frame for frame in (parts.start, parts.available) if frame]
-        name, available = {"toolName": delta.call.tool}, parts.available.value
-        if is_unchanged(delta, available.get("input")):
-            written = b"".join(frame.raw for frame in frames)
-        else:
-            start = encode(parts.start.value | name) if parts.start else b""
-            written = start + encode(
-                available | name | {"input": _changed_input(delta, available.get("input"))}
-            )
-        self._shown.add(as_text(available.get("toolCallId")))
-        self.held_bytes -= sum(2 * len(frame.raw) for frame in frames)  # which the reader counted
-        parts.start = parts.available = None
-        return written
+        call = delta.call
+        assert isinstance(call, _VercelCall)
+        self._shown.add(call.id or "")
+        given = _input_of(call)
+        start, available = call.frames.take(_START), call.frames.take(_AVAILABLE)
+        assert available
+        if is_unchanged(delta, given):
+            return (start.raw if start else b"") + available.raw
+        name = {"toolName": call.tool}
+        opening = encode(start.value | name) if start else b""
+        return opening + encode(available.value | name | {"input": _changed_input(delta, given)})
 
-    def write_finish(self, frame: Frame, finish: Finish) -> bytes:
+    def write_finish(self, frame: FrontEndFrame, finish: Finish) -> bytes:
         assert finish.violation
         self.note(frame.value)
         reason = {"finishReason": "length"} if frame.value["type"] == "finish" else {}

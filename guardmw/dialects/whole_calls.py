@@ -4,17 +4,24 @@ from typing import Any
 
 from msgspec import Raw
 
-from guardmw.events import Activity, ArgumentsDelta, Call, CallDelta, Event
+from guardmw.events import Activity, Call, CallDelta, Event, StructuredCall
 from guardmw.request import Request
 from guardmw.wire.decoding import decode_schema
-from guardmw.wire.jsonio import as_arguments, as_object
+from guardmw.wire.jsonio import JSON, as_arguments, as_object
 
 # Outside a string, which is the only place where valid JSON can have them.
 _LINE_ENDS = str.maketrans("\r\n", "  ")
 
 
-def read_whole_call(call: Call, arguments: Any) -> list[Event]:
-    return [ArgumentsDelta(call, as_arguments(arguments))]
+class WholeCall(StructuredCall, kw_only=True):
+    """A call of Gemini's or Ollama's."""
+
+    entry: JSON  # the part or entry in which the app sent it
+
+
+def entry_of(call: Call | None) -> JSON:
+    """Empty for a call that the app did not structure."""
+    return call.entry if isinstance(call, WholeCall) else {}
 
 
 def end_of_calls(choice: int) -> Activity:
@@ -27,10 +34,10 @@ class Placeholders:
 
     def __init__(self, request: Request) -> None:
         self._request = request
-        self._calls: dict[tuple[int, str | None, str], Call] = {}
+        self._calls: dict[tuple[int, str | None, str], WholeCall] = {}
         self._takes_none: dict[str, bool] = {}  # by tool
 
-    def add(self, call: Call, is_empty: bool) -> Call | None:
+    def add(self, call: WholeCall, is_empty: bool) -> WholeCall | None:
         """Note any call, and return the placeholder that announced it."""
         key = call.choice, call.id, call.name
         earlier = self._calls.pop(key, None)

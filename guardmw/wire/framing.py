@@ -3,9 +3,10 @@
 import re
 from abc import ABC, abstractmethod
 from enum import Enum, auto
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, cast
 
 from msgspec import Struct
+from typing_extensions import TypeVar
 
 from guardmw.wire.jsonio import dumps
 
@@ -25,8 +26,10 @@ _NOT_SPACE = re.compile(rb"\S")
 _CR, _LF = b"\r\n"
 _HEAD_BYTES = 4096
 
+Notes = TypeVar("Notes", default=Any)  # each dialect has its own type, which no other layer needs
 
-class Frame(Struct):
+
+class Frame(Struct, Generic[Notes]):
     """One event or document. Without `data`, a line between events: a comment, a blank or a stray line."""
 
     raw: bytes
@@ -34,7 +37,7 @@ class Frame(Struct):
     name: bytes | None = None  # from its `event:` line
     other_lines: bytes = b""  # such as `id:`, to keep when the data is rewritten
     value: Any = None  # the data as the reader decoded it
-    parts: Any = None  # the pieces of `value` that the reader found, for the writer
+    notes: Notes = cast(Any, None)  # what the reader found in `value`, for the writer
     is_routine: bool = False  # unless the guard changes it, the writer need not hear of it
 
     @property

@@ -144,7 +144,7 @@ def _document(data: bytes, value: JSON, dialect: Dialect | None) -> Recording | 
 
 def _has_tokens(frames: list[Frame]) -> bool:
     reader = DIALECTS["text"].reader(Request(), streamed=True)
-    return any(reader.read(frame) and frame.parts for frame in frames)
+    return any(reader.read(frame) and frame.notes for frame in frames)
 
 
 def _best_dialect(frames: list[Frame], streamed: bool) -> Dialect | None:

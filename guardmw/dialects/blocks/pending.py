@@ -9,7 +9,17 @@ from collections import deque
 from collections.abc import Sequence
 
 from guardmw.dialects.blocks.builder import Builder
-from guardmw.dialects.blocks.reader import AFTER_GUARD, CALL, CLOSING, IN_ORDER, OPENING, TEXT, Part, Timing
+from guardmw.dialects.blocks.reader import (
+    AFTER_GUARD,
+    CALL,
+    CLOSING,
+    IN_ORDER,
+    OPENING,
+    TEXT,
+    BlockCall,
+    Part,
+    Timing,
+)
 from guardmw.events import AppError, CallDelta, Event, Finish, ReasoningDelta, StreamEnd, TextDelta
 
 # Longer than any marker. What the guard holds beyond this is most likely a call, so its deltas are dropped.
@@ -127,11 +137,11 @@ class PendingParts:
 
     def _forward_before_call(self, delta: CallDelta) -> None:
         """Send on what the app put before a call."""
-        if delta.call.origin is None:
+        if not isinstance(delta.call, BlockCall):
             self._drop_deltas()
             return
         for position, part in enumerate(self.waiting):
-            if part.block is delta.call.origin and part.timing is CALL:
+            if part.block is delta.call.block and part.timing is CALL:
                 self._forward_first(position + 1)
                 return
             if part.timing is AFTER_GUARD:

@@ -1,13 +1,23 @@
-"""The app's side of a reply. It leaves each frame's parts in `frame.parts`."""
+"""The app's side of a reply. A frame's notes are its parts."""
 
 from abc import abstractmethod
 from enum import Enum, auto
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec import Struct
 
 from guardmw.dialects.base import DONE, Reader
-from guardmw.events import RECORD_BYTES, Activity, AppError, ArgumentsDelta, Call, Event, StreamEnd, TextDelta
+from guardmw.events import (
+    RECORD_BYTES,
+    Activity,
+    AppError,
+    ArgumentsDelta,
+    Call,
+    Event,
+    StreamEnd,
+    StructuredCall,
+    TextDelta,
+)
 from guardmw.wire.framing import Frame
 from guardmw.wire.jsonio import JSON, load_event
 
@@ -38,6 +48,21 @@ class Block(Struct, eq=False):
     held_parts: list["Part"] = []  # other events about its call, which are sent with the call
 
 
+class BlockCall(StructuredCall):
+    """A call that is one of the app's blocks."""
+
+    has_end_event: bool = True
+    block: Block | None = None
+
+
+B = TypeVar("B", bound=Block)
+
+
+def block_of(call: Call | None, kind: type[B]) -> B | None:
+    """None for a call that the app did not structure."""
+    return call.block if isinstance(call, BlockCall) and isinstance(call.block, kind) else None
+
+
 class Part(Struct):
     """One of the API's own events: a frame's, or one that a larger frame implies.
 
@@ -53,7 +78,7 @@ class Part(Struct):
     raw: bytes = b""  # the frame's bytes, on the last of its parts
 
 
-class BlockReader(Reader):
+class BlockReader(Reader[list[Part]]):
     """Turns the app's JSON into `events` for the guard and `parts` for the writer."""
 
     def __init__(self, streamed: bool) -> None:
@@ -62,7 +87,7 @@ class BlockReader(Reader):
         self.frame = Frame(b"")
         self._streamed = streamed
         self._recognised = False
-        self._counted_frame: Frame | None = None
+        self._counted_frame: Frame[list[Part]] | None = None
 
     @abstractmethod
     def recognises(self, kind: str) -> bool:
@@ -75,10 +100,10 @@ class BlockReader(Reader):
     def read_document(self, document: JSON) -> bool:
         """False if it does not have this dialect's shape."""
 
-    def read(self, frame: Frame) -> list[Event] | None:
+    def read(self, frame: Frame[list[Part]]) -> list[Event] | None:
         self.frame = frame
         self.events = []
-        self.parts = frame.parts = []
+        self.parts = frame.notes = []
         frame.value = data = load_event(frame.data)
         kind = data.get("type") if type(data) is dict else None
         if not (type(kind) is str and self._recognised):
@@ -86,7 +111,7 @@ class BlockReader(Reader):
         self.read_event(kind, data)
         return self.events
 
-    def _read_first_or_untyped(self, frame: Frame) -> list[Event] | None:
+    def _read_first_or_untyped(self, frame: Frame[list[Part]]) -> list[Event] | None:
         data = frame.value
         if not isinstance(data, dict):
             if not (self._recognised and frame.data and frame.data.startswith(DONE)):
@@ -128,8 +153,8 @@ class BlockReader(Reader):
         raises = not self._streamed or (self.frame.name == b"error" and bool(data.get("error")))
         self.add_after_guard(kind, data, event=AppError(raises))
 
-    def add_call(self, block: Block, call: Call) -> None:
-        block.call, call.origin, call.has_end_event = call, block, True
+    def add_call(self, block: Block, call: BlockCall) -> None:
+        block.call, call.block = call, block
         self.events.append(ArgumentsDelta(call, ""))
         self.parts.append(Part("", {}, CALL, block))
 

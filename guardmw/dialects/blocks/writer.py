@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 
-from guardmw.dialects.base import DETAILS_KEY, DocumentWriter, Writer
+from guardmw.dialects.base import DocumentWriter, Writer, details_member
 from guardmw.dialects.blocks.builder import Builder
 from guardmw.dialects.blocks.pending import PendingParts
 from guardmw.dialects.blocks.reader import DONE_KIND, Part
-from guardmw.events import Ending, Event, Finish
+from guardmw.events import Ending, Event
 from guardmw.wire.framing import Frame
 from guardmw.wire.jsonio import JSON
 
 
-class BlockStreamWriter(Writer):
+class BlockStreamWriter(Writer[list[Part]]):
     """Sends each frame's parts through `PendingParts` to the dialect's builder."""
 
     def __init__(self, builder: Builder, parsed: bool) -> None:
@@ -25,20 +25,20 @@ class BlockStreamWriter(Writer):
             size += len(part.raw)
         return size
 
-    def forward(self, frame: Frame, events: Sequence[Event]) -> bytes:
-        parts = frame.parts
+    def forward(self, frame: Frame[list[Part]], events: Sequence[Event]) -> bytes:
+        parts = frame.notes
         if events and len(parts) == 1 and self._pending.passes_at_once(parts[0]):
             return frame.raw
         return self.write(frame, events)
 
-    def write(self, frame: Frame | None, events: Sequence[Event]) -> bytes:
-        parts: list[Part] = frame.parts if frame else []
+    def write(self, frame: Frame[list[Part]] | None, events: Sequence[Event]) -> bytes:
+        parts = frame.notes if frame else []
         if not events and (not parts or (len(parts) == 1 and self._pending.drops_at_once(parts[0]))):
             return b""
         if frame and parts:
             if self._builder.ended and parts[0].kind == DONE_KIND:
                 return frame.raw
-            frame.parts = None  # each part may refer to the frame, and a cycle would keep both
+            frame.notes = []  # each part may refer to the frame, and a cycle would keep both
             parts[-1].raw = frame.raw
             for part in parts:
                 if part.data is frame.value:
@@ -72,7 +72,7 @@ class BlockStreamWriter(Writer):
         return owed + self._pending.take_bytes()
 
 
-class BlockDocumentWriter(DocumentWriter):
+class BlockDocumentWriter(DocumentWriter[list[Part]]):
     """Builds the reply as if it were streamed, and adds up the events."""
 
     def __init__(self, builder: Builder, parsed: bool) -> None:
@@ -80,17 +80,15 @@ class BlockDocumentWriter(DocumentWriter):
         self._builder = builder
         self._pending = PendingParts(builder, parsed)
 
-    def render(self, frame: Frame, events: Sequence[Event], details: JSON | None) -> JSON:
+    def render(self, frame: Frame[list[Part]], events: Sequence[Event], details: JSON | None) -> JSON:
         builder = self._builder
-        self._pending.add(frame.parts, events)
+        self._pending.add(frame.notes, events)
         self._pending.flush()
         if not (details or builder.rewriting):
             return dict(frame.value)
         if details and not builder.ended:
             builder.write_ending(Ending(details))
-        violations = (event.violation for event in events if isinstance(event, Finish) and event.violation)
-        details = details or next((violation.wire_details() for violation in violations), None)
-        return {**builder.document(), DETAILS_KEY: details} if details else builder.document()
+        return builder.document() | details_member(events, details)
 
 
 def block_writer(builder: Builder, streamed: bool, parsed: bool) -> Writer:

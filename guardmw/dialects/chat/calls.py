@@ -4,10 +4,10 @@ from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any
 
-from msgspec import Struct
+from msgspec import field
 
 from guardmw.dialects.base import only_signatures
-from guardmw.events import ArgumentsDelta, Call, CallDelta, Event
+from guardmw.events import ArgumentsDelta, Call, CallDelta, Event, StructuredCall
 from guardmw.request import Request
 from guardmw.wire.jsonio import JSON, as_arguments, as_object, as_text, dumps
 
@@ -31,19 +31,19 @@ class Source(Enum):
 DELTA, MESSAGE_IN_CHUNK, WHOLE_MESSAGE = Source
 
 
-class _Origin(Struct):
-    """What the app has sent of a call, besides its name and arguments."""
+class _ChatCall(StructuredCall):
+    """A call, with what the app has sent of it besides its name and arguments."""
 
-    index: Slot
+    index: Slot = None  # of its first entry
     # Its choice's calls that have new unknown members. The reader adds to it; the writer empties it.
-    updated: set[Call] = set()
+    updated: "set[_ChatCall]" = field(default_factory=set)
     slot: Slot = None  # the index of its latest entry
     last_chunk: int = 0  # the number of the chunk that had that entry
     source: Source = DELTA  # of its first entry
     listed: int = 0  # a hash of its arguments, as that entry or the latest `message` had them
     has_arguments: bool = False
     came_whole: bool = False  # its first entry had all the arguments
-    unsent: JSON = {}  # unknown members, such as Gemini's thought signature
+    unsent: JSON = field(default_factory=dict)  # unknown members, such as Gemini's thought signature
 
 
 def _merge(target: JSON, source: JSON) -> None:
@@ -84,11 +84,11 @@ class CallReader:
         self._chunks = 0
         self._choice = choice
         self._declared = request.tools
-        self._slots: dict[Slot, Call] = {}  # the latest call at each of the app's indexes
-        self._by_id: dict[str, Call] = {}
-        self._latest: Call | None = None
-        self._updated: set[Call] = set()
-        self._calls: list[Call] = []
+        self._slots: dict[Slot, _ChatCall] = {}  # the latest call at each of the app's indexes
+        self._by_id: dict[str, _ChatCall] = {}
+        self._latest: _ChatCall | None = None
+        self._updated: set[_ChatCall] = set()
+        self._calls: list[_ChatCall] = []
 
     def read(self, member: JSON, source: Source, events: list[Event]) -> None:
         """Add an event for each entry of a delta or a message."""
@@ -112,8 +112,8 @@ class CallReader:
         """Nearly every entry is `{"index": 0, "function": {"arguments": "..."}}`, for the latest call."""
         function, call = entry.get("function"), self._latest
         if call and len(entry) == 2 and type(function) is dict and len(function) == 1:
-            origin, arguments = call.origin, function.get("arguments")
-            if type(arguments) is str and origin.has_arguments and entry.get("index", ()) == origin.slot:
+            arguments = function.get("arguments")
+            if type(arguments) is str and call.has_arguments and entry.get("index", ()) == call.slot:
                 return ArgumentsDelta(call, arguments)
         return None
 
@@ -125,15 +125,14 @@ class CallReader:
         call = self._by_id.get(call_id) or (self._calls[position] if position < len(self._calls) else None)
         if call is None or name != call.name:
             return self._identify(entry, MESSAGE_IN_CHUNK)
-        origin: _Origin = call.origin
         is_other_id = bool(call_id and call.id and call_id != call.id)
-        if is_other_id and origin.source is not DELTA:
+        if is_other_id and call.source is not DELTA:
             return self._identify(entry, MESSAGE_IN_CHUNK)
-        listed, origin.listed = origin.listed, hash(arguments)
-        if listed == origin.listed:
+        listed, call.listed = call.listed, hash(arguments)
+        if listed == call.listed:
             return None
-        if not origin.has_arguments or not (call.is_finished or origin.source is DELTA):
-            origin.has_arguments = bool(arguments)
+        if not call.has_arguments or not (call.is_finished or call.source is DELTA):
+            call.has_arguments = bool(arguments)
             return ArgumentsDelta(call, arguments)
         if not call.is_finished or (call_id and not is_other_id and call.id):
             return None
@@ -163,37 +162,35 @@ class CallReader:
             if not (name or call_id or arguments or (extras and any(map(has_values, extras.values())))):
                 return None  # padding that some servers put on every chunk
             came_whole = arguments.rstrip().endswith("}") and arguments.strip() != "{}"
-            call = Call(self._choice, free_text=free_text, exclusive=slot == _LEGACY_SLOT)
-            call.origin = _Origin(
-                slot, self._updated, source=source, listed=hash(arguments), came_whole=came_whole
-            )
+            call = _ChatCall(self._choice, free_text=free_text, exclusive=slot == _LEGACY_SLOT, index=slot)
+            call.updated, call.source = self._updated, source
+            call.listed, call.came_whole = hash(arguments), came_whole
             earlier = self._slots.get(slot) if source is DELTA and slot is not None and not call_id else None
-            if earlier and earlier.name == name and earlier.origin.last_chunk != self._chunks:
+            if earlier and earlier.name == name and earlier.last_chunk != self._chunks:
                 call.copy_of = earlier  # neither an index nor an id tells the two apart
             self._calls.append(call)
-        origin: _Origin = call.origin
         if call_id and not call.id:
             call.id, self._by_id[call_id] = call_id, call
             self._count(len(call_id))
         # A name may come in pieces, but only before the arguments, and a repeat is not a piece.
-        if name and name != call.name and not (call.name and origin.has_arguments):
+        if name and name != call.name and not (call.name and call.has_arguments):
             call.name += name
             self._count(len(name))
         if extras and call.free_text != free_text:  # the call's own member is empty here, and not unknown
             extras.pop(_keys(call.free_text)[0], None)
         if extras:
-            if any(extras.values()) or extras.keys() - origin.unsent.keys():
+            if any(extras.values()) or extras.keys() - call.unsent.keys():
                 self._count(len(dumps(extras)))
-            _merge(origin.unsent, extras)
+            _merge(call.unsent, extras)
             self._updated.add(call)
         if isinstance(slot, str) and slot not in self._slots:
             self._count(len(slot))
-        origin.has_arguments |= bool(arguments)
-        origin.slot, origin.last_chunk = slot, self._chunks
+        call.has_arguments |= bool(arguments)
+        call.slot, call.last_chunk = slot, self._chunks
         self._slots[slot] = self._latest = call
         return ArgumentsDelta(call, arguments)
 
-    def _continued(self, slot: Slot, call_id: str, name: str, arguments: str) -> Call | None:
+    def _continued(self, slot: Slot, call_id: str, name: str, arguments: str) -> _ChatCall | None:
         """The call that a delta's entry adds to, if any.
 
         That is the one with its id, or else the latest at its index, unless the entry has another id and
@@ -204,17 +201,16 @@ class CallReader:
             call = self._by_id[call_id]
         if call is None:
             return None
-        origin: _Origin = call.origin
         if call_id and call.id and call_id != call.id:
             return None if name or call.is_finished else call  # some servers mint an id for every fragment
         if not name or not call.name:
             return call
         if name != call.name:
             is_piece = call.name + name in self._declared or not self._declared.keys() & {call.name, name}
-            return call if is_piece and not origin.has_arguments else None
-        starts_another = (call.is_finished and arguments.strip()) or origin.last_chunk == self._chunks
+            return call if is_piece and not call.has_arguments else None
+        starts_another = (call.is_finished and arguments.strip()) or call.last_chunk == self._chunks
         # A repeated id starts a new call only if the first came whole. The guard drops an equal call later.
-        return None if starts_another and (origin.came_whole or not (call_id and call.id)) else call
+        return None if starts_another and (call.came_whole or not (call_id and call.id)) else call
 
 
 class CallWriter:
@@ -224,15 +220,15 @@ class CallWriter:
         self._request = request
         self._indexes: dict[Call, int] = {}
         self._names_sent: dict[Call, str] = {}
-        self.updated: set[Call] = set()
+        self.updated: set[_ChatCall] = set()
         self.finish_reason = "tool_calls"
 
     def write(self, delta: CallDelta, streamed: bool = True) -> JSON:
         """The member of a delta or message that carries a call."""
         call = delta.call
-        origin: _Origin = call.origin or _Origin(None)
-        if call.stands_in_for and call.stands_in_for.origin:
-            origin.unsent = only_signatures(call.stands_in_for.origin.unsent)
+        notes = call if isinstance(call, _ChatCall) else _ChatCall(call.choice, updated=self.updated)
+        if isinstance(call.stands_in_for, _ChatCall):
+            notes.unsent = only_signatures(call.stands_in_for.unsent)
         carrier, arguments_key = _keys(call.free_text)
         function = {arguments_key: delta.arguments}
         # Accumulators join repeated strings, so nothing is sent twice.
@@ -241,16 +237,16 @@ class CallWriter:
             self._names_sent[call] = call.tool
         entry: JSON = {carrier: function}
         if delta.first:
-            self.updated = origin.updated if call.origin else self.updated
+            self.updated = notes.updated
             entry = {"id": self._request.id_for(call), "type": carrier, **entry}
-        _merge(entry, origin.unsent)
-        origin.unsent = {}
+        _merge(entry, notes.unsent)
+        notes.unsent = {}
         if call.exclusive:
             self.finish_reason = "function_call"
             return {"function_call": function}
         # SDKs use a streamed index as a list position. For the first call, -1 is as good as 0.
-        position = -1 if origin.index == -1 and not self._indexes else len(self._indexes)
-        index = self._indexes.setdefault(call, position) if streamed else origin.index
+        position = -1 if notes.index == -1 and not self._indexes else len(self._indexes)
+        index = self._indexes.setdefault(call, position) if streamed else notes.index
         return {"tool_calls": [entry if index is None else {"index": index, **entry}]}
 
     def write_late_members(self) -> list[JSON]:
@@ -258,6 +254,6 @@ class CallWriter:
         deltas = []
         while self.updated:
             call = self.updated.pop()
-            if call in self._indexes and any(call.origin.unsent.values()):
+            if call in self._indexes and any(call.unsent.values()):
                 deltas.append(self.write(CallDelta(call, "", first=False, last=False)))
         return deltas

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from guardmw.dialects.chat.calls import CALL_KEYS, CallWriter, has_values
 from guardmw.dialects.chat.reader import REASONING_KEYS, other_members
 from guardmw.dialects.choices import ChoiceDocumentWriter, ChunkWriter, finish_reason
-from guardmw.events import CallDelta, Event, Finish, ReasoningDelta, TextDelta
+from guardmw.events import CallDelta, Event, Finish, ReasoningDelta, TextDelta, text_in
 from guardmw.request import Request
 from guardmw.wire.framing import encode_event
 from guardmw.wire.jsonio import JSON, as_object, as_text, dumps
@@ -105,10 +105,9 @@ class ChatDocumentWriter(ChoiceDocumentWriter):
             message["tool_calls"] = entries
 
         if as_text(original.get("content")):
-            text = "".join(event.text for event in events if isinstance(event, TextDelta))
             has_calls = any(isinstance(event, CallDelta) for event in events)
-            message["content"] = text or (None if has_calls else "")
-        reasoning = "".join(event.text for event in events if isinstance(event, ReasoningDelta))
+            message["content"] = text_in(events) or (None if has_calls else "")
+        reasoning = text_in(events, ReasoningDelta)
         if reasoning or any(as_text(original.get(key)) for key in REASONING_KEYS):
             message |= _reasoning_members(original, reasoning)
 

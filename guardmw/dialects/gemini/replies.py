@@ -1,21 +1,17 @@
-"""Reads and writes Gemini's candidates. An event and a whole reply have the same shape.
-
-A reader leaves a frame's candidates, by index, in `frame.parts`. A part that the guard has no rule for
-travels in an `Activity`, which keeps its place among the text and the calls.
-"""
+"""Reads and writes Gemini's candidates. An event and a whole reply have the same shape."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from guardmw.dialects.base import DETAILS_KEY, DocumentWriter, Reader, Writer, only_signatures
+from guardmw.dialects.base import DETAILS_KEY, DocumentWriter, Reader, Writer, details_member, only_signatures
+from guardmw.dialects.choices import Choices
 from guardmw.dialects.gemini.partial_args import BadPiece, PartialArguments
 from guardmw.dialects.gemini.spelling import enum_name, get, key_in, spellings, without
-from guardmw.dialects.whole_calls import Placeholders, as_member, is_unchanged, read_whole_call
+from guardmw.dialects.whole_calls import Placeholders, WholeCall, as_member, entry_of, is_unchanged
 from guardmw.events import (
     Activity,
     AppError,
     ArgumentsDelta,
-    Call,
     CallDelta,
     Ending,
     Event,
@@ -25,11 +21,13 @@ from guardmw.events import (
     StreamEnd,
     TextDelta,
     Usage,
+    by_choice,
+    finish_in,
 )
 from guardmw.request import Request
 from guardmw.violations import Reason, Violation
 from guardmw.wire.framing import Frame, encode_event
-from guardmw.wire.jsonio import JSON, as_object, as_text, dumps, load_event
+from guardmw.wire.jsonio import JSON, as_arguments, as_object, as_text, dumps, load_event
 
 _MAX_CANDIDATES = 128
 _STOP, _TOKEN_LIMIT = "STOP", "MAX_TOKENS"
@@ -69,15 +67,15 @@ def _only_opens(function: JSON) -> bool:
     return bool(function.get("name") and get(function, "willContinue") and not get(function, "partialArgs"))
 
 
-def _take_signature(call: Call, part: JSON) -> None:
-    if (signature := get(part, _SIGNATURE)) and not get(call.origin, _SIGNATURE):
-        call.origin[key_in(part, _SIGNATURE)] = signature
+def _take_signature(call: WholeCall, part: JSON) -> None:
+    if (signature := get(part, _SIGNATURE)) and not get(call.entry, _SIGNATURE):
+        call.entry[key_in(part, _SIGNATURE)] = signature
 
 
 class _CallInPieces(NamedTuple):
     """A call whose last piece has not come."""
 
-    call: Call
+    call: WholeCall
     arguments: PartialArguments
 
     def goes_on_in(self, function: JSON) -> bool:
@@ -95,7 +93,7 @@ class _CallInPieces(NamedTuple):
         return self.arguments.add(function)
 
 
-class CandidatesReader(Reader):
+class CandidatesReader(Reader[Choices]):
     """Reads each candidate's parts, and its finish."""
 
     def __init__(self, request: Request, streamed: bool) -> None:
@@ -104,11 +102,11 @@ class CandidatesReader(Reader):
         self._in_pieces: dict[int, _CallInPieces] = {}
         self._placeholders = Placeholders(request)
 
-    def read(self, frame: Frame) -> list[Event] | None:
+    def read(self, frame: Frame[Choices]) -> list[Event] | None:
         frame.value = reply = load_event(frame.data)
         if type(reply) is not dict:
             return None
-        frame.parts = {}
+        frame.notes = {}
         candidates = reply.get("candidates")
         events: list[Event] = []
         if type(candidates) is not list:
@@ -117,10 +115,10 @@ class CandidatesReader(Reader):
             return [] if any(key in reply for key in _KEYS_WITHOUT_CANDIDATES) else None
         for candidate in candidates:
             if type(candidate) is dict:
-                index = candidate.get("index", len(frame.parts))
+                index = candidate.get("index", len(frame.notes))
                 if type(index) is not int or index not in self._indexes:
-                    index = self._begin_candidate(index if type(index) is int else len(frame.parts))
-                frame.parts[index] = candidate
+                    index = self._begin_candidate(index if type(index) is int else len(frame.notes))
+                frame.notes[index] = candidate
                 self._read_candidate(index, candidate, events)
         return events if self._streamed else [*events, StreamEnd()]
 
@@ -145,8 +143,8 @@ class CandidatesReader(Reader):
                 part = {**part, "text": ""}
             if isinstance(get(part, "functionCall"), dict):
                 events += self._read_call(index, part, reason)
-            else:
-                events.append(Activity(index, is_answer="text" not in part, origin=part))
+            else:  # the guard has no rule for this part, which the event keeps among the text and calls
+                events.append(Activity(index, is_answer="text" not in part, about=part))
         if reason and reason != _UNSPECIFIED:
             self._in_pieces.pop(index, None)
             cut, lost_call = _is_cut(reason), reason in _MALFORMED
@@ -157,15 +155,14 @@ class CandidatesReader(Reader):
         key = key_in(part, "functionCall")
         function, pieces = part[key], self._in_pieces.get(index)
         if pieces is None or not pieces.goes_on_in(function):
-            origin = without(part, "functionCall") | {key: function}  # a second spelling would go unchecked
-            call = Call(
-                index, as_text(function.get("name")), as_text(function.get("id")) or None, origin=origin
-            )
+            entry = without(part, "functionCall") | {key: function}  # a second spelling would go unchecked
+            name, id = as_text(function.get("name")), as_text(function.get("id"))
+            call = WholeCall(index, name, id or None, entry=entry)
             self.held_bytes += len(dumps(part))
             if earlier := self._placeholders.add(call, not (function.get("args") or _is_piece(function))):
-                _take_signature(call, earlier.origin)
+                _take_signature(call, earlier.entry)
             if not _is_piece(function):
-                events = read_whole_call(call, function.get("args") or {})
+                events: list[Event] = [ArgumentsDelta(call, as_arguments(function.get("args") or {}))]
                 return events if _is_cut(reason) else events + self._placeholders.end_of_calls(index)
             call.awaits_arguments = True
             pieces = self._in_pieces[index] = _CallInPieces(call, PartialArguments())
@@ -189,9 +186,9 @@ class CandidatesReader(Reader):
 
 
 def _call_part(delta: CallDelta) -> JSON:
-    part: JSON = delta.call.origin or {}
+    part = entry_of(delta.call)
     if withheld := delta.call.stands_in_for:
-        part = only_signatures(without(withheld.origin or {}, "functionCall")) or {_SIGNATURE: _NO_SIGNATURE}
+        part = only_signatures(without(entry_of(withheld), "functionCall")) or {_SIGNATURE: _NO_SIGNATURE}
     key = key_in(part, "functionCall")
     function = as_object(part.get(key))
     if part and is_unchanged(delta, function.get("args")) and not _is_piece(function):
@@ -209,8 +206,8 @@ def _render_parts(events: Sequence[Event]) -> list[JSON]:
         elif isinstance(event, TextDelta | ReasoningDelta):
             thought = {"thought": True} if type(event) is ReasoningDelta else {}
             _add_part(parts, {"text": event.text, **thought})
-        elif isinstance(event, Activity) and event.origin is not None:
-            _add_part(parts, event.origin)
+        elif isinstance(event, Activity) and isinstance(event.about, dict):
+            _add_part(parts, event.about)
     return parts
 
 
@@ -233,7 +230,7 @@ def _render_candidate(candidate: JSON, events: Sequence[Event], details: JSON | 
         rendered["content"] = {"role": "model"} | content | {"parts": parts or [{"text": ""}]}
         if content and "role" not in content:
             del rendered["content"]["role"]
-    finish = next((event for event in events if type(event) is Finish), None)
+    finish = finish_in(events)
     key = key_in(candidate, "finishReason")
     if finish and _agrees_with(finish, enum_name(candidate.get(key), _REASONS)):
         return rendered
@@ -251,31 +248,20 @@ def _agrees_with(finish: Finish, apps_reason: object) -> bool:
 
 
 def _by_candidate(events: Sequence[Event]) -> dict[int, list[Event]]:
-    groups: dict[int, list[Event]] = {}
-    for event in events:
-        if isinstance(event, CallDelta):
-            groups.setdefault(event.call.choice, []).append(event)
-        elif isinstance(event, TextDelta | ReasoningDelta | Finish) or (
-            type(event) is Activity and event.origin
-        ):
-            groups.setdefault(event.choice, []).append(event)
-    return groups
+    """Activity without a part leaves nothing to write."""
+    return by_choice(event for event in events if type(event) is not Activity or event.about)
 
 
-def _render(reply: JSON, candidates: dict[int, JSON], events: Sequence[Event], details: JSON | None) -> JSON:
+def _render(reply: JSON, candidates: Choices, events: Sequence[Event], details: JSON | None) -> JSON:
     groups = _by_candidate(events)
     rendered = [
         _render_candidate(candidates.get(index, {"index": index}), groups.get(index, ()), details)
         for index in {**candidates, **groups}
     ]
-    violation = next((event.violation for event in events if type(event) is Finish and event.violation), None)
-    details = details or (violation.wire_details() if violation else None)
-    return (
-        reply | ({"candidates": rendered} if rendered else {}) | ({DETAILS_KEY: details} if details else {})
-    )
+    return reply | ({"candidates": rendered} if rendered else {}) | details_member(events, details)
 
 
-class GeminiStreamWriter(Writer):
+class GeminiStreamWriter(Writer[Choices]):
     """Writes at most one event for each of the app's. A call that came in pieces goes out whole."""
 
     def __init__(self, request: Request) -> None:
@@ -284,12 +270,12 @@ class GeminiStreamWriter(Writer):
         self._finished: set[int] = set()
         self._has_failed = False
 
-    def forward(self, frame: Frame, events: Sequence[Event]) -> bytes:
+    def forward(self, frame: Frame[Choices], events: Sequence[Event]) -> bytes:
         self._note(frame, events)
         return frame.raw
 
-    def _note(self, frame: Frame | None, events: Sequence[Event]) -> None:
-        if frame and frame.parts:
+    def _note(self, frame: Frame[Choices] | None, events: Sequence[Event]) -> None:
+        if frame and frame.notes:
             self._latest = frame.value
         for event in events:
             if type(event) is Finish:
@@ -297,11 +283,11 @@ class GeminiStreamWriter(Writer):
             elif type(event) is AppError:
                 self._has_failed = True
 
-    def write(self, frame: Frame | None, events: Sequence[Event]) -> bytes:
+    def write(self, frame: Frame[Choices] | None, events: Sequence[Event]) -> bytes:
         self._note(frame, events)
         if frame and frame.value.get("error"):
             return self.write(None, events) + (frame.raw if self._has_failed else b"")
-        candidates = frame.parts if frame else {}
+        candidates = frame.notes if frame else {}
         has_news = any(
             value for one in candidates.values() for key, value in one.items() if key not in _CANDIDATE_KEYS
         )
@@ -333,8 +319,8 @@ class GeminiStreamWriter(Writer):
         return encode_event(dumps(_render(reply, unfinished, (), ending.details)))
 
 
-class GeminiDocumentWriter(DocumentWriter):
+class GeminiDocumentWriter(DocumentWriter[Choices]):
     """Rebuilds a whole reply."""
 
-    def render(self, frame: Frame, events: Sequence[Event], details: JSON | None) -> JSON:
-        return _render(frame.value, frame.parts, events, details)
+    def render(self, frame: Frame[Choices], events: Sequence[Event], details: JSON | None) -> JSON:
+        return _render(frame.value, frame.notes, events, details)

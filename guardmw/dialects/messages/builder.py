@@ -4,8 +4,8 @@ from typing import Any
 
 from guardmw.dialects.base import DETAILS_KEY, new_id
 from guardmw.dialects.blocks.builder import Builder
-from guardmw.dialects.blocks.reader import Block, Part
-from guardmw.dialects.messages.reader import DELTA, NORMAL_STOPS, START, STOP
+from guardmw.dialects.blocks.reader import Block, Part, block_of
+from guardmw.dialects.messages.reader import DELTA, NORMAL_STOPS, START, STOP, ContentBlock
 from guardmw.events import Call, CallDelta, Ending, Event, Finish, ReasoningDelta
 from guardmw.request import Request
 from guardmw.wire.jsonio import JSON, as_index, as_object, load_event
@@ -107,32 +107,26 @@ class MessagesBuilder(Builder):
         self.emit(DELTA, index=self._open[self._thinking], delta={"type": "thinking_delta", "thinking": text})
 
     def write_call(self, delta: CallDelta) -> None:
-        call = delta.call
+        call, block = delta.call, block_of(delta.call, ContentBlock)
         if delta.first:
-            self._open_call(call)
+            self._open_call(call, block)
         # The SDK's accumulator raises if the input so far is only whitespace.
         if arguments := delta.arguments if call in self._with_input else delta.arguments.lstrip(" \t\r\n"):
             self._with_input.add(call)
-        unknown = call.origin and call.origin.unknown
+        unknown = block and block.unknown
         of_event, of_delta = (members.take() for members in unknown) if unknown else ({}, {})
         if arguments or of_event or of_delta:
             piece = {"type": "input_json_delta", "partial_json": arguments, **of_delta}
             self.emit(DELTA, index=self._indexes[call], delta=piece, **of_event)
         if delta.last:
-            parts = call.origin.held_parts if call.origin else ()
+            parts = block.held_parts if block else ()
             self._close(call, next((part for part in parts if part.kind == STOP), None))
 
-    def _open_call(self, call: Call) -> None:
-        block: Block | None = call.origin
+    def _open_call(self, call: Call, block: Block | None) -> None:
         if block is None:
             self._close(self._text)
         opening = block.opening if block else {}
-        members = {
-            "type": "tool_use",
-            "id": self.request.id_for(call),
-            "name": call.tool,
-            "input": {},
-        }
+        members = {"type": "tool_use", "id": self.request.id_for(call), "name": call.tool, "input": {}}
         self._begin(call, Part(START, opening), {**as_object(opening.get("content_block")), **members})
         for part in block.held_parts if block else ():
             self.forward(part)

@@ -1,7 +1,7 @@
 """Reads a Messages reply."""
 
-from guardmw.dialects.blocks.reader import CLOSING, IN_ORDER, OPENING, Block, BlockReader
-from guardmw.dialects.delta_members import DeltaMembers
+from guardmw.dialects.blocks.reader import CLOSING, IN_ORDER, OPENING, Block, BlockCall, BlockReader
+from guardmw.dialects.kept import DeltaMembers
 from guardmw.dialects.whole_calls import end_of_calls
 from guardmw.events import (
     Activity,
@@ -126,7 +126,7 @@ class MessagesReader(BlockReader):
         block = ContentBlock(data, is_text=kind == "text")
         if kind == "tool_use":
             block.opening_input = as_arguments(content.get("input") or None)
-            call = Call(0, as_text(content.get("name")), as_text(content.get("id")) or None)
+            call = BlockCall(0, as_text(content.get("name")), as_text(content.get("id")) or None)
             call.namespace = as_text(content.get("toolset_name")) or None
             self._open_call(block, call)
         elif block.is_text:
@@ -143,7 +143,7 @@ class MessagesReader(BlockReader):
                 self.events.append(ReasoningDelta(0, ""))
         return block
 
-    def _open_call(self, block: ContentBlock, call: Call) -> None:
+    def _open_call(self, block: ContentBlock, call: BlockCall) -> None:
         self._unclosed_calls[block] = call
         self.add_call(block, call)
 
@@ -162,7 +162,7 @@ class MessagesReader(BlockReader):
         elif kind == "input_json_delta" and (block is None or block.is_text or block.call):
             if block is None or block.call is None:
                 block = self._blocks[index] = ContentBlock(_opening({"type": "tool_use"}))
-                self._open_call(block, Call(0))
+                self._open_call(block, BlockCall(0))
             if len(data) > 3 or len(delta) > 2:
                 self._keep_unknown(block, data, delta)
             if block.call and (arguments := as_arguments(delta.get("partial_json"))):

@@ -8,7 +8,7 @@ from msgspec import field
 
 from guardmw.dialects.blocks.reader import Block
 from guardmw.dialects.body import RequestBody
-from guardmw.dialects.delta_members import DeltaMembers
+from guardmw.dialects.kept import DeltaMembers
 from guardmw.dialects.tools import BUILT_IN_TOOLS, ToolReader, declarations
 from guardmw.wire.jsonio import JSON, as_index, as_object, as_text
 

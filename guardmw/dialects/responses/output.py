@@ -3,7 +3,7 @@
 from guardmw.buffer import TextBuffer
 from guardmw.dialects.base import new_id
 from guardmw.dialects.blocks.builder import Builder
-from guardmw.dialects.blocks.reader import Part
+from guardmw.dialects.blocks.reader import Part, block_of
 from guardmw.dialects.responses.items import (
     CALL_TYPES,
     CONTENT_TYPES,
@@ -152,8 +152,8 @@ class ItemBuilder(Builder):
     def write_call(self, delta: CallDelta) -> None:
         call = delta.call
         kind = "custom_tool_call" if call.free_text else "function_call"
-        app_item: AppItem = call.origin or AppItem({}, body={"type": kind, "status": "in_progress"})
-        withheld = call.stands_in_for and call.stands_in_for.origin
+        app_item = block_of(call, AppItem) or AppItem({}, body={"type": kind, "status": "in_progress"})
+        withheld = block_of(call.stands_in_for, AppItem)
         if withheld and withheld.type == kind:  # OpenAI ties a reasoning item to the id of the next item
             app_item.body["id"] = withheld.body.get("id")
         if app_item.type not in CALL_TYPES:
@@ -163,7 +163,7 @@ class ItemBuilder(Builder):
         stem, key = CALL_TYPES[app_item.type]
         checked = {"name": call.tool, **({"namespace": call.namespace} if call.namespace else {})}
         if delta.first:
-            if call.origin is None:
+            if call.is_from_text:
                 self._interrupt_message()
             known = {name: value for name, value in app_item.body.items() if value is not None}
             members = {"call_id": self.request.id_for(call), **checked, key: ""}
@@ -181,7 +181,7 @@ class ItemBuilder(Builder):
             self._close_call(item, {"call_id": item.body["call_id"], **checked, key: arguments})
 
     def _open_call(self, call: Call, app_item: AppItem, body: JSON) -> ShownItem:
-        if not body.get("id") and (self.request.stream or call.origin is None):
+        if not body.get("id") and (self.request.stream or call.is_from_text):
             body = {**body, "id": new_id("fc_")}
         if body.get("status") and app_item.type in CALL_TYPES:
             body = {**body, "status": "in_progress"}

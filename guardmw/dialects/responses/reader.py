@@ -5,7 +5,7 @@ Whatever a later copy adds is read as one more delta, so all of it passes the gu
 """
 
 from guardmw.buffer import TextBuffer
-from guardmw.dialects.blocks.reader import CALL, CLOSING, OPENING, BlockReader, Part
+from guardmw.dialects.blocks.reader import CALL, CLOSING, OPENING, BlockCall, BlockReader, Part
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.responses.items import (
     CALL_TYPES,
@@ -228,7 +228,7 @@ class ResponsesReader(BlockReader):
         item = AppItem(opening, is_text=body.get("type") == "message", body=body)
         self._items.add(item, as_index(opening.get("output_index")))
         if is_call(body):
-            call = Call(0, _name_of(body), as_text(body.get("call_id")) or None)
+            call = BlockCall(0, _name_of(body), as_text(body.get("call_id")) or None)
             call.free_text = item.type != "function_call"
             call.namespace = as_text(body.get("namespace") or body.get("server_label")) or None
             self.add_call(item, call)
