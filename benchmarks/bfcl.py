@@ -10,6 +10,7 @@ from importlib.metadata import distribution
 from typing import NamedTuple
 
 CATEGORIES = ("simple_python", "multiple", "parallel", "parallel_multiple")
+LIVE_CATEGORIES = ("live_simple", "live_multiple", "live_parallel", "live_parallel_multiple")
 JSON_TYPES = {"dict": "object", "float": "number", "tuple": "array"}
 OMITTED = ""  # among an argument's accepted values, this says that it may be left out
 LOOSE_SPELLING = str.maketrans("'", '"', " ,./-_*^")
@@ -92,11 +93,11 @@ def read_rows(path):
         return [json.loads(line) for line in lines if line.strip()]
 
 
-def load_questions():
+def load_questions(categories=CATEGORIES):
     """By id. The package is never imported, so it can be installed without its many dependencies."""
     data = distribution("bfcl-eval").locate_file("bfcl_eval/data")
     questions = {}
-    for category in CATEGORIES:
+    for category in categories:
         file = f"BFCL_v4_{category}.json"
         answers = {row["id"]: row["ground_truth"] for row in read_rows(data / "possible_answer" / file)}
         for row in read_rows(data / file):
