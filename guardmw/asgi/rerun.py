@@ -11,7 +11,7 @@ from starlette.types import Scope
 from guardmw.asgi.app_runner import AppRunner
 from guardmw.asgi.request import RequestReader
 from guardmw.core.actions import AskAgain
-from guardmw.wire import http
+from guardmw.runtime.exchange import Exchange
 
 # A stopped app gets this long to close its upstream. Its background tasks may go on beside the next attempt.
 _UNWIND_SECONDS = 0.25
@@ -25,9 +25,10 @@ def _copy(scope: Scope) -> Scope:
 class Reruns:
     """Keeps the scope and the context as they were before the app first ran, and starts each later run."""
 
-    def __init__(self, scope: Scope, reader: RequestReader, tasks: TaskGroup) -> None:
+    def __init__(self, scope: Scope, exchange: Exchange, reader: RequestReader, tasks: TaskGroup) -> None:
         self._scope = _copy(scope)
         self._context = copy_context()
+        self._exchange = exchange
         self._reader = reader
         self._tasks = tasks
         self._exits: list[anyio.Event] = []
@@ -53,7 +54,7 @@ class Reruns:
             if (await self._reader.receive())["type"] == "http.disconnect":
                 on_client_gone()
 
-        body = await self._reader.build(ask.build_body, ask.size)
+        body, headers = await self._exchange.next_request(ask, self._scope["headers"])
         self._reader.replace_body(None)
         async with anyio.create_task_group() as listener:
             listener.start_soon(listen)
@@ -62,5 +63,4 @@ class Reruns:
             await checkpoint()
             listener.cancel_scope.cancel()
         self._reader.replace_body(body)
-        headers = http.for_another_request(self._scope["headers"], len(body), ask.attempt)
         return {**_copy(self._scope), "headers": headers}

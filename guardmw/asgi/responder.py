@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from functools import partial
-from time import monotonic, perf_counter
+from time import monotonic
 
 import anyio
 from anyio.abc import TaskGroup
@@ -16,16 +16,12 @@ from guardmw.asgi.request import RequestReader
 from guardmw.asgi.rerun import Reruns
 from guardmw.asgi.timer import Timer
 from guardmw.core.actions import AskAgain, EndEarly, Report, Signal, StopApp
-from guardmw.core.budget import Account
 from guardmw.core.deadlines import Times
 from guardmw.core.opening import AppExit
-from guardmw.core.reply import DONE, DRAINING, FAILED, RETRY_REQUESTED, RETRYING, Reply
+from guardmw.core.reply import DONE, DRAINING, FAILED, RETRY_REQUESTED, RETRYING
 from guardmw.core.steps import Job
-from guardmw.dialects.base import Dialect
-from guardmw.request import Request
-from guardmw.runtime.engine import Engine
-from guardmw.runtime.reporter import Reporter
-from guardmw.runtime.workers.runner import JobRunner
+from guardmw.runtime.captures.capture import Capture
+from guardmw.runtime.exchange import Exchange
 from guardmw.settings import or_infinity
 from guardmw.violations import Violation
 from guardmw.wire.http import Head
@@ -36,6 +32,21 @@ _NO_TRAILERS = {"type": "http.response.trailers", "headers": [], "more_trailers"
 _UNBLOCK_SECONDS = 0.1
 
 
+def _recording(capture: Capture, send: Send) -> Send:
+    """A `send` for the next run of the app."""
+    recording, is_a_reply = capture.next_recording(), False
+
+    async def record_and_send(message: Message) -> None:
+        nonlocal is_a_reply
+        if message["type"] == "http.response.start":
+            is_a_reply = 200 <= message["status"] < 300
+        elif is_a_reply and (body := message.get("body")):
+            recording.add(body)
+        await send(message)
+
+    return record_and_send
+
+
 class Responder:
     """The app drives the reply from its `send`. A timer task does so while the app is silent."""
 
@@ -43,39 +54,25 @@ class Responder:
         self,
         app: ASGIApp,
         scope: Scope,
-        dialect: Dialect,
-        request: Request,
+        exchange: Exchange,
         reader: RequestReader,
         send: Send,
-        *,
-        reporter: Reporter,
-        engine: Engine,
         tasks: TaskGroup,
     ) -> None:
-        settings, times = reporter.settings, Times(monotonic())
-        self.reply = Reply(
-            dialect,
-            request,
-            settings,
-            account=Account(engine.budget, self.interrupt),
-            times=times,
-            began=reporter.began,
-            stopwatch=perf_counter,
-            request_id=lambda: reporter.request_id,
-            body=reader.body_for_retries,
-        )
-        self._reruns = Reruns(scope, reader, tasks) if reader.body_for_retries else None
-        reader.body_for_retries = None  # the reply holds it now
+        times = Times(monotonic())
+        self._reruns = Reruns(scope, exchange, reader, tasks) if exchange.may_ask_again else None
+        self.reply, job_runner = exchange.begin_reply(times, self.interrupt)
         self._app = app
         self.scope = scope
+        self._exchange = exchange
         self._reader = reader
-        self._settings = settings
-        self._reporter = reporter
+        self._settings = exchange.reporter.settings
+        self._reporter = exchange.reporter
         self._tasks = tasks
         self._client = Client(send, self.reply.outbox, times)
         self._runner = self._new_runner()  # of the latest run
         self._error: Exception | None = None
-        self._jobs = Jobs(self.reply, JobRunner(engine.workers, settings, reporter.tool_call))
+        self._jobs = Jobs(self.reply, job_runner)
         # A shielded job would not notice that the request is cancelled from outside, so the timer tells it.
         self._timer = Timer(self.reply, on_wake=self._catch_up_soon, on_cancel=self._clean_up)
         self._helper_tasks: set[anyio.CancelScope] = set()  # these end with the app; reports outlive it
@@ -99,7 +96,7 @@ class Responder:
 
     async def _run_app(self, runner: AppRunner, scope: Scope) -> None:
         send, capture = partial(self.send, runner), self._reporter.capture
-        error = await runner.run(self._app, scope, capture.recording(send) if capture else send)
+        error = await runner.run(self._app, scope, _recording(capture, send) if capture else send)
         self._error = self._error or error
         if runner is self._runner:
             await self._wait_for_job()
@@ -148,8 +145,7 @@ class Responder:
         if kind == "http.response.start" and not runner.has_responded:
             runner.has_responded, self._client.start = True, message
             head = Head(message["status"], list(message.get("headers", ())))
-            self._reporter.adopt_id(head.headers)
-            reply.receive_head(head, now)
+            self._exchange.receive_head(head, now)
         elif kind == "http.response.body" and message.get("more_body"):
             reply.receive(bytes(message.get("body", b"")), now)
         elif kind == "http.response.body" and reply.state is not DONE:

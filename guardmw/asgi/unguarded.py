@@ -1,15 +1,10 @@
 """Notices a model's reply to a request that is not guarded."""
 
-from collections.abc import Iterable
-
 from starlette.types import Message, Send
 
-from guardmw.dialects.routes import BEDROCK_STREAM, SIGNATURE_BYTES, identify_other_api, identify_reply
 from guardmw.runtime.engine import Engine
-from guardmw.runtime.reporter import UnguardedLog
+from guardmw.runtime.unguarded import Sniffer
 from guardmw.violations import Unguarded, UnguardedCause
-from guardmw.wire import http
-from guardmw.wire.framing import JsonLines
 
 
 def notice_websocket(engine: Engine, path: str) -> None:
@@ -20,43 +15,14 @@ def notice_websocket(engine: Engine, path: str) -> None:
         engine.unguarded.report(path, Unguarded(UnguardedCause.UNKNOWN_REQUEST, hint=hint))
 
 
-class Sniffer:
-    """Logs a response whose first bytes look like a model's."""
+def watching(sniffer: Sniffer, send: Send) -> Send:
+    """A `send` that changes nothing."""
 
-    def __init__(self, log: UnguardedLog, path: str, cause: UnguardedCause) -> None:
-        self.is_looking = False
-        self._log, self._path, self._cause = log, path, cause
-        self._first_bytes = b""
+    async def sniff_and_send(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            sniffer.begin(message["status"], message.get("headers", ()))
+        elif sniffer.is_looking and (body := message.get("body")):
+            sniffer.feed(body)
+        await send(message)
 
-    def begin(self, status: int, headers: Iterable[tuple[bytes, bytes]]) -> None:
-        if 200 <= status < 300 and isinstance(headers, list | tuple):  # reading an iterator empties it
-            media_type = http.media_type(list(headers))
-            self.is_looking = http.may_be_a_reply(media_type, JsonLines)
-            if media_type == BEDROCK_STREAM:
-                self._report_other_api("Bedrock's binary stream")
-
-    def feed(self, data: bytes) -> None:
-        self._first_bytes += data[: SIGNATURE_BYTES - len(self._first_bytes)]
-        if dialect := identify_reply(self._first_bytes):
-            self._log.report(self._path, Unguarded(self._cause, dialect))
-        elif api := identify_other_api(self._first_bytes):
-            self._report_other_api(api)
-        elif len(self._first_bytes) < SIGNATURE_BYTES:
-            return
-        self.is_looking, self._first_bytes = False, b""
-
-    def _report_other_api(self, api: str) -> None:
-        hint = f"{api} cannot be guarded; set {{route}}=off to silence this"
-        self._log.report(self._path, Unguarded(self._cause, hint=hint))
-
-    def watching(self, send: Send) -> Send:
-        """A `send` that changes nothing."""
-
-        async def sniff_and_send(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                self.begin(message["status"], message.get("headers", ()))
-            elif self.is_looking and (body := message.get("body")):
-                self.feed(body)
-            await send(message)
-
-        return sniff_and_send
+    return sniff_and_send

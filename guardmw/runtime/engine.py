@@ -7,13 +7,15 @@ from typing import Any
 from guardmw.core.budget import MemoryBudget
 from guardmw.dialects.base import Dialect
 from guardmw.dialects.routes import Routes, is_below_a_route
+from guardmw.request import Request
 from guardmw.runtime.captures.folder import CaptureFolder
 from guardmw.runtime.reporter import UnguardedLog
+from guardmw.runtime.unguarded import Sniffer
 from guardmw.runtime.workers.runner import Workers
-from guardmw.settings import Settings, SettingsError, or_infinity, variable, with_policy_of
+from guardmw.settings import Settings, SettingsError, or_infinity, variable, with_denials_of, with_policy_of
 from guardmw.settings.profiles import Profiles
 from guardmw.telemetry import metrics
-from guardmw.violations import Reason, Violation
+from guardmw.violations import Reason, UnguardedCause, Violation
 
 
 class Engine:
@@ -45,17 +47,19 @@ class Engine:
         dialect = route.dialect if route else None
         return dialect if dialect and (method == "POST" or not dialect.reads_request) else None
 
-    def watches(self, method: str, path: str) -> bool:
-        """Whether the operator would want to hear of a model's reply to a request that is not guarded."""
-        may_ask = self.settings.enabled and method == "POST"
-        return may_ask and not (self.routes.match(path) or is_below_a_route(path))
+    def sniffer_for(self, method: str, path: str) -> Sniffer | None:
+        """For a request that is not guarded, if the operator would want to hear of a model's reply to it."""
+        if method != "POST" or not self.settings.enabled or self.routes.match(path) or is_below_a_route(path):
+            return None
+        return Sniffer(self.unguarded, path, UnguardedCause.UNKNOWN_ROUTE)
 
-    async def choose_settings(
-        self, scope: MutableMapping[str, Any], model: str | None, by_profile: Settings
-    ) -> Settings:
+    async def choose_settings(self, scope: MutableMapping[str, Any], request: Request) -> Settings:
+        by_profile = self.profiles.for_model(request.model).settings
+        for other in self.profiles.by_model if request.is_assumed else ():  # it may be for any model
+            by_profile = with_denials_of(other.settings, by_profile)
         if self.settings.settings_for is None:
             return by_profile
-        chosen = self.settings.settings_for(scope, model)
+        chosen = self.settings.settings_for(scope, request.model)
         if inspect.isawaitable(chosen):
             chosen = await chosen
         if not isinstance(chosen, Settings | None):

@@ -2,13 +2,13 @@
 
 import os
 import re
+from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from functools import partial
 from time import monotonic
 from typing import Any
 
 import anyio
-from anyio.abc import TaskGroup
 
 from guardmw.core.actions import RepairedCall, Report, Retried, SentCall, UnparsedCall
 from guardmw.hook import ToolCall
@@ -32,6 +32,8 @@ from guardmw.violations import (
 )
 from guardmw.wire.http import Headers, header, request_id_in
 from guardmw.wire.jsonio import read_partial
+
+StartSoon = Callable[[Callable[[], Coroutine[Any, Any, None]]], object]  # starts a task
 
 _CALLBACK_SECONDS = 30.0
 # Agents retry any error whose message has a number such as 429 or 503, and ours cite the request's id.
@@ -92,7 +94,7 @@ def _hint(path: str, unguarded: Unguarded) -> str:
 
 
 class Reporter:
-    """Reports on one request. Whatever may take time goes on in `tasks`, and never holds up the reply."""
+    """Reports on one request. Whatever may take time gets a task, and never holds up the reply."""
 
     def __init__(
         self,
@@ -104,7 +106,7 @@ class Reporter:
         metrics: Metrics,
         unguarded: UnguardedLog,
         threads: Threads,
-        tasks: TaskGroup,
+        start_soon: StartSoon,
     ) -> None:
         # These four are brought up to date once the request is read.
         self.settings = settings
@@ -122,7 +124,7 @@ class Reporter:
         self._unguarded = unguarded
         self._on_trip = settings.on_trip
         self._threads = threads
-        self._tasks = tasks
+        self._start_soon = start_soon
 
     def report(self, report: Report, attempt: int = 1) -> None:
         if isinstance(report, SentCall):
@@ -209,7 +211,7 @@ class Reporter:
         if not log_later:
             self._log(trip, violation)
         if log_later or self._on_trip is not None:
-            self._tasks.start_soon(self._follow_up, trip, violation, log_later)
+            self._start_soon(partial(self._follow_up, trip, violation, log_later))
 
     def _log(self, trip: Trip, violation: Violation) -> None:
         fields = _fields_of(trip)

@@ -10,8 +10,7 @@ import anyio
 from anyio.streams.memory import MemoryObjectReceiveStream
 from starlette.types import Message, Receive, Scope, Send
 
-from guardmw.asgi.exchange import serve
-from guardmw.asgi.request import INFLATES_KEY
+from guardmw.asgi.exchange import INFLATES_KEY, serve
 from guardmw.runtime.engine import Engine
 from guardmw.telemetry import logs
 from guardmw.transport._library import Library, Request, Response, can_decode, library_of

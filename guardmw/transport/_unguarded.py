@@ -4,16 +4,13 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from itertools import takewhile
 
-from guardmw.asgi.unguarded import Sniffer
 from guardmw.runtime.engine import Engine
+from guardmw.runtime.unguarded import Sniffer
 from guardmw.transport._library import Library, Request, Response, library_of, new_decoder, with_body
-from guardmw.violations import UnguardedCause
 
 
 def watch(engine: Engine, request: Request, response: Response) -> Response:
-    path = request.url.path
-    if engine.watches(request.method, path):
-        sniffer = Sniffer(engine.unguarded, path, UnguardedCause.UNKNOWN_ROUTE)
+    if sniffer := engine.sniffer_for(request.method, request.url.path):
         sniffer.begin(response.status_code, response.headers.raw)
         if sniffer.is_looking:
             library = library_of(request)

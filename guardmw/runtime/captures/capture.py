@@ -4,8 +4,6 @@ import json
 from functools import partial
 from typing import Any
 
-from starlette.types import Message, Send
-
 from guardmw.runtime.captures.credentials import blank, blank_reply
 from guardmw.runtime.captures.folder import OPENING, CaptureFolder
 from guardmw.runtime.captures.recording import Recording
@@ -24,20 +22,10 @@ class Capture:
         self._request = request
         self._recordings: list[Recording] = []
 
-    def recording(self, send: Send) -> Send:
-        """A `send` for the next run of the app."""
+    def next_recording(self) -> Recording:
+        """For the next attempt. The shell adds the body of a response whose status is 2xx."""
         self._recordings.append(recording := Recording(self._folder.budget, len(self._recordings) + 1))
-        is_a_reply = False
-
-        async def record_and_send(message: Message) -> None:
-            nonlocal is_a_reply
-            if message["type"] == "http.response.start":
-                is_a_reply = 200 <= message["status"] < 300
-            elif is_a_reply and (body := message.get("body")):
-                recording.add(body)
-            await send(message)
-
-        return record_and_send
+        return recording
 
     def note(self, attempt: int, fault: dict[str, Any]) -> None:
         """Something went wrong in an attempt. The last such thing is what ended it."""

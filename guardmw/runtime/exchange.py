@@ -1,0 +1,211 @@
+"""What every shell does with one request: admit it, build its `Reply`, and report on it."""
+
+from collections.abc import Callable, MutableMapping
+from functools import partial
+from time import perf_counter
+from typing import Any, TypeVar
+
+from guardmw.core.actions import AskAgain
+from guardmw.core.admission import INLINE_BYTES, Admission
+from guardmw.core.budget import Account, Holder
+from guardmw.core.deadlines import Times
+from guardmw.core.reply import Reply
+from guardmw.dialects.base import Dialect
+from guardmw.dialects.body import RequestBody
+from guardmw.request import Request
+from guardmw.runtime.captures.capture import Capture
+from guardmw.runtime.engine import Engine
+from guardmw.runtime.reporter import Reporter, StartSoon
+from guardmw.runtime.unguarded import Sniffer
+from guardmw.runtime.workers.runner import JobRunner
+from guardmw.runtime.workers.threads import Work
+from guardmw.violations import UnguardedCause, Violation
+from guardmw.wire import http
+from guardmw.wire.http import End, Head, Headers
+
+T = TypeVar("T")
+# Whether the server's own tool parser must get this request as the client sent it.
+KeepsParsing = Callable[[RequestBody], bool]
+
+
+class Exchange:
+    """One request on a guarded route. The shell does all the I/O, and calls these methods in their order.
+
+    It feeds in the body while `wants_body`, and calls `admit`. Then it sends the `refusal` if there is one.
+    Otherwise the request goes on: untouched if there is no `request`, or else between `begin_reply` and
+    `end_reply`, and with the body and headers of `rewritten` if that is set.
+    """
+
+    def __init__(
+        self, engine: Engine, dialect: Dialect, scope: MutableMapping[str, Any], start_soon: StartSoon
+    ) -> None:
+        """`scope` has the `path` and `headers`, and is what `settings_for` gets."""
+        path, headers = scope["path"], scope["headers"]
+        self.reporter = reporter = Reporter(
+            path,
+            headers,
+            dialect.name,
+            engine.settings,
+            metrics=engine.metrics,
+            unguarded=engine.unguarded,
+            threads=engine.workers.threads,
+            start_soon=start_soon,
+        )
+        self.wants_body = dialect.reads_request
+        self.on_eviction: Callable[[], None] | None = None  # for a shell that is waiting for more body
+
+        # What `admit` finds
+        self.refusal: tuple[Head, End] | None = None
+        self.request: Request | None = None
+        self.rewritten: tuple[bytes, Headers] | None = None
+        self.sniffer: Sniffer | None = None  # for the response to a request that is not in the dialect
+
+        self._engine = engine
+        self._dialect = dialect
+        self._scope = scope
+        self._headers: Headers = headers
+        self._admission = Admission(dialect, path, headers, engine.settings, lambda: reporter.request_id)
+        self._violation: Violation | None = None
+        self._body_for_retries: bytes | None = None
+        try:
+            if self.wants_body:
+                self._admission.check_headers()
+        except Violation as violation:
+            self._stop_reading(violation)
+
+    # The request
+
+    @property
+    def body_so_far(self) -> bytearray:
+        return self._admission.data
+
+    def feed(self, chunk: bytes) -> None:
+        try:
+            if self._admission.feed(chunk):
+                self._engine.budget.charge(self._stop_reading, self._admission.size)
+            else:
+                self.wants_body = False
+        except Violation as violation:
+            self._stop_reading(violation)
+
+    def _stop_reading(self, violation: Violation) -> None:
+        self._violation, self.wants_body = violation, False
+        if self.on_eviction:
+            self.on_eviction()
+
+    def free_request(self) -> None:
+        """Take the body off the memory budget. `admit` does so too."""
+        self._engine.budget.charge(self._stop_reading, 0)
+        self.on_eviction = None
+
+    async def admit(self, keeps_parsing: KeepsParsing = lambda body: False) -> None:
+        admission = self._admission
+        try:
+            self.request = await self._admit(admission, keeps_parsing)
+        except Violation as violation:
+            self.refusal, self.rewritten = admission.refuse(violation), None
+        finally:
+            self.free_request()
+            del self._admission  # and with it our copy of the body
+            self._violation = None
+        for report in admission.reports:
+            self.reporter.report(report)
+        if not (self.request or admission.reports) and self.reporter.settings.enabled:
+            path = self._scope["path"]
+            self.sniffer = Sniffer(self._engine.unguarded, path, UnguardedCause.UNKNOWN_REQUEST)
+
+    async def _admit(self, admission: Admission, keeps_parsing: KeepsParsing) -> Request | None:
+        """Read the request and settle its settings. None: leave it alone."""
+        engine, reporter = self._engine, self.reporter
+        self._raise_any_violation()
+        request = await self._run(admission.read, admission.is_heavy)
+        if admission.size != len(admission.data):  # it has been inflated
+            engine.budget.charge(self._stop_reading, admission.size)
+        if request is None:
+            return None
+        reporter.model = request.model
+        reporter.metrics = engine.metrics.for_profile(engine.profiles.for_model(request.model).name)
+        reporter.settings = settings = await engine.choose_settings(self._scope, request)
+        if not settings.enabled:
+            return None
+        admit = partial(admission.admit, request, settings)
+        if settings.tokenizer:
+            await engine.workers.threads.run(Work.COUNT, admit)
+        else:
+            await self._run(admit, bool(settings.max_repeated_turns) and admission.is_heavy)
+        self._body_for_retries = admission.body_for_retries(request)
+        if settings.backend:
+            await self._rewrite(admission, request, keeps_parsing)
+        self._raise_any_violation()
+        if folder := engine.captures:
+            reporter.capture = Capture(
+                folder, await self._run(admission.body_for_capture, admission.is_heavy)
+            )
+        return request
+
+    async def _rewrite(self, admission: Admission, request: Request, keeps_parsing: KeepsParsing) -> None:
+        def rewrite() -> bytes | None:
+            assert admission.body
+            return None if keeps_parsing(admission.body) else admission.rewrite_for_backend(request)
+
+        if body := await self._run(rewrite, admission.is_heavy):
+            self._body_for_retries = self._body_for_retries and body
+            self.rewritten = body, http.for_another_request(self._headers, len(body))
+
+    def _raise_any_violation(self) -> None:
+        if self._violation:
+            raise self._violation
+
+    async def _run(self, function: Callable[[], T], is_heavy: bool) -> T:
+        return await self._engine.workers.threads.run(Work.REQUEST, function) if is_heavy else function()
+
+    # The reply
+
+    @property
+    def may_ask_again(self) -> bool:
+        """Until `begin_reply`."""
+        return self._body_for_retries is not None
+
+    def begin_reply(self, times: Times, interrupt: Holder) -> tuple[Reply, JobRunner]:
+        """`interrupt` is called if the memory budget evicts the reply, or the server shuts down."""
+        assert self.request
+        engine, reporter = self._engine, self.reporter
+        self._reply = Reply(
+            self._dialect,
+            self.request,
+            reporter.settings,
+            account=Account(engine.budget, interrupt),
+            times=times,
+            began=reporter.began,
+            stopwatch=perf_counter,
+            request_id=lambda: reporter.request_id,
+            body=self._body_for_retries,
+        )
+        self._body_for_retries = self.rewritten = None  # the reply and the shell hold these now
+        self._interrupt = interrupt
+        engine.interrupters.add(interrupt)
+        reporter.metrics.reply_began()
+        return self._reply, JobRunner(engine.workers, reporter.settings, reporter.tool_call)
+
+    def receive_head(self, head: Head, now: float) -> None:
+        self.reporter.adopt_id(head.headers)
+        self._reply.receive_head(head, now)
+
+    async def next_request(self, ask: AskAgain, headers: Headers) -> tuple[bytes, Headers]:
+        """The body and headers of the next attempt, given the headers of the first."""
+        body = await self._run(ask.build_body, ask.size > INLINE_BYTES)
+        return body, http.for_another_request(headers, len(body), ask.attempt)
+
+    async def save_capture(self) -> None:
+        reporter, dialect = self.reporter, self._dialect
+        if reporter.capture:
+            context = reporter.context() | {"dialect": dialect.name + dialect.option}
+            await reporter.capture.save(self._engine.workers.threads, context)
+
+    def end_reply(self) -> None:
+        reporter, reply = self.reporter, self._reply
+        self._engine.interrupters.discard(self._interrupt)
+        del self._interrupt  # which leads back to the shell
+        if reporter.capture:
+            reporter.capture.free()
+        reporter.metrics.reply_ended(self._dialect.name, reply.parse_seconds, not reply.passed_unguarded)
