@@ -40,6 +40,7 @@ bench-sidecar: .venv/ready
 
 bench-templates: .venv/ready
 	$(BIN)/python -m benchmarks.templates $(ARGS)
+	$(BIN)/python -m benchmarks.histories $(ARGS)
 
 soak: .venv/ready
 	$(BIN)/python -m benchmarks.soak

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Generic
 
 from guardmw.dialects.body import RequestBody
+from guardmw.dialects.conversation import Conversation
 from guardmw.dialects.history import Turn
 from guardmw.dialects.prompts import message_texts, tool_texts
 from guardmw.dialects.thinking import THINKING_MEMBERS, only_switches
@@ -118,6 +119,7 @@ class Dialect(ABC):
     usage_member: ClassVar[str] = "usage"
     usage_marker: ClassVar[bytes] = b'"usage"'  # in every frame that has usage
     document_member: ClassVar[bytes | None] = None  # a key of every unstreamed reply; None if all stream
+    conversation: ClassVar[type[Conversation] | None] = None  # if a refused one can be mended
     # What to do if its reply cannot be read. `{route}` is filled in.
     unknown_hint: ClassVar[str | None] = None
     signature: ClassVar[re.Pattern[bytes] | None] = (

@@ -8,6 +8,7 @@ from guardmw.dialects import history
 from guardmw.dialects.base import Dialect, Reader, Writer, bypass_by_tool_choice
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.chat.calls import WHOLE_MESSAGE
+from guardmw.dialects.chat.conversation import ChatConversation
 from guardmw.dialects.chat.reader import ChatStreamReader
 from guardmw.dialects.chat.transcript import ChatTranscript, read_calls
 from guardmw.dialects.chat.writer import ChatDocumentWriter, ChatStreamWriter
@@ -41,6 +42,7 @@ class Chat(Dialect):
         *tool_members,
     )
     transcript = ChatTranscript
+    conversation = ChatConversation
     document_member = b'"choices"'
     signature = re.compile(
         rb'"object": ?"chat\.completion|"choices": ?\[\s*\{[^{]{0,200}"(?:delta|message)":'

@@ -10,6 +10,7 @@ from guardmw.dialects.blocks.writer import block_writer
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.history import Entry, PastCall, PastResult, Turn, as_result, speaker_of
 from guardmw.dialects.messages.builder import MessagesBuilder, error_members
+from guardmw.dialects.messages.conversation import MessagesConversation
 from guardmw.dialects.messages.reader import MessagesReader
 from guardmw.dialects.messages.transcript import MessagesTranscript
 from guardmw.dialects.thinking import THINKING_MEMBERS, read_thinking
@@ -58,6 +59,7 @@ class Messages(Dialect):
         *tool_members,
     )
     transcript = MessagesTranscript
+    conversation = MessagesConversation
     document_member = b'"content"'
     signature = re.compile(
         rb'"type": ?"message_start"|^(?=.*"type": ?"message")(?=.*"model":)(?=.*"content": ?\[)', re.DOTALL

@@ -10,6 +10,7 @@ from guardmw.dialects.blocks.writer import block_writer
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.history import Entry, PastCall, PastResult, Turn, as_result, speaker_of
 from guardmw.dialects.responses.builder import ResponsesBuilder, usage_member
+from guardmw.dialects.responses.conversation import ResponsesConversation
 from guardmw.dialects.responses.items import CALL_TYPES, TOOL_ITEMS, only_declarations, read_item_tools
 from guardmw.dialects.responses.reader import ResponsesReader
 from guardmw.dialects.responses.transcript import ResponsesTranscript
@@ -49,6 +50,7 @@ class Responses(Dialect):
         *tool_members,
     )
     transcript = ResponsesTranscript
+    conversation = ResponsesConversation
     document_member = b'"output"'
     signature = re.compile(rb'"type": ?"response\.(?:created|in_progress|queued)"|"object": ?"response"')
 

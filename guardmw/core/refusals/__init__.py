@@ -1,0 +1,1 @@
+"""A request that the server refuses: keeping the answer, and finding another request to send."""
