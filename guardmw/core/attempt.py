@@ -44,7 +44,7 @@ class Shared(NamedTuple):
     times: Times
     output: deque[Output]
     on_wait: Callable[[], None]  # hears when a call begins to wait for silence
-    retry_hooks: RetryHooks | None
+    retry_hooks: RetryHooks | None = None
 
 
 class Attempt:

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from guardmw.core import stand_ins
 from guardmw.core.actions import Report, UnparsedCall
+from guardmw.core.retry.attempts import Attempts
 from guardmw.core.stand_ins import HandBack
 from guardmw.parsers.events import CallStats
 from guardmw.parsers.repair.kinds import RepairKind
@@ -39,8 +40,7 @@ class ReplyContext:
         self.depth = or_infinity(settings.max_depth)
         self.whitespace = or_infinity(settings.max_whitespace_run)
         self.parse_seconds = 0.0  # whoever runs a parser adds to this
-        self.attempt = 1
-        self.may_retry = False  # a fault now could still lead to another attempt
+        self.attempts = Attempts()
         self.peaks: Peaks | None = None  # `guardmw replay` sets a dict, to collect them
         self.formats_seen: set[str] | None = None  # and a set, to collect the formats of calls in the text
         self._parse_budget = or_infinity(settings.parse_budget)

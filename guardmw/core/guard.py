@@ -55,7 +55,8 @@ class Guard:
         self._tokens = tokens
 
         def make_choice(index: int) -> Choice:
-            context.may_retry &= index == 0  # a reply with several choices is never retried
+            if index:  # a reply with several choices is never retried
+                context.attempts.make_last()
             queue = CallQueue(index, context, steps, release, passed)
             return Choice(queue, StructuredCalls(queue, tokens, on_wait), parsers, tokens)
 
@@ -77,7 +78,7 @@ class Guard:
         prompt = self.context.request.prompt_tokens
         if self._tokens is None or prompt is None:
             return None
-        return Usage(prompt * self.context.attempt, self._tokens.total())
+        return Usage(prompt * self.context.attempts.number, self._tokens.total())
 
     def held_names(self) -> tuple[str, ...]:
         return tuple(name for choice in self._choices.all.values() for name in choice.queue.names)
@@ -127,7 +128,7 @@ class Guard:
             if self._tokens:
                 self._tokens.check()
             self._choices[event.choice].close(FinishKind.CUT if event.cut else FinishKind.NORMAL)
-            if self.context.may_retry and not event.cut:
+            if self.context.attempts.may_retry and not event.cut:
                 then(self._look_for_fault, self._choices[event.choice], event)
             then(self._finish, event)
         elif isinstance(event, (StreamEnd, AppError)):
@@ -155,7 +156,7 @@ class Guard:
             self.steps.wait_for(Fault(MISSING_CALL))
 
     def _finish(self, finish: Finish) -> None:
-        self.context.may_retry = False
+        self.context.attempts.make_last()
         index, choice = finish.choice, self._choices[finish.choice]
         if finish.lost_call:
             choice.queue.note_malformed(Call(index), "the server could not parse the call", "")
@@ -200,7 +201,7 @@ class Guard:
             choice.queue.mark_unfinished_as_cut()
 
     def _end(self, last: StreamEnd | AppError | None, breaks_off: bool) -> None:
-        self.context.may_retry = False
+        self.context.attempts.make_last()
         choices = [*self._choices.all.values()]
         if isinstance(last, StreamEnd) and len(choices) == 1:
             violation = self._close_queue(choices[0], whole=True)
@@ -222,7 +223,7 @@ class Guard:
 
     def end_for_trip(self, violation: Violation) -> None:
         """A trip ends the reply: let out what was waiting and is fine, and withhold the rest."""
-        self.context.may_retry = False
+        self.context.attempts.make_last()
         for choice in self._choices.all.values():
             if choice.text_calls and violation.reason is not Reason.PARSE_TIMEOUT:
                 self._try_now(choice.text_calls.flush_for_trip)

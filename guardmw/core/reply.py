@@ -3,6 +3,8 @@
 The shell builds it with an `Account`, and with the `Times` in which it stamps its writes. It passes in
 what the app sends, with the time. After each call it does the `actions`, and then writes the `outbox` to
 the client. While `job` is set, it passes in nothing more of the app's.
+
+This class knows of one attempt. `retry/reply.py` adds the states between attempts.
 """
 
 import math
@@ -11,7 +13,7 @@ from collections.abc import Callable
 from functools import partial
 
 from guardmw.core import endings
-from guardmw.core.actions import Action, EndEarly, Signal, StopApp
+from guardmw.core.actions import Action, EndEarly, Signal
 from guardmw.core.attempt import Attempt, Shared
 from guardmw.core.budget import Account
 from guardmw.core.context import GetRequestId, ReplyContext
@@ -20,7 +22,6 @@ from guardmw.core.endings import EarlyEnding
 from guardmw.core.jobs import ContinueJob
 from guardmw.core.opening import AppExit, BodyKind, Opening
 from guardmw.core.outbox import Outbox
-from guardmw.core.retry.retries import DRAIN_SECONDS, CannotStart, FailedAttempt, Retries
 from guardmw.core.steps import PAUSE, Job, Obstacle
 from guardmw.core.token_budget import TokenBudget
 from guardmw.dialects.base import Dialect
@@ -29,20 +30,19 @@ from guardmw.events import AppError, Finish, StreamEnd
 from guardmw.request import Request
 from guardmw.settings import Settings, shadows_all, tokenizer_for
 from guardmw.states import ReplyState
-from guardmw.violations import Fault, Reason, Unguarded, UnguardedCause, Violation, violation_from
+from guardmw.violations import Reason, Unguarded, UnguardedCause, Violation, violation_from
 from guardmw.wire import http
 from guardmw.wire.framing import NotOneDocument
 from guardmw.wire.http import End, Head, Output
 
 UNDECIDED, ACTIVE, DRAINING, RETRY_REQUESTED, RETRYING, PASSTHROUGH, DONE, _, FAILED, ABANDONED = ReplyState
 
-_BETWEEN_ATTEMPTS = (RETRY_REQUESTED, RETRYING)
-_OPEN_STATES = (ACTIVE, UNDECIDED, DRAINING, *_BETWEEN_ATTEMPTS)
+_OPEN_STATES = (ACTIVE, UNDECIDED, DRAINING, RETRY_REQUESTED, RETRYING)
 _EMPTY_CHUNK_BYTES = 64  # charged for an empty chunk, so that a flood of them still yields to the loop
 
 
 class Reply:
-    """Moves a reply through its states: from the app's head, through one or more attempts, to its end."""
+    """Moves a reply through its states: from the app's head to its end."""
 
     def __init__(
         self,
@@ -55,12 +55,8 @@ class Reply:
         began: float,
         stopwatch: Callable[[], float],
         request_id: GetRequestId,
-        body: bytes | None = None,
     ) -> None:
-        """With the request's `body`, the reply may ask again.
-
-        If the memory budget evicts this reply, the shell calls `interrupt`.
-        """
+        """If the memory budget evicts this reply, the shell calls `interrupt`."""
         self.state = UNDECIDED
         self.job: Job | None = None
         self.actions: deque[Action] = deque()
@@ -80,14 +76,10 @@ class Reply:
         self._account = account
         self._times = times
         self._deadlines = Deadlines(settings, began, times, request.stream)
-        self._retries = Retries(dialect, context, body) if body else None
         on_wait = partial(self.actions.append, Signal.DEADLINE_MOVED)
-        self._shared = Shared(
-            dialect, context, self.tokens, times, self._outbox.guarded, on_wait, self._retries
-        )
+        self._shared = Shared(dialect, context, self.tokens, times, self._outbox.guarded, on_wait)
         self._opening: Opening | None = None
         self._attempt: Attempt | None = None
-        self._failed: FailedAttempt | None = None  # from DRAINING until the next attempt begins
         self._app_has_finished = False
         self._interruption: Exception | None = None
 
@@ -98,7 +90,7 @@ class Reply:
     @property
     def attempt_number(self) -> int:
         """Of the latest attempt that has begun."""
-        return self.context.attempt
+        return self.context.attempts.number
 
     @property
     def parse_seconds(self) -> float:
@@ -106,10 +98,7 @@ class Reply:
 
     @property
     def held_bytes(self) -> int:
-        size = self._attempt.held_bytes if self._attempt else 0
-        if self._retries:
-            size += self._retries.held_bytes + (self._failed.held_bytes if self._failed else 0)
-        return size
+        return self._attempt.held_bytes if self._attempt else 0
 
     # What the app sends
 
@@ -179,11 +168,7 @@ class Reply:
 
     def _receive_without_attempt(self, data: bytes, app_exit: AppExit | None) -> None:
         opening = self._opening
-        if self.state is DRAINING:
-            self._drain(data, app_exit)
-        elif self.state is RETRY_REQUESTED:
-            return
-        elif opening is None:
+        if opening is None:
             if app_exit:
                 self._pass_through()
         elif self._outbox.has_head and not app_exit and opening.is_keep_alive(data):
@@ -195,14 +180,17 @@ class Reply:
         streamed, data = kind is BodyKind.STREAM, opening.first_bytes
         if kind is BodyKind.UNREADABLE:
             self._pass_through(UnguardedCause.UNKNOWN_REPLY if data.strip() else None)
-        elif self._failed and streamed != self._failed.attempt.streamed:
-            self._cancel_retry()
         else:
             opening.first_bytes = data[:SIGNATURE_BYTES]  # for a hint, should it prove unreadable
             self._feed(self._begin(opening.head, streamed), data, opening.exit)
 
+    @property
+    def _earlier(self) -> Attempt | None:
+        """The failed attempt that the next one goes on from."""
+        return None
+
     def _begin(self, head: Head, streamed: bool) -> Attempt:
-        self._attempt = Attempt(self._shared, head, streamed, self._failed.attempt if self._failed else None)
+        self._attempt = Attempt(self._shared, head, streamed, self._earlier)
         if streamed and not self._deadlines.streaming:
             self._open_stream(head)
         self._deadlines.expects_tokens = self._outbox.has_head
@@ -232,12 +220,8 @@ class Reply:
             self._account.charge(self.held_bytes)  # which may end this very reply
         if self._attempt is not attempt:
             return
-        if isinstance(obstacle, Fault):
-            self._start_draining(attempt, obstacle)
-        elif obstacle:
-            self.job = obstacle if isinstance(obstacle, Job) else ContinueJob(attempt.steps, self.context)
-            self._times.job_began = self._times.now
-            self.actions.append(self.job)
+        if obstacle:
+            self._stop_at(attempt, obstacle)
         elif attempt.exit:
             self._conclude(attempt)
         else:
@@ -245,9 +229,14 @@ class Reply:
             if self._account.should_yield():
                 self.actions.append(Signal.YIELD)
 
+    def _stop_at(self, attempt: Attempt, obstacle: Obstacle) -> None:
+        self.job = obstacle if isinstance(obstacle, Job) else ContinueJob(attempt.steps, self.context)
+        self._times.job_began = self._times.now
+        self.actions.append(self.job)
+
     def _note_recognition(self, attempt: Attempt) -> None:
         if attempt.recognised and self.state is not ACTIVE:
-            self.state, self._failed = self.state.to(ACTIVE), None
+            self.state = self.state.to(ACTIVE)
 
     def resume(self, now: float, error: Exception | None = None) -> None:
         """The job is done, has failed with `error`, or has been cancelled."""
@@ -269,60 +258,12 @@ class Reply:
 
     def _conclude(self, attempt: Attempt) -> None:
         """The app has left, and the attempt has dealt with all that it sent."""
-        if self.state is RETRYING:
-            self._cancel_retry()
-        elif attempt.was_broken_off:
+        if attempt.was_broken_off:
             self._end_early(endings.after_app_failure(self._dialect, attempt))
         else:
             for output in attempt.last_output():
                 self._outbox.add(output)
             self._leave(DONE)
-
-    # Retries. ACTIVE -> DRAINING -> RETRY_REQUESTED -> RETRYING -> ACTIVE again.
-    # If no new attempt can start, `_cancel_retry` goes back to the failed one.
-
-    def _start_draining(self, attempt: Attempt, fault: Fault) -> None:
-        attempt.write_text_before_fault()
-        self.state, self._attempt, self._failed = self.state.to(DRAINING), None, FailedAttempt(attempt, fault)
-        self._deadlines.drains_until = self._times.now + DRAIN_SECONDS
-        self.actions.append(Signal.DEADLINE_MOVED)
-        self._drain(b"", attempt.exit)
-
-    def _drain(self, data: bytes, app_exit: AppExit | None) -> None:
-        if self._failed and not self._failed.drain(data, app_exit):
-            self._ask_again()
-
-    def _ask_again(self) -> None:
-        assert self._retries and self._failed
-        self._deadlines.drains_until = None
-        if ask := self._retries.ask_again(self._failed):
-            self.state = DRAINING.to(RETRY_REQUESTED)
-            self.actions.append(ask)
-        else:
-            self._cancel_retry()
-
-    def begin_retry(self, now: float) -> bool:
-        """The app is about to be called again. False if the reply has ended meanwhile."""
-        if self.state is RETRY_REQUESTED:
-            self.state, self._opening, self._app_has_finished = self.state.to(RETRYING), None, False
-            self._times.now = self._times.idle_since = now
-            self._times.has_token = False  # the server queues and reads the prompt again
-        return self.state is RETRYING
-
-    def _cancel_retry(self) -> None:
-        """Go back to the failed attempt, and end the reply as that would have."""
-        failed, was_stopped = self._failed, self.state in _BETWEEN_ATTEMPTS
-        assert failed
-        self._drop_attempt()
-        self.state, self._attempt, self._failed = self.state.to(ACTIVE), failed.attempt, None
-        self.context.may_retry = False
-        if failed.fault.violation:
-            self._trip(failed.fault.violation)
-            return
-        if was_stopped:
-            self.actions.append(StopApp(self._app_has_finished))
-        failed.resume(was_stopped)
-        self._advance(failed.attempt)
 
     # Time
 
@@ -346,15 +287,17 @@ class Reply:
                 break
             if isinstance(due, Violation):
                 self._time_out(due)
-            elif due is Alarm.STOP_DRAINING:
-                self._ask_again()
-            elif due is not Alarm.SETTLE:
-                self._keep_alive(as_event=due is Alarm.KEEP_ALIVE_EVENT and not self.job)
-            elif attempt := self._attempt:
-                attempt.deferred.append(attempt.settle)
-                self._advance(attempt)
+            else:
+                self._take_alarm(due)
         if self.is_open and not self.job:
             self._account.charge(self.held_bytes)
+
+    def _take_alarm(self, alarm: Alarm) -> None:
+        if alarm is not Alarm.SETTLE:
+            self._keep_alive(as_event=alarm is Alarm.KEEP_ALIVE_EVENT and not self.job)
+        elif attempt := self._attempt:
+            attempt.deferred.append(attempt.settle)
+            self._advance(attempt)
 
     def _time_out(self, violation: Violation) -> None:
         if violation.reason is not Reason.SEND_TIMEOUT and self._is_another_protocol():
@@ -376,7 +319,7 @@ class Reply:
         return attempt.is_another_protocol(opening.says_stream)
 
     def _keep_alive(self, as_event: bool) -> None:
-        attempt = self._failed.attempt if self._failed else self._attempt
+        attempt = self._earlier or self._attempt
         if data := attempt.keep_alive(as_event) if attempt else self._dialect.stream_framing().comment():
             self._outbox.add(data)
 
@@ -396,16 +339,10 @@ class Reply:
         if attempt:
             attempt.steps.clear()
             self._note_recognition(attempt)
-        if self.state in _BETWEEN_ATTEMPTS and isinstance(cause, CannotStart | NotOneDocument):
-            self._cancel_retry()
-        elif attempt is None:
-            self._trip(cause)
-        elif isinstance(cause, NotOneDocument):  # start over, as a stream
+        if attempt and isinstance(cause, NotOneDocument):  # start over, as a stream
             self._feed(self._begin(attempt.head, streamed=True), attempt.framing.take_pending(), attempt.exit)
-        elif attempt.is_finished:  # the reply is already complete, so ignore the cause
+        elif attempt and attempt.is_finished:  # the reply is already complete, so ignore the cause
             self._conclude(attempt)
-        elif self.state is ACTIVE and self._retries and (fault := self._retries.fault_in(cause)):
-            self._start_draining(attempt, fault)
         else:
             self._trip(cause)
 
@@ -424,11 +361,6 @@ class Reply:
         attempt, opening, outbox = self._attempt, self._opening, self._outbox
         if attempt and attempt.recognised:
             return attempt
-        if self._failed and outbox.has_head:
-            attempt = self._begin(self._failed.attempt.head, streamed=True)
-            if self.state is RETRYING:  # so that the ending has the failed attempt's usage
-                attempt.begin([])
-            return attempt
         if not (opening and outbox.has_head) or (not opening.says_stream and outbox.take_back_head()):
             return None
         # End as a stream, even if the body began like a document.
@@ -445,9 +377,6 @@ class Reply:
 
         With a `cause` it may be a model's reply, which we cannot read.
         """
-        if self.state is RETRYING:
-            self._cancel_retry()
-            return
         if self.state is not UNDECIDED and self.state is not ACTIVE:
             return
         if cause:
@@ -500,8 +429,3 @@ class Reply:
         if self._attempt:
             self._attempt.free()
         self._attempt = None
-        if not self.is_open and self._retries:
-            self._retries.free()
-            if self._failed:
-                self._failed.attempt.free()
-            self._failed = None

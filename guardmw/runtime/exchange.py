@@ -9,7 +9,7 @@ from guardmw.core.actions import AskAgain
 from guardmw.core.admission import INLINE_BYTES, Admission
 from guardmw.core.budget import Account, Holder
 from guardmw.core.deadlines import Times
-from guardmw.core.reply import Reply
+from guardmw.core.retry.reply import RetryingReply
 from guardmw.dialects.base import Dialect
 from guardmw.dialects.body import RequestBody
 from guardmw.request import Request
@@ -166,11 +166,11 @@ class Exchange:
         """Until `begin_reply`."""
         return self._body_for_retries is not None
 
-    def begin_reply(self, times: Times, interrupt: Holder) -> tuple[Reply, JobRunner]:
+    def begin_reply(self, times: Times, interrupt: Holder) -> tuple[RetryingReply, JobRunner]:
         """`interrupt` is called if the memory budget evicts the reply, or the server shuts down."""
         assert self.request
         engine, reporter = self._engine, self.reporter
-        self._reply = Reply(
+        self._reply = RetryingReply(
             self._dialect,
             self.request,
             reporter.settings,

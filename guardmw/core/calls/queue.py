@@ -227,7 +227,7 @@ class CallQueue:
         if held.fault is None:
             self._approve(held)
         elif context.hands_back(held.fault):
-            if context.may_retry:
+            if context.attempts.may_retry:
                 yield Fault.of(held.fault, is_resumable=True)
             self._replace(held, held.fault)
         else:

@@ -131,7 +131,7 @@ class Retries:
         self._counted: Usage | None = None  # for a failed attempt that did not get to report its own
         self._continuation = Continuation(dialect)
         self._preamble = Preamble()
-        context.may_retry = True
+        context.attempts.allow((context.settings.retries or 0) if body else 0)
 
     @property
     def held_bytes(self) -> int:
@@ -140,12 +140,12 @@ class Retries:
     def fault_in(self, cause: Exception) -> Fault | None:
         """What the model is to put right, if this is a trip that a retry may avoid."""
         if isinstance(cause, Violation) and cause.is_retryable and cause.reason in _CORRECTIONS:
-            return Fault.of(cause) if self._context.may_retry else None
+            return Fault.of(cause) if self._context.attempts.may_retry else None
         return None
 
     def ask_again(self, failed: FailedAttempt) -> AskAgain | None:
         """None if the fault may be only an effect of the app's own token limit or error."""
-        fault, guard, number = failed.fault, failed.attempt.guard, self._context.attempt + 1
+        fault, guard, number = failed.fault, failed.attempt.guard, self._context.attempts.number + 1
         failed.scan_tail(self._dialect, self._continuation)
         if failed.was_cut_by_the_app and not fault.violation:
             return None
@@ -160,9 +160,7 @@ class Retries:
         if any(isinstance(event, AppError) for event in events):
             raise CannotStart
         earlier.free()
-        context = self._context
-        context.attempt += 1
-        context.may_retry = context.attempt <= (context.settings.retries or 0)
+        self._context.attempts.begin_next()
         self._continuation.start_over(self._counted)
         self._preamble.start_over()
         return earlier.writer.start_over(self._continuation.earlier_usage)
