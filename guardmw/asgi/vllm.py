@@ -52,7 +52,7 @@ def keeps_parsing(scope: Scope, body: RequestBody) -> bool:
 
 def _rewrites_requests(settings: Settings) -> bool:
     parses = any(parser for _, parser in settings.format)
-    return bool(settings.enabled and settings.backend and parses and not shadows_all(settings))
+    return bool(settings.enabled and settings.backend == "vllm" and parses and not shadows_all(settings))
 
 
 def _vllm_state(scope: Scope) -> Any:

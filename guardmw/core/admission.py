@@ -8,12 +8,13 @@ from itertools import islice
 from guardmw.core import endings, policy, stand_ins
 from guardmw.core.actions import Report
 from guardmw.core.context import GetRequestId, ReplyContext
+from guardmw.core.rewriting import rewrite
 from guardmw.dialects.base import Dialect
 from guardmw.dialects.body import BLANK_REQUEST, RequestBody
 from guardmw.dialects.history import Turn
 from guardmw.parsers.fingerprint import fingerprint
 from guardmw.request import Request
-from guardmw.settings import Settings, or_infinity, parser_for, shadows_all, tokenizer_for
+from guardmw.settings import Settings, or_infinity, shadows_all, tokenizer_for
 from guardmw.tokens import count_until
 from guardmw.violations import Reason, Unguarded, UnguardedCause, Violation
 from guardmw.wire import http
@@ -180,13 +181,10 @@ class Admission:
         return dumps(self._dialect.without_prompts(self.body))
 
     def rewrite_for_backend(self, request: Request) -> bytes | None:
-        """Another body for the app, if that makes its server leave the calls to us."""
+        """Another body for the app, if BACKEND calls for one."""
         assert self.body
-        settings = self.context.settings
-        is_parsed = request.expects_calls and parser_for(settings, request.model)
-        if shadows_all(settings) or not is_parsed:
-            return None
-        return self._dialect.rewrite_for_vllm(self.body, request)
+        self.context.request = request
+        return rewrite(self._dialect, self.body, self.context)
 
     def _count_prompt(self, body: RequestBody, request: Request, counts_all: bool) -> None:
         """Fill in `request.prompt_tokens`, if a budget or the usage in an ending may need it."""

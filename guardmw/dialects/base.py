@@ -12,6 +12,7 @@ from guardmw.dialects.history import Turn
 from guardmw.dialects.prompts import message_texts, tool_texts
 from guardmw.dialects.thinking import THINKING_MEMBERS, only_switches
 from guardmw.dialects.tools import declarations
+from guardmw.dialects.transcript import Transcript
 from guardmw.events import Ending, Event, Finish, Usage
 from guardmw.request import Request
 from guardmw.wire.framing import EventStream, Frame, Notes, StreamFraming
@@ -112,6 +113,8 @@ class Dialect(ABC):
     members: tuple[str, ...] = ()  # of a request, that are read
     prompt_members: tuple[str, ...] = ()
     tool_members: ClassVar[tuple[str, ...]] = ()
+    transcript: ClassVar[type[Transcript] | None] = None  # for BACKEND=prompt
+    echoed_defaults: ClassVar[JSON] = {}  # of the members that BACKEND may change and that a reply repeats
     has_calls: ClassVar[bool] = True  # whether calls and reasoning may be parsed from its text
     stream_framing: ClassVar[type[StreamFraming]] = EventStream
     releases: ClassVar[tuple[str, ...]] = ("call", "reply", "stream")  # any other RELEASE counts as `call`
@@ -187,15 +190,8 @@ class Dialect(ABC):
         prompt, completion = counted.prompt, counted.completion
         return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
 
-    def rewrite_for_vllm(self, body: RequestBody, request: Request) -> bytes | None:
-        """The body that makes vLLM leave calls in the text, or None to send the request as it is."""
-        if not (changes := self.bypass_vllm_parser(body)):
-            return None
-        request.replaced_members = {"tool_choice": body.option("tool_choice") or "auto"}
-        return body.replace(**changes)
-
     def bypass_vllm_parser(self, body: RequestBody) -> dict[str, Any]:
-        """The members that `rewrite_for_vllm` sets."""
+        """The members that make vLLM leave calls in the text. Empty if the request must stay as it is."""
         return {}
 
     def error_body(self, status: int, code: str, message: str, details: JSON | None = None) -> bytes:

@@ -3,12 +3,14 @@
 import re
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
+from typing import ClassVar
 
 from guardmw.dialects import history
 from guardmw.dialects.base import DETAILS_KEY, Dialect, DocumentWriter, Reader, Writer
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.history import Entry, PastCall, PastResult, Turn, speaker_of
 from guardmw.dialects.tools import ToolReader
+from guardmw.dialects.transcript import Message, Piece, Result, Role, Transcript, role_of, without
 from guardmw.dialects.whole_calls import Placeholders, WholeCall, as_member, entry_of, is_unchanged
 from guardmw.events import (
     AppError,
@@ -214,9 +216,34 @@ def _read_message(message: JSON) -> Iterator[Entry]:
         yield PastResult(as_text(message.get("tool_name")), message.get("content"))
         return
     yield speaker_of(message)
+    yield from _read_past_calls(message)
+
+
+def _read_past_calls(message: JSON) -> Iterator[PastCall]:
     for entry in as_objects(message.get("tool_calls")):
         name = as_text((function := as_object(entry.get("function"))).get("name"))
         yield PastCall(name, name, as_arguments(function.get("arguments")))
+
+
+class _Transcript(Transcript):
+    """A message's images stand beside its text, so here each is made a part."""
+
+    def _read(self, item: JSON) -> Iterator[Message]:
+        images = [{"image": image} for image in RequestBody(item).values("images")]
+        content: list[Piece] = [as_arguments(item.get("content")), *images]
+        if item.get("role") == "tool":
+            yield Message(Role.USER, results=[Result(as_text(item.get("tool_name")), content)])
+        else:
+            kept = without(item, "tool_calls")
+            yield Message(role_of(item), content, [*_read_past_calls(item)], members=kept, original=kept)
+
+    def take_answer_format(self) -> JSON:
+        return as_object(self._members.pop("format"))
+
+    def _write(self, message: Message) -> JSON:
+        images = [piece["image"] for piece in message.content if isinstance(piece, dict)]
+        message.content = [*map(as_text, message.content)]
+        return _with(super()._write(message), images=images)
 
 
 class Ollama(Dialect):
@@ -226,6 +253,7 @@ class Ollama(Dialect):
     prompt_members: tuple[str, ...] = ("messages",)
     tool_members = ("tools",)
     members: tuple[str, ...] = ("model", "stream", "messages", "tools", "format", "think")
+    transcript: ClassVar[type[Transcript] | None] = _Transcript
     stream_framing = JsonLines
     releases = ("call", "reply")
     document_member = b'"done"'
@@ -275,6 +303,7 @@ class OllamaGenerate(Ollama):
     prompt_members = ("prompt", "system", "suffix")
     members = ("model", "stream", "tools", *prompt_members)
     has_calls = False
+    transcript = None
     signature = re.compile(rb'\A\s*\{"model": ?"[^\n]{0,512}?"response": ?"[^\n]*?"done": ?(?:true|false)')
 
     def read_request(self, body: RequestBody, max_tools: float) -> Request | None:

@@ -22,7 +22,8 @@ WrittenCall = tuple[str, JSON]  # the name and the arguments
 _TURN_MARKERS = (
     r"<[|｜]\w|<\w{1,32}+\|>|<</?SYS>>|〈\||\[e~\[|\]~!?b[\[\]]"
     r"|<\s*+/?\s*+(?i:tool_response)\b"
-    r"|</?(?:tools|think|system|user|assistant|s|bos|eos|sop|start_of_turn|end_of_turn)>"
+    r"|</?(?:tools|think|system|user|assistant|s|bos|eos|sop|sep)>"
+    r"|<(?:start|beginning|end)_of_(?:turn|sentence)>"
     r"|</?(?:seed:|mm:|ifm\||SPECIAL_|extra_id_)"
     r"|\[/?(?:INST|SYSTEM_PROMPT|THINK|AVAILABLE_TOOLS|TOOL_CALLS|TOOL_RESULTS|gMASK)\]"
 )

@@ -11,6 +11,8 @@ from importlib import import_module
 from typing import Any, Self, TypeVar, cast
 
 from guardmw import checkpoints
+from guardmw.parsers.prompting import PROMPTERS
+from guardmw.parsers.registry import find_format
 from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.settings import values
 from guardmw.settings.file import ConfigFile, parse_config
@@ -81,7 +83,10 @@ class Settings:
     )
     starts_in_reasoning: bool = _setting(flag, "false", "The prompt already opened the think block.")
     backend: str | None = _setting(
-        values.backend, None, "`vllm` rewrites requests so that vLLM, with no parser of its own, takes tools."
+        values.backend,
+        None,
+        "Rewrites requests. `prompt` puts tools in the prompt, for any server and model. `vllm` makes vLLM, "
+        "with no parser of its own, take tools.",
     )
     release: str = _setting(
         one_of("call", "reply", "stream"),
@@ -234,6 +239,11 @@ class Settings:
             if getattr(self, budget) and not self.tokenizer:
                 raise SettingsError(f"{variable(budget)} needs {variable('tokenizer')} to count with")
         for _, parser in self.format:
+            if self.backend == "prompt" and parser and parser not in PROMPTERS:
+                names = ", ".join(prompter.name for prompter in PROMPTERS.values())
+                raise SettingsError(
+                    f"{variable('backend')}=prompt needs {variable('format')} to be one of {names}"
+                )
             if self.offload == "process" and isinstance(parser, type) and not _is_importable(parser):
                 raise SettingsError(
                     f"{variable('offload')}=process needs {parser.__qualname__} at the top level of a module "
@@ -334,10 +344,8 @@ def find_variables(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def parser_for(settings: Settings, model: str | None) -> ParserSpec:
-    for pattern, parser in settings.format:
-        if matches(model or "", pattern):
-            return parser
-    return None
+    parser = next((parser for pattern, parser in settings.format if matches(model or "", pattern)), None)
+    return parser or (find_format("hermes") if settings.backend == "prompt" else None)
 
 
 def tokenizer_for(settings: Settings) -> Tokenizer | None:

@@ -135,8 +135,8 @@ def one_of(*words: str) -> Reader[str]:
 
 
 def backend(value: Any) -> str | None:
-    word = one_of("vllm", "none", "off")(value)
-    return word if word == "vllm" else None
+    word = one_of("prompt", "vllm", "none", "off")(value)
+    return None if word in ("none", "off") else word
 
 
 def tokenizer(value: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 from guardmw.dialects import history
 from guardmw.dialects.base import Dialect, Reader, Writer, bypass_by_tool_choice
@@ -51,6 +51,14 @@ class Responses(Dialect):
     )
     transcript = ResponsesTranscript
     conversation = ResponsesConversation
+    echoed_defaults: ClassVar[JSON] = {
+        "tools": [],
+        "tool_choice": "auto",
+        "parallel_tool_calls": True,
+        "max_tool_calls": None,
+        "instructions": None,
+        "text": None,
+    }
     document_member = b'"output"'
     signature = re.compile(rb'"type": ?"response\.(?:created|in_progress|queued)"|"object": ?"response"')
 
