@@ -12,6 +12,7 @@ from starlette.responses import JSONResponse, Response
 from guardmw.cli import main
 from guardmw.cli.detect import rendering
 from guardmw.testing import Call, OutOfTokens, ScriptedModel
+from tests.no_tools import knowing_no_tools
 from tests.parsers.writing import render
 from tests.servers import ROOT, free_port, serve
 
@@ -215,12 +216,20 @@ def test_an_unreadable_source_is_named(detect, tmp_path):
 # Servers
 
 MISTRAL = render("mistral", [ASKED])
+HERMES = render("hermes", [ASKED])
+TRITON = "having tools in the request requires --tool-call-parser to be set"
 UNMARKED = render("llama3_json", [ASKED])
 K3 = "<|close|>response<|sep|>" + render("kimi_k3", [ASKED])
 
 
 def unless_told(stripped):
     return lambda request: [MISTRAL if request.get("skip_special_tokens") is False else stripped]
+
+
+def if_prompted(call):
+    return lambda request: [
+        call if '"name": "log_tide"' in request["messages"][0]["content"] else "Which tool?"
+    ]
 
 
 def refusing_auto(model):
@@ -282,6 +291,14 @@ def refusing_auto(model):
             ScriptedModel("Hm.</ifm|think_fast>" + render("k2_horizon", [ASKED])),
             {"FORMAT": "k2_horizon", "STARTS_IN_REASONING": "true"},
             "is off",
+        ),
+        (knowing_no_tools(ScriptedModel(HERMES)), {"FORMAT": "hermes", "BACKEND": "prompt"}, "refuses tools"),
+        (knowing_no_tools(ScriptedModel("Hi."), TRITON), {"BACKEND": "prompt"}, "Warning: No format reads"),
+        (ScriptedModel(if_prompted(HERMES)), {"FORMAT": "hermes", "BACKEND": "prompt"}, "in its prompt"),
+        (
+            ScriptedModel(if_prompted(render("glm45", [ASKED]))),
+            {"FORMAT": "glm47", "BACKEND": "prompt"},
+            "in its prompt",
         ),
         (ScriptedModel("I cannot."), {}, "It may not call tools"),
         (ScriptedModel("Hm", OutOfTokens()), {}, "ran out of tokens"),

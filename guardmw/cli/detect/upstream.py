@@ -3,6 +3,7 @@
 import json
 import re
 import urllib.request
+from collections.abc import Iterable
 from dataclasses import dataclass
 from http.client import HTTPException
 from typing import Any
@@ -10,15 +11,21 @@ from urllib.error import HTTPError
 
 from guardmw.cli.detect.finding import Finding
 from guardmw.cli.detect.probes import PLAIN, PROBES, TOOLS
-from guardmw.cli.detect.ranking import Evidence, Fit, Sample, rank
+from guardmw.cli.detect.ranking import BUILT_IN, Evidence, Fit, Sample, rank
+from guardmw.parsers.prompting import PROMPTERS
+from guardmw.parsers.registry import find_format
 from guardmw.parsers.rows import ChannelFormat, Format
 from guardmw.wire.jsonio import JSON, as_object, as_objects, as_text
 
 _TIMEOUT = 300.0
 _MAX_BYTES = 1 << 20
-_QUESTION = "Call the tool log_tide with the port Vik and 2 days. Answer with that call alone."
+_QUESTION = {
+    "role": "user",
+    "content": "Call the tool log_tide with the port Vik and 2 days. Answer with that call alone.",
+}
 # What BACKEND=vllm puts in a request.
 _BYPASS = {"tool_choice": "none", "skip_special_tokens": False}
+_IGNORES_TOOLS = "The model makes a call only if the tools are in its prompt."
 _VLLM_HAS_NO_PARSER = re.compile("enable-auto-tool-choice|tool-call-parser")
 
 
@@ -64,15 +71,27 @@ class Server:
         return names[0]
 
     def ask(self, model: str, **members: Any) -> _Answer:
-        request = {"model": model, "messages": [{"role": "user", "content": _QUESTION}], "tools": TOOLS}
-        options = {"temperature": 0, "max_tokens": 1024}
-        status, reply = self._exchange("/chat/completions", request | options | members)
+        return self._ask(model, {"messages": [_QUESTION], "tools": TOOLS, **members}, BUILT_IN)
+
+    def ask_by_prompt(self, model: str) -> _Answer:
+        """As BACKEND=prompt asks, with no FORMAT."""
+        instructions = PROMPTERS[find_format("hermes")]({}).instructions(
+            as_object(tool["function"]) for tool in TOOLS
+        )
+        formats = [find_format(prompter.name) for prompter in PROMPTERS.values()]
+        return self._ask(
+            model, {"messages": [{"role": "system", "content": instructions}, _QUESTION]}, formats
+        )
+
+    def _ask(self, model: str, members: JSON, formats: Iterable[Format]) -> _Answer:
+        request = {"model": model, "temperature": 0, "max_tokens": 1024, **members}
+        status, reply = self._exchange("/chat/completions", request)
         if not (choices := as_objects(reply.get("choices"))):
             error = reply.get("error", reply)
             return _Answer(f"{status}: {as_object(error).get('message') or error}"[:300])
         message = as_object(choices[0].get("message"))
         text = as_text(message.get("content"))
-        [best, *_] = rank([Evidence({PLAIN: Sample(text, PROBES[PLAIN])})], model)
+        [best, *_] = rank([Evidence({PLAIN: Sample(text, PROBES[PLAIN])})], model, formats)
         fit = best if best.readings[PLAIN].calls else None
         return _Answer(
             "", text, bool(message.get("tool_calls")), choices[0].get("finish_reason") == "length", fit
@@ -101,7 +120,7 @@ class Server:
 def detect_from_server(server: Server, model: str) -> Finding:
     plain = server.ask(model)
     if plain.refusal and not _VLLM_HAS_NO_PARSER.search(plain.refusal):
-        raise ValueError(f"the server answered {plain.refusal}")
+        return _by_prompt(server, model, plain)
     bypassed = server.ask(model, **_BYPASS)
     if plain.has_calls:
         return _with_its_own_parser(bypassed)
@@ -109,7 +128,7 @@ def detect_from_server(server: Server, model: str) -> Finding:
         kept = "calls and markers" if plain.markers else "calls"
         return _for_our_parser(plain, f"The server's own parser is off, and it leaves {kept} in the text.")
     if not bypassed.fit:
-        return Finding(notes=[_why_no_call(bypassed if plain.refusal else plain)])
+        return _by_prompt(server, model, plain)
     if plain.refusal:
         habit = "The server's own parser is off, and it refuses tools unless tool_choice is none."
         plain = server.ask(model, tool_choice="none")
@@ -120,6 +139,22 @@ def detect_from_server(server: Server, model: str) -> Finding:
     if plain.lacks_markers_of(bypassed) or not plain.text.strip():
         lost = "markers" if plain.text.strip() else "calls"
         finding.notes.append(f"It strips {lost} from the text, which BACKEND=vllm prevents.")
+    return finding
+
+
+def _by_prompt(server: Server, model: str, plain: _Answer) -> Finding:
+    """For a server that has refused the tools, or whose model has made no call."""
+    prompted = server.ask_by_prompt(model)
+    if plain.refusal and prompted.refusal:
+        raise ValueError(f"the server answered {plain.refusal}")
+    habit = f"The server refuses tools, with {plain.refusal}" if plain.refusal else _IGNORES_TOOLS
+    if prompted.fit:
+        finding = _for_our_parser(prompted, habit)
+    elif plain.refusal:
+        finding = Finding(notes=[habit], warnings=[_why_no_call(prompted)])
+    else:
+        return Finding(notes=[_why_no_call(plain), "It makes no call with the tools in its prompt either."])
+    finding.settings["backend"] = "prompt"
     return finding
 
 
