@@ -44,9 +44,7 @@ def run_matrix(options, folder):
     for agent in options.agents:
         for fault in options.faults:
             row = rows[agent, fault] = {
-                mode: cell.run(
-                    AGENTS[agent], FAULTS[fault], MODES[mode].settings, folder / agent / fault / mode
-                )
+                mode: cell.run(AGENTS[agent], FAULTS[fault], MODES[mode], folder / agent / fault / mode)
                 for mode in options.modes
             }
             print_row(agent, fault, *(outcome.name.lower() for outcome in row.values()))

@@ -11,22 +11,26 @@ from pathlib import Path
 from guardmw.testing import ScriptedModel
 from tests.agents import task
 from tests.agents.agents import PROGRAMS
-from tests.agents.script import Script
+from tests.agents.script import Script, TextScript
+from tests.no_tools import knowing_no_tools
 from tests.servers import serve, serve_command
 
 AGENT_SECONDS = 120  # above the longest series of retries that an agent makes
 
 
-def run(agent, fault, settings, folder):
-    """`settings` are the sidecar's, or None for no sidecar. The project and the logs are left in `folder`."""
+def run(agent, fault, mode, folder):
+    """The project and the logs are left in `folder`."""
     project, home, screen = folder / "project", folder / "home", folder / "agent.log"
     _write(project / task.FILE, task.BEFORE)
-    script = Script(agent, fault, project / task.FILE)
-    with serve(ScriptedModel(script, token_size=16), log_level="critical") as upstream:
-        if settings is None:
+    script = (Script if mode.server_knows_tools else TextScript)(agent, fault, project / task.FILE)
+    model = ScriptedModel(script, token_size=16)
+    with serve(
+        model if mode.server_knows_tools else knowing_no_tools(model), log_level="critical"
+    ) as upstream:
+        if mode.settings is None:
             status = _run_agent(agent, upstream, project, home, screen)
         else:
-            with _sidecar(upstream, fault.settings | settings, folder / "sidecar.log") as url:
+            with _sidecar(upstream, fault.settings | mode.settings, folder / "sidecar.log") as url:
                 status = _run_agent(agent, url, project, home, screen)
     shutil.rmtree(home)
     if script.input_at_fault is None:

@@ -8,10 +8,12 @@ DIRECT = "direct"
 class Mode(NamedTuple):
     title: str
     settings: dict[str, str] | None  # the sidecar's, or None for no sidecar
+    server_knows_tools: bool = True
 
 
 MODES = {
     DIRECT: Mode("Alone", None),
     "default": Mode("guardmw", {}),
     "retries": Mode("guardmw, RETRIES=2", {"RETRIES": "2"}),
+    "prompt": Mode("BACKEND=prompt", {"BACKEND": "prompt"}, server_knows_tools=False),
 }

@@ -1,7 +1,11 @@
 """A model that reads the file, makes one fault, and then does the task if it gets the chance."""
 
+import json
+from copy import copy
+
+from guardmw.testing import Call
 from tests.agents.faults import healthy
-from tests.agents.task import BEFORE
+from tests.agents.task import BEFORE, OLD
 
 MAX_REQUESTS = 15  # ends an agent that would go round for ever
 
@@ -14,8 +18,11 @@ class Script:
         self.requests = 0
         self.input_at_fault = None
 
+    def has_tools(self, request):
+        return bool(request.get("tools"))
+
     def __call__(self, request):
-        if not request.get("tools"):
+        if not self.has_tools(request):
             return ["A side question, such as for a title."]
         self.requests += 1
         path = str(self.file)
@@ -28,6 +35,30 @@ class Script:
         elif self.fault.is_accident or _input_of(request) != self.input_at_fault:
             return healthy(self.agent, path)
         return self.fault.steps(self.agent, path)
+
+
+class TextScript(Script):
+    """The same model on a server that knows no tools. It goes by its prompt, and writes calls as text."""
+
+    def __init__(self, agent, fault, file):
+        super().__init__(copy(agent), fault, file)
+        self.agent.speaks_gemini = False  # text has room for any fault
+
+    def has_tools(self, request):
+        declaration = json.dumps(f'"name": "{self.agent.read("").name}"')[1:-1]
+        return declaration in json.dumps(request).partition("<tools>")[2]
+
+    def __call__(self, request):
+        results = json.dumps(_input_of(request)).partition("<tool_response>")[2]
+        if self.requests and self.has_tools(request) and f"port = {OLD}" not in results:
+            return ["I have not seen the file."]
+        return [_as_text(step) if isinstance(step, Call) else step for step in super().__call__(request)]
+
+
+def _as_text(call):
+    arguments = call.arguments if isinstance(call.arguments, str) else json.dumps(call.arguments)
+    closer = "}\n</tool_call>" if arguments.endswith("}") else ""
+    return f'<tool_call>\n{{"name": "{call.name}", "arguments": {arguments}{closer}'
 
 
 def _input_of(request):
