@@ -61,7 +61,7 @@ class CallCandidate:
         self.searched_bytes = 0  # of its text, for the opener of another call
         self.prose_after = ""  # that was held with it when the reply was cut
         self.tools = emitter.tools
-        self.mends_syntax = RepairKind.SYNTAX in emitter.repair
+        self.repairs_syntax = RepairKind.SYNTAX in emitter.repair
         self.slips: tuple[RepairKind, ...] = ()
         self.opening: CallStart | None = None
         self.held_arguments = TextBuffer()  # until it is announced
@@ -77,9 +77,8 @@ class CallCandidate:
     @property
     def declines(self) -> bool:
         """Whether it is the model's way of calling nothing."""
-        return (
-            self.opening is not None and self.opening.name == self.no_call and self.no_call not in self.tools
-        )
+        name = self.opening and self.opening.name
+        return name == self.no_call and self.no_call not in self.tools
 
     @property
     def may_be_an_example(self) -> bool:
@@ -90,23 +89,21 @@ class CallCandidate:
         if kind not in self.slips:
             self.slips += (kind,)
 
-    def mend(self, cause: str) -> None:
+    def repair(self, cause: str) -> None:
         """The reader is about to go on past a slip. Without REPAIR=syntax, this raises `Mismatch`."""
         self.note_slip(RepairKind.SYNTAX)
-        if not self.mends_syntax:
+        if not self.repairs_syntax:
             raise Mismatch(cause)
 
-    def mend_if_valid(self, cause: str) -> None:
+    def repair_if_valid(self, cause: str) -> None:
         """The same, before the call is announced, for a slip that only a valid result can vouch for."""
-        self.mend(cause)
+        self.repair(cause)
         self.must_be_valid = True
 
     def refuse_invalid(self, arguments: str) -> None:
         assert self.opening is not None
-        if not (
-            self.is_declared(self.opening.name)
-            and can_be_valid(arguments, self.parameters, self._emitter.repair)
-        ):
+        schema, kinds = self.parameters.root, self._emitter.repair
+        if not (self.is_declared(self.opening.name) and can_be_valid(arguments, schema, kinds)):
             raise Mismatch("the call is in the wrong form, and does not fit a tool's schema")
 
     def retract(self) -> NoReturn:
@@ -375,15 +372,10 @@ class Emitter:
         self.framing(gap)
 
     def set_thinking(self, thinking: bool, marker: str = "") -> None:
-        drafts = self._drafts
+        drafts, has_answered = self._drafts, self._has_answer or self._has_called
         if drafts and not (self.thinking or drafts.ends_thinking):
             self._confirm_drafts()
-        elif (
-            drafts
-            and self.thinking
-            and not (self._has_answer or self._has_called)
-            and drafts.keep_last_calls()
-        ):
+        elif drafts and self.thinking and not has_answered and drafts.keep_last_calls():
             self._show_drafts(drafts)
             drafts.ends_thinking = True
         else:
@@ -471,13 +463,8 @@ class Emitter:
             return
         drafts = self._drafts = self._drafts or Drafts()
         slips = map(Slip, call.slips if self._measured else ())
-        events: list[MeasuredEvent] = [
-            call.opening,
-            Arguments(call.held_arguments.read()),
-            *slips,
-            stats,
-            CallEnd(),
-        ]
+        arguments = Arguments(call.held_arguments.read())
+        events: list[MeasuredEvent] = [call.opening, arguments, *slips, stats, CallEnd()]
         drafts.add(text.read(), [] if call.declines else events, stats, call.code)
         drafts.follows_failure = call.follows_failure and not self.thinking
         if call.has_raw_text or drafts.follows_failure:
@@ -549,9 +536,8 @@ class Emitter:
         """Whether a call that is open at the end was only a thought, or an example."""
         if self.thinking or self.in_unmarked_answer:
             return self._cursor.cut or self._too_many_drafts
-        return bool(
-            call.code and self._markdown.has_prose and call.code.opener in self._cursor.recorded.read()
-        )
+        code = call.code
+        return bool(code and self._markdown.has_prose and code.opener in self._cursor.recorded.read())
 
     def _add_incomplete(self, text: str, prose: str) -> None:
         """`prose` is in `text`, between the call and any that was begun after it."""

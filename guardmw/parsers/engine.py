@@ -52,7 +52,7 @@ class FormatParser:
         if format is None:
             format = _ONLY_REASONING if split_reasoning else _ONLY_PROSE
         if not isinstance(tools, Tools):  # which several parsers may share, to read each schema once
-            tools = Tools(tools, mends_names=RepairKind.NAMES in repair)
+            tools = Tools(tools, repairs_names=RepairKind.NAMES in repair)
         compile = partial(
             compile_format, calls=calls, split=split_reasoning, has_tools=bool(tools), repair=repair
         )

@@ -68,7 +68,7 @@ class CallStats(Struct, gc=False):
 
 
 class Slip(Struct, frozen=True, gc=False):
-    """The call that is ending, or has just ended, had a slip. It was mended if this kind of repair is on."""
+    """The call that is ending, or has just ended, had a slip, which was repaired if REPAIR has this kind."""
 
     kind: RepairKind
 

@@ -8,11 +8,11 @@ from guardmw.parsers import harmony
 from guardmw.parsers.compiled import CompiledFormat
 from guardmw.parsers.cursor import Cursor, Ended, Reading
 from guardmw.parsers.emitter import Emitter
-from guardmw.parsers.lookahead import Scout
+from guardmw.parsers.lookahead import Lookahead, Scout, take_after_space
 from guardmw.parsers.messages import MessageReader
 from guardmw.parsers.names import NAME_RUN
 from guardmw.parsers.rows import AutoFormat, ChannelFormat, Format, MessageFormat
-from guardmw.parsers.sections import Sections
+from guardmw.parsers.sections import SectionReader
 
 
 def read_reply(
@@ -28,22 +28,19 @@ def read_reply(
     emitter.split |= format.always_splits
     if isinstance(format, ChannelFormat):
         yield from harmony.read_messages(cursor, emitter, calls=compiled.calls, prefix=format.tool_prefix)
-    sections = Sections(format, compiled, cursor, emitter)
-    if isinstance(format, MessageFormat):
-        yield from MessageReader(format, compiled, sections, cursor, emitter).read(starts_in_reasoning)
-    yield from _PlainReply(format, compiled, sections, cursor, emitter).read(starts_in_reasoning)
+    reader = MessageReader if isinstance(format, MessageFormat) else _PlainReader
+    yield from reader(format, compiled, cursor, emitter).read(starts_in_reasoning)
     raise AssertionError("only Ended stops a reply")
 
 
 def _choose_by_opening(auto: AutoFormat, cursor: Cursor, emitter: Emitter) -> Reading[Format]:
     if not (yield from cursor.peek(cursor.markers(" to="))):  # whose space belongs to a header
         yield from emitter.read_space()
-    for opening, format in auto.by_opening:
+    for opening, format in auto.by_opening.items():
         if (yield from opening.peek(cursor)):
             return format
-    while (
-        name := NAME_RUN(cursor.text, cursor.at)[0]
-    ) == cursor.unread and emitter.tools.any_name_starts_with(name):
+    begins_a_name = emitter.tools.any_name_starts_with
+    while (name := NAME_RUN(cursor.text, cursor.at)[0]) == cursor.unread and begins_a_name(name):
         yield None
     if name not in emitter.tools:
         return auto
@@ -51,34 +48,24 @@ def _choose_by_opening(auto: AutoFormat, cursor: Cursor, emitter: Emitter) -> Re
     return auto.by_marker_after_name.get(marker, auto)
 
 
-class _PlainReply:
+class _PlainReader(SectionReader):
     """A reply without headers: prose, think blocks and sections of calls."""
 
-    def __init__(
-        self, format: Format, compiled: CompiledFormat, sections: Sections, cursor: Cursor, emitter: Emitter
-    ) -> None:
-        self._compiled = compiled
-        self._sections = sections
-        self._cursor = cursor
-        self._emitter = emitter
-        is_auto = isinstance(format, AutoFormat)
-        self._no_reasoning = format.no_reasoning if emitter.split or not is_auto else ()
-        self._has_thought = False
-        # Framing is prose until this has matched.
-        self._awaited_sign = format.framing_sign if isinstance(format, AutoFormat) else None
+    _has_thought = False
+    _awaited_sign: Lookahead | None = None  # framing is prose until this has matched
 
     def read(self, starts_in_reasoning: bool) -> Reading[NoReturn]:
-        cursor, emitter = self._cursor, self._emitter
+        format, cursor, emitter = self._format, self._cursor, self._emitter
+        if isinstance(format, AutoFormat):
+            self._awaited_sign = format.framing_sign
         if starts_in_reasoning:
             emitter.set_thinking(True)
-            emitter.set_thinking(
-                True, (yield from cursor.take(cursor.markers(*self._compiled.think_openers)))
-            )
+            opener = yield from cursor.take(cursor.markers(*self._compiled.think_openers))
+            emitter.set_thinking(True, opener)
         else:
-            scout = Scout(cursor)
-            if self._no_reasoning and (yield from scout.take(cursor.markers(*self._no_reasoning))):
-                scout.bring_cursor()
-            yield from self._sections.read_unmarked()
+            if format.no_reasoning and (emitter.split or not isinstance(format, AutoFormat)):
+                yield from take_after_space(cursor, *format.no_reasoning)
+            yield from self._read_unmarked()
         try:
             while True:
                 yield from self._read_up_to_marker()
@@ -92,12 +79,11 @@ class _PlainReply:
 
     def _read_up_to_marker(self) -> Reading[None]:
         """Read prose, and then whatever the marker after it begins."""
-        compiled, sections, cursor, emitter = self._compiled, self._sections, self._cursor, self._emitter
-        marker = yield from emitter.read_prose(
-            compiled.in_thinking if emitter.thinking else compiled.in_answer
-        )
+        compiled, cursor, emitter = self._compiled, self._cursor, self._emitter
+        markers = compiled.in_thinking if emitter.thinking else compiled.in_answer
+        marker = yield from emitter.read_prose(markers)
         if marker in compiled.forms_by_trigger:
-            yield from sections.read_calls(compiled.forms_by_trigger[marker], marker)
+            yield from self._read_calls(compiled.forms_by_trigger[marker], marker)
             return
         with suppress(Ended):
             if self._awaited_sign and (yield from self._awaited_sign.peek(cursor)):
@@ -106,7 +92,7 @@ class _PlainReply:
         if emitter.thinking:
             emitter.set_thinking(False, marker)
             self._has_thought = True
-            yield from sections.read_unmarked()
+            yield from self._read_unmarked()
         elif (marker in compiled.think_openers or not self._is_framing(marker)) and emitter.is_in_code():
             emitter.prose(marker)
         elif marker in compiled.think_openers:
@@ -115,4 +101,4 @@ class _PlainReply:
             emitter.prose(marker)
             if marker in compiled.think_closers and not self._has_thought:  # the prompt had the opener
                 self._has_thought = True
-                yield from sections.read_unmarked()
+                yield from self._read_unmarked()

@@ -128,4 +128,4 @@ def _skip_same_recipient(cursor: Cursor, call: CallCandidate | None, recipient: 
     again = yield from cursor.take_run(NAME_RUN)
     if not (call and call.opening) or again.removeprefix(_FUNCTIONS) != recipient.removeprefix(_FUNCTIONS):
         raise Mismatch(cause)
-    call.mend(cause)
+    call.repair(cause)

@@ -1,6 +1,6 @@
 """The headers of formats that are runs of messages. The prompt may have written the start of the first."""
 
-from guardmw.parsers.lookahead import SPACE, WORD, Lookahead, Steps, literally
+from guardmw.parsers.lookahead import SPACE, WORD, Atoms, Lookahead, literally
 from guardmw.parsers.rows import Header, MessageKind
 
 THINKING, PROSE, PROSE_AND_CALLS, CALLS = MessageKind
@@ -8,9 +8,9 @@ THINKING, PROSE, PROSE_AND_CALLS, CALLS = MessageKind
 _ANY_WORD = WORD.replace("{1,", "{0,")
 
 
-def _header(kind: MessageKind, start: str, *steps: str, body_opener: str = "") -> Header:
-    steps += literally(body_opener)
-    return Header(Lookahead((*literally(start), *steps), steps), kind, body_opener)
+def _header(kind: MessageKind, start: str, *atoms: str, body_opener: str = "") -> Header:
+    atoms += literally(body_opener)
+    return Header(Lookahead((*literally(start), *atoms), atoms), kind, body_opener)
 
 
 _INKLING_START, INKLING_CALL = "<|message_model|>", "<|content_invoke_tool_json|>"
@@ -35,13 +35,13 @@ _TO, _MESSAGE = literally(RECIPIENT), literally("<|message|>")
 
 
 def _muse(unaddressed: MessageKind, **by_recipient: MessageKind) -> tuple[Header, ...]:
-    recipients: list[tuple[MessageKind, Steps]] = [
+    recipients: list[tuple[MessageKind, Atoms]] = [
         *((kind, (*_TO, *literally(name))) for name, kind in by_recipient.items()),
         (CALLS, (*_TO, WORD)),
         (unaddressed, ()),
     ]
     return tuple(
-        _header(kind, ASSISTANT_START, SPACE, *steps, SPACE, *_MESSAGE) for kind, steps in recipients
+        _header(kind, ASSISTANT_START, SPACE, *atoms, SPACE, *_MESSAGE) for kind, atoms in recipients
     )
 
 

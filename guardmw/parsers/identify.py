@@ -112,9 +112,7 @@ def _sample_at(sign: re.Match[str]) -> _Sample:
 def _fit(format: Format, sample: str, tools: Mapping[str, Any]) -> _Fit:
     parser = FormatParser(format, tools)
     events = parser.feed(sample) + parser.close(cut=True)
-    kinds = set(map(type, events))
-    names_a_tool = any(
-        isinstance(event, CallStart) and (event.name in tools or not tools) for event in events
-    )
+    kinds, names = set(map(type, events)), (event.name for event in events if isinstance(event, CallStart))
+    names_a_tool = any(name in tools or not tools for name in names)
     prose = sum(len(event.text) for event in events if isinstance(event, Text))
     return _Fit(names_a_tool and MalformedCall not in kinds, CallEnd in kinds, len(sample) - prose)

@@ -7,7 +7,7 @@ from guardmw.parsers.cursor import MAX_NAME_CHARACTERS, Cursor, Markers, Reading
 from guardmw.parsers.scanner import Run, run_of
 
 # A pattern in pieces, each a character or a run, so that text which stops between two can match so far.
-Steps: TypeAlias = tuple[str, ...]
+Atoms: TypeAlias = tuple[str, ...]
 
 # Bounded, because the text stays unread until it is judged.
 SPACE = r"[ \t\r\n]{0,256}+"
@@ -15,7 +15,7 @@ WORD = rf"[\w$@.-]{{1,{MAX_NAME_CHARACTERS}}}+"
 _GAP_RUN = run_of(SPACE)
 
 
-def literally(text: str) -> Steps:
+def literally(text: str) -> Atoms:
     return tuple(map(re.escape, text))
 
 
@@ -24,9 +24,9 @@ class Lookahead:
 
     __slots__ = ("_whole", "so_far")
 
-    def __init__(self, *choices: Steps, after: str = "") -> None:
+    def __init__(self, *choices: Atoms, after: str = "") -> None:
         def compiled(otherwise: str) -> re.Pattern[str]:
-            patterns = ("".join(f"(?:{step}{otherwise})" for step in steps) for steps in choices)
+            patterns = ("".join(f"(?:{atom}{otherwise})" for atom in atoms) for atoms in choices)
             return re.compile(f"{after}(?:{'|'.join(patterns)})")
 
         self._whole = compiled("").match
@@ -43,30 +43,34 @@ class Lookahead:
 class Scout:
     """Reads markers ahead of the cursor without moving it. Whitespace may come before each."""
 
-    __slots__ = ("_ahead", "cursor")
+    __slots__ = ("ahead", "cursor")
 
     def __init__(self, cursor: Cursor, ahead: int = 0) -> None:
         self.cursor = cursor
-        self._ahead = ahead
+        self.ahead = ahead
 
     def _after_gap(self) -> int:
-        return _GAP_RUN(self.cursor.text, self.cursor.at + self._ahead).end()
+        return _GAP_RUN(self.cursor.text, self.cursor.at + self.ahead).end()
 
     def take(self, among: Markers) -> Reading[str]:
         """Pass and return the next marker, if there is one."""
         while (marker := self.cursor.marker_at(self._after_gap(), among)) is None:
             yield None
         if marker:
-            self._ahead = self._after_gap() + len(marker) - self.cursor.at
+            self.ahead = self._after_gap() + len(marker) - self.cursor.at
         return marker
 
     def take_run(self, run: Run) -> Reading[re.Match[str]]:
         """The run must have a bounded length."""
         while (found := run(self.cursor.text, self._after_gap())).end() == len(self.cursor.text):
             yield None
-        self._ahead = found.end() - self.cursor.at
+        self.ahead = found.end() - self.cursor.at
         return found
 
-    def bring_cursor(self) -> None:
-        """Consume what has been passed."""
-        self.cursor.at, self._ahead = self.cursor.at + self._ahead, 0
+
+def take_after_space(cursor: Cursor, *markers: str) -> Reading[str]:
+    """Consume one of these markers and the whitespace before it, or else nothing."""
+    scout = Scout(cursor)
+    marker = yield from scout.take(cursor.markers(*markers))
+    cursor.at += scout.ahead
+    return marker

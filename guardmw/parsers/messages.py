@@ -2,47 +2,32 @@
 
 from typing import NoReturn
 
-from guardmw.parsers.compiled import CompiledFormat
-from guardmw.parsers.cursor import Cursor, Ended, Reading
-from guardmw.parsers.emitter import Emitter
+from guardmw.parsers.cursor import Ended, Reading
 from guardmw.parsers.events import Reasoning, Text
-from guardmw.parsers.headers import RECIPIENT
+from guardmw.parsers.headers import CALLS, PROSE_AND_CALLS, RECIPIENT, THINKING
 from guardmw.parsers.rows import MessageFormat, MessageKind
-from guardmw.parsers.sections import Sections
-
-THINKING, PROSE, PROSE_AND_CALLS, CALLS = MessageKind
+from guardmw.parsers.sections import SectionReader
 
 _NO_CALL = "a message to a tool holds no call"
 
 
-class MessageReader:
+class MessageReader(SectionReader):
     """Text with no header may hold calls, since a server may have stripped the header's markers."""
 
-    def __init__(
-        self,
-        format: MessageFormat,
-        compiled: CompiledFormat,
-        sections: Sections,
-        cursor: Cursor,
-        emitter: Emitter,
-    ) -> None:
-        self._format = format
-        self._triggers = compiled.forms_by_trigger
-        self._sections = sections
-        self._cursor = cursor
-        self._emitter = emitter
-        self._boundaries = cursor.markers(*format.starts, *format.ends)
-        self._boundaries_and_triggers = cursor.markers(*format.starts, *format.ends, *self._triggers)
+    _format: MessageFormat
 
     def read(self, starts_in_reasoning: bool) -> Reading[NoReturn]:
-        format, triggers, cursor, emitter = self._format, self._triggers, self._cursor, self._emitter
+        format, cursor, emitter = self._format, self._cursor, self._emitter
+        self._triggers = triggers = self._compiled.forms_by_trigger
+        boundaries = cursor.markers(*format.starts, *format.ends)
+        self._boundaries_and_triggers = cursor.markers(*boundaries.texts, *triggers)
         kind = yield from self._begin_message()
         if kind is None and format.prompt_opens_call and triggers:
-            yield from self._sections.read_calls(list(format.forms), "")
+            yield from self._read_calls(list(format.forms), "")
         kind = kind or (THINKING if starts_in_reasoning else PROSE_AND_CALLS)
         while True:
             emitter.prose_kind = Reasoning if kind is THINKING else Text
-            markers = self._boundaries_and_triggers if kind is PROSE_AND_CALLS else self._boundaries
+            markers = self._boundaries_and_triggers if kind is PROSE_AND_CALLS else boundaries
             marker = yield from emitter.read_prose(markers)
             if marker in format.ends:
                 cursor.at, kind = cursor.at + len(marker), PROSE_AND_CALLS
@@ -51,7 +36,7 @@ class MessageReader:
             elif marker in format.starts and (next_kind := (yield from self._begin_message())):
                 kind = next_kind
             elif marker in triggers:
-                yield from self._sections.read_calls(triggers[marker], marker)
+                yield from self._read_calls(triggers[marker], marker)
             else:
                 emitter.prose(marker)
                 cursor.at += len(marker)
@@ -63,7 +48,7 @@ class MessageReader:
             return None
         self._emitter.drop_gap()
         if kind is CALLS and self._triggers:
-            yield from self._read_calls(header)
+            yield from self._read_message_to_tool(header)
         else:
             self._cursor.at += len(header)
             self._emitter.framing(header)
@@ -81,7 +66,7 @@ class MessageReader:
             raise
         return None, ""
 
-    def _read_calls(self, header: str) -> Reading[None]:
+    def _read_message_to_tool(self, header: str) -> Reading[None]:
         """Hold a message to a tool until its calls begin. If none does, it is a malformed call."""
         cursor, emitter = self._cursor, self._emitter
         emitter.prose_kind = Text
@@ -104,4 +89,4 @@ class MessageReader:
             emitter.prose(prose)
             call = emitter.begin_call()
             call.commit_if_marked()
-        yield from self._sections.read_calls(self._triggers[marker], marker, announced=call)
+        yield from self._read_calls(self._triggers[marker], marker, announced=call)

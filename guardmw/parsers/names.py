@@ -30,7 +30,7 @@ def split_kimi_header(header: str) -> tuple[str, int]:
 
 
 def id_for_name(id: str | None, name: str) -> str | None:
-    """The id of a call in text whose name is mended. Kimi's templates show the model only the id."""
+    """The id of a call in text whose name is repaired. Kimi's templates show the model only the id."""
     return f"{_KIMI_PREFIX}{name}:{split_kimi_header(id)[1]}" if id and id.startswith(_KIMI_PREFIX) else id
 
 

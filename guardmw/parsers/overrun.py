@@ -17,7 +17,7 @@ from guardmw.parsers.cursor import (
     ThinkingEnded,
 )
 from guardmw.parsers.emitter import CallCandidate
-from guardmw.parsers.lookahead import SPACE, WORD, Lookahead, Steps, literally
+from guardmw.parsers.lookahead import SPACE, WORD, Atoms, Lookahead, literally
 from guardmw.parsers.scanner import SPACE_RUN, WHITESPACE, run_of
 
 _CAUSE = "the arguments go on after their end"
@@ -27,7 +27,7 @@ _QUOTED_KEYS = [(quote, rf"[^{quote}\n]{{0,{MAX_NAME_CHARACTERS}}}+", quote, SPA
 _VALUE_STARTS = [(r'[-0-9"\[{]',), *map(tuple, ("true", "false", "null"))]
 _ANOTHER_OBJECT = Lookahead((r"\{", SPACE, '"', f"({WORD})", '"'), after=SPACE)
 # Python in which the call is only a part, as in `[tide_at(days=2) for port in ports]`.
-_EXPRESSION_GOES_ON: list[Steps] = [
+_EXPRESSION_GOES_ON: list[Atoms] = [
     *(literally(f"{word} ") for word in ("for", "if", "and", "or")),
     ("[+*/%|&]",),
     (r"\.", r"[^\W\d]"),
@@ -56,16 +56,16 @@ class Overrun:
         self._in_list = in_list
         brackets = punctuation.closing_brackets.replace("]", "") if in_list else punctuation.closing_brackets
         surplus = (f"[{re.escape(brackets)}]",)
-        after_comma: list[Steps] = [surplus, *_QUOTED_KEYS]
+        after_comma: list[Atoms] = [surplus, *_QUOTED_KEYS]
         if punctuation.assignment:
             after_comma.append((WORD, SPACE, punctuation.assignment))
         if punctuation.delimiter:
             after_comma.append(literally(punctuation.delimiter))
         if closer_is_due and not in_list:
             after_comma.append((r"\{",))
-        signs: list[Steps] = [surplus, *((",", SPACE, *steps) for steps in after_comma)]
+        signs: list[Atoms] = [surplus, *((",", SPACE, *atoms) for atoms in after_comma)]
         # A string that ended too early leaves its real closing quote behind: `{"x": "a"}"}`.
-        signs += [('"', *steps) for steps in signs]
+        signs += [('"', *atoms) for atoms in signs]
         signs += [(*key, SPACE, *value) for key in _QUOTED_KEYS for value in _VALUE_STARTS]
         if punctuation.assignment == "=" and (in_list or closer_is_due):
             signs += _EXPRESSION_GOES_ON
@@ -103,5 +103,5 @@ class Overrun:
             end = "" if cursor.cut or cursor.unread.strip() != "}" else "stop"
         if not end:
             raise Mismatch(_CAUSE)
-        call.mend(_CAUSE)
+        call.repair(_CAUSE)
         cursor.at = cursor.text.index("}", cursor.at) + 1

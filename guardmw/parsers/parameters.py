@@ -29,6 +29,7 @@ _LOOKS_TYPED = re.compile(r"\s*+(?:[-+.0-9\[{]|(?i:true|false|null|none))")
 
 _ANNOTATIONS = frozenset({"title", "description", "default"})
 _ABOUT_CONTENTS = ("properties", "additionalProperties", "items", "prefixItems", "$ref")
+_IMPLIED_KINDS = {"properties": "object", "items": "array"}  # if a schema names no type
 _KINDS = {
     "null": ("null", "none"),
     "boolean": ("boolean", "bool"),
@@ -147,6 +148,10 @@ class Parameters:
     def declares(self, key: str) -> bool:
         return bool(self._schemas_of(key))
 
+    def may_declare(self, key: str) -> bool:
+        """Whether the key is a declared one, however it is spelt."""
+        return self.declares(key) or bool(self.declared_names.meant_by(key))
+
     @property
     def declares_any(self) -> bool:
         return any(part.get("properties") for part in self._parts)
@@ -213,10 +218,8 @@ class Parameters:
     @cached_property
     def _map_values(self) -> list[Any]:
         """The schemas of the values in alternatives that take any key, such as `dict[str, str]`."""
-        maps = (
-            branch for branch in self._alternatives if isinstance(branch, dict) and "properties" not in branch
-        )
-        return [values for branch in maps if (values := branch.get("additionalProperties"))]
+        maps = (one for one in self._alternatives if isinstance(one, dict) and "properties" not in one)
+        return [values for one in maps if (values := one.get("additionalProperties"))]
 
     def member(self, key: str) -> "Parameters | None":
         """None if the schema does not say."""
@@ -238,9 +241,8 @@ class Parameters:
     @cached_property
     def _first_items(self) -> list[Any]:
         """The schemas of a tuple's items. Where tuples are alternatives, nothing is said of any."""
-        tuples = [
-            items for key in ("prefixItems", "items") for items in self._values_of(key) if type(items) is list
-        ]
+        candidates = self._values_of("prefixItems") + self._values_of("items")
+        tuples = [items for items in candidates if type(items) is list]
         if len(tuples) == 1 and sum("items" in part or "prefixItems" in part for part in self._parts) == 1:
             return self._budget.items(tuples[0]) or [True] * len(tuples[0])
         return [True] * max(map(len, tuples), default=0)
@@ -291,22 +293,16 @@ class Parameters:
         def of_each(keyword: str) -> list[Types | None]:
             return [self._types(part, nesting) for part in self._budget.items(schema.get(keyword))]
 
-        types = _all(
-            [
-                self._named(schema.get("type")),
-                self._listed([schema["const"]] if "const" in schema else schema.get("enum")),
-                self._types(self._resolve(schema.get("$ref")), nesting),
-                _either(of_each("anyOf")),
-                _either(of_each("oneOf")),
-                *of_each("allOf"),
-            ]
-        ) or _types_of(
-            {
-                kind
-                for key, kind in (("properties", "object"), ("items", "array"))
-                if isinstance(schema.get(key), dict)
-            }
-        )
+        constraints = [
+            self._named(schema.get("type")),
+            self._listed([schema["const"]] if "const" in schema else schema.get("enum")),
+            self._types(self._resolve(schema.get("$ref")), nesting),
+            _either(of_each("anyOf")),
+            _either(of_each("oneOf")),
+            *of_each("allOf"),
+        ]
+        implied = {kind for keyword, kind in _IMPLIED_KINDS.items() if isinstance(schema.get(keyword), dict)}
+        types = _all(constraints) or _types_of(implied)
         if types and schema.get("nullable") is True:
             return types._replace(kinds=types.kinds | {"null"})
         return types

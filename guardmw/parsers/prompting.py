@@ -55,7 +55,7 @@ class Prompter:
     _rule: str
 
     def __init__(self, schemas: Mapping[str, Any]) -> None:
-        self._tools = Tools(schemas, mends_names=False)
+        self._tools = Tools(schemas, repairs_names=False)
 
     def instructions(self, functions: Iterable[JSON]) -> str:
         lines = "".join(as_json({"type": "function", "function": function}) + "\n" for function in functions)

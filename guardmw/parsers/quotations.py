@@ -259,9 +259,8 @@ class _Keys:
         self.used: set[str] = set()
 
     def is_unused(self, key: str) -> bool:
-        parameters = self._parameters
-        is_known = parameters.declares(key) or parameters.declared_names.meant_by(key)
-        return bool(key and key not in self.used and (is_known or not parameters.declares_any))
+        is_known = self._parameters.may_declare(key) or not self._parameters.declares_any
+        return bool(key) and key not in self.used and is_known
 
     def is_due(self, tag: _Tag) -> bool:
         return tag.kind is OPENER and self.is_unused(tag.name)

@@ -21,9 +21,8 @@ def format_from_template(name: str, template: Any) -> Format:
     if template.get("version", 1) != 1:
         raise ValueError("only version 1 is known")
     for key, field in fields.items():
-        if key not in ("thinking", "reasoning_content", "content", "tool_calls") or not isinstance(
-            field, dict
-        ):
+        is_known = key in ("thinking", "reasoning_content", "content", "tool_calls")
+        if not (is_known and isinstance(field, dict)):
             raise ValueError(f"the field {key!r} is not thinking, content or tool_calls")
         if key != "tool_calls" and (field.get("content", "text") != "text" or field.get("transform")):
             raise ValueError(f"{key} is not plain text")

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 from enum import Enum, auto
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Final, NamedTuple, TypeAlias
 
 from guardmw.parsers.cursor import Cursor, Markers, Reading
 from guardmw.parsers.emitter import CallCandidate
@@ -23,7 +23,11 @@ def spellings(*markers: Spellings) -> tuple[str, ...]:
     return tuple(text for one in markers for text in ((one,) if isinstance(one, str) else one) if text)
 
 
-def check_markers(**fields: object) -> None:
+def check_markers(row: object, *fields: str) -> None:
+    _check(**{field: getattr(row, field) for field in fields})
+
+
+def _check(**fields: object) -> None:
     for field, value in fields.items():
         texts = value if isinstance(value, tuple) else (value,)
         if not all(isinstance(text, str) and len(text) <= _MAX_MARKER_CHARACTERS for text in texts):
@@ -52,6 +56,22 @@ class CallSyntax:
     def read(self, cursor: Cursor, call: CallCandidate, closers: Markers) -> Reading[None]:
         """Return as soon as the call is whole, leaving any closer unread. Raises `Mismatch`."""
         raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Either(CallSyntax):
+    """`first` if the text begins with one of its leads, or else `second`."""
+
+    first: CallSyntax
+    second: CallSyntax
+
+    @property
+    def raw_syntax(self) -> RawSyntax | None:
+        return self.first.raw_syntax or self.second.raw_syntax
+
+    def read(self, cursor: Cursor, call: CallCandidate, closers: Markers) -> Reading[None]:
+        is_first = yield from cursor.peek(cursor.markers(*self.first.leads))
+        yield from (self.first if is_first else self.second).read(cursor, call, closers)
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,13 +110,7 @@ class Form:
     def __post_init__(self) -> None:
         if not isinstance(self.body, CallSyntax):
             raise ValueError("body must be a JsonEnvelope, NameThenJson, TaggedValues or LiteralCall")
-        check_markers(
-            opener=self.opener,
-            closer=self.closer,
-            call_opener=self.call_opener,
-            call_closer=self.call_closer,
-            list_key=self.list_key,
-        )
+        check_markers(self, "opener", "closer", "call_opener", "call_closer", "list_key")
         if not (self.triggers or self.unmarked):
             raise ValueError("a form needs an opener, a call_opener or unmarked")
         if self.needs_list and not self.lists:
@@ -143,19 +157,8 @@ class Form:
         return self.body.chains and not self.call_openers
 
 
-@dataclass(frozen=True, eq=False, init=False, repr=False)
 class Format:
     """All the ways in which one family of models writes calls and reasoning."""
-
-    name: str
-    forms: tuple[Form, ...]
-    aliases: tuple[str, ...]
-    reasoning: tuple[tuple[str, str], ...]
-    answer_tags: tuple[str, ...]
-    end_of_turn: tuple[str, ...]
-    framing: tuple[str, ...]
-    no_reasoning: tuple[str, ...]
-    always_splits: bool
 
     def __init__(
         self,
@@ -180,21 +183,19 @@ class Format:
             raise ValueError("a format takes a name and then one or more Form rows")
         if not all(isinstance(pair, tuple) and len(pair) == 2 and all(pair) for pair in pairs):
             raise ValueError("reasoning must be a list of (opener, closer) pairs")
-        check_markers(aliases=aliases, answer_tags=answer_tags, end_of_turn=end_of_turn)
-        check_markers(framing=framing, no_reasoning=no_reasoning)
+        _check(aliases=aliases, answer_tags=answer_tags, end_of_turn=end_of_turn)
+        _check(framing=framing, no_reasoning=no_reasoning)
         for pair in pairs:
-            check_markers(reasoning=pair)
-        vars(self).update(
-            name=name,
-            forms=forms,
-            aliases=spellings(aliases),
-            reasoning=pairs,
-            answer_tags=spellings(answer_tags),
-            end_of_turn=spellings(end_of_turn),
-            framing=spellings(framing),
-            no_reasoning=spellings(no_reasoning),
-            always_splits=always_splits,
-        )
+            _check(reasoning=pair)
+        self.name: Final = name
+        self.forms: Final = forms
+        self.aliases: Final = spellings(aliases)
+        self.reasoning: Final = pairs
+        self.answer_tags: Final = spellings(answer_tags)
+        self.end_of_turn: Final = spellings(end_of_turn)
+        self.framing: Final = spellings(framing)
+        self.no_reasoning: Final = spellings(no_reasoning)
+        self.always_splits: Final = always_splits
 
     def __repr__(self) -> str:
         return f"<Format {self.name}>"
@@ -203,11 +204,9 @@ class Format:
 class ChannelFormat(Format):
     """A format of harmony messages. A recipient that begins with `tool_prefix` is a client's tool."""
 
-    tool_prefix: str
-
     def __init__(self, name: str, tool_prefix: str, aliases: Spellings = ()) -> None:
         super().__init__(name, aliases=aliases, always_splits=True)
-        vars(self).update(tool_prefix=tool_prefix)
+        self.tool_prefix = tool_prefix
 
 
 class MessageKind(Enum):
@@ -230,11 +229,6 @@ class Header(NamedTuple):
 class MessageFormat(Format):
     """A format whose reply is a run of messages. Each header but the first begins with one of `starts`."""
 
-    headers: tuple[Header, ...]
-    starts: tuple[str, ...]
-    ends: tuple[str, ...]
-    prompt_opens_call: bool  # the prompt ends with the form's opener
-
     def __init__(
         self,
         name: str,
@@ -247,23 +241,14 @@ class MessageFormat(Format):
         aliases: Spellings = (),
     ) -> None:
         super().__init__(name, form, aliases=aliases, reasoning=(), always_splits=True)
-        vars(self).update(
-            headers=headers,
-            starts=spellings(starts),
-            ends=spellings(ends),
-            prompt_opens_call=prompt_opens_call,
-        )
+        self.headers = headers
+        self.starts = spellings(starts)
+        self.ends = spellings(ends)
+        self.prompt_opens_call = prompt_opens_call  # the prompt ends with the form's opener
 
 
 class AutoFormat(Format):
     """Many formats' forms at once."""
-
-    # A reply whose start matches one of these is read as that format.
-    by_opening: tuple[tuple[Lookahead, Format], ...]
-    # So is one that begins with a declared name and then one of these markers.
-    by_marker_after_name: dict[str, Format]
-    # `framing` is prose until this has matched at one of its markers, or at a think block's closer.
-    framing_sign: Lookahead
 
     def __init__(
         self,
@@ -275,8 +260,9 @@ class AutoFormat(Format):
         **options: Any,
     ) -> None:
         super().__init__(name, *forms, **options)
-        vars(self).update(
-            by_opening=tuple(by_opening.items()),
-            by_marker_after_name=by_marker_after_name,
-            framing_sign=framing_sign,
-        )
+        # A reply whose start matches one of these is read as that format.
+        self.by_opening = by_opening
+        # So is one that begins with a declared name and then one of these markers.
+        self.by_marker_after_name = by_marker_after_name
+        # `framing` is prose until this has matched at one of its markers, or at a think block's closer.
+        self.framing_sign = framing_sign

@@ -40,8 +40,8 @@ def _skip_rest_of_object(cursor: Cursor) -> Reading[None]:
         yield None
 
 
-class Sections:
-    """Gives each call to its form's body reader."""
+class SectionReader:
+    """Gives each call to its form's body reader. A subclass reads the rest of the reply."""
 
     def __init__(self, format: Format, compiled: CompiledFormat, cursor: Cursor, emitter: Emitter) -> None:
         self._format = format
@@ -49,7 +49,7 @@ class Sections:
         self._emitter = emitter
         self._compiled = compiled
 
-    def read_unmarked(self) -> Reading[None]:
+    def _read_unmarked(self) -> Reading[None]:
         """At the start of the answer, read calls that have no opener, such as `[tide_at(days=2)]`."""
         cursor, compiled = self._cursor, self._compiled
         if not (compiled.unmarked or compiled.bare):
@@ -60,7 +60,7 @@ class Sections:
                 return
             forms = compiled.forms_by_trigger.get(marker)
         if forms:
-            yield from self.read_calls(forms, marker, may_be_unmarked=bool(compiled.bare))
+            yield from self._read_calls(forms, marker, may_be_unmarked=bool(compiled.bare))
         elif compiled.bare:
             yield from self._read_unmarked_answer()
 
@@ -78,7 +78,7 @@ class Sections:
             raise
         emitter.end_unmarked_answer(compiled.closers if has_next_call else ())
 
-    def read_calls(
+    def _read_calls(
         self,
         forms: list[Form],
         trigger: str,
@@ -111,31 +111,29 @@ class Sections:
 
         With `may_be_unmarked`, text that shows no call of these forms is read again for REPAIR=unmarked.
         """
-        cursor, emitter = self._cursor, self._emitter
+        cursor, emitter, compiled = self._cursor, self._emitter, self._compiled
         gap, call, form = "", announced or emitter.begin_call(), forms[0]
         try:
             form, brackets = yield from self._choose_form(forms, trigger)
             needs_declared = form.needs_declared or not trigger
             is_open, echo = trigger in form.call_openers, Echo(len(trigger)) if form.echoes else None
-            is_borrowed = form in self._compiled.borrowed
+            is_borrowed = form in compiled.borrowed
             while True:
                 call.needs_declared, call.id_rule = needs_declared, form.ids
                 call.openers, call.doubles_names = form.openers, form.doubles_names
                 call.closers, call.no_call = form.sure_closers, form.no_call
-                call.followers = (*self._compiled.followers, *form.call_openers)
-                call.trailers, call.markup = self._compiled.trailers, form.markup
-                if form in self._compiled.slips:
-                    call.note_slip(self._compiled.slips[form])
+                call.followers = (*compiled.followers, *form.call_openers)
+                call.trailers, call.markup = compiled.trailers, form.markup
+                if form in compiled.slips:
+                    call.note_slip(compiled.slips[form])
                 if is_borrowed:
-                    call.mend_if_valid("the call is in another format")
+                    call.repair_if_valid("the call is in another format")
                 if form.call_openers:
                     if not is_open:
                         yield from cursor.take(cursor.markers(*form.call_openers))
                     yield from cursor.skip_space()
                 yield from form.body.read(cursor, call, form.closers)
-                overrun = self._compiled.overrun(
-                    form.body.punctuation, bool(brackets), bool(form.sure_closers)
-                )
+                overrun = compiled.overrun(form.body.punctuation, bool(brackets), bool(form.sure_closers))
                 yield from overrun.refuse(cursor, call, form.closers)
                 yield from refuse_quoted_end(cursor, call, form.closers)
                 with suppress(Ended, ThinkingEnded):
@@ -210,14 +208,11 @@ class Sections:
             raise Mismatch("no call follows the opener")
         if trigger in forms[0].call_openers:
             return forms[0], ""
-        first, brackets = (yield from cursor.skip_space()), ""
+        opens_list = (yield from cursor.skip_space()) == "[" and any(form.lists for form in forms)
+        brackets = ""
         if forms[0].wrapper and (wrapper := (yield from forms[0].wrapper.peek(cursor))):
             cursor.at, brackets = wrapper.end(), "]}"
-        elif (
-            first == "["
-            and any(form.lists for form in forms)
-            and not (yield from cursor.peek(self._compiled.in_answer))
-        ):
+        elif opens_list and not (yield from cursor.peek(self._compiled.in_answer)):
             cursor.at, brackets = cursor.at + 1, "]"
         yield from cursor.skip_space()
         forms = [form for form in forms if (form.lists if brackets else not form.needs_list)]
@@ -226,9 +221,8 @@ class Sections:
             with suppress(Ended):
                 if (yield from _PYTHON_CALL.peek(cursor)):
                     return python[0], brackets
-        by_lead = {
-            lead: form for form in forms[::-1] for lead in form.call_openers or form.body.leads or ("",)
-        }
+        forms.reverse()  # so that the first wins
+        by_lead = {lead: form for form in forms for lead in form.call_openers or form.body.leads or ("",)}
         chosen = by_lead.get((yield from cursor.peek(cursor.markers(*by_lead))))
         if chosen is None:
             raise Mismatch("no call follows the opener")
@@ -245,11 +239,8 @@ class Sections:
         with suppress(Ended):
             if (yield from _MORE_WORDS.peek(cursor)):
                 return True
-            if (
-                (found := (yield from _LONE_WORD.peek(cursor)))
-                and tools
-                and not tools.declared_name(found[1])
-            ):
+            found = yield from _LONE_WORD.peek(cursor)
+            if found and tools and not tools.declared_name(found[1]):
                 return bool((yield from Scout(cursor, len(found[0])).take(forms[0].closers)))
         return False
 
@@ -301,9 +292,8 @@ class Sections:
                     cursor.start_lookahead()
                     section_open = section_open and marker not in section_ends
         except Ended:
-            if cursor.unread in allowed or (
-                len(cursor.unread) > 1 and any(closer.startswith(cursor.unread) for closer in allowed)
-            ):
+            rest = cursor.unread
+            if rest in allowed or (len(rest) > 1 and any(closer.startswith(rest) for closer in allowed)):
                 cursor.at = len(cursor.text)
             raise
         except Mismatch:
@@ -327,10 +317,7 @@ class Sections:
             return ""
         tag = yield from _CLOSING_TAG.peek(self._cursor)
         is_due = not allowed.isdisjoint(spellings(form.closer))
-        if tag is None or tag[0] in (
-            *self._compiled.think_closers,
-            *self._format.answer_tags,
-            *self._format.framing,
-        ):
+        other_markup = (*self._compiled.think_closers, *self._format.answer_tags, *self._format.framing)
+        if tag is None or tag[0] in other_markup:
             return ""
         return tag[0] if is_due or tag[0] in form.sure_closers else ""

@@ -3,12 +3,11 @@
 from dataclasses import replace
 
 from guardmw.parsers import headers
-from guardmw.parsers.bodies.either import Either
 from guardmw.parsers.bodies.elements import NestedElements
 from guardmw.parsers.bodies.json import JsonEnvelope, NameThenJson
 from guardmw.parsers.bodies.literal import LiteralCall
 from guardmw.parsers.bodies.tagged import TaggedValues
-from guardmw.parsers.rows import AutoFormat, ChannelFormat, Form, Format, MessageFormat
+from guardmw.parsers.rows import AutoFormat, ChannelFormat, Either, Form, Format, MessageFormat
 
 _THINK = ("<think>", "</think>")
 _MISTRAL_THINK = ("[THINK]", "[/THINK]")

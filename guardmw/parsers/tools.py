@@ -12,9 +12,9 @@ class Tools:
 
     __slots__ = ("_budget", "_by_name", "_declared_names", "_schemas")
 
-    def __init__(self, schemas: Mapping[str, Any], mends_names: bool) -> None:
+    def __init__(self, schemas: Mapping[str, Any], repairs_names: bool) -> None:
         self._schemas = schemas
-        self._declared_names = DeclaredNames(schemas) if mends_names else None
+        self._declared_names = DeclaredNames(schemas) if repairs_names else None
         self._budget = Budget()
         self._by_name: dict[str, Parameters] = {}
 

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from guardmw.core.calls import repairs
-from guardmw.parsers.repair.call_in_name import read_call_in_name
+from guardmw.parsers.repair.syntax import read_call_in_name
 from guardmw.testing import Call, OutOfTokens
 from tests.core.test_growth import assert_linear
 from tests.dialects.apis import CHAT, MESSAGES, RESPONSES, Calls, Says, each_api, pieces

@@ -10,7 +10,6 @@ from guardmw.core.steps import PAUSE, SLICE, Obstacles
 from guardmw.events import Call
 from guardmw.parsers.events import CallStats
 from guardmw.parsers.fingerprint import fingerprint
-from guardmw.parsers.parameters import Parameters
 from guardmw.parsers.repair.arguments import repair_arguments
 from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.parsers.scanner import InvalidJSON, ObjectScanner
@@ -51,16 +50,15 @@ def _check_schema(held: HeldCall) -> Obstacles:
 
 
 def _repair_hint(job: SchemaJob) -> str | None:
-    _, kinds = repair_arguments(job.arguments, Parameters(decode_schema(job.schema)), frozenset(RepairKind))
+    _, kinds = repair_arguments(job.arguments, decode_schema(job.schema), frozenset(RepairKind))
     return hint_for(*kinds) if kinds else None
 
 
 def _ask_hook(held: HeldCall) -> Obstacles:
     call, request = held.call, held.context.request
     if call.item is None:
-        job = HookJob(
-            call.tool, held.arguments.read(), call.free_text or held.invalid, _client_id(request, call)
-        )
+        is_free_text = call.free_text or held.invalid
+        job = HookJob(call.tool, held.arguments.read(), is_free_text, _client_id(request, call))
     else:
         job = HookJob(call.tool, dumps(call.item).decode(), is_free_text=False, id=call.id)
     yield job
@@ -80,12 +78,8 @@ def _take_hook_verdict(held: HeldCall, job: HookJob) -> Obstacles:
     if job.denial:
         job.denial.tool = call.tool
         context.violate(job.denial)
-    elif job.change and call.item is not None:
-        _refuse_change(
-            held, "the hook changed the call of a built-in tool, which can only be allowed or denied"
-        )
-    elif job.change and not context.request.may_rename(call, job.change[0]):
-        _refuse_change(held, "the hook named a tool of another namespace or kind")
+    elif job.change and (detail := _why_not_changed(context.request, call, job.change[0])):
+        context.violate(Violation(Reason.TOOL_DENIED, tool=call.tool, detail=detail, is_retryable=False))
     elif job.change:
         call.renamed_to, arguments = job.change
         if denial := policy.find_denial(context, call):
@@ -100,10 +94,10 @@ def _take_hook_verdict(held: HeldCall, job: HookJob) -> Obstacles:
         yield from _check_schema(held)
 
 
-def _refuse_change(held: HeldCall, detail: str) -> None:
-    held.context.violate(
-        Violation(Reason.TOOL_DENIED, tool=held.call.tool, detail=detail, is_retryable=False)
-    )
+def _why_not_changed(request: Request, call: Call, name: str) -> str | None:
+    if call.item is not None:
+        return "the hook changed the call of a built-in tool, which can only be allowed or denied"
+    return None if request.may_rename(call, name) else "the hook named a tool of another namespace or kind"
 
 
 def replace_checked(held: HeldCall, arguments: str) -> Obstacles:

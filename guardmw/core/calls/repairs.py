@@ -7,9 +7,7 @@ from guardmw.core.context import ReplyContext
 from guardmw.core.steps import PAUSE, Obstacles
 from guardmw.events import Call
 from guardmw.parsers.names import id_for_name
-from guardmw.parsers.parameters import Parameters
 from guardmw.parsers.repair import arguments, syntax
-from guardmw.parsers.repair.call_in_name import InnerCall, read_call_in_name
 from guardmw.parsers.repair.kinds import OF_ARGUMENTS, RepairKind
 from guardmw.parsers.repair.names import DeclaredNames
 from guardmw.request import Request
@@ -46,11 +44,9 @@ def repair_name(held: HeldCall) -> None:
 def _plain_name_meant_by(name: str, context: ReplyContext) -> str | None:
     """`crm.lookup` is no misspelling of `crm_lookup` if the namespace `crm` has a `lookup`."""
     meant = context.declared_names.meant_by(name)
-    return (
-        DeclaredNames(context.request.schemas).meant_by(name)
-        if meant and context.request.namespaces
-        else meant
-    )
+    if meant and context.request.namespaces:
+        return DeclaredNames(context.request.schemas).meant_by(name)
+    return meant
 
 
 def _may_become(call: Call, meant: Call, request: Request) -> bool:
@@ -59,25 +55,20 @@ def _may_become(call: Call, meant: Call, request: Request) -> bool:
     if tool is None or meant.namespace not in tool.schema_by_namespace:
         return False
     lacks_namespace = meant.renamed_to and meant.namespace and not call.namespace
-    if call.namespace not in (None, meant.namespace) or (
-        lacks_namespace and len(tool.schema_by_namespace) > 1
-    ):
+    is_ambiguous = lacks_namespace and len(tool.schema_by_namespace) > 1
+    if is_ambiguous or call.namespace not in (None, meant.namespace):
         return False
     # A call in text takes its kind of input from its tool, and is left out if `tool_choice` excludes that.
-    return call.is_from_text or (
-        call.free_text == meant.free_text and request.allows(meant.tool, meant.namespace)
-    )
+    fits = call.free_text == meant.free_text and request.allows(meant.tool, meant.namespace)
+    return fits or call.is_from_text
 
 
-def _call_inside_name(held: HeldCall) -> InnerCall | None:
+def _call_inside_name(held: HeldCall) -> syntax.InnerCall | None:
     call, context = held.call, held.context
-    if (
-        call.free_text
-        or len(call.name) > INLINE_REPAIR_BYTES
-        or RepairKind.SYNTAX not in context.settings.repair
-    ):
-        return None
-    return read_call_in_name(call.name, context.request.schemas)
+    may_repair = RepairKind.SYNTAX in context.settings.repair and len(call.name) <= INLINE_REPAIR_BYTES
+    if may_repair and not call.free_text:
+        return syntax.read_call_in_name(call.name, context.request.schemas)
+    return None
 
 
 def repair_syntax(held: HeldCall) -> Obstacles:
@@ -136,9 +127,8 @@ def _check_values(held: HeldCall) -> Obstacles:
     if is_quick and not arguments.may_need_repair(held.arguments.read(), decode_schema(schema)):
         return
     yield from _move_off_the_loop_if_large(held, len(schema))
-    repaired, kinds = arguments.repair_arguments(
-        held.arguments.read(), Parameters(decode_schema(schema)), held.context.settings.repair, held.call.tool
-    )
+    text, allowed = held.arguments.read(), held.context.settings.repair
+    repaired, kinds = arguments.repair_arguments(text, decode_schema(schema), allowed, call.tool)
     if kinds:
         held.repairs |= kinds
         yield from replace_checked(held, repaired)

@@ -10,7 +10,6 @@ from guardmw.parsers.bodies.tag_slips import refuse_more_arguments
 from guardmw.parsers.bodies.tags import ATTRIBUTE_RUN, KEY_IN_TAG_RUN, read_label
 from guardmw.parsers.cursor import Cursor, Ended, Markers, Mismatch, Reading
 from guardmw.parsers.emitter import CallCandidate
-from guardmw.parsers.events import MeasuredEvent
 from guardmw.parsers.lookahead import SPACE, WORD
 from guardmw.parsers.parameters import STRING, Parameters
 from guardmw.parsers.quotations import RawSyntax
@@ -35,10 +34,8 @@ class NestedElements(CallSyntax):
 
     @property
     def raw_syntax(self) -> RawSyntax:
-        prefix = re.escape(self.prefix)
-        return RawSyntax(
-            self.prefix[:1] or "<", f"[\"']?+>{SPACE}", f"{prefix}</(?!invoke>|tool_call>){WORD}>"
-        )
+        last_closer = f"{re.escape(self.prefix)}</(?!invoke>|tool_call>){WORD}>"
+        return RawSyntax(self.prefix[:1] or "<", f"[\"']?+>{SPACE}", last_closer)
 
     def read(self, cursor: Cursor, call: CallCandidate, closers: Markers) -> Reading[None]:
         name = yield from read_label(cursor, ATTRIBUTE_RUN)
@@ -55,9 +52,8 @@ class NestedElements(CallSyntax):
                 call.write(_joined(arguments.json()))
                 call.end()
             raise Ended from None
-        yield from refuse_more_arguments(
-            cursor, closers, self.prefix + "<", self.prefix + "</", *call.openers
-        )
+        other_tags = (self.prefix + "</", *call.openers)
+        yield from refuse_more_arguments(cursor, closers, self.prefix + "<", *other_tags)
         call.write(_joined(arguments.json()))
 
     def _finds_argument(self, cursor: Cursor, closers: Markers) -> Reading[bool]:
@@ -68,7 +64,7 @@ class NestedElements(CallSyntax):
         return not (yield from cursor.peek(closers))
 
     def _read_argument(self, cursor: Cursor, arguments: "_Element") -> Reading[None]:
-        open, stats = [arguments], cursor.raw.stats
+        open, stats, tags = [arguments], cursor.raw.stats, cursor.markers(self.prefix)
         while True:
             yield from cursor.expect(self.prefix + "<")
             tag = yield from cursor.take_run(KEY_IN_TAG_RUN)
@@ -76,7 +72,8 @@ class NestedElements(CallSyntax):
             if not tag.startswith("/"):
                 stats.depth = max(stats.depth, len(open))
                 open.append(open[-1].begin_child(tag))
-                yield from self._read_text(cursor, open[-1].text)
+                while not cursor.copy_until(tags, open[-1].text.write):
+                    yield open[-1].text.shortcut(tags)
                 continue
             element = open.pop()
             if tag[1:] != element.tag or not open:
@@ -86,18 +83,6 @@ class NestedElements(CallSyntax):
             open[-1].add(element.tag, json)
             if open[-1] is arguments:
                 return
-
-    def _read_text(self, cursor: Cursor, text: RawValue) -> Reading[None]:
-        tags = cursor.markers(self.prefix)
-
-        def hold(token: str) -> list[MeasuredEvent] | None:
-            if tags.search(token):
-                return None
-            text.write(token)
-            return []
-
-        while not cursor.copy_until(tags, text.write):
-            yield hold
 
 
 class _NormalStop(Exception):

@@ -4,9 +4,8 @@ import re
 from dataclasses import dataclass
 from json.encoder import encode_basestring
 
-from guardmw.parsers.bodies.python_text import CONSTANTS, escaped, is_json_number
+from guardmw.parsers.bodies.python_text import CONSTANTS, QUOTES, escaped, is_json_number
 from guardmw.parsers.bodies.raw_values import RawValue
-from guardmw.parsers.bodies.sloppy_json import QUOTES, QuotedString
 from guardmw.parsers.bodies.transcoder import COLON, KEY, Transcoder
 from guardmw.parsers.cursor import Cursor, Markers, Mismatch, Reading
 from guardmw.parsers.emitter import CallCandidate
@@ -64,7 +63,6 @@ class GemmaTranscoder(Transcoder):
         self._closers = closers
         self._delimiter = delimiter
         self._delimiters = cursor.markers(delimiter)
-        self._quoted: QuotedString | None = None  # a string in plain quotes
         self._unopened = ""  # a bare word that a delimiter may be about to close
         self._delimits_all = delimits_all
         self._has_keywords = has_keywords  # `=` may stand for a colon
@@ -99,7 +97,8 @@ class GemmaTranscoder(Transcoder):
 
     def _begin_scalar(self, text: str, at: int) -> int:
         if text[at] in QUOTES:
-            return self._begin_quoted(text, at)
+            self._call.repair("a string has quotes in place of delimiters")
+            return super()._begin_scalar(text, at)
         found = self._delimiters.match(text, at)
         if found is None:
             if self._unopened:
@@ -134,31 +133,17 @@ class GemmaTranscoder(Transcoder):
         self._word_run = self._KEYWORD_RUN if self._has_keywords else self._KEY_RUN
         return self._begin_word(text, at)
 
-    def _begin_quoted(self, text: str, at: int) -> int:
-        self._call.mend("a string has quotes in place of delimiters")
-        self._quoted = QuotedString.opened_at(text, at)
-        if self._quoted is None:
-            return at
-        self._write_scalar('"')
-        self._quote, self.end_lead = self._quoted.quote, text[at]
-        return at + len(self._quote)
-
     def _close_unopened(self) -> None:
         cause = "a string has no opening delimiter"
         if self.has_bare_string or not self._is_key_declared or len(self._open) > 1:
             raise Mismatch(cause)  # it may have begun earlier
-        self._call.mend(cause)
+        self._call.repair(cause)
         self._write_scalar(encode_basestring(self._unopened))
         self._unopened = ""
 
     def _read_string(self, text: str, at: int) -> int:
-        if self._quoted:
-            json, stop = self._quoted.read(text, at)
-            self._json.append(json)
-            if self._quoted.done:
-                self._has_unknown_escape |= self._quoted.has_unknown_escape
-                self._quoted, self._quote, self.end_lead = None, "", ""
-            return stop
+        if self._string:  # in plain quotes
+            return super()._read_string(text, at)
         found = self._delimiters.search(text, at)
         stop = found.start() if found else len(text)
         self._write_text(text[at:stop])

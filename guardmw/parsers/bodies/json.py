@@ -37,11 +37,7 @@ _SCHEMA = Lookahead(
     after=SPACE,
 )
 _SLOPPY_FIRST_KEY = Lookahead(
-    *(
-        (*literally(f"{quote}{key}{quote}"), SPACE, ":")
-        for key in ("name", "arguments")
-        for quote in ("'", "")
-    )
+    *((*literally(key), SPACE, ":") for key in ("'name'", "name", "'arguments'", "arguments"))
 )
 _BARE_KEY_RUN = run_of(r"[\w$@.-]*+")
 
@@ -61,17 +57,17 @@ class JsonEnvelope(CallSyntax):
     chains = True
 
     def __post_init__(self) -> None:
-        check_markers(name_key=self.name_key, arguments_key=self.arguments_key)
+        check_markers(self, "name_key", "arguments_key")
         if not (spellings(self.name_key) and spellings(self.arguments_key)):
             raise ValueError("name_key and arguments_key must not be empty")
 
     def read(self, cursor: Cursor, call: CallCandidate, closers: Markers) -> Reading[None]:
         yield from cursor.expect("{")
         if (yield from cursor.skip_space()) == "{":  # its twin at the end is then a surplus brace
-            call.mend("expected a string")
+            call.repair("expected a string")
             cursor.at += 1
         python = (yield from cursor.skip_space()) == "'" and self.python
-        if not (python or call.mends_syntax) and (yield from _SLOPPY_FIRST_KEY.peek(cursor)):
+        if not (python or call.repairs_syntax) and (yield from _SLOPPY_FIRST_KEY.peek(cursor)):
             call.commit_if_marked()  # so that the failure is reported
         has_arguments = has_strays = False
         extras = _ExtraMembers(cursor, call)
@@ -138,7 +134,7 @@ class _ExtraMembers:
         value, scanner = TextBuffer(), ValueScanner(self._stats)
 
         def copy(piece: str) -> None:
-            if self._call.mends_syntax:
+            if self._call.repairs_syntax:
                 value.write(piece)
                 scanner.scan(piece)
 
@@ -154,7 +150,7 @@ class _ExtraMembers:
         call, stats = self._call, self._cursor.raw.stats
         if self._has_repeat or not all(map(call.parameters.declares, self.values)):
             raise Mismatch(cause)
-        call.mend(cause)
+        call.repair(cause)
         members = ",".join(f"{encode_basestring(key)}:{value.read()}" for key, value in self.values.items())
         call.refuse_invalid(arguments := f"{{{members}}}")
         stats.depth = max(stats.depth, self._stats.depth + 1)
@@ -169,7 +165,7 @@ def _is_the_envelopes(call: CallCandidate, key: str, value: str) -> bool:
 def _read_key(cursor: Cursor, call: CallCandidate, python: bool) -> Reading[str]:
     if not (yield from cursor.skip_space()).isalpha():
         return (yield from read_short_string(cursor, call, python))
-    call.mend("expected a string")
+    call.repair("expected a string")
     return (yield from cursor.take_run(_BARE_KEY_RUN))
 
 
@@ -179,11 +175,11 @@ def _finds_next_member(cursor: Cursor, call: CallCandidate, closers: Markers) ->
         cursor.at += 1
         if (yield from cursor.skip_space()) != "}":
             return True
-        call.mend("expected a string")
+        call.repair("expected a string")
     if cursor.text[cursor.at] == "}":
         cursor.at += 1
     elif (yield from cursor.peek(closers)) or (yield from _last_list_ends(cursor, closers)):
-        call.mend("expected }")
+        call.repair("expected }")
     else:
         raise Mismatch("expected }")
     return False
@@ -211,7 +207,7 @@ class NameThenJson(CallSyntax):
     name_ends_line: bool = False
 
     def __post_init__(self) -> None:
-        check_markers(separator=self.separator, id_marker=self.id_marker, name_marker=self.name_marker)
+        check_markers(self, "separator", "id_marker", "name_marker")
 
     def read(self, cursor: Cursor, call: CallCandidate, closers: Markers) -> Reading[None]:
         if self.name_marker:

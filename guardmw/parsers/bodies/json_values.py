@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from guardmw.buffer import TextBuffer
 from guardmw.parsers.bodies.python import PythonTranscoder
-from guardmw.parsers.bodies.sloppy_json import QUOTES, SloppyTranscoder
-from guardmw.parsers.bodies.transcoder import read_literal
+from guardmw.parsers.bodies.python_text import QUOTES
+from guardmw.parsers.bodies.transcoder import SloppyTranscoder, read_literal
 from guardmw.parsers.cursor import MAX_NAME_CHARACTERS, Cursor, Markers, Mismatch, Reading
 from guardmw.parsers.emitter import CallCandidate
 from guardmw.parsers.events import Arguments, CallStats, MeasuredEvent
@@ -40,23 +40,23 @@ def read_json_arguments(cursor: Cursor, call: CallCandidate, closers: Markers) -
         write_no_arguments(cursor, call)
         return
     if first == '"':
-        call.mend(NOT_AN_OBJECT)
+        call.repair(NOT_AN_OBJECT)
     yield from read_arguments(cursor, call)
 
 
 def read_arguments(cursor: Cursor, call: CallCandidate, python: bool = False) -> Reading[None]:
     """Consume the object, or what stands for it: a string that holds it, a fence around it, or a null."""
     first = yield from cursor.skip_space()
-    if first == "{":
-        yield from (
-            _read_python(cursor, call.write, is_arguments=True) if python else _read_object(cursor, call)
-        )
+    if first == "{" and python:
+        yield from _read_python(cursor, call.write, is_arguments=True)
+    elif first == "{":
+        yield from _read_object(cursor, call)
     elif first == '"':
         yield from _read_quoted_arguments(cursor, call, _read_json)
     elif first not in "'`nN":
         raise Mismatch(NOT_AN_OBJECT)
     else:
-        call.mend(NOT_AN_OBJECT)
+        call.repair(NOT_AN_OBJECT)
         if first == "'":
             yield from _read_quoted_arguments(cursor, call, _read_sloppy)
         elif (yield from cursor.take(_NULLS)):
@@ -74,16 +74,16 @@ def write_no_arguments(cursor: Cursor, call: CallCandidate) -> None:
 
 
 def _read_object(cursor: Cursor, call: CallCandidate) -> Reading[None]:
-    is_doubled = call.mends_syntax and (yield from _DOUBLED_BRACE.peek(cursor))
+    is_doubled = call.repairs_syntax and (yield from _DOUBLED_BRACE.peek(cursor))
     if is_doubled:
-        call.mend("expected a quoted key")
+        call.repair("expected a quoted key")
         cursor.at += 1
         yield from cursor.skip_space()
     scanner = ValueScanner(cursor.raw.stats)
     if fault := (yield from _scan(cursor, scanner, call.write, has_shortcut=True)):
-        if not (call.mends_syntax or scanner.stopped_at_slip(cursor.text[cursor.at])):
+        if not (call.repairs_syntax or scanner.stopped_at_slip(cursor.text[cursor.at])):
             raise Mismatch(fault)
-        call.mend(fault)
+        call.repair(fault)
         yield from _read_rest_sloppily(cursor, call, scanner)
     if is_doubled:
         yield from cursor.expect("}")
@@ -97,10 +97,8 @@ def _read_rest_sloppily(cursor: Cursor, call: CallCandidate, scanner: ValueScann
     if scanner.is_within_string:
         start = _BACK_OVER_STRING(backwards, 0).end()
     elif not backwards[:end].endswith(","):
-        is_string = backwards[end] == '"'
-        start = (
-            _BACK_OVER_STRING(backwards, end + 1) if is_string else _BACK_OVER_WORD(backwards, end)
-        ).end()
+        back_over, at = (_BACK_OVER_STRING, end + 1) if backwards[end] == '"' else (_BACK_OVER_WORD, end)
+        start = back_over(backwards, at).end()
     stop = start if backwards[:start].endswith(",") else _BACK_OVER_GAP(backwards, start).end()
     token = backwards[end:start].translate(CONTROL_ESCAPES)  # as the scanner wrote it
     call.take_back((backwards[:end] + token + backwards[start:stop])[::-1])
@@ -145,9 +143,8 @@ def _read_json(cursor: Cursor, write: _Write) -> Reading[None]:
 
 
 def _read_sloppy(cursor: Cursor, write: _Write) -> Reading[None]:
-    return read_literal(
-        cursor, SloppyTranscoder(cursor.raw.stats, measures_depth=False), write, is_arguments=False
-    )
+    transcoder = SloppyTranscoder(cursor.raw.stats, measures_depth=False)
+    return read_literal(cursor, transcoder, write, is_arguments=False)
 
 
 def _read_python(cursor: Cursor, write: _Write, is_arguments: bool = False) -> Reading[None]:
@@ -158,15 +155,15 @@ def _read_python(cursor: Cursor, write: _Write, is_arguments: bool = False) -> R
 class _QuotedArguments:
     r"""Takes the pieces of a JSON string that holds the object, as in `"arguments": "{\"days\": 2}"`."""
 
-    def __init__(self, stats: CallStats, mends_syntax: bool) -> None:
+    def __init__(self, stats: CallStats, repairs_syntax: bool) -> None:
         self._scanner = ObjectScanner(stats)
         self._fault = ""
         self._pending: str | None = None  # the start of an escape; None before the opening quote
         # Sent at the end, because how much comes before a fault depends on the chunking.
         self._json = TextBuffer()
-        self._transcoder = SloppyTranscoder(stats) if mends_syntax else None
-        self._mended = TextBuffer()
-        self._unmended = ""
+        self._transcoder = SloppyTranscoder(stats) if repairs_syntax else None
+        self._repaired = TextBuffer()
+        self._unrepaired = ""
 
     def write(self, piece: str) -> None:
         quoted = piece[1:] if self._pending is None else self._pending + piece
@@ -178,22 +175,21 @@ class _QuotedArguments:
         except InvalidJSON as error:
             self._fault = str(error)
         if (transcoder := self._transcoder) and not transcoder.fault:
-            text = self._unmended + text
+            text = self._unrepaired + text
             rest = text if transcoder.done else text[transcoder.scan(text) :]
-            self._unmended = rest.strip()[:1] if transcoder.done else rest
-            self._mended.write(transcoder.take())
+            self._unrepaired = rest.strip()[:1] if transcoder.done else rest
+            self._repaired.write(transcoder.take())
 
     def write_to(self, cursor: Cursor, call: CallCandidate) -> None:
+        transcoder = self._transcoder
         if not self._scanner.started:
             write_no_arguments(cursor, call)
         elif self._scanner.done and not self._fault:
             call.write(self._json.read())
-        elif (
-            self._transcoder and self._transcoder.done and not self._unmended and self._mended.head(1) == "{"
-        ):
-            call.mend(self._fault)
-            self._transcoder.refuse_ambiguous_escapes(self._mended.read)
-            call.write(self._mended.read())
+        elif transcoder and transcoder.done and not self._unrepaired and self._repaired.head(1) == "{":
+            call.repair(self._fault)
+            transcoder.refuse_ambiguous_escapes(self._repaired.read)
+            call.write(self._repaired.read())
         else:
             raise Mismatch(self._fault or "the quoted arguments stop short")
 
@@ -201,7 +197,7 @@ class _QuotedArguments:
 def _read_quoted_arguments(
     cursor: Cursor, call: CallCandidate, read_string: Callable[[Cursor, _Write], Reading[None]]
 ) -> Reading[None]:
-    arguments = _QuotedArguments(cursor.raw.stats, call.mends_syntax)
+    arguments = _QuotedArguments(cursor.raw.stats, call.repairs_syntax)
     yield from read_string(cursor, lambda piece: arguments.write(piece) if piece else None)
     arguments.write_to(cursor, call)
 
@@ -230,7 +226,7 @@ def read_short_value(
     if python:
         yield from _read_python(cursor, keep)
     elif first in "'TFN":
-        call.mend(cause)
+        call.repair(cause)
         yield from _read_sloppy(cursor, keep)
     else:
         yield from _read_json(cursor, keep)

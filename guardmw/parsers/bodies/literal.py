@@ -35,9 +35,7 @@ class LiteralCall(CallSyntax):
     delimits_all: bool = False
 
     def __post_init__(self) -> None:
-        check_markers(
-            prefix=self.prefix, delimiter=self.delimiter, stray_quotes_until=self.stray_quotes_until
-        )
+        check_markers(self, "prefix", "delimiter", "stray_quotes_until")
         if self.delimiter[:1] not in ("", "<"):
             raise ValueError("delimiter must begin with <")
 
@@ -82,7 +80,7 @@ class LiteralCall(CallSyntax):
     def _read_python(self, cursor: Cursor, call: CallCandidate) -> Reading[None]:
         # Unless its key is a parameter, the dict may be the value of one.
         if (found := (yield from _DICT_OF_ARGUMENTS.peek(cursor))) and call.parameters.declares(found[1]):
-            call.mend("expected a key")
+            call.repair("expected a key")
             cursor.at += 1
             yield from read_arguments(cursor, call)
             yield from cursor.expect(")")
@@ -97,7 +95,7 @@ class LiteralCall(CallSyntax):
         call.start(name, announces=False)
         found = yield from _FIRST_KEYWORD.peek(cursor)
         if has_keywords := bool(found and call.parameters.declares(found[1])):
-            call.mend_if_valid("expected a colon after the key")
+            call.repair_if_valid("expected a colon after the key")
         call.announce()
         transcoder = GemmaTranscoder(cursor, call, closers, self.delimiter, self.delimits_all, has_keywords)
         yield from read_literal(cursor, transcoder, call.write, is_arguments=True)
@@ -105,9 +103,8 @@ class LiteralCall(CallSyntax):
             return
         # In `{note:lid } cracked}` the first brace is text, so only a marker shows that the call is over.
         try:
-            if (yield from cursor.skip_space()) != "<" or (
-                yield from cursor.peek(cursor.markers(self.delimiter))
-            ):
+            is_marker = (yield from cursor.skip_space()) == "<"
+            if not is_marker or (yield from cursor.peek(cursor.markers(self.delimiter))):
                 raise Mismatch("a string without delimiters seems to go on after a bracket")
         except Ended:
             if cursor.cut:

@@ -9,11 +9,11 @@ from guardmw.parsers.bodies.python_text import (
     is_json_number,
     number_as_json,
     read_escape,
+    starts_with,
 )
 from guardmw.parsers.bodies.transcoder import KEY, KEYWORDS, Transcoder
 from guardmw.parsers.cursor import Mismatch
 from guardmw.parsers.events import CallStats
-from guardmw.parsers.scanner import run_of
 
 
 class PythonTranscoder(Transcoder):
@@ -22,7 +22,6 @@ class PythonTranscoder(Transcoder):
     _assignment = "="
     _brackets = "[{("
     _has_sets = True
-    _WORD_RUN = staticmethod(run_of(r"[\w$@.+-]*+"))
 
     def __init__(
         self,
@@ -34,7 +33,6 @@ class PythonTranscoder(Transcoder):
     ) -> None:
         super().__init__(stats, is_arguments=is_arguments, measures_depth=measures_depth)
         self._stray_quotes = stray_quotes
-        self._word_run = self._WORD_RUN
         self._prefix = ""
         self._raw = False
         self._escaping = False
@@ -59,9 +57,8 @@ class PythonTranscoder(Transcoder):
         if self._escaping:
             json, stop = read_escape(text, at, raw=self._raw)
             self._escaping = stop == at
-            self._has_unknown_escape |= (
-                not self._raw and json == escaped("\\" + character) and character != "\\"
-            )
+            is_unknown = character != "\\" and json == escaped("\\" + character)
+            self._has_unknown_escape |= is_unknown and not self._raw
         elif character == quote[0]:
             ends = (len(quote) == 1 and not self._stray_quotes) or self._ends_string(text, at)
             if ends is None:
@@ -84,13 +81,9 @@ class PythonTranscoder(Transcoder):
         """Judge the quote at `at`. None means that more text is needed."""
         quote = self._quote
         if len(quote) > 1:
-            ahead = text[at : at + len(quote)]
-            return None if ahead != quote and quote.startswith(ahead) else ahead == quote
-        if (
-            self._stray_quotes is None
-            or len(self._open) > 1
-            or (self._empty and text.startswith(quote, at + 1))
-        ):
+            return starts_with(text, at, quote)
+        may_be_triple = self._empty and text.startswith(quote, at + 1)
+        if self._stray_quotes is None or len(self._open) > 1 or may_be_triple:
             return True
         return self._stray_quotes.ends_string(text, at + 1)
 

@@ -1,4 +1,4 @@
-"""The spelling of Python's strings and numbers."""
+"""The spelling of strings and numbers, in Python and in sloppy JSON."""
 
 import re
 import unicodedata
@@ -6,8 +6,10 @@ from collections.abc import Callable
 from json.encoder import encode_basestring
 
 from guardmw.parsers.cursor import Mismatch
-from guardmw.parsers.scanner import NUMBER, run_of
+from guardmw.parsers.scanner import CONTROL_ESCAPES, NUMBER, run_of
 
+QUOTES = "'\""
+AMBIGUOUS_BACKSLASH = "a backslash may or may not begin an escape"
 PYTHON_WORDS = {"None": "null", "True": "true", "False": "false"}
 CONSTANTS = PYTHON_WORDS | {word: word for word in PYTHON_WORDS.values()}
 is_json_number = re.compile(NUMBER).fullmatch
@@ -27,6 +29,10 @@ _ESCAPE_SO_FAR = re.compile(
 _SIMPLE_ESCAPES = {"'": "'", "a": "\\u0007", "v": "\\u000b", "\n": ""} | {
     same: "\\" + same for same in '"\\bfnrt'
 }
+_KNOWN_RUN = run_of(rf"""(?>(?:[^'"\\]++|\\["\\/bfnrt]|\\u{_HEX}{{4}}){{0,256}})""")
+_JSON_ESCAPE_SO_FAR = re.compile(rf"\\(?:x{_HEX}?|u{_HEX}{{0,3}}|U{_HEX}{{0,7}})?\Z").match
+# An escape in Python, and text like any other in JSON.
+_PYTHON_ESCAPE = re.compile(rf"\\(?:x{_HEX}{{2}}|U{_HEX}{{8}})").match
 
 _DECIMAL = re.compile(r"([+-]?+)([0-9]*+)(?>\.([0-9]*+)|)(?>([eE][+-]?+[0-9]++)|)")
 _OTHER_BASE = re.compile(r"[+-]?+0(?:[xX][0-9a-fA-F]{1,400}+|[oO][0-7]{1,400}+|[bB][01]{1,400}+)")
@@ -78,6 +84,62 @@ def number_as_json(word: str) -> str | None:
     sign, whole, fraction, exponent = found.groups()
     point = "" if fraction is None else "." + (fraction or "0")
     return sign.strip("+") + (whole.lstrip("0") or "0") + point + (exponent or "")
+
+
+class QuotedString:
+    r"""One string, in single, double or triple quotes. The backslash of an unknown escape is text.
+
+    A string with both known and unknown escapes is refused: the `\n` of `D:\Apiary\new` is no newline.
+    So is one that escapes only some of its apostrophes, as in `print('it\'s')`, where the backslash is code.
+    """
+
+    def __init__(self, quote: str) -> None:
+        self.quote = quote
+        self.done = False
+        self.has_unknown_escape = False
+        self._has_known_escape = False
+        self._apostrophes: set[str] = set()  # how they are written, between double quotes
+
+    @classmethod
+    def opened_at(cls, text: str, at: int) -> "QuotedString | None":
+        """None if more text is needed."""
+        is_triple = starts_with(text, at, text[at] * 3)
+        return None if is_triple is None else cls(text[at] * (3 if is_triple else 1))
+
+    def read(self, text: str, at: int) -> tuple[str, int]:
+        """The JSON for the next piece, and where that ends: at `at` if more text is needed."""
+        if known := _KNOWN_RUN(text, at)[0]:
+            # An escaped quote does not count, because the string would not end right if it were text.
+            self._has_known_escape |= "\\" in known.replace('\\"', "")
+            return known.translate(CONTROL_ESCAPES), at + len(known)
+        if text[at] == "\\":
+            return self._read_escape(text, at)
+        ends = starts_with(text, at, self.quote)
+        if not ends:
+            if text[at] == "'" != self.quote[0]:
+                self._apostrophes.add("bare")
+            return ("", at) if ends is None else (text[at].replace('"', '\\"'), at + 1)
+        if (self.has_unknown_escape and self._has_known_escape) or len(self._apostrophes) > 1:
+            raise Mismatch(AMBIGUOUS_BACKSLASH)
+        self.done = True
+        return '"', at + len(self.quote)
+
+    def _read_escape(self, text: str, at: int) -> tuple[str, int]:
+        if _JSON_ESCAPE_SO_FAR(text, at):
+            return "", at
+        if text[at + 1] == "'":
+            self._has_known_escape |= self.quote[0] != "'"
+            self._apostrophes.add("escaped")
+            return "'", at + 2
+        if _PYTHON_ESCAPE(text, at):
+            raise Mismatch(AMBIGUOUS_BACKSLASH)
+        self.has_unknown_escape = True
+        return "\\\\", at + 1
+
+
+def starts_with(text: str, at: int, wanted: str) -> bool | None:
+    ahead = text[at : at + len(wanted)]
+    return None if ahead != wanted and wanted.startswith(ahead) else ahead == wanted
 
 
 class StrayQuotes:

@@ -6,7 +6,8 @@ from json.encoder import encode_basestring
 from guardmw.buffer import TextBuffer, utf8_size
 from guardmw.parsers.bodies.python import PythonTranscoder
 from guardmw.parsers.bodies.python_text import PYTHON_WORDS, number_as_json
-from guardmw.parsers.events import CallStats
+from guardmw.parsers.cursor import Markers, Shortcut
+from guardmw.parsers.events import CallStats, MeasuredEvent
 from guardmw.parsers.parameters import Types
 from guardmw.parsers.scanner import WHITESPACE, ValueScanner
 
@@ -23,7 +24,7 @@ class _PythonLiteral:
     """A list, tuple or dict as Python writes it, turned into JSON as it comes."""
 
     def __init__(self) -> None:
-        self.json = TextBuffer()
+        self._json = TextBuffer()
         self.stats = CallStats()
         self._transcoder = PythonTranscoder(self.stats)
         self._length = 0
@@ -31,21 +32,22 @@ class _PythonLiteral:
     def write(self, text: str) -> None:
         if not (self._transcoder.done or self._transcoder.fault):
             self._length += self._transcoder.scan(text)
-            self.json.write(self._transcoder.take())
+            self._json.write(self._transcoder.take())
 
-    def is_all_of(self, word: str) -> bool:
-        return self._transcoder.done and self._length == len(word)
+    def json_for(self, word: str) -> str:
+        """Empty unless the literal is all of `word`."""
+        return self._json.read() if self._transcoder.done and self._length == len(word) else ""
 
 
 class RawValue:
     """Holds a value until it closes. It is checked as JSON on the way, so that closing is quick."""
 
-    __slots__ = ("_batch", "_is_json", "_literal", "_mended", "_scanned", "_scanner", "_stats", "_text")
+    __slots__ = ("_batch", "_is_json", "_literal", "_repaired", "_scanned", "_scanner", "_stats", "_text")
 
     def __init__(self) -> None:
         self._batch = ""
         self._text = TextBuffer()
-        self._mended: TextBuffer | None = None  # only if a string in it has a raw control character
+        self._repaired: TextBuffer | None = None  # only if a string in it has a raw control character
         self._literal: _PythonLiteral | None = None  # only if it opens with a bracket, and is not JSON
         self._stats = CallStats()
         self._scanner = ValueScanner(self._stats)
@@ -56,6 +58,18 @@ class RawValue:
         self._batch += text
         if len(self._batch) > _BATCH_CHARACTERS:
             self._check_batch()
+
+    def shortcut(self, ends: Markers) -> Shortcut:
+        """Takes any token that has no sign of these markers."""
+        search = ends.search
+
+        def hold(token: str) -> list[MeasuredEvent] | None:
+            if search(token):
+                return None
+            self.write(token)
+            return []
+
+        return hold
 
     @property
     def is_blank(self) -> bool:
@@ -68,11 +82,11 @@ class RawValue:
             json, stop = ("", 0) if scanner.done else scanner.mend(text, 0, scanner.scan(text))
             self._is_json = stop == len(text) or (scanner.done and not text[stop:].strip(WHITESPACE))
             self._scanned += stop
-            if self._mended is None and len(json) > stop:
-                self._mended = TextBuffer()
-                self._mended.write(self._text.read())
-            if self._mended is not None:
-                self._mended.write(json)
+            if self._repaired is None and len(json) > stop:
+                self._repaired = TextBuffer()
+                self._repaired.write(self._text.read())
+            if self._repaired is not None:
+                self._repaired.write(json)
             if not self._is_json and self._scanned <= _MAX_LOOSE_CHARACTERS:
                 self._begin_literal((self._text.read() + text).lstrip(WHITESPACE))
         elif self._literal:
@@ -99,7 +113,7 @@ class RawValue:
         word = text.strip(WHITESPACE)
         json = ""
         if self._is_json and self._scanner.may_end:
-            json = self._mended.read().strip(WHITESPACE) if self._mended else word
+            json = self._repaired.read().strip(WHITESPACE) if self._repaired else word
         elif python_words:
             json = PYTHON_WORDS.get(word, "")
         kind = _kind_of(json)
@@ -108,12 +122,7 @@ class RawValue:
         if "string" not in types.kinds:
             if len(word) <= _MAX_LOOSE_CHARACTERS and (scalar := _read_loosely(word, types.kinds)):
                 return scalar, 0
-            literal = self._literal
-            if (
-                literal
-                and literal.is_all_of(word)
-                and _kind_of(converted := literal.json.read()) in types.kinds
-            ):
+            if (literal := self._literal) and _kind_of(converted := literal.json_for(word)) in types.kinds:
                 return converted, literal.stats.depth
             if kind:
                 return json, self._depth(kind)

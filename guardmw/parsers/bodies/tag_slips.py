@@ -4,6 +4,7 @@ import re
 from contextlib import suppress
 from difflib import SequenceMatcher
 
+from guardmw.parsers.bodies.tags import Tags
 from guardmw.parsers.cursor import (
     MAX_NAME_CHARACTERS,
     Cursor,
@@ -14,7 +15,7 @@ from guardmw.parsers.cursor import (
     ThinkingEnded,
 )
 from guardmw.parsers.emitter import CallCandidate
-from guardmw.parsers.lookahead import SPACE, WORD, Lookahead, Scout, Steps, literally
+from guardmw.parsers.lookahead import SPACE, WORD, Atoms, Lookahead, Scout, literally
 from guardmw.parsers.names import is_plausible
 from guardmw.parsers.scanner import run_of
 
@@ -41,27 +42,19 @@ def _key_without(characters: str) -> str:
 class TagSlips:
     """The patterns for one spelling of the tags."""
 
-    def __init__(
-        self,
-        name_closer: str,
-        key_opener: str,
-        key_closer: str,
-        after_key: tuple[str, ...],
-        value_closer: str,
-    ) -> None:
-        """If the key stands between tags, `after_key` has what may follow: first, the value's opener."""
-        self.key_opener = key_opener
-        self.value_closer = value_closer
-        self._name_closer = name_closer
-        self._key_closer = key_closer
+    def __init__(self, tags: Tags) -> None:
+        self.tags = tags
+        key_opener, key_closer, value_closer = tags.key_opener, tags.key_closer, tags.value_closer
+        # If the key stands between tags, these may follow it. The first is the value's opener.
+        after_key = (tags.value_opener, *tags.type_tags[:1]) if tags.value_opener else ()
         self._closer = _letters(value_closer)
         key, end_of_key = f"({WORD})", literally(key_closer)
-        keys: list[Steps] = [(_key_without("<"), *end_of_key, SPACE, *literally(tag)) for tag in after_key]
+        keys: list[Atoms] = [(_key_without("<"), *end_of_key, SPACE, *literally(tag)) for tag in after_key]
         if not after_key:
             keys = [(key, "[\"'>]"), *((quote, _key_without(quote + ">"), f"[{quote}>]") for quote in "\"'")]
-        self._next_key = Lookahead(*((*literally(key_opener), *steps) for steps in keys))
+        self._next_key = Lookahead(*((*literally(key_opener), *atoms) for atoms in keys))
         self._unopened_key = Lookahead((key, *end_of_key), ("<", r"[^<>]{1,100}+", ">", key, *end_of_key))
-        opener = literally("".join(after_key[:1]))
+        opener = literally(tags.value_opener)
         # `<arg_value>` right after a key, or after a wrong closer of the key.
         self.unclosed_key = Lookahead(opener, ("<", "/", r"[^<>]{1,100}+", ">", SPACE, *opener))
         # `arg_value>Vik` and `: <arg_value>Vik`, which must not pass for a value with no opener.
@@ -77,11 +70,11 @@ class TagSlips:
         if value.find(f"<{name}", 0, start) >= 0:  # it closes an element of the value's own
             return ""
         letters = _letters(name)
-        is_alike = (
-            self._closer in letters or SequenceMatcher(a=letters, b=self._closer).ratio() > _LEAST_LIKENESS
-        )
+        likeness = 1 if self._closer in letters else SequenceMatcher(a=letters, b=self._closer).ratio()
         is_key = name.casefold() == key.casefold()
-        return tag[0] if is_alike or is_key or tag[0].strip() == self._key_closer else ""
+        return (
+            tag[0] if likeness > _LEAST_LIKENESS or is_key or tag[0].strip() == self.tags.key_closer else ""
+        )
 
     def _closer_less_a_character(self, value: str) -> str:
         """The end of `value` from a closer such as `<parameter>` or `/parameter>`. Empty if there is none."""
@@ -93,7 +86,7 @@ class TagSlips:
 
     def key_at_end(self, value: str) -> str:
         """The word before the key's closer, if `value` ends with that."""
-        before, closer, after = value.rpartition(self._key_closer)
+        before, closer, after = value.rpartition(self.tags.key_closer)
         return _WORD_RUN(before[::-1], 0)[0][::-1] if closer and not after.strip() else ""
 
     def next_key(self, cursor: Cursor) -> Reading[str]:
@@ -103,7 +96,7 @@ class TagSlips:
 
     def unopened_key(self, cursor: Cursor) -> Reading[tuple[str, int]]:
         """A key that has only its closer, as in `days</arg_key>`, and the length of any wrong opener."""
-        found = (yield from self._unopened_key.peek(cursor)) if self._key_closer != ">" else None
+        found = (yield from self._unopened_key.peek(cursor)) if self.tags.key_closer != ">" else None
         if found is None:
             return "", 0
         group = 1 if found[1] else 2
@@ -118,10 +111,10 @@ class TagSlips:
             name = (yield from scout.take_run(_NAME_RUN))[1]
             if not (is_plausible(name) or call.is_declared(name)):
                 return False
-            yield from scout.take(cursor.markers(self._name_closer))
-            after_name = yield from scout.take(cursor.markers(self.key_opener, "{", *between.texts))
+            yield from scout.take(cursor.markers(self.tags.name_closer))
+            after_name = yield from scout.take(cursor.markers(self.tags.key_opener, "{", *between.texts))
             may_be_a_tool = call.is_declared(name) or not call.tools
-            return after_name == self.key_opener or (bool(after_name) and may_be_a_tool)
+            return after_name == self.tags.key_opener or (bool(after_name) and may_be_a_tool)
         return False
 
 

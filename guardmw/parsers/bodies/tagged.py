@@ -1,21 +1,21 @@
 """The body in which tags surround each key and each raw value."""
 
 import re
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from json.encoder import encode_basestring
 
-from guardmw.parsers.bodies.cdata import CData, take_cdata_opener
 from guardmw.parsers.bodies.json_values import write_no_arguments
 from guardmw.parsers.bodies.members import Members
 from guardmw.parsers.bodies.python_text import escaped
 from guardmw.parsers.bodies.raw_values import RawValue
 from guardmw.parsers.bodies.tag_slips import TagSlips, glued_key, refuse_more_arguments
-from guardmw.parsers.bodies.tagged_value import TaggedValue
+from guardmw.parsers.bodies.tagged_value import CDATA_OPENER, CData, TaggedValue
 from guardmw.parsers.bodies.tags import (
     ATTRIBUTE_RUN,
     KEY_IN_TAG_RUN,
     QUOTED_RUNS,
+    Tags,
     read_attributes,
     read_label,
     without_entities,
@@ -23,10 +23,10 @@ from guardmw.parsers.bodies.tags import (
 from guardmw.parsers.cursor import Cursor, Ended, Markers, Mismatch, Reading
 from guardmw.parsers.emitter import CallCandidate
 from guardmw.parsers.events import Arguments, MeasuredEvent
-from guardmw.parsers.lookahead import SPACE, Lookahead, Scout
+from guardmw.parsers.lookahead import SPACE, Lookahead, Scout, take_after_space
 from guardmw.parsers.parameters import NOT_STRING, STRING, Types, types_named
 from guardmw.parsers.quotations import RawSyntax, any_of
-from guardmw.parsers.rows import CallSyntax, Spellings, check_markers, spellings
+from guardmw.parsers.rows import CallSyntax
 from guardmw.parsers.scanner import run_of
 
 _KEY_BETWEEN_TAGS_RUN = run_of(r"[^<]*+")
@@ -35,68 +35,11 @@ _SELF_CLOSING = "/>"
 
 
 @dataclass(frozen=True)
-class TaggedValues(CallSyntax):
+class TaggedValues(Tags, CallSyntax):
     """`NAME name_closer (key_opener KEY key_closer value_opener VALUE value_closer)*`, up to a closer.
 
     A name or a key inside a tag may be quoted. Values are typed by the tool's schema.
     """
-
-    key_opener: str
-    value_closer: str
-    _: KW_ONLY
-    name_closer: str = ">"
-    key_closer: str = ">"
-    value_opener: str = ""
-    # Whether one newline at each end of a value is framing.
-    trims_newlines: bool = False
-    # Markers that, like `key_opener`, end a value whose closer is missing if they begin a line.
-    ends_value: Spellings = ()
-    # Whether the template writes `True`, `False` and `None`.
-    python_words: bool = False
-    # Whether this is DSML, where a `string` attribute gives the type.
-    dsml: bool = False
-    # Whether attributes follow a name or a key, as in XML, and `type` gives the type.
-    attributes: bool = False
-    # The opener and the closer of a type that may stand between a key and its value.
-    type_tags: tuple[str, ...] = ()
-    # Whether a value may be wrapped in CDATA.
-    cdata: bool = False
-    # With `trims_newlines`: whether a value that starts on its tag's line keeps its last newline.
-    inline_values: bool = False
-    # Whether a key that comes twice makes the call malformed. If not, the JSON has the key twice.
-    refuses_repeats: bool = True
-    # Whether calls stand in messages that begin with `<|start|>assistant`, which a value cannot outlast.
-    in_messages: bool = False
-
-    def __post_init__(self) -> None:
-        check_markers(
-            key_opener=self.key_opener,
-            value_closer=self.value_closer,
-            name_closer=self.name_closer,
-            key_closer=self.key_closer,
-            value_opener=self.value_opener,
-            ends_value=self.ends_value,
-            type_tags=self.type_tags,
-        )
-        if not isinstance(self.type_tags, tuple) or len(self.type_tags) not in (0, 2):
-            raise ValueError("type_tags must be an opener and a closer")
-        if not (self.key_opener and self.value_closer and self.key_closer.startswith(("<", ">"))):
-            raise ValueError("key_opener and value_closer are needed, and key_closer must begin with < or >")
-
-    @cached_property
-    def _implicit_closers(self) -> tuple[str, ...]:
-        return spellings(self.ends_value, self.key_opener) if self.ends_value else ()
-
-    @cached_property
-    def value_ends(self) -> Markers:
-        framed = [self.value_closer] if self.trims_newlines else []
-        unclosed = [self.key_opener] if self.has_attributes else self._implicit_closers
-        on_new_lines = ("\n" + marker for marker in (*framed, *unclosed))
-        return Markers(self.value_closer, self.key_opener, *spellings(self.value_opener), *on_new_lines)
-
-    @property
-    def has_attributes(self) -> bool:
-        return self.dsml or self.attributes
 
     @property
     def raw_syntax(self) -> RawSyntax:
@@ -115,8 +58,7 @@ class TaggedValues(CallSyntax):
 
     @cached_property
     def slips(self) -> TagSlips:
-        after_key = (self.value_opener, *self.type_tags[:1]) if self.value_opener else ()
-        return TagSlips(self.name_closer, self.key_opener, self.key_closer, after_key, self.value_closer)
+        return TagSlips(self)
 
     def read(self, cursor: Cursor, call: CallCandidate, closers: Markers) -> Reading[None]:
         if (yield from self._read_name(cursor, call, closers)):
@@ -141,7 +83,7 @@ class TaggedValues(CallSyntax):
             if (yield from scout.take(cursor.markers(self.key_opener))):
                 call.commit_if_marked()  # the name is missing, which is to be reported
             name = yield from call.read_name()
-            if call.mends_syntax and self.value_opener and (key := glued_key(name, call)):
+            if call.repairs_syntax and self.value_opener and (key := glued_key(name, call)):
                 cursor.rewind(key)
                 name = name.removesuffix(key)
         if self.attributes:
@@ -149,16 +91,12 @@ class TaggedValues(CallSyntax):
             yield from read_attributes(cursor)
         yield from cursor.skip_space()
         ending = yield from cursor.take(cursor.markers(self.name_closer, _SELF_CLOSING if self.dsml else ""))
-        if not ending and (
-            self.name_closer == ">"
-            or not (
-                (yield from cursor.peek(cursor.markers(self.key_opener))) or (yield from cursor.peek(closers))
-            )
-        ):
+        after_name = cursor.markers(self.key_opener, *closers.texts)
+        if not ending and (self.name_closer == ">" or not (yield from cursor.peek(after_name))):
             is_next = cursor.text[cursor.at] in "<{" or (yield from self.slips.unopened_key(cursor))[0]
             if not (is_next and call.is_declared(name)):
                 raise Mismatch("no arguments follow the name")
-            call.mend("no arguments follow the name")
+            call.repair("no arguments follow the name")
         if call.slips and not call.is_declared(name) and (yield from cursor.peek(closers)):
             raise Mismatch("a word in tags is no call")
         call.start(name)
@@ -179,7 +117,7 @@ class TaggedValues(CallSyntax):
                 return True
             if first == "{" and not members.keys:
                 if not self.dsml:
-                    call.mend(cause)
+                    call.repair(cause)
                 yield from members.read_json_instead(closers)
                 return False
             if (yield from cursor.peek(closers)):
@@ -187,12 +125,12 @@ class TaggedValues(CallSyntax):
                 return False
             if not (yield from cursor.peek(cursor.markers(self.value_closer))):
                 break
-            call.mend(cause)
+            call.repair(cause)
             cursor.at += len(self.value_closer)
         key, wrong_opener = yield from self.slips.unopened_key(cursor)
         if not members.parameters.declares(key):
             raise Mismatch(cause)
-        call.mend(cause)
+        call.repair(cause)
         cursor.at += wrong_opener
         return True
 
@@ -200,23 +138,15 @@ class TaggedValues(CallSyntax):
         call = members.call
         key, types = yield from self._read_key(cursor, call)
         # Only where a value begins on a new line can the same tag again not be its text.
-        if (
-            key
-            and self.trims_newlines
-            and self.ends_value
-            and (yield from self.slips.next_key(cursor)) == key
-        ):
-            call.mend("a key's tag is doubled")
+        may_be_doubled = key and self.trims_newlines and self.ends_value
+        if may_be_doubled and (yield from self.slips.next_key(cursor)) == key:
+            call.repair("a key's tag is doubled")
             cursor.at += len(self.key_opener)
             key, types = yield from self._read_key(cursor, call)
         if key in members.keys and (self.refuses_repeats or call.slips):
             raise Mismatch("a key comes twice")
-        in_cdata = self.cdata and (yield from take_cdata_opener(cursor))
-        reader = (
-            CData(self.slips, cursor, call, closers, key)
-            if in_cdata
-            else TaggedValue(self, cursor, call, closers, key, types)
-        )
+        in_cdata = self.cdata and (yield from take_after_space(cursor, CDATA_OPENER))
+        reader = (CData if in_cdata else TaggedValue)(self.slips, cursor, call, closers, key, types)
         search, write, may_wrap = reader.ends.search, call.write, self.dsml and members.may_be_wrapper(key)
         if (types.kinds == STRING.kinds or (in_cdata and "string" in types.kinds)) and not may_wrap:
 
@@ -228,14 +158,7 @@ class TaggedValues(CallSyntax):
             write('"')
             return
         value = RawValue()
-
-        def hold(token: str) -> list[MeasuredEvent] | None:
-            if search(token):
-                return None
-            value.write(token)
-            return []
-
-        if tags := (yield from reader.read(value.write, hold)):
+        if tags := (yield from reader.read(value.write, value.shortcut(reader.ends))):
             value.take_back(tags)
         typed = value.as_json(types, python_words=self.python_words)
         if may_wrap and (contents := value.as_json(NOT_STRING, python_words=False))[0].startswith("{"):
@@ -247,7 +170,7 @@ class TaggedValues(CallSyntax):
         parameters, marked = call.parameters, None
         if self.value_opener:
             if self.key_opener[0] == "<" and (yield from cursor.take(cursor.markers(self.key_opener))):
-                call.mend("a key's opener is doubled")
+                call.repair("a key's opener is doubled")
             key = (yield from cursor.take_run(_KEY_BETWEEN_TAGS_RUN)).strip()
         else:
             key = yield from read_label(cursor, ATTRIBUTE_RUN if self.has_attributes else KEY_IN_TAG_RUN)
@@ -267,11 +190,11 @@ class TaggedValues(CallSyntax):
         """The key's closer is not at the cursor. That of a declared key may be lost or wrong."""
         cause, is_declared = f"expected {self.key_closer}", call.parameters.declares(key)
         if is_declared and self.trims_newlines and (yield from _UNCLOSED_LINE.peek(cursor)):
-            call.mend(cause)
-        elif (
-            is_declared and self.value_opener and (found := (yield from self.slips.unclosed_key.peek(cursor)))
-        ):
-            call.mend(cause)
+            call.repair(cause)
+            return
+        found = is_declared and self.value_opener and (yield from self.slips.unclosed_key.peek(cursor))
+        if found:
+            call.repair(cause)
             cursor.at = found.end() - len(self.value_opener)
         else:
             yield from cursor.expect(self.key_closer)
@@ -291,14 +214,14 @@ class TaggedValues(CallSyntax):
         cause = f"expected {self.value_opener}"
         yield from cursor.skip_space()
         if (yield from cursor.peek(cursor.markers(self.key_closer))):
-            call.mend(cause)
+            call.repair(cause)
             cursor.at += len(self.key_closer)
             yield from cursor.skip_space()
         if not (yield from cursor.take(cursor.markers(self.value_opener))):
             # A `<` begins a misspelt opener, or a tag of the value's own.
             if cursor.text[cursor.at] == "<" or (yield from self.slips.damaged_opener.peek(cursor)):
                 raise Mismatch(cause)
-            call.mend(cause)
+            call.repair(cause)
 
 
 def _types_by_attributes(attributes: dict[str, str]) -> Types | None:

@@ -4,20 +4,30 @@ import re
 from collections.abc import Callable
 from json.encoder import encode_basestring
 
+from guardmw.parsers.bodies.python_text import (
+    AMBIGUOUS_BACKSLASH,
+    CONSTANTS,
+    QUOTES,
+    QuotedString,
+    number_as_json,
+)
 from guardmw.parsers.cursor import Cursor, Mismatch, Reading
 from guardmw.parsers.events import Arguments, CallStats, MeasuredEvent
-from guardmw.parsers.scanner import SPACE_RUN, WHITESPACE
+from guardmw.parsers.scanner import WHITESPACE, run_of
 
 # Of a number or a bare key. Python's own limit on digits is 4,300.
 _MAX_WORD_CHARACTERS = 8192
 # Until its first item ends, `{` may open a set and `(` a plain value. A longer item rules those out.
 _MAX_UNDECIDED_CHARACTERS = 1024
 
-AMBIGUOUS_BACKSLASH = "a backslash may or may not begin an escape"
 # The `\n` of `"D:\new"`, and the `\b` or `\f` of a pattern or a formula.
 _has_unlikely_escape = re.compile(
     r"""["'][A-Za-z]:(?:\\[^nrt"'][^"'\\]*+){0,64}+\\[nrt]|(?<!\\)(?:\\\\)*+\\[bf]"""
 ).search
+
+_WORD_RUN = run_of(r"[\w$@.+-]*+")
+# Such as a postal code, which would lose its zeros.
+_has_leading_zero = re.compile(r"[+-]?0[0-9_]").match
 
 # What is expected next.
 _VALUE, _ITEM, KEY, COLON, _COMMA = range(5)
@@ -30,13 +40,13 @@ _EXPECTED_AFTER = {"{": KEY, "[": _ITEM, ":": _VALUE}
 
 
 class Transcoder:
-    """The brackets, commas and keys of one literal. Subclasses know the strings and the bare words."""
+    """The brackets, commas and keys of one literal. Subclasses know the bare words, and other strings."""
 
     _assignment = ":"
     _brackets = "[{"
     _has_sets = False
 
-    def __init__(self, stats: CallStats, *, is_arguments: bool, measures_depth: bool = True) -> None:
+    def __init__(self, stats: CallStats, *, is_arguments: bool = False, measures_depth: bool = True) -> None:
         self._stats = stats
         self._is_arguments = is_arguments  # if so, a leading `(` opens keywords, and `{` never a set
         self._measures_depth = measures_depth
@@ -47,7 +57,8 @@ class Transcoder:
         self._comma = ""  # written only once an item follows, since a trailing one is allowed
         self._spaces = 0
         self._word = ""
-        self._word_run = SPACE_RUN
+        self._word_run = _WORD_RUN
+        self._string: QuotedString | None = None  # the open one, unless a subclass reads it
         self._quote = ""  # what ends the open string
         self._last_quote = ""  # of a string that has ended, which the next may continue: `'a' 'b'`
         self._key_as_item = ""  # the JSON of a bare key, should it turn out to be in a set
@@ -210,13 +221,47 @@ class Transcoder:
         self._write_word(word, following)
 
     def _begin_scalar(self, text: str, at: int) -> int:
-        raise NotImplementedError
+        if text[at] not in QUOTES:
+            return self._begin_word(text, at)
+        self._string = QuotedString.opened_at(text, at)
+        if self._string is None:
+            return at
+        self._write_scalar('"')
+        self._quote, self.end_lead = self._string.quote, text[at]
+        return at + len(self._quote)
 
     def _read_string(self, text: str, at: int) -> int:
-        raise NotImplementedError
+        assert self._string
+        json, stop = self._string.read(text, at)
+        self._json.append(json)
+        if self._string.done:
+            self._has_unknown_escape |= self._string.has_unknown_escape
+            self._string, self._quote, self.end_lead = None, "", ""
+            self.done = not self._open
+        return stop
 
     def _write_word(self, word: str, following: str) -> None:
         raise NotImplementedError
+
+
+class SloppyTranscoder(Transcoder):
+    """JSON with slips that have one reading, such as `{days: 2, 'port': 'Vik',}`. No bare word is a value."""
+
+    _brackets = "[{("
+
+    def _read_symbol(self, text: str, at: int) -> int:
+        # A model that half thinks it is inside a string writes its line breaks as `\n`.
+        if text[at] == "\\" and self._open and text[at + 1 : at + 2] in ("", "n", "r", "t"):
+            return at + 2 if at + 1 < len(text) else at
+        return super()._read_symbol(text, at)
+
+    def _write_word(self, word: str, following: str) -> None:
+        if self._expected == KEY:
+            self._write_scalar(f'"{word}"')
+        elif json := CONSTANTS.get(word) or (None if _has_leading_zero(word) else number_as_json(word)):
+            self._write_scalar(json)
+        else:
+            raise Mismatch("expected a value")
 
 
 def read_literal(

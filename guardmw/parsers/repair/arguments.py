@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from guardmw.parsers.bodies.sloppy_json import SloppyTranscoder
+from guardmw.parsers.bodies.transcoder import SloppyTranscoder
 from guardmw.parsers.cursor import Mismatch
 from guardmw.parsers.events import CallStats
 from guardmw.parsers.parameters import Budget, Parameters
@@ -58,10 +58,8 @@ def _members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         return members
     if None in members.values():
         raise ValueError("leaving out a null could uncover an earlier value")
-    last = {key: place for place, (key, _) in enumerate(pairs)}
-    return {
-        key if last[key] == place else _EarlierKey(key): value for place, (key, value) in enumerate(pairs)
-    }
+    last = {key: at for at, (key, _) in enumerate(pairs)}
+    return {key if last[key] == at else _EarlierKey(key): value for at, (key, value) in enumerate(pairs)}
 
 
 _decode = json.JSONDecoder(parse_float=Float, parse_constant=_refuse, object_pairs_hook=_members).decode
@@ -81,32 +79,33 @@ def _has_tag(key: str) -> bool:
 
 
 def repair_arguments(
-    arguments: str, parameters: Parameters, kinds: frozenset[RepairKind], tool: str = ""
+    arguments: str, schema: Any, kinds: frozenset[RepairKind], tool: str = ""
 ) -> tuple[str, frozenset[RepairKind]]:
     """The arguments, and the kinds of repair that they needed. If none, they are the same text."""
-    mender = _Mender(parameters.root, kinds, _STEPS_PER_CALL + _STEPS_PER_CHARACTER * len(arguments))
+    if kinds.isdisjoint(OF_ARGUMENTS):
+        return arguments, frozenset()
+    repairer = _Repairer(schema, kinds, _STEPS_PER_CALL + _STEPS_PER_CHARACTER * len(arguments))
     try:
-        members = mender.mend_call(_decode(arguments), tool)
-        return (_encode(members) if mender.made else arguments), mender.made
+        members = repairer.repair_call(_decode(arguments), tool)
+        return (_encode(members) if repairer.made else arguments), repairer.made
     except (ValueError, OutOfSteps, RecursionError):
         return arguments, frozenset()
 
 
-def can_be_valid(arguments: str, parameters: Parameters, kinds: frozenset[RepairKind]) -> bool:
-    """Whether the schema finds no fault, in a fixed number of steps, that these repairs cannot mend."""
-    root = parameters.root
+def can_be_valid(arguments: str, schema: Any, kinds: frozenset[RepairKind]) -> bool:
+    """Whether the schema finds no fault, in a fixed number of steps, that these repairs cannot put right."""
     try:
         members = _decode(arguments)
         if kinds & OF_ARGUMENTS:
-            members = _Mender(root, kinds, _STEPS_PER_CALL).mend_call(members, "")
-        return not Validator(root, _STEPS_PER_CALL).refuses(members, root)
+            members = _Repairer(schema, kinds, _STEPS_PER_CALL).repair_call(members, "")
+        return not Validator(schema, _STEPS_PER_CALL).refuses(members, schema)
     except OutOfSteps:
         return True
     except (ValueError, RecursionError):
         return False
 
 
-class _Mender:
+class _Repairer:
     """Follows a schema's refusal down to the values that cause it. It changes no value in place."""
 
     def __init__(self, root: Any, kinds: frozenset[RepairKind], steps: int) -> None:
@@ -118,20 +117,20 @@ class _Mender:
         self._only_respells = False
         self.made = frozenset[RepairKind]()
 
-    def mend_call(self, members: dict[str, Any], tool: str) -> Any:
+    def repair_call(self, members: dict[str, Any], tool: str) -> Any:
         root = self._validator.root
         members = self._with_declared_keys(members, filter(_has_tag, members), root)
         if not self._validator.refuses(members, root):
             return members
-        mended = self._first_accepted(members, self._readings_of_call(members, root, tool), root)
-        self._only_respells = mended is members
-        return self._with_contents_mended(members, root) if self._only_respells else mended
+        repaired = self._first_accepted(members, self._readings_of_call(members, root, tool), root)
+        self._only_respells = repaired is members
+        return self._repair_inside(members, root) if self._only_respells else repaired
 
-    def _mend(self, value: Any, schema: Any) -> Any:
+    def _repair(self, value: Any, schema: Any) -> Any:
         if not self._validator.refuses(value, schema):
             return value
         if self._only_respells and type(value) in (dict, list):
-            return self._with_contents_mended(value, schema)
+            return self._repair_inside(value, schema)
         return self._first_accepted(value, self._readings(value, schema), schema)
 
     def _first_accepted(self, value: Any, readings: Iterator[Any], schema: Any) -> Any:
@@ -153,7 +152,7 @@ class _Mender:
         return self._declarations[id(schema)]
 
     def _readings_of_call(self, members: dict[str, Any], root: Any, tool: str) -> Iterator[Any]:
-        yield self._with_contents_mended(members, root)
+        yield self._repair_inside(members, root)
         if len(members) != 1 or RepairKind.NAMES not in self._kinds:
             return
         [(wrapper, inner)], declared = members.items(), self._declared(root)
@@ -161,10 +160,8 @@ class _Mender:
             return
         if type(inner) is str:
             inner = self._spelt_by(inner)
-        if type(inner) is dict and not (
-            wrapper in declared.keys or declared.declared_names.meant_by(wrapper)
-        ):
-            inner = self._with_contents_mended(inner, root) if self._validator.refuses(inner, root) else inner
+        if type(inner) is dict and not declared.may_declare(wrapper):
+            inner = self._repair_inside(inner, root) if self._validator.refuses(inner, root) else inner
             # Without this, a tool whose members are all optional would run with its defaults.
             if not declared.keys or any(key in declared.keys for key in inner):
                 yield self._by(RepairKind.NAMES, inner)
@@ -172,26 +169,22 @@ class _Mender:
     def _readings(self, value: Any, schema: Any) -> Iterator[Any]:
         """The nearest to what was written comes first."""
         if type(value) in (dict, list):
-            yield self._with_contents_mended(value, schema)
+            yield self._repair_inside(value, schema)
         if RepairKind.TYPES not in self._kinds:
             return
         declared = self._declared(schema)
         kinds = declared.own_types.kinds if declared.own_types else frozenset()
         if type(value) is str:
             if (spelt := self._spelt_by(value)) is not value:
-                is_mendable = type(spelt) in (dict, list) and self._validator.refuses(spelt, schema)
-                yield self._by(
-                    RepairKind.TYPES, self._with_contents_mended(spelt, schema) if is_mendable else spelt
-                )
+                if type(spelt) in (dict, list) and self._validator.refuses(spelt, schema):
+                    spelt = self._repair_inside(spelt, schema)
+                yield self._by(RepairKind.TYPES, spelt)
         elif type(value) in (int, Float) and kinds <= {"string", "null"}:
             yield self._by(RepairKind.TYPES, _encode(value))
         if self._only_respells:
             return
-        if (
-            type(value) is str
-            and _is_a_word(value)
-            and (listed := declared.listed_in_any_case.get(value.casefold()))
-        ):
+        is_word = type(value) is str and _is_a_word(value)
+        if is_word and (listed := declared.listed_in_any_case.get(value.casefold())):
             yield self._by(RepairKind.TYPES, listed)
         if _is_one_item(value) and self._validator.verdict([value], schema) == VALID and "array" in kinds:
             yield self._by(RepairKind.TYPES, [value])
@@ -214,7 +207,7 @@ class _Mender:
         transcoder.refuse_ambiguous_escapes(lambda: written)
         return transcoder.take() if transcoder.done and stop == len(written) else written
 
-    def _with_contents_mended(self, container: Any, schema: Any) -> Any:
+    def _repair_inside(self, container: Any, schema: Any) -> Any:
         if type(container) is dict:
             container = self._with_declared_keys(container, container, schema)
         return self._fitted(container, schema)
@@ -235,7 +228,7 @@ class _Mender:
         return {renamed.get(key, key): value for key, value in members.items()}
 
     def _fitted(self, container: Any, schema: Any) -> Any:
-        """An object or array, with what is in it mended for each part of a schema in turn."""
+        """An object or array, with what is in it repaired for each part of a schema in turn."""
         validator = self._validator
         validator.spend(1)
         if type(schema) is not dict:
@@ -243,13 +236,13 @@ class _Mender:
         validator.spend(len(container))
         if type(container) is dict:
             container = {
-                key: self._mend(value, validator.member_schema(key, schema))
+                key: self._repair(value, validator.member_schema(key, schema))
                 for key, value in container.items()
                 if value is not None or not self._drops_null(key, schema)
             }
         else:
             container = [
-                self._mend(item, validator.item_schema(at, schema)) for at, item in enumerate(container)
+                self._repair(item, validator.item_schema(at, schema)) for at, item in enumerate(container)
             ]
         for part in (validator.target(schema.get("$ref")), *_listed(schema.get("allOf"))):
             container = self._fitted(container, part)
@@ -270,7 +263,7 @@ class _Mender:
         return is_dropped
 
     def _fitted_to_one(self, container: Any, branches: list[Any]) -> Any:
-        """Unchanged if a branch accepts it, or if two would mend it in different ways."""
+        """Unchanged if a branch accepts it, or if two would repair it in different ways."""
         if not all(self._validator.refuses(container, branch) for branch in branches):
             return container
         before, results = self.made, {}
@@ -303,8 +296,5 @@ def _encode(value: Any) -> str:
         return "[" + ",".join(map(_encode, value)) + "]"
     if type(value) is Float:
         return value.text
-    return (
-        encode_basestring(value)
-        if isinstance(value, str) and not _SURROGATE.search(value)
-        else json.dumps(value)
-    )
+    is_unicode = isinstance(value, str) and not _SURROGATE.search(value)
+    return encode_basestring(value) if is_unicode else json.dumps(value)

@@ -4,7 +4,7 @@ from enum import StrEnum, auto
 
 
 class RepairKind(StrEnum):
-    """What a repair mends."""
+    """What a repair puts right."""
 
     SYNTAX = auto()
     TYPES = auto()

@@ -19,7 +19,7 @@ from guardmw.parsers.fingerprint import fingerprint
 from guardmw.parsers.names import id_for_name
 from guardmw.parsers.repair.arguments import repair_arguments
 from guardmw.parsers.repair.echoes import Echoes
-from guardmw.parsers.repair.kinds import OF_ARGUMENTS, RepairKind
+from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.parsers.tools import Tools
 
 
@@ -30,7 +30,7 @@ class RepairingParser:
         self, parser: FormatParser, schemas: Mapping[str, Any], kinds: frozenset[RepairKind]
     ) -> None:
         self._parser = parser
-        self._tools = Tools(schemas, mends_names=RepairKind.NAMES in kinds)
+        self._tools = Tools(schemas, repairs_names=RepairKind.NAMES in kinds)
         self._kinds = kinds
         self._echoes = Echoes()
         self._start = CallStart("")
@@ -59,16 +59,13 @@ class RepairingParser:
                 yield event
 
     def _whole_call(self) -> Iterator[ParserEvent]:
-        name, id, arguments = self._start.name, self._start.id, self._arguments.read()
-        self._arguments.clear()
-        if self._kinds & OF_ARGUMENTS:
-            arguments, kinds = repair_arguments(arguments, self._tools.parameters(name), self._kinds, name)
-            self._repairs |= kinds
-        if (declared := self._tools.declared_name(name) or name) != name:
+        written, id = self._start.name, self._start.id
+        name = self._tools.declared_name(written) or written
+        if name != written:
             self._repairs.add(RepairKind.NAMES)
-            id = id_for_name(id, declared)
-        if self._echoes.add(fingerprint(declared, arguments), self._repairs):
-            return
-        yield CallStart(declared, id)
-        yield Arguments(arguments)
-        yield CallEnd()
+            id = id_for_name(id, name)
+        schema = self._tools.parameters(name).root
+        arguments, kinds = repair_arguments(self._arguments.read(), schema, self._kinds, name)
+        self._arguments.clear()
+        if not self._echoes.add(fingerprint(name, arguments), self._repairs | kinds):
+            yield from (CallStart(name, id), Arguments(arguments), CallEnd())

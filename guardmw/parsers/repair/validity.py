@@ -126,9 +126,8 @@ class Validator:
         if value not in listed:
             return INVALID
         if value in (0, 1):  # Python takes true for 1
-            return VALID * any(
-                one == value and (one is True or one is False) == (type(value) is bool) for one in listed
-            )
+            is_bool = type(value) is bool
+            return VALID * any(one == value and (type(one) is bool) == is_bool for one in listed)
         return UNKNOWN if type(value) in (list, dict) else VALID
 
     def _const(self, value: Any, only: Any, schema: Any) -> int:
@@ -167,11 +166,8 @@ class Validator:
         verdict = VALID
         for key, value in members.items():
             schema = declared.get(key, True)
-            if (
-                type(schema) is dict
-                and schema.get("type") == _KINDS[type(value)]
-                and _PLAIN.issuperset(schema)
-            ):
+            is_plain = type(schema) is dict and _PLAIN.issuperset(schema)
+            if is_plain and schema.get("type") == _KINDS[type(value)]:
                 continue
             if (verdict := min(verdict, self.verdict(value, schema))) == INVALID:
                 break
@@ -181,9 +177,7 @@ class Validator:
         self.spend(len(members) // _ITEMS_PER_STEP)
         declared = schema.get("properties")
         others = members.keys() - declared.keys() if type(declared) is dict else members
-        return (
-            self._all((members[key], self.member_schema(key, schema)) for key in others) if others else VALID
-        )
+        return self._all((members[key], self.member_schema(key, schema)) for key in others)
 
     def _required(self, members: dict[str, Any], keys: list[Any], _: Any) -> int:
         self.spend(len(keys))
@@ -201,14 +195,12 @@ class Validator:
         if not is_demanded or len(items) < 2:
             return VALID
         self.spend(len(items))
-        return (
-            VALID * (len(set(items)) == len(items)) if all(type(item) is str for item in items) else UNKNOWN
-        )
+        are_strings = all(type(item) is str for item in items)
+        return VALID * (len(set(items)) == len(items)) if are_strings else UNKNOWN
 
 
-_Rule = tuple[
-    Collection[type], Callable[[Validator, Any, Any, Any], int]
-]  # the operand's classes, and its test
+# The classes that a keyword's operand may have, and its test.
+_Rule = tuple[Collection[type], Callable[[Validator, Any, Any, Any], int]]
 
 
 def _bound(holds: Callable[[Any, Any], bool]) -> _Rule:

@@ -5,7 +5,6 @@ import random
 
 import pytest
 
-from guardmw.parsers.parameters import Parameters
 from guardmw.parsers.repair.arguments import may_need_repair, repair_arguments
 from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.parsers.repair.validity import INVALID, UNKNOWN, VALID, Validator
@@ -110,7 +109,7 @@ def test_no_valid_call_changes_and_only_a_valid_result_is_reshaped(seed):
     valid = saved = 0
     for members, schema, is_valid in random_calls(seed, 150):
         text = json.dumps(members)
-        mended, kinds = repair_arguments(text, Parameters(schema), ALL)
+        mended, kinds = repair_arguments(text, schema, ALL)
         result = json.loads(mended)
         assert bool(kinds) == (mended != text)
         assert may_need_repair(text, schema) or not kinds
@@ -127,7 +126,7 @@ def test_no_valid_call_changes_and_only_a_valid_result_is_reshaped(seed):
 @each_seed
 def test_no_cut_call_is_completed(seed):
     calls = (call for call in random_calls(seed, 20) if may_need_repair(json.dumps(call[0]), call[1]))
-    mendable = [call for call in calls if repair_arguments(json.dumps(call[0]), Parameters(call[1]), ALL)[1]]
+    mendable = [call for call in calls if repair_arguments(json.dumps(call[0]), call[1], ALL)[1]]
     assert len(mendable) >= 5
     for members, schema, _ in mendable[:5]:
         arguments = json.dumps(members)
@@ -140,5 +139,5 @@ def test_no_cut_call_is_completed(seed):
             # Nor is a cut one that stands in a string, in a wrapper or in a list's place.
             quoted = json.dumps({"v": arguments[:end]})
             for root in (schema | {"required": ["a"]}, {"properties": {"v": {"type": ["array", "object"]}}}):
-                result = json.loads(repair_arguments(quoted, Parameters(root), ALL)[0])
+                result = json.loads(repair_arguments(quoted, root, ALL)[0])
                 assert result == {"v": arguments[:end]}
