@@ -37,10 +37,10 @@ def create_client(model, temperature, wording=wordings.as_the_guard_does, **reco
     return Client(create_app(model, wording), temperature, **recovery)
 
 
-async def ask_all(model, questions, temperature):
+async def ask_all(model, ways, questions, temperature):
     """The ways take turns on each question, while llama.cpp still has its prompt in memory."""
-    clients = {way: create_client(model, temperature, **recovery) for way, recovery in WAYS.items()}
-    outcomes = {way: [] for way in WAYS}
+    clients = {way: create_client(model, temperature, **recovery) for way, recovery in ways.items()}
+    outcomes = {way: [] for way in ways}
     for number, question in enumerate(questions, 1):
         for way, client in clients.items():
             outcomes[way].append(await client.ask(question))
@@ -59,8 +59,8 @@ def report(outcomes):
         print(ROW.format(way, valid, right, sum(result.generations for result in results), causes).rstrip())
 
 
-def main():
-    options = argparse.ArgumentParser("python -m benchmarks.model", description=__doc__)
+def main(command="python -m benchmarks.model", description=__doc__, ways=WAYS):
+    options = argparse.ArgumentParser(command, description=description)
     options.add_argument("--questions", type=int, default=100, help="how many of the 1,000 to ask (100)")
     options.add_argument("--temperature", type=float, default=0.7, help="of every attempt (0.7)")
     options.add_argument("--threads", type=int, default=1, help="for the model (1)")
@@ -70,7 +70,7 @@ def main():
 
     questions = draw_questions(given.questions)
     print(f"Replies are kept in {FOLDER}, so a run can be stopped and resumed.", flush=True)
-    outcomes = anyio.run(ask_all, Model(FOLDER, given.threads), questions, given.temperature)
+    outcomes = anyio.run(ask_all, Model(FOLDER, given.threads), ways, questions, given.temperature)
     print(f"\n{weights.REPOSITORY} in 4 bits, at temperature {given.temperature:g}.")
     print(f"{len(questions)} questions of the Berkeley Function Calling Leaderboard. Not its scores.\n")
     report(outcomes)

@@ -32,7 +32,7 @@ def create_app(model, wording):
         body, attempt = await request.json(), int(request.headers.get("x-guardmw-attempt", 1))
         messages = wording(body["messages"], text) if attempt > 1 else body["messages"]
         # Each attempt draws anew, as it would without a seed, and yet a run can be repeated.
-        asked = messages, body["tools"], body["seed"] + attempt, body["temperature"]
+        asked = messages, body.get("tools"), body["seed"] + attempt, body["temperature"]
         text, finish_reason = await anyio.to_thread.run_sync(model.reply, *asked)
         return StreamingResponse(_stream(text, finish_reason), media_type="text/event-stream")
 

@@ -30,8 +30,10 @@ class Model:
 
     def reply(self, messages, tools, seed, temperature):
         """The text, and the finish reason."""
-        system = {"role": "system", "content": self.system_prompt.replace("{{ tools }}", json.dumps(tools))}
-        request = {"messages": [system, *messages], "seed": seed, "temperature": temperature, **SAMPLING}
+        if tools:
+            system = self.system_prompt.replace("{{ tools }}", json.dumps(tools))
+            messages = [{"role": "system", "content": system}, *messages]
+        request = {"messages": messages, "seed": seed, "temperature": temperature, **SAMPLING}
         key = hashlib.sha256(json.dumps([weights.REVISION, request]).encode()).hexdigest()
         file = self.replies / f"{key}.json"
         if not file.exists():
