@@ -49,7 +49,7 @@ def _refusal(cause: str) -> Violation:
 
 
 def _offered_tools(transcript: Transcript, context: ReplyContext) -> dict[str, Declaration]:
-    """By the name that the model is to write. Agents add a search tool unasked, so that is no error."""
+    """By the name that the model is to write. Agents add a hosted tool to their own, which is no error."""
     request, left_out = context.request, dict.fromkeys(transcript.undescribed_tools())
     tools = {
         f"{tool.namespace}.{tool.name}" if tool.namespace else tool.name: tool
@@ -57,7 +57,7 @@ def _offered_tools(transcript: Transcript, context: ReplyContext) -> dict[str, D
         if tool.namespace or tool.name not in left_out
     }
     is_allowed = any(request.allows(tool.name, tool.namespace) for tool in tools.values())
-    if request.requires_call and not is_allowed:
+    if (request.requires_call and not is_allowed) or (left_out and not tools):
         raise _refusal("can offer only declared function and custom tools, and the request demands another")
     if left_out:
         names = printable(", ".join(left_out)[:NAME_CHARACTERS])

@@ -19,16 +19,16 @@ from guardmw.wire.jsonio import JSON, loads
 WrittenCall = tuple[str, JSON]  # the name and the arguments
 
 # The model may be of any family, so these are the turns, thoughts and results of all the common templates.
+# Each branch takes one literal character, which lets the search pass quickly over other text.
 _TURN_MARKERS = (
-    r"<[|｜]\w|<\w{1,32}+\|>|<</?SYS>>|〈\||\[e~\[|\]~!?b[\[\]]"
-    r"|<\s*+/?\s*+(?i:tool_response)\b"
-    r"|</?(?:tools|think|system|user|assistant|s|bos|eos|sop|sep)>"
-    r"|<(?:start|beginning|end)_of_(?:turn|sentence)>"
-    r"|</?(?:seed:|mm:|ifm\||SPECIAL_|extra_id_)"
-    r"|\[/?(?:INST|SYSTEM_PROMPT|THINK|AVAILABLE_TOOLS|TOOL_CALLS|TOOL_RESULTS|gMASK)\]"
+    r"<(?=[|｜]\w|\w{1,32}+\|>|</?SYS>>|\s*+/?\s*+(?i:tool_response)\b"
+    r"|/?(?:seed:|mm:|ifm\||SPECIAL_|extra_id_)|(?:start|beginning|end)_of_(?:turn|sentence)>"
+    r"|/?(?:tools|think|system|user|assistant|s|bos|eos|sop|sep)>)"
+    r"|\[(?=e~\[|/?(?:INST|SYSTEM_PROMPT|THINK|AVAILABLE_TOOLS|TOOL_CALLS|TOOL_RESULTS|gMASK)\])"
+    r"|\](?=~!?b[\[\]])|〈(?=\|)"
 )
 _has_turn_marker = re.compile(_TURN_MARKERS).search
-_MARKUP = re.compile(rf"(?=[<\[\]〈])(?={_TURN_MARKERS}|</?tool_call>).")
+_MARKUP = re.compile(rf"{_TURN_MARKERS}|<(?=/?tool_call>)")
 _EXAMPLE = [("function_name", {"first_parameter": "a value", "second_parameter": 2})]
 
 
