@@ -79,6 +79,9 @@ class Request(Struct):
     turns_handed_back: int = 0  # in a row, at the end of its history
     repeated_calls: frozenset[bytes] = frozenset()  # the fingerprints that MAX_REPEATED_TURNS stops
     pending_calls: tuple[tuple[str, bytes], ...] = ()  # the id and fingerprint of each that has no result yet
+    forbids_storing: bool = False  # so the server keeps nothing of the reply
+    ends_with_user: bool = False  # and not with a result, after which silence may be meant. Only for RETRIES
+    has_note: bool = False  # the app has been sent it again, with a note that the client does not know of
     may_be_retried: bool = False  # sending it again would not disturb what the server keeps of it
 
     may_fall_back: bool = False  # another model may take over in mid-reply, which voids the calls so far

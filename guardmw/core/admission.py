@@ -29,12 +29,22 @@ _BACKGROUND_HINT = "a background response is fetched past the guard; have client
 _BEFORE_JSON = b" \t\r\n\0\xef\xbb\xbf\xfe\xff"  # whitespace, any BOM, and the zeros of UTF-16
 
 
-def _repeated_calls(turns: list[Turn], needed: int) -> frozenset[bytes]:
-    """The calls that each of these turns made with one result."""
+def _repeated_calls(turns: Iterable[Turn], rounds: int) -> frozenset[bytes]:
+    """The calls that would begin yet another round of a cycle. `turns` go from the latest back.
+
+    In a cycle of one, two or three turns, each turn has made one call with one result in every round.
+    """
+    rounds_by_length = {1: rounds, 2: max(rounds, 2), 3: max(rounds, 2)}  # to look again once is no cycle
     made = [
-        {(fingerprint(call.name, call.arguments), dumps(result)) for call, result in turn} for turn in turns
+        {(fingerprint(call.name, call.arguments), dumps(result)) for call, result in turn}
+        for turn in islice(turns, 3 * rounds_by_length[3])
     ]
-    return frozenset(call for call, _ in set.intersection(*made)) if len(turns) == needed else frozenset()
+    repeated: set[bytes] = set()
+    for length, count in rounds_by_length.items():
+        if len(made) >= length * count:
+            cycle = [set.intersection(*made[at : length * count : length]) for at in range(length)]
+            repeated.update(call for call, _ in cycle[-1] if all(cycle))
+    return frozenset(repeated)
 
 
 def _check_names(request: Request) -> None:
@@ -160,9 +170,8 @@ class Admission:
             self.reports.append(Unguarded(UnguardedCause.UNKNOWN_REPLY, hint=_BACKGROUND_HINT))
         self._count_prompt(self.body, request, counts_all)
         if turns := settings.max_repeated_turns:
-            request.repeated_calls = _repeated_calls(
-                [*islice(self._dialect.last_turns(self.body), turns)], turns
-            )
+            request.repeated_calls = _repeated_calls(self._dialect.last_turns(self.body), turns)
+        request.ends_with_user = bool(settings.retries) and self._dialect.ends_with_user(self.body)
         if not request.is_assumed:  # which has a record of its own
             self.reports += policy.report_unseen(settings, request)
 

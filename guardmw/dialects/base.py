@@ -4,11 +4,12 @@ import re
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from enum import StrEnum
 from typing import Any, ClassVar, Generic
 
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.conversation import Conversation
-from guardmw.dialects.history import Turn
+from guardmw.dialects.history import Turn, ends_with_user
 from guardmw.dialects.prompts import message_texts, tool_texts
 from guardmw.dialects.thinking import THINKING_MEMBERS, only_switches
 from guardmw.dialects.tools import declarations
@@ -20,6 +21,14 @@ from guardmw.wire.jsonio import JSON, as_object, dumps
 
 DETAILS_KEY = "guardmw"  # the member of an ending that says why
 DONE = b"[DONE]"
+
+
+class Binding(StrEnum):
+    """What ties a reply to its attempt, so that no other can honestly go on from it. In the log's words."""
+
+    SERVER_TOOL = "the server has run a tool"
+    SIGNED_REASONING = "the reasoning is signed or encrypted"
+    STORED = "the server keeps the reply under the id that the client has"
 
 
 class Reader(ABC, Generic[Notes]):
@@ -35,6 +44,10 @@ class Reader(ABC, Generic[Notes]):
     def read_end(self) -> list[Event]:
         """The events implied by a body that ends in good order."""
         return []
+
+    def binding(self) -> Binding | None:
+        """As far as the reply has been read. Asked only after a fault."""
+        return None
 
 
 class Writer(ABC, Generic[Notes]):
@@ -169,6 +182,10 @@ class Dialect(ABC):
     def last_turns(self, body: RequestBody) -> Iterator[Turn]:
         """The model's turns that made calls, from the latest back."""
         return iter(())
+
+    def ends_with_user(self, body: RequestBody) -> bool:
+        """Whether the last word is the user's own, and not a tool's result."""
+        return ends_with_user(body.values("messages"))
 
     def with_note(self, body: RequestBody, note: str) -> bytes:
         """The request that asks again. Only one that `may_be_retried` gets here."""

@@ -8,6 +8,7 @@ from typing import ClassVar
 from guardmw.dialects.base import (
     DETAILS_KEY,
     DONE,
+    Binding,
     DocumentWriter,
     Reader,
     Writer,
@@ -281,6 +282,9 @@ class ChoiceDocumentReader(Reader[Choices]):
 
     def __init__(self, chunks: ChunkReader) -> None:
         self._chunks = chunks
+
+    def binding(self) -> Binding | None:
+        return self._chunks.binding()
 
     def _read_choice(self, index: int, choice: JSON, frame: Frame[Choices]) -> list[Event]:
         events: list[Event] = []

@@ -68,6 +68,15 @@ def last_turns(body: RequestBody, member: str, read: Callable[[JSON], Iterable[E
         yield turn
 
 
+def ends_with_user(messages: list[Any]) -> bool:
+    """Whether the last word is the user's own, and not a tool's result. System messages do not count."""
+    for message in map(as_object, reversed(messages)):
+        if message.get("role") not in ("system", "developer"):
+            has_result = any(part.get("type") == "tool_result" for part in as_objects(message.get("content")))
+            return message.get("role") == "user" and not has_result
+    return False
+
+
 def with_note(body: RequestBody, member: str, note: str, part_type: str = "text") -> bytes:
     """The request with `note` after the user's last words, and before any reply that the client has begun.
 

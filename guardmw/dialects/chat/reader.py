@@ -1,12 +1,13 @@
 """Reads a Chat reply. A chunk's `delta` and a whole reply's `message` have the same members."""
 
+from guardmw.dialects.base import Binding
 from guardmw.dialects.chat.calls import CALL_KEYS, DELTA, MESSAGE_IN_CHUNK, CallReader, Source
 from guardmw.dialects.choices import ChunkReader
 from guardmw.dialects.prompts import KEYS_WITH_TEXT, message_texts
 from guardmw.events import Activity, Event, ReasoningDelta, TextDelta
 from guardmw.request import Request
 from guardmw.wire.framing import Frame
-from guardmw.wire.jsonio import JSON, as_object
+from guardmw.wire.jsonio import JSON, as_object, as_objects
 
 # Servers and clients are split between the two names, so our own reasoning goes under both.
 REASONING_KEYS = ("reasoning_content", "reasoning")
@@ -14,6 +15,16 @@ _TEXT_KEYS = frozenset({"content", *REASONING_KEYS})
 _DELTA_KEYS = _TEXT_KEYS | {"role", *CALL_KEYS}
 _CALL_DELTA_KEYS = _DELTA_KEYS - {*REASONING_KEYS}
 _OTHER_KEYS_WITH_TEXT = KEYS_WITH_TEXT - _TEXT_KEYS
+_ANSWER_KEYS = frozenset({"refusal", "content", "audio", "images"})  # among the members without a rule
+
+
+def _has_signed_reasoning(members: JSON) -> bool:
+    """As OpenRouter and LiteLLM pass it on. Gemini's signature belongs to a call, and goes with that."""
+    blocks = as_objects(members.get("reasoning_details")) + as_objects(members.get("thinking_blocks"))
+    return any(
+        (block.get("signature") or block.get("data")) and "gemini" not in str(block.get("format"))
+        for block in blocks
+    )
 
 
 def _is_other(key: str, value: object) -> bool:
@@ -33,6 +44,10 @@ class ChatStreamReader(ChunkReader):
         self._source = source
         self._request = request
         self._calls: dict[int, CallReader] = {}
+        self._is_signed = False
+
+    def binding(self) -> Binding | None:
+        return Binding.SIGNED_REASONING if self._is_signed else None
 
     def read_choice(self, index: int, choice: JSON, events: list[Event], frame: Frame) -> None:
         delta = choice.get("delta")
@@ -57,10 +72,10 @@ class ChatStreamReader(ChunkReader):
             self._calls_of(index).read(delta, self._source, events)
         if delta.get("content") or not _CALL_DELTA_KEYS.issuperset(delta):
             others = {key: value for key, value in delta.items() if value and _is_other(key, value)}
+            self._is_signed |= bool(others) and _has_signed_reasoning(others)
             if others and not ((is_token or has_calls) and KEYS_WITH_TEXT.isdisjoint(others)):
-                events.append(
-                    Activity(index, "".join(message_texts([others])), is_answer="refusal" in others)
-                )
+                is_answer = not _ANSWER_KEYS.isdisjoint(others)
+                events.append(Activity(index, "".join(message_texts([others])), is_answer=is_answer))
 
     def _calls_of(self, index: int) -> CallReader:
         return self._calls.get(index) or self._calls.setdefault(

@@ -58,6 +58,9 @@ class Gemini(Dialect):
     def last_turns(self, body: RequestBody) -> Iterator[Turn]:
         return history.last_turns(body, "contents", requests.read_content)
 
+    def ends_with_user(self, body: RequestBody) -> bool:
+        return requests.ends_with_user(body)
+
     def with_note(self, body: RequestBody, note: str) -> bytes:
         return requests.with_note(body, note)
 

@@ -3,7 +3,15 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from guardmw.dialects.base import DETAILS_KEY, DocumentWriter, Reader, Writer, details_member, only_signatures
+from guardmw.dialects.base import (
+    DETAILS_KEY,
+    Binding,
+    DocumentWriter,
+    Reader,
+    Writer,
+    details_member,
+    only_signatures,
+)
 from guardmw.dialects.choices import Choices
 from guardmw.dialects.gemini.partial_args import BadPiece, PartialArguments
 from guardmw.dialects.gemini.spelling import enum_name, get, key_in, spellings, without
@@ -38,6 +46,7 @@ _TEXT_KEYS = frozenset({"text", "thought"})
 _CANDIDATE_KEYS = frozenset({"index", "content", *spellings("finishReason"), *spellings("finishMessage")})
 _KEYS_WITHOUT_CANDIDATES = (*spellings("usageMetadata"), *spellings("promptFeedback"))
 _PIECE_KEYS = ("partialArgs", "willContinue")
+_SERVER_TOOL_KEYS = ("executableCode", "codeExecutionResult", "toolCall", "toolResponse")
 _SIGNATURE = "thoughtSignature"
 _NO_SIGNATURE = "skip_thought_signature_validator"  # what Gemini accepts on a call that it did not write
 _IDENTITY = ("modelVersion", "responseId")
@@ -101,17 +110,28 @@ class CandidatesReader(Reader[Choices]):
         self._indexes: set[int] = set()
         self._in_pieces: dict[int, _CallInPieces] = {}
         self._placeholders = Placeholders(request)
+        self._has_run_tool = False
+        self._signed_frame: Frame[Choices] | None = None  # the first with a signature that is not a call's
+        self._frame: Frame[Choices] | None = None
+
+    def binding(self) -> Binding | None:
+        if self._has_run_tool:
+            return Binding.SERVER_TOOL
+        has_gone_out = self._signed_frame and self._signed_frame is not self._frame
+        return Binding.SIGNED_REASONING if has_gone_out else None
 
     def read(self, frame: Frame[Choices]) -> list[Event] | None:
         frame.value = reply = load_event(frame.data)
         if type(reply) is not dict:
             return None
-        frame.notes = {}
+        self._frame, frame.notes = frame, {}
         candidates = reply.get("candidates")
         events: list[Event] = []
         if type(candidates) is not list:
             if reply.get("error"):
                 return [AppError()] if self._streamed else None
+            if get(get(reply, "promptFeedback"), "blockReason"):
+                return [Activity(is_answer=True)]
             return [] if any(key in reply for key in _KEYS_WITHOUT_CANDIDATES) else None
         for candidate in candidates:
             if type(candidate) is dict:
@@ -145,6 +165,9 @@ class CandidatesReader(Reader[Choices]):
                 events += self._read_call(index, part, reason)
             else:  # the guard has no rule for this part, which the event keeps among the text and calls
                 events.append(Activity(index, is_answer="text" not in part, about=part))
+                self._has_run_tool |= any(get(part, name) for name in _SERVER_TOOL_KEYS)
+                if get(part, _SIGNATURE):
+                    self._signed_frame = self._signed_frame or self._frame
         if reason and reason != _UNSPECIFIED:
             self._in_pieces.pop(index, None)
             cut, lost_call = _is_cut(reason), reason in _MALFORMED

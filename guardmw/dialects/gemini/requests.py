@@ -132,6 +132,10 @@ def read_content(content: JSON) -> Iterator[Entry]:
             yield PastCall(name, name, as_arguments(call.get("args") or {}))
 
 
+def ends_with_user(body: RequestBody) -> bool:
+    return any(next(read_content(last)) is Speaker.USER for last in as_objects(body.values("contents")[-1:]))
+
+
 def with_note(body: RequestBody, note: str) -> bytes:
     """A turn of results may hold nothing else, so after one the note is a turn of its own."""
     contents = body.values("contents")

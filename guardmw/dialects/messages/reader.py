@@ -1,5 +1,6 @@
 """Reads a Messages reply."""
 
+from guardmw.dialects.base import Binding
 from guardmw.dialects.blocks.reader import CLOSING, IN_ORDER, OPENING, Block, BlockCall, BlockReader
 from guardmw.dialects.kept import DeltaMembers
 from guardmw.dialects.whole_calls import end_of_calls
@@ -37,6 +38,10 @@ def _opening(content: JSON) -> JSON:
     return {"type": START, "index": None, "content_block": content}
 
 
+def is_signed(content: JSON) -> bool:
+    return content.get("type") == "redacted_thinking" or bool(content.get("signature"))
+
+
 def _can_resume(stop: JSON) -> bool:
     """Whether a turn has stopped under `resumption`, which leaves a cut block out of the content."""
     resumption = as_object(as_object(stop.get("stop_details")).get("resumption"))
@@ -53,6 +58,15 @@ class MessagesReader(BlockReader):
         self._incomplete_calls: list[Call] = []
         self._has_other_tool = False  # such as `server_tool_use`, which `stop_reason` may be about
         self._finished = False
+        self._has_tool_result = False  # of a server's tool that an earlier turn had called
+        self._is_signed = False
+        self._open_thinking: ContentBlock | None = None  # whose signature may be yet to come
+
+    def binding(self) -> Binding | None:
+        """Even in a whole reply: the next attempt's thinking would be signed over a note."""
+        if self._has_other_tool or self._has_tool_result:
+            return Binding.SERVER_TOOL
+        return Binding.SIGNED_REASONING if self._is_signed or self._open_thinking else None
 
     def recognises(self, kind: str) -> bool:
         return kind in _KINDS
@@ -110,6 +124,7 @@ class MessagesReader(BlockReader):
             delta = {"type": "thinking_delta", "thinking": reasoning}
             self.add_after_guard(DELTA, {"delta": delta}, block, ReasoningDelta(0, reasoning))
             self.add_after_guard(STOP, {}, block)  # keeps this reasoning apart from the next block's
+            self._open_thinking = None
         elif call := self._unclosed_calls.pop(block, None):
             # A server closes the JSON of a call that it cut, so only the stop reason shows that.
             arguments = ArgumentsDelta(call, as_arguments(content.get("input")))
@@ -138,9 +153,12 @@ class MessagesReader(BlockReader):
                 self._unclosed_calls.clear()
                 self.events.append(Withdrawal(0, cause="a fallback model took over"))
             self._has_other_tool |= kind.endswith("tool_use")
+            self._has_tool_result |= kind.endswith("tool_result")
             self.add_after_guard(START, data, block, Activity(begins=True, is_answer=self._has_other_tool))
             if kind in ("thinking", "redacted_thinking"):
                 self.events.append(ReasoningDelta(0, ""))
+                self._open_thinking = block
+                self._is_signed |= is_signed(content)
         return block
 
     def _open_call(self, block: ContentBlock, call: BlockCall) -> None:
@@ -171,6 +189,7 @@ class MessagesReader(BlockReader):
         elif kind == "thinking_delta" and (reasoning := as_text(delta.get("thinking"))):
             self.add_after_guard(DELTA, data, block, ReasoningDelta(0, reasoning))
         elif kind in ("signature_delta", "citations_delta") and not (block and block.call):
+            self._is_signed |= bool(delta.get("signature"))
             self.add(DELTA, data, block=block)
         else:
             self.add_after_guard(DELTA, data, block)
@@ -187,6 +206,7 @@ class MessagesReader(BlockReader):
             self._close_call(block, cut=bool(data.get("incomplete")))
             self.add(STOP, data, block=block)
         else:
+            self._open_thinking = None
             self.add(STOP, data, CLOSING if block and block.is_text else IN_ORDER, block)
 
     def _close_call(self, block: ContentBlock, cut: bool = False) -> None:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import Any, ClassVar
 
 from guardmw.dialects import history
@@ -31,6 +32,16 @@ def _read_item(item: JSON) -> Iterator[Entry]:
         yield PastResult(call_id, as_result(item.get("output")))
     elif "role" in item:
         yield speaker_of(item)
+
+
+def _is_kept(body: RequestBody) -> bool:
+    """Whether the server would keep a failed attempt, or run again a tool that the user has approved."""
+    if any(map(body.option, ("previous_response_id", "conversation", "store", "background"))):
+        return True
+    latest = takewhile(
+        lambda item: item.get("role") != "assistant", map(as_object, body.values("input")[::-1])
+    )
+    return any(item.get("type") == "mcp_approval_response" for item in latest)
 
 
 def _tool_items(body: RequestBody) -> Iterator[RequestBody]:
@@ -75,8 +86,8 @@ class Responses(Dialect):
             parallel_calls=body.option("parallel_tool_calls") is not False,
             wants_json=asks_for_json(body.child("text"), "format"),
             resumable=bool(body.option("background")),
-            # The server would keep the failed attempt in the conversation, or resume the stream from it.
-            may_be_retried=not (body.has("conversation") or body.option("background")),
+            forbids_storing=body.option("store") is False,
+            may_be_retried=not _is_kept(body),
         )
         tools = ToolReader(request, max_tools)
         tools.read_list(body, "tools")
@@ -101,6 +112,9 @@ class Responses(Dialect):
 
     def last_turns(self, body: RequestBody) -> Iterator[Turn]:
         return history.last_turns(body, "input", _read_item)
+
+    def ends_with_user(self, body: RequestBody) -> bool:
+        return bool(body.text("input")) or history.ends_with_user(body.values("input"))
 
     def with_note(self, body: RequestBody, note: str) -> bytes:
         return history.with_note(body, "input", note, "input_text")

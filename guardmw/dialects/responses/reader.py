@@ -5,6 +5,7 @@ Whatever a later copy adds is read as one more delta, so all of it passes the gu
 """
 
 from guardmw.buffer import TextBuffer
+from guardmw.dialects.base import Binding
 from guardmw.dialects.blocks.reader import CALL, CLOSING, OPENING, BlockCall, BlockReader, Part
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.responses.items import (
@@ -101,6 +102,27 @@ class ResponsesReader(BlockReader):
         self._response_keys: set[str] = set()
         self._snapshot_calls: set[tuple[str, str, bytes]] = set()  # each one's name, id and fingerprint
         self._call_cut = False
+        self._is_stored = False
+        self._reasoning_kind = ""  # of the latest delta
+
+    def binding(self) -> Binding | None:
+        if any(item.type.endswith("_call") and not item.call for item in self._items):
+            return Binding.SERVER_TOOL
+        if not self._streamed:  # the client gets only the last attempt, under that attempt's id
+            return None
+        if self._is_stored:
+            return Binding.STORED
+        return Binding.SIGNED_REASONING if any(map(self._is_hidden_reasoning, self._items)) else None
+
+    def _is_hidden_reasoning(self, item: AppItem) -> bool:
+        """Whether it is encrypted, or stands for what the server keeps.
+
+        OpenAI takes such an item back only with the item that followed it.
+        """
+        body = item.final or item.body
+        is_plain = body.get("content") or self._reasoning_kind == "response.reasoning_text.delta"
+        is_all_there = is_plain or (item.closed and self._request.forbids_storing)
+        return item.type == "reasoning" and bool(body.get("encrypted_content") or not is_all_there)
 
     def recognises(self, kind: str) -> bool:
         return is_responses_event(kind)
@@ -111,6 +133,7 @@ class ResponsesReader(BlockReader):
         elif kind in _CALL_EVENTS:
             self._read_arguments(kind, data)
         elif kind in REASONING_DELTAS and (reasoning := as_text(data.get("delta"))):
+            self._reasoning_kind = kind
             self.add_after_guard(kind, data, self._item_of(data), ReasoningDelta(0, reasoning))
         elif kind == ITEM_ADDED and isinstance(data.get("item"), dict):
             self._open_item(data)
@@ -169,6 +192,7 @@ class ResponsesReader(BlockReader):
 
     def _read_response(self, data: JSON) -> JSON:
         response = as_object(data.get("response"))
+        self._is_stored |= response.get("store") is True
         if not response.keys() <= self._response_keys:  # the builder keeps the latest value of each
             self._response_keys.update(response)
             self.count_record()
