@@ -28,6 +28,7 @@ _USAGE_KEYS = [
     ("prompt_tokens", "completion_tokens"),
     ("input_tokens", "output_tokens"),
     ("promptTokenCount", "candidatesTokenCount"),
+    ("total_input_tokens", "total_output_tokens"),
     ("prompt_eval_count", "eval_count"),
 ]
 
@@ -90,7 +91,7 @@ def _usage(events):
     usage = {}
     for one in events:
         is_flat = "error" in one or "done" in one or one.get("type") == "RUN_ERROR"
-        reply = one if is_flat else one.get("response") or one.get("message") or one
+        reply = one if is_flat else one.get("response") or one.get("message") or one.get("interaction") or one
         usage |= reply if "done" in reply else reply.get("usage") or reply.get("usageMetadata") or {}
     return next((tuple(usage[key] for key in keys) for keys in _USAGE_KEYS if keys[0] in usage), None)
 
@@ -104,6 +105,10 @@ def _read_whole(dialect, reply):
         calls = [item for item in reply["output"] if item["type"] == "function_call"]
         parts = [part for item in reply["output"] if item["type"] == "message" for part in item["content"]]
         text, is_cut = "".join(part["text"] for part in parts), reply["status"] == "incomplete"
+    elif dialect == "interactions":
+        calls = [{**step, "input": step["arguments"]} for step in reply["steps"] if "arguments" in step]
+        text = "".join(part["text"] for step in reply["steps"] for part in step.get("content", ()))
+        is_cut = reply["status"] == "incomplete"
     else:
         calls = [block for block in reply["content"] if block["type"] == "tool_use"]
         text = "".join(block["text"] for block in reply["content"] if block["type"] == "text")

@@ -5,6 +5,7 @@ from guardmw.dialects.base import Dialect
 from guardmw.dialects.chat import Chat
 from guardmw.dialects.completions import Completions
 from guardmw.dialects.gemini import Gemini
+from guardmw.dialects.interactions import Interactions
 from guardmw.dialects.messages import Messages
 from guardmw.dialects.ollama import Ollama, OllamaGenerate
 from guardmw.dialects.responses import Responses
@@ -19,6 +20,7 @@ DIALECTS: dict[str, Dialect] = {
         Responses(),
         Messages(),
         Gemini(),
+        Interactions(),
         Ollama(),
         OllamaGenerate(),
         Vercel(),

@@ -18,6 +18,7 @@ _STANDARD = {
     "/publishers/anthropic/models/count-tokens:rawpredict": "off",
     ":generatecontent": "gemini",
     ":streamgeneratecontent": "gemini",
+    "/interactions": "interactions",
     "/api/chat": "ollama",
     "/api/generate": "ollama-generate",
 }
@@ -25,7 +26,6 @@ _STANDARD = {
 _OTHER_APIS = {
     "Bedrock's Converse": re.compile(rb'"output": ?\{\s*"message": ?\{'),
     "Cohere's chat": re.compile(rb'"type": ?"message-start"|"finish_reason": ?"(?:COMPLETE|TOOL_CALL)"'),
-    "Gemini's Interactions": re.compile(rb'"event_type": ?"interaction\.|"object": ?"interaction"'),
 }
 BEDROCK_STREAM = "application/vnd.amazon.eventstream"
 _WILDCARD = re.compile(r"(\{\w+(?::\w+)?\}|\*+)")

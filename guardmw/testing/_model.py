@@ -42,8 +42,8 @@ class ScriptedModel:
     """An ASGI app that answers every request by following `steps`.
 
     The request's path chooses the dialect (`/chat/completions`, `/completions`, `/responses`, `/messages`,
-    Gemini's, Ollama's `/api/chat`, `/vercel` or `/ag-ui`, under any prefix), and the request the form. In
-    place of a step you may give a function from the request's JSON body to steps.
+    Gemini's, `/interactions`, Ollama's `/api/chat`, `/vercel` or `/ag-ui`, under any prefix), and the request
+    the form. In place of a step you may give a function from the request's JSON body to steps.
     Text is cut into tokens of `token_size` characters, and each event takes
     `pace` seconds. `replies` has a `Reply` for every request so far.
     """

@@ -305,8 +305,6 @@ def test_an_error_spells_out_a_names_control_characters():
             "application/json",
             b'{"id":"a1","message":{"tool_calls":[]},"finish_reason":"TOOL_CALL"}',
         ),
-        ("Interactions", "text/event-stream", event({"event_type": "interaction.created"})),
-        ("Interactions", "application/json", b'{"id": "v1_a", "object": "interaction", "steps": []}'),
     ],
 )
 def test_an_api_that_has_no_dialect_is_named_in_a_record(api, content_type, body, records):

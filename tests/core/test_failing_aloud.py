@@ -26,6 +26,8 @@ def error_of(dialect, body):
     """Its kind and its message."""
     if dialect == "ollama":
         return None, json.loads(body.splitlines()[-1])["error"]
+    if dialect == "interactions":  # whose errors have no kind
+        return None, json.loads(sse_events(body)[-3][1])["error"]["message"]
     last = json.loads(sse_events(body)[-1][1])
     error = last.get("response", last)["error"]
     return error["code" if dialect in ("responses", "gemini") else "type"], error["message"]

@@ -14,6 +14,7 @@ from tests.recovering import (
     request_for,
     with_calls_in_pieces,
 )
+from tests.reliability.streams import history_member
 
 USER = {"role": "user", "content": "Hi"}
 ANSWER = {"role": "assistant", "content": "Done."}
@@ -21,6 +22,7 @@ GEMINI_FORMS = {
     "Hi": {"role": "user", "parts": [{"text": "Hi"}]},
     "Done.": {"role": "model", "parts": [{"text": "Done."}]},
 }
+STEPS = {"Hi": {"type": "user_input", "content": "Hi"}, "Done.": {"type": "model_output"}}
 
 
 def turn(dialect, *calls):
@@ -46,6 +48,10 @@ def turn(dialect, *calls):
         made = [{"functionCall": {"name": name, "args": arguments}} for name, arguments, _ in calls]
         results = [{"functionResponse": {"name": name, "response": {"result": r}}} for name, _, r in calls]
         return [{"role": "model", "parts": made}, {"role": "user", "parts": results}]
+    if dialect == "interactions":
+        made = [{"type": "function_call", "id": id, "name": n, "arguments": a} for id, n, a, _ in numbered]
+        results = [{"type": "function_result", "call_id": id, "result": r} for id, _, _, r in numbered]
+        return [{"type": "thought"}, {"type": "model_output"}, *made, *results]
     items = [
         {"type": "function_call", "call_id": id, "name": n, "arguments": json.dumps(a)}
         for id, n, a, _ in numbered
@@ -63,11 +69,11 @@ def conversation(dialect, *turns):
     if dialect == "gemini":
         contents = [GEMINI_FORMS.get(each.get("content"), each) for each in [USER, *messages]]
         return request_for(dialect, contents=contents)
-    return request_for(dialect, **{member_of(dialect): [USER, *messages]})
-
-
-def member_of(dialect):
-    return {"responses": "input", "gemini": "contents"}.get(dialect, "messages")
+    if dialect == "interactions":
+        return request_for(
+            dialect, input=[STEPS.get(each.get("content"), each) for each in [USER, *messages]]
+        )
+    return request_for(dialect, **{history_member(dialect): [USER, *messages]})
 
 
 SAME = [(*GOOD, "empty")]
@@ -136,12 +142,12 @@ def test_junk_in_the_conversation_is_no_turn(dialect):
         [],
         {"role": [], "content": [None], "tool_calls": [{"function": 1}], "type": {}, "parts": [1]},
     ]
-    request = request_for(dialect, **{member_of(dialect): junk})
+    request = request_for(dialect, **{history_member(dialect): junk})
     assert ask(dialect, attempts([Call(*GOOD)]), request, max_repeated_turns=1).calls == [GOOD]
 
 
 def asked_again(dialect, messages):
-    member = member_of(dialect)
+    member = history_member(dialect)
     model = attempts([Call("rm", {})], ["Fine."])
     ask(dialect, model, request_for(dialect, **{member: messages}), retries=1, deny_tools="rm")
     return model.replies[1].request[member]

@@ -17,7 +17,7 @@ from tests.recovering import (
     request_for,
     with_calls_in_pieces,
 )
-from tests.reliability.streams import WITH_WHOLE_CALLS
+from tests.reliability.streams import WITH_WHOLE_CALLS, history_member
 
 MALFORMED = hermes("rm", "{]")
 REQUIRED = {"chat": "required", "responses": "required", "messages": {"type": "any"}}
@@ -39,7 +39,7 @@ FAULTS = {
 
 
 def fault(reason, dialect, stream):
-    has_objects = dialect in WITH_WHOLE_CALLS or (dialect, stream) == ("messages", False)
+    has_objects = dialect in WITH_WHOLE_CALLS or (dialect in ("messages", "interactions") and not stream)
     if has_objects and reason in ("invalid_arguments", "whitespace"):
         pytest.skip("such a reply has its arguments as an object")
     return FAULTS[reason]
@@ -64,7 +64,7 @@ def test_each_fault_gets_a_second_attempt(dialect, stream, reason, records):
     first, second = model.replies
     assert last_words(second.request).startswith("Hi\n\n") and last_words(first.request) == "Hi"
     assert [reply.headers.get("x-guardmw-attempt") for reply in model.replies] == [None, "2"]
-    prompt = {"responses": "input", "gemini": "contents"}.get(dialect, "messages")
+    prompt = history_member(dialect)
     assert {**first.request, prompt: None} == {**second.request, prompt: None}
 
 

@@ -12,7 +12,7 @@ from guardmw.testing import Arguments, Call, OutOfTokens, RunAway, ScriptedModel
 from tests.dialects.apis import CHAT, MESSAGES, RESPONSES, Calls, Item, Says, each_api, either_form
 from tests.harness import DONE, Exchange, chunk, event, guard, hermes, piece, sending, sending_json, tool
 from tests.recovering import GOOD, ask, attempts, both_forms, every_dialect, request_for
-from tests.reliability.streams import PATHS
+from tests.reliability.streams import PATHS, history_member
 
 BROKEN, CUT = '{"path": "/srv/"secret""}', '{"path": "/srv/secret'
 CUT_IN_TEXT = hermes("rm", CUT)[: -len("}</tool_call>")]
@@ -66,12 +66,16 @@ def after_turns(dialect, names):
                 {"role": "assistant", "content": [{"type": "tool_use", "id": id, "name": name, "input": {}}]},
                 {"role": "user", "content": [{"type": "tool_result", "tool_use_id": id, "content": "No."}]},
             ],
+            "interactions": [
+                {"type": "function_call", "id": id, "name": name, "arguments": {}},
+                {"type": "function_result", "call_id": id, "result": "No."},
+            ],
             "gemini": [
                 {"role": "model", "parts": [{"functionCall": {"name": name}}]},
                 {"role": "user", "parts": [{"functionResponse": {"name": name, "response": {}}}]},
             ],
         }[dialect]
-    return request | {{"responses": "input", "gemini": "contents"}.get(dialect, "messages"): history}
+    return request | {history_member(dialect): history}
 
 
 @every_dialect

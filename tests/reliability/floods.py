@@ -170,6 +170,26 @@ def _gemini_floods():
     }
 
 
+def _interactions_floods():
+    def start(n, **step):
+        return event({"event_type": "step.start", "index": n, "step": step})
+
+    def delta(**members):
+        return event({"event_type": "step.delta", "index": 0, "delta": members})
+
+    def lifecycle(n):
+        return event({"event_type": "interaction.created", "interaction": {key(n): n}})
+
+    held = start(0, type="function_call", name="rm")
+    return {
+        "open steps": (b"", lambda n: start(n, type="thought", note=key(n) * 99)),
+        "open calls": (b"", lambda n: start(n, type="function_call", name="rm", id=key(n))),
+        "keys of a call's deltas": (held, lambda n: delta(type="arguments_delta", **{key(n): 1})),
+        "other deltas of a call": (held, lambda n: delta(type="thought_signature", signature=key(n))),
+        "keys of the reply": (b"", lifecycle),
+    }
+
+
 def _vercel_floods():
     def part(kind, **members):
         return event({"type": kind, **members})
@@ -207,7 +227,7 @@ def _ag_ui_floods():
 # These pass through, or each event replaces the last.
 _FORGOTTEN = (
     *("malformed calls", "ids", "indexes without a call", "keys of a delta", "usage", "comments"),
-    *("events", "events behind a marker", "keys of pieces"),
+    *("events", "events behind a marker", "keys of pieces", "keys of the reply"),
 )
 
 FLOODS = {
@@ -219,6 +239,7 @@ FLOODS = {
         "responses": _responses_floods(),
         "text": _text_floods(),
         "gemini": _gemini_floods(),
+        "interactions": _interactions_floods(),
         "vercel": _vercel_floods(),
         "ag-ui": _ag_ui_floods(),
     }.items()

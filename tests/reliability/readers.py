@@ -186,6 +186,65 @@ class _Messages(_JsonReader):
                 assert other == ("thinking", "signature_delta")
 
 
+class _Interactions:
+    def __init__(self, view):
+        self.view = view
+        self.count, self.id, self.status, self.failed = 0, None, None, False
+        self.open = {}  # each step's type, and its call
+
+    def take(self, name, text):
+        if text == DONE:
+            assert name == "done" and self.status, "a client would resume a stream that has no last status"
+            self.view.ending = "error" if self.failed else "terminator"
+            return
+        data = json.loads(text)
+        assert name == data["event_type"] and "type" not in data
+        self.view.reasons |= {data["guardmw"]["reason"]} if "guardmw" in data else set()
+        if name == "error":
+            assert data["error"]["message"] and data["error"]["code"] == data["guardmw"]["reason"]
+            self.failed = True
+        elif self.failed:
+            self.status = data["interaction"]["status"]
+            assert (name, self.status) == ("interaction.completed", "failed")
+        else:
+            assert (name == "interaction.created") == (self.id is None) and not self.status
+            self.take_json(self.view.choice(), name, data)
+
+    def take_json(self, seen, name, data):
+        if name == "interaction.created":
+            self.id = data["interaction"]["id"]
+        elif name == "step.start":
+            assert data["index"] == self.count, "a gap in the steps"
+            step, self.count = data["step"], self.count + 1
+            if step["type"] == "function_call":
+                assert step["id"] and step["arguments"] == {}
+                seen.calls.append([step["name"], ""])
+            self.open[data["index"]] = step["type"], seen.calls[-1:]
+        elif name == "step.delta":
+            self.take_delta(seen, *self.open[data["index"]], data["delta"])
+        elif name == "step.stop":
+            del self.open[data["index"]]
+        elif name == "interaction.completed":
+            self.status = data["interaction"]["status"]
+            assert not self.open and data["interaction"]["id"] == self.id
+            assert self.status in ("incomplete", "requires_action" if seen.calls else "completed")
+            seen.stop = "cut" if self.status == "incomplete" else "normal"
+        else:
+            assert name == "interaction.status_update"
+            assert (data["interaction_id"], data["status"]) == (self.id, "in_progress")
+
+    def take_delta(self, seen, kind, calls, delta):
+        match kind, delta["type"]:
+            case "model_output", "text":
+                seen.text += delta["text"]
+            case "thought", "thought_summary":
+                seen.thought += delta["content"]["text"]
+            case "function_call", "arguments_delta":
+                calls[0][1] += delta["arguments"]
+            case other:
+                assert other == ("thought", "thought_signature")
+
+
 @dataclass
 class _Item:
     id: str
@@ -311,6 +370,7 @@ _READERS = {
     "completions": _Completions,
     "responses": _Responses,
     "messages": _Messages,
+    "interactions": _Interactions,
     "text": _Text,
     "gemini": readers_of_whole_calls.Gemini,
     "ollama": readers_of_whole_calls.Ollama,

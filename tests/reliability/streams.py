@@ -11,6 +11,7 @@ PATHS = {
     "messages": "/v1/messages",
     "text": "/generate",
     "gemini": "/v1beta/models/m:streamGenerateContent",
+    "interactions": "/v1beta/interactions",
     "ollama": "/api/chat",
     "vercel": "/vercel",
     "ag-ui": "/ag-ui",
@@ -18,6 +19,7 @@ PATHS = {
 ROUTES = "/generate=text,/vercel=vercel,/ag-ui=ag-ui"
 WITH_STRUCTURED_CALLS = ("chat", "responses", "messages")
 WITH_WHOLE_CALLS = ("gemini", "ollama")
+OF_MODELS = (*WITH_STRUCTURED_CALLS, *WITH_WHOLE_CALLS, "interactions")
 OF_FRONT_ENDS = ("vercel", "ag-ui")
 TOOLS = ("rm", "ls")
 
@@ -36,8 +38,12 @@ def request_in(dialect, **members):
         "vercel": {"messages": [], "trigger": "submit-message"},
         "ag-ui": {"threadId": "t", "runId": "r", "messages": messages, "tools": functions},
     }
-    own["ollama"] = own["chat"]
+    own["ollama"], own["interactions"] = own["chat"], own["responses"] | {"store": False}
     return {"model": "m", "stream": True, **own.get(dialect, {"prompt": "Hi"}), **members}
+
+
+def history_member(dialect):
+    return {"responses": "input", "interactions": "input", "gemini": "contents"}.get(dialect, "messages")
 
 
 def path_of(dialect, request):

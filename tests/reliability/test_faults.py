@@ -16,6 +16,7 @@ from tests.reliability.clock import Clock
 from tests.reliability.readers import has_ended, read, whole_calls, without_stand_ins
 from tests.reliability.streams import (
     OF_FRONT_ENDS,
+    OF_MODELS,
     PATHS,
     ROUTES,
     TOOLS,
@@ -80,6 +81,8 @@ CASES = [
     *(Case(dialect, "raw", "call", ending="finish") for dialect in WITH_WHOLE_CALLS),
     *(Case(dialect, "structured", "call") for dialect in (*WITH_WHOLE_CALLS, *OF_FRONT_ENDS)),
     *(Case(dialect, "structured", "reply") for dialect in WITH_WHOLE_CALLS),
+    Case("interactions", "structured", "call"),
+    Case("interactions", "raw", "reply", ending="finish"),
 ]
 
 
@@ -335,7 +338,7 @@ def test_a_pause_changes_nothing(bench):
 
 @pytest.mark.parametrize(
     "bench",
-    [Case(dialect, "mistaken", "call") for dialect in (*WITH_STRUCTURED_CALLS, *WITH_WHOLE_CALLS)],
+    [Case(dialect, "mistaken", "call") for dialect in OF_MODELS],
     ids=str,
     indirect=True,
 )

@@ -17,12 +17,12 @@ from guardmw.request import Request
 from guardmw.violations import Reason, Violation
 from guardmw.wire.jsonio import JSON, as_object, as_text, dumps
 
-_PROMPTS = ("messages", "input", "prompt", "previous_response_id", "conversation")
+_PROMPTS = ("messages", "input", "prompt", "previous_response_id", "previous_interaction_id", "conversation")
 _NOT_IN_THE_BYTES = (
     *(Reason.FIRST_TOKEN_TIMEOUT, Reason.IDLE_TIMEOUT, Reason.TOTAL_TIMEOUT, Reason.SEND_TIMEOUT),
     *(Reason.HELD_BYTES, Reason.SHUTDOWN),
 )
-_REPLIES = ("choices", "output", "content", "candidates", "done")
+_REPLIES = ("choices", "output", "content", "candidates", "steps", "done")
 
 
 class NotARequest(Unreadable):

@@ -1,4 +1,4 @@
-"""What Messages and Responses share: a reply made of numbered blocks that open, grow and close.
+"""What Messages, Responses and Interactions share: a reply made of numbered blocks that open, grow and close.
 
     frame -> BlockReader -> events for the guard
                          -> parts, which wait in PendingParts for the guard's answer -> Builder -> bytes

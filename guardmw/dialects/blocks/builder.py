@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 from guardmw.dialects.blocks.reader import Part
 from guardmw.events import CallDelta, Ending, Event
@@ -16,6 +16,8 @@ class Builder(ABC):
 
     Until it is `rewriting` it only keeps track: its queue is dropped, and the app's own bytes go out.
     """
+
+    type_member: ClassVar[str] = "type"  # of an event
 
     def __init__(self, request: Request) -> None:
         self.request = request
@@ -76,13 +78,13 @@ class Builder(ABC):
         return index
 
     def emit(self, kind: str, /, **members: Any) -> None:
-        self.queue.append((kind, {"type": kind}, members, None))
+        self.queue.append((kind, {self.type_member: kind}, members, None))
 
     def pass_on(self, part: Part, changes: JSON | None = None) -> None:
         self.queue.append((part.kind, part.data, changes or {}, part.frame))
 
     def queued(self) -> Iterator[JSON]:
-        return ({**data, "type": kind, **changes} for kind, data, changes, _ in self.queue)
+        return ({**data, self.type_member: kind, **changes} for kind, data, changes, _ in self.queue)
 
     def drop_queue(self) -> None:
         """The app's own bytes go out in place of the queued events."""
@@ -94,7 +96,7 @@ class Builder(ABC):
         for kind, data, changes, frame in self.queue:
             changed = {**data, **changes}
             if frame is None:
-                written.append(encode_event(dumps({"type": kind, **changed}), kind.encode()))
+                written.append(encode_event(dumps({self.type_member: kind, **changed}), kind.encode()))
             elif changed == data:
                 written.append(frame.raw)
             else:

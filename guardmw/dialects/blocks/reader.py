@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from enum import Enum, auto
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from msgspec import Struct
 
@@ -81,6 +81,8 @@ class Part(Struct):
 class BlockReader(Reader[list[Part]]):
     """Turns the app's JSON into `events` for the guard and `parts` for the writer."""
 
+    type_member: ClassVar[str] = "type"  # of an event
+
     def __init__(self, streamed: bool) -> None:
         self.events: list[Event] = []
         self.parts: list[Part] = []
@@ -105,7 +107,7 @@ class BlockReader(Reader[list[Part]]):
         self.events = []
         self.parts = frame.notes = []
         frame.value = data = load_event(frame.data)
-        kind = data.get("type") if type(data) is dict else None
+        kind = data.get(self.type_member) if type(data) is dict else None
         if not (type(kind) is str and self._recognised):
             return self._read_first_or_untyped(frame)
         self.read_event(kind, data)
@@ -121,7 +123,7 @@ class BlockReader(Reader[list[Part]]):
         elif not self._streamed:
             return self.events if self.read_document(data) else None
         else:
-            kind = data.get("type")
+            kind = data.get(self.type_member)
             if not isinstance(kind, str):
                 kind = "error" if data.get("error") else (frame.name or b"").decode(errors="replace")
             if not (kind and (self._recognised or self.recognises(kind))):

@@ -3,12 +3,12 @@
 from typing import Any
 
 from guardmw.dialects.base import DETAILS_KEY, new_id
-from guardmw.dialects.blocks.builder import Builder
+from guardmw.dialects.blocks.indexed import IndexedBuilder, decode_arguments
 from guardmw.dialects.blocks.reader import Block, Part, block_of
 from guardmw.dialects.messages.reader import DELTA, NORMAL_STOPS, START, STOP, ContentBlock
-from guardmw.events import Call, CallDelta, Ending, Event, Finish, ReasoningDelta
+from guardmw.events import Call, CallDelta, Ending, Event, Finish
 from guardmw.request import Request
-from guardmw.wire.jsonio import JSON, as_index, as_object, load_event
+from guardmw.wire.jsonio import JSON, as_index, as_object
 
 _ERROR_TYPES = {400: "invalid_request_error", 413: "request_too_large", 504: "timeout_error"}
 _CUT = {"stop_reason": "max_tokens", "stop_sequence": None}
@@ -28,20 +28,15 @@ def error_members(status: int, code: str, message: str, details: JSON | None) ->
     return error if details is None else {**error, DETAILS_KEY: details}
 
 
-class MessagesBuilder(Builder):
-    """Numbers the client's blocks without gaps, and closes each once."""
+class MessagesBuilder(IndexedBuilder):
+    """Adds the events around the blocks, and both endings."""
+
+    start_kind, delta_kind, stop_kind = START, DELTA, STOP
+    body_member, text_type = "content_block", "text_delta"
 
     def __init__(self, request: Request) -> None:
-        super().__init__(request)
-        self._message: JSON = {}  # from `message_start`
-        self._usage: JSON = {}  # from a `message_delta`; the count of output in `message_start` is a stub
-        self._indexes: dict[Block | Call, int] = {}  # of the latest block that the client saw for each
-        self._open: dict[Block | Call, int] = {}
-        self._own: Block | None = None  # prose that we opened, and close when anything else opens
-        self._text = Block({"content_block": {"type": "text"}}, is_text=True)  # the latest text block
-        self._thinking = Block({"content_block": {"type": "thinking", "thinking": "", "signature": ""}})
-        self._started = False
-        self._is_continued = False  # by a later attempt, whose opening the client does not need
+        super().__init__(request, {"type": "text"}, {"type": "thinking", "thinking": "", "signature": ""})
+        self._message: JSON = {}  # from `message_start`, whose count of output is a stub
         self._with_input: set[Call] = set()
         self._stop: JSON | None = None  # what the client was told of the stop, once it has been
 
@@ -52,28 +47,6 @@ class MessagesBuilder(Builder):
                 self._usage = as_object(self._message.get("usage")) or self._usage
         elif part.kind == "message_delta":
             self._usage = as_object(part.data.get("usage")) or self._usage
-
-    def try_append(self, part: Part) -> bool:
-        return part.kind == DELTA and self._open.get(part.block, -1) == part.data.get("index")
-
-    def forward(self, part: Part, event: Event | None = None) -> None:
-        block = part.block
-        if block is None:
-            self._forward_lifecycle(part, event)
-        elif block.call:
-            if block.call not in self._indexes:
-                block.held_parts.append(part)
-            elif block.call in self._open and part.kind != STOP:
-                self.pass_on(part, {"index": self._open[block.call]})
-        elif part.kind == START:
-            self._open_block(block, part)
-        elif part.kind == STOP:
-            self._close(block, part)
-        else:
-            changes: JSON = {"index": self._index_of(block)}
-            if isinstance(event, ReasoningDelta) and event != part.event:
-                changes["delta"] = {**part.data["delta"], "thinking": event.text}
-            self.pass_on(part, changes)
 
     def _forward_lifecycle(self, part: Part, event: Event | None) -> None:
         changes: JSON = {}
@@ -95,21 +68,21 @@ class MessagesBuilder(Builder):
             self._close_all()
         self.pass_on(part, changes)
 
-    def write_text(self, text: str, like: Part | None) -> None:
-        like = like or Part(DELTA, {"delta": {"type": "text_delta"}}, block=self._text)
-        changes = {"index": self._index_of(like.block), "delta": {**like.data["delta"], "text": text}}
-        self.pass_on(Part(DELTA, like.data), changes)
+    def _emptied(self, block: Block, body: JSON) -> JSON:
+        if block.is_text:
+            body = {**body, "text": ""}
+            if block in self._indexes:
+                body.pop("citations", None)
+        return body
 
-    def write_reasoning(self, text: str) -> None:
-        self._close(self._text)
-        if self._thinking not in self._open:
-            self._open_block(self._thinking)
-        self.emit(DELTA, index=self._open[self._thinking], delta={"type": "thinking_delta", "thinking": text})
+    def _reasoning_delta(self, text: str) -> JSON:
+        return {"type": "thinking_delta", "thinking": text}
 
     def write_call(self, delta: CallDelta) -> None:
         call, block = delta.call, block_of(delta.call, ContentBlock)
         if delta.first:
-            self._open_call(call, block)
+            id = self.request.id_for(call)
+            self._open_call(call, block, {"type": "tool_use", "id": id, "name": call.tool, "input": {}})
         # The SDK's accumulator raises if the input so far is only whitespace.
         if arguments := delta.arguments if call in self._with_input else delta.arguments.lstrip(" \t\r\n"):
             self._with_input.add(call)
@@ -119,52 +92,15 @@ class MessagesBuilder(Builder):
             piece = {"type": "input_json_delta", "partial_json": arguments, **of_delta}
             self.emit(DELTA, index=self._indexes[call], delta=piece, **of_event)
         if delta.last:
-            parts = block.held_parts if block else ()
-            self._close(call, next((part for part in parts if part.kind == STOP), None))
-
-    def _open_call(self, call: Call, block: Block | None) -> None:
-        if block is None:
-            self._close(self._text)
-        opening = block.opening if block else {}
-        members = {"type": "tool_use", "id": self.request.id_for(call), "name": call.tool, "input": {}}
-        self._begin(call, Part(START, opening), {**as_object(opening.get("content_block")), **members})
-        for part in block.held_parts if block else ():
-            self.forward(part)
-
-    def _index_of(self, block: Block) -> int:
-        """Text that goes on after a call gets a new block."""
-        if block not in self._open and (block.is_text or block not in self._indexes):
-            self._open_block(block)
-        return self._indexes[block]
-
-    def _open_block(self, block: Block, part: Part | None = None) -> None:
-        content = as_object(block.opening.get("content_block"))
-        if block.is_text:
-            content = {**content, "text": ""}
-            if block in self._indexes:
-                content.pop("citations", None)
-            self._text = block
-        self._begin(block, part or Part(START, block.opening), content)
-        if part is None:
-            self._own = block
-
-    def _begin(self, key: Block | Call, part: Part, content: JSON) -> None:
-        if self._own:
-            self._close(self._own)
-        self._indexes[key] = self._open[key] = index = self.next_index(part.data.get("index"))
-        self.pass_on(part, {"index": index, "content_block": content})
+            self._close_call(call, block)
 
     def _close(self, key: Block | Call, part: Part | None = None) -> None:
         if key in self._open:
             if key is self._thinking:
                 self.emit(DELTA, index=self._open[key], delta=_OWN_SIGNATURE)
-            self.pass_on(part or Part(STOP, {}), {"index": self._open.pop(key)})
+            super()._close(key, part)
             if part and part.data.get("incomplete"):  # the client deletes the block, and its index is free
                 self.block_count -= 1
-
-    def _close_all(self) -> None:
-        for key in list(self._open):
-            self._close(key)
 
     def write_finish(self) -> None:
         self._close_all()
@@ -175,10 +111,6 @@ class MessagesBuilder(Builder):
 
     def _output_tokens(self) -> Any:
         return as_object(self._message.get("usage")).get("output_tokens") or 0
-
-    def start_over(self, usage: JSON) -> None:
-        self._close_all()
-        self._is_continued, self._usage = self._started, usage
 
     def write_keep_alive(self) -> None:
         self.emit("ping")
@@ -218,7 +150,7 @@ class MessagesBuilder(Builder):
                 message |= data["delta"]
         for (index, key), texts in pieces.items():
             text = "".join(texts)
-            contents[index] |= {"input": _input(text)} if key == "partial_json" else {key: text}
+            contents[index] |= {"input": decode_arguments(text)} if key == "partial_json" else {key: text}
         return {**message, "content": contents}
 
 
@@ -229,9 +161,3 @@ def _stop_members(reason: str, finish: Finish, claimed: Event | None) -> JSON:
     if finish.cut or finish == claimed or reason == "pause_turn":
         return {"stop_reason": reason}
     return _TOOL_USE if finish.has_calls else {"stop_reason": "end_turn"}
-
-
-def _input(arguments: str) -> Any:
-    """Arguments that are not JSON get this far only while `invalid_arguments` is shadowed."""
-    value = load_event(arguments.encode(errors="backslashreplace"))
-    return arguments if value is None else value

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from guardmw.testing._writers.base import Writer
 from guardmw.testing._writers.choices import ChatWriter, CompletionsWriter
 from guardmw.testing._writers.front_ends import AgUiWriter, VercelWriter
+from guardmw.testing._writers.interactions import InteractionsWriter
 from guardmw.testing._writers.messages import MessagesWriter
 from guardmw.testing._writers.responses import ResponsesWriter
 from guardmw.testing._writers.whole_calls import GeminiWriter, OllamaWriter
@@ -16,6 +17,7 @@ WRITERS: dict[str, type[Writer]] = {
     "/messages": MessagesWriter,
     ":streamGenerateContent": GeminiWriter,
     ":generateContent": GeminiWriter,
+    "/interactions": InteractionsWriter,
     "/api/chat": OllamaWriter,
     "/vercel": VercelWriter,
     "/ag-ui": AgUiWriter,
