@@ -8,6 +8,7 @@ from guardmw.core import stand_ins
 from guardmw.core.actions import Report, UnparsedCall
 from guardmw.core.retry.attempts import Attempts
 from guardmw.core.stand_ins import HandBack
+from guardmw.core.tally import Tally
 from guardmw.parsers.events import CallStats
 from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.parsers.repair.names import DeclaredNames
@@ -41,6 +42,7 @@ class ReplyContext:
         self.whitespace = or_infinity(settings.max_whitespace_run)
         self.parse_seconds = 0.0  # whoever runs a parser adds to this
         self.attempts = Attempts()
+        self.tally = Tally(request, self.attempts)
         self.peaks: Peaks | None = None  # `guardmw replay` sets a dict, to collect them
         self.formats_seen: set[str] | None = None  # and a set, to collect the formats of calls in the text
         self._parse_budget = or_infinity(settings.parse_budget)
@@ -77,6 +79,7 @@ class ReplyContext:
     def report_trip(self, violation: Violation) -> None:
         """Report a violation that has been acted on."""
         violation.enforced, violation.request_id = not shadows_all(self.settings), self.request_id()
+        self.tally.trip(violation)
         self.emit(violation.with_traceback(None))  # whose frames would keep the reply's text
 
     @cached_property

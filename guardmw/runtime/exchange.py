@@ -12,6 +12,7 @@ from guardmw.core.deadlines import Times
 from guardmw.core.retry.reply import RetryingReply
 from guardmw.dialects.base import Dialect
 from guardmw.dialects.body import RequestBody
+from guardmw.events import Finish, StreamEnd
 from guardmw.request import Request
 from guardmw.runtime.captures.capture import Capture
 from guardmw.runtime.engine import Engine
@@ -19,7 +20,8 @@ from guardmw.runtime.reporter import Reporter, StartSoon
 from guardmw.runtime.unguarded import Sniffer
 from guardmw.runtime.workers.runner import JobRunner
 from guardmw.runtime.workers.threads import Work
-from guardmw.violations import UnguardedCause, Violation
+from guardmw.states import ReplyState
+from guardmw.violations import APP_ERROR, UnguardedCause, Violation
 from guardmw.wire import http
 from guardmw.wire.http import End, Head, Headers
 
@@ -66,6 +68,7 @@ class Exchange:
         self._headers: Headers = headers
         self._admission = Admission(dialect, path, headers, engine.settings, lambda: reporter.request_id)
         self._violation: Violation | None = None
+        self._is_accepted = False  # the app's latest response has a status that is no error
         self._body_for_retries: bytes | None = None
         try:
             if self.wants_body:
@@ -110,6 +113,8 @@ class Exchange:
             self._violation = None
         for report in admission.reports:
             self.reporter.report(report)
+        if self.refusal:
+            self.reporter.report_outcome(admission.context, was_answered=False)
         if not (self.request or admission.reports) and self.reporter.settings.enabled:
             path = self._scope["path"]
             self.sniffer = Sniffer(self._engine.unguarded, path, UnguardedCause.UNKNOWN_REQUEST)
@@ -189,6 +194,7 @@ class Exchange:
 
     def receive_head(self, head: Head, now: float) -> None:
         self.reporter.adopt_id(head.headers)
+        self._is_accepted = head.status < 400
         self._reply.receive_head(head, now)
 
     async def next_request(self, ask: AskAgain, headers: Headers) -> tuple[bytes, Headers]:
@@ -209,3 +215,13 @@ class Exchange:
         if reporter.capture:
             reporter.capture.free()
         reporter.metrics.reply_ended(self._dialect.name, reply.parse_seconds, not reply.passed_unguarded)
+        if not reply.passed_unguarded:
+            self._report_outcome(reply)
+
+    def _report_outcome(self, reply: RetryingReply) -> None:
+        tally, has_ended = reply.context.tally, isinstance(reply.final_event, Finish | StreamEnd)
+        client_left = reply.state is ReplyState.ABANDONED and not has_ended
+        is_unread = reply.state is ReplyState.PASSTHROUGH and self._is_accepted  # such as a redirect
+        if not (has_ended or client_left or is_unread or tally.trips):
+            tally.fail(APP_ERROR)
+        self.reporter.report_outcome(reply.context, has_ended, client_left)

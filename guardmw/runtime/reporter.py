@@ -11,11 +11,13 @@ from typing import Any
 import anyio
 
 from guardmw.core.actions import RepairedCall, Report, Retried, SentCall, UnparsedCall
+from guardmw.core.context import ReplyContext
 from guardmw.hook import ToolCall
+from guardmw.runtime import outcomes
 from guardmw.runtime.captures.capture import Capture
 from guardmw.runtime.workers.callbacks import call_back
 from guardmw.runtime.workers.threads import Threads, Work
-from guardmw.settings import Settings, parser_for, variable
+from guardmw.settings import Settings, parser_for, shadows_all, variable
 from guardmw.settings.spelling import spell_parser
 from guardmw.telemetry import logs, spans
 from guardmw.telemetry.metrics import Metrics
@@ -120,6 +122,7 @@ class Reporter:
         self._span = spans.current_span()
         self.began = monotonic()
         self._path = path
+        self._headers = headers
         self._dialect = dialect
         self._unguarded = unguarded
         self._on_trip = settings.on_trip
@@ -152,6 +155,29 @@ class Reporter:
             logs.warning(report.event, **self.context(), **facts)
         else:
             self._report_trip(report, attempt)
+
+    def report_outcome(self, reply: ReplyContext, was_answered: bool, client_left: bool = False) -> None:
+        """Once for each request that was guarded or refused."""
+        is_heard, settings, tally = logs.is_info_heard(), self.settings, reply.tally
+        if not (is_heard or self.metrics.is_on):
+            return
+        rows = tally.rows()
+        calls = outcomes.calls_by_outcome(rows)
+        self.metrics.count_outcomes(self.model, was_answered, outcomes.worst(rows).value, calls)
+        if is_heard:
+            could_retry = reply.request.may_be_retried and not settings.retries
+            logs.info(
+                "guardmw.reply",
+                **self.context(),
+                **outcomes.fields_of(rows, _tool_name, could_retry),
+                from_text=tally.from_text,
+                attempts=reply.attempts.number,
+                trips=tally.trips,
+                enforced=not shadows_all(settings),
+                client_left=client_left,
+                elapsed=round(monotonic() - self.began, 3),
+                **outcomes.client_of(self._headers),
+            )
 
     def adopt_id(self, response_headers: Headers) -> None:
         """Go by the id in the server's own log, unless the client gave one or ours is in use."""

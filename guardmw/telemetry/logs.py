@@ -16,6 +16,21 @@ _NAME = "guardmw"
 _LINE = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%S%z")
 
 
+def is_info_heard() -> bool:
+    """Unlike a warning, such a record goes only to a host that has asked for it."""
+    if structlog.is_configured() and not _structlog_ends_in_logging():
+        return True  # only its own filters know
+    logger = logging.getLogger(_NAME)
+    return (
+        logger.isEnabledFor(logging.INFO) and logger.hasHandlers() and not _is_unheard(logger, logging.INFO)
+    )
+
+
+def info(event: str, **fields: Any) -> None:
+    """Call this only if `is_info_heard`."""
+    _write(logging.INFO, event, fields)
+
+
 def warning(event: str, **fields: Any) -> None:
     _write(logging.WARNING, event, fields)
 
@@ -48,8 +63,8 @@ def _to_the_host(level: int, event: str, fields: dict[str, Any]) -> None:
     unheard = _is_unheard(logger, level)
     # Unconfigured, structlog would print to stdout, past the host's handlers and levels.
     if structlog.is_configured() and not (unheard and _structlog_ends_in_logging()):
-        bound = structlog.get_logger(_NAME)
-        (bound.error if level == logging.ERROR else bound.warning)(event, **printable_fields(fields))
+        write = getattr(structlog.get_logger(_NAME), logging.getLevelName(level).lower())
+        write(event, **printable_fields(fields))
     elif unheard or not (_is_configured(logger) or logger.hasHandlers()):
         _to_stderr(level, event, fields)
     else:

@@ -1,7 +1,9 @@
-"""Prometheus metrics. No label takes a value that a client or a model chooses."""
+"""Prometheus metrics. Only the label `model` takes a value that a client chooses."""
 
 import os
-from collections.abc import Callable
+import threading
+from collections import Counter
+from collections.abc import Callable, Mapping
 from copy import copy
 from functools import cache, wraps
 from typing import Any, Self, TypeVar, cast
@@ -10,12 +12,43 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from guardmw.telemetry import logs
+from guardmw.violations import NAME_CHARACTERS, printable
 
 Method = TypeVar("Method", bound=Callable[..., None])
+
+MAX_MODELS = 128
+_MAX_CANDIDATES = 1024
+
+
+class ModelLabels:
+    """Gives up to `MAX_MODELS` names a label. A series cannot be taken back, so each has to be earned.
+
+    Some servers answer to any name. So the first 16 labels take one answered request each, and every further
+    16 take four times as many: junk that comes once fills only the first 16.
+    """
+
+    def __init__(self) -> None:
+        self._labels: set[str] = set()
+        self._candidates: Counter[str] = Counter()
+        self._lock = threading.Lock()
+
+    def label_for(self, model: str | None, was_answered: bool) -> str:
+        name = printable((model or "")[:NAME_CHARACTERS])[:NAME_CHARACTERS]
+        with self._lock:
+            if name and was_answered and name not in self._labels and len(self._labels) < MAX_MODELS:
+                self._candidates[name] += 1
+                if self._candidates[name] >= 4 ** (len(self._labels) // 16):
+                    self._labels.add(name)
+                    del self._candidates[name]
+                elif len(self._candidates) > _MAX_CANDIDATES:
+                    self._candidates = Counter(dict(self._candidates.most_common(_MAX_CANDIDATES // 2)))
+        return name if name in self._labels or not name else "(others)"
 
 
 class Metrics:
     """Records nothing. The guard calls these whether or not metrics are on."""
+
+    is_on = False
 
     def for_profile(self, name: str) -> Self:
         """The same metrics, for the requests of one table in the file."""
@@ -24,6 +57,10 @@ class Metrics:
     def reply_began(self) -> None: ...
 
     def reply_ended(self, dialect: str, parse_seconds: float, was_guarded: bool) -> None: ...
+
+    def count_outcomes(
+        self, model: str | None, was_answered: bool, reply: str, calls: Mapping[str, int]
+    ) -> None: ...
 
     def call_sent(self, dialect: str, size: int) -> None: ...
 
@@ -65,10 +102,13 @@ def _log_once(detail: str) -> None:
 class _Prometheus(Metrics):
     """Records in prometheus_client's default registry."""
 
+    is_on = True
+
     def __init__(self) -> None:
         from prometheus_client import Counter, Gauge, Histogram
 
         self._profile = ""
+        self._models = ModelLabels()
 
         def counter(name: str, doc: str, *labels: str) -> Counter:
             return Counter(f"guardmw_{name}", doc, labels)
@@ -81,6 +121,8 @@ class _Prometheus(Metrics):
 
         by_reply = "dialect", "profile"
         self._streams = counter("streams", "Guarded replies, streamed or not.", *by_reply)
+        self._replies = counter("replies", "Replies, by their worst outcome.", "profile", "model", "outcome")
+        self._calls = counter("calls", "The calls that models made.", "profile", "model", "outcome")
         self._unguarded = counter("unguarded", "Replies not guarded, or not in full.", "cause")
         self._trips = counter("trips", "Trips.", *by_reply, "reason", "enforced")
         self._malformed = counter("malformed_calls", "Calls in text that failed as calls.", *by_reply)
@@ -109,6 +151,15 @@ class _Prometheus(Metrics):
         if was_guarded:
             self._streams.labels(dialect, self._profile).inc()
             self._parse_seconds.labels(dialect, self._profile).observe(parse_seconds)
+
+    @_never_raising
+    def count_outcomes(
+        self, model: str | None, was_answered: bool, reply: str, calls: Mapping[str, int]
+    ) -> None:
+        label = self._models.label_for(model, was_answered)
+        self._replies.labels(self._profile, label, reply).inc()
+        for outcome, count in calls.items():
+            self._calls.labels(self._profile, label, outcome).inc(count)
 
     @_never_raising
     def call_sent(self, dialect: str, size: int) -> None:

@@ -36,7 +36,7 @@ def test_a_processor_that_fails(use_structlog, capsys):
     use_structlog(processors=[fail])
     check_that_replies_are_whole()
     lines = capsys.readouterr().err.splitlines()
-    assert ["guardmw.trip" in line and 'log_error="OSError"' in line for line in lines] == [True, True]
+    assert ['log_error="OSError"' in line for line in lines if "guardmw.trip" in line] == [True, True]
 
 
 def test_a_handler_that_fails_with_stderr_closed(monkeypatch):
@@ -74,8 +74,11 @@ def test_names_stay_text_under_the_console_renderer(use_structlog):
     renderer = structlog.dev.ConsoleRenderer(colors=False)
     use_structlog(processors=[renderer], logger_factory=structlog.PrintLoggerFactory(out))
     guard(ScriptedModel(Call(name, {})), chat_request(model=name), deny_tools="x*")
-    assert out.getvalue().removesuffix("\n").isprintable()
-    assert out.getvalue().count("forged") == 3  # the model, the tool, and the list of those withheld
+    assert [line.isprintable() for line in out.getvalue().splitlines()] == [
+        True,
+        True,
+    ]  # the trip and the reply
+    assert out.getvalue().count("forged") == 6  # in each, the model once and the tool twice
 
 
 @pytest.mark.anyio

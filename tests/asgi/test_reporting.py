@@ -47,7 +47,10 @@ def test_the_hosts_structlog_is_used_and_none_is_configured(records):
             guard(CUT, format="hermes")
     finally:
         structlog.reset_defaults()
-    assert [(entry["event"], entry["reason"]) for entry in entries] == [("guardmw.trip", "incomplete_call")]
+    assert [(entry["event"], entry["log_level"]) for entry in entries] == [
+        ("guardmw.trip", "warning"),
+        ("guardmw.reply", "info"),
+    ]
     assert len(records()) == 1
 
 
@@ -115,7 +118,7 @@ def test_metrics():
     guard(CUT, format="hermes")
     assert [new - old for old, new in zip(before, read(), strict=True)] == [2, 1, 8, 2, 0, 0, 0]
     page = anyio.run(Exchange(method="GET").run, metrics_app()).body
-    assert b"guardmw_trips_total" in page and b"chosen" not in page
+    assert b"guardmw_trips_total" in page and b"chosen-by-model" not in page
 
 
 def test_recovery_is_counted():

@@ -66,9 +66,22 @@ def test_a_trip_that_no_handler_would_get_goes_to_stderr(set_up):
     ],
 )
 def test_a_host_that_listens_gets_the_only_copy(set_up, start):
-    [line], stderr = lines_after(set_up)
+    stdout, stderr = lines_after(set_up)
+    [line] = [line for line in stdout if "guardmw.reply" not in line]
     assert line.startswith(start) and "tool_denied" in line
     assert stderr == []
+
+
+@pytest.mark.parametrize(
+    ("set_up", "events"),
+    [
+        ("to_stdout(level='INFO')", ["trip", "reply"]),
+        ("to_stdout(level='INFO'); root.handlers[0].setLevel('WARNING')", ["trip"]),
+    ],
+)
+def test_only_a_host_that_asks_for_info_gets_a_record_of_each_reply(set_up, events):
+    stdout, stderr = lines_after(set_up)
+    assert (re.findall(r"guardmw\.(\w+)", "\n".join(stdout)), stderr) == (events, [])
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 from guardmw.buffer import TextBuffer, utf8_size
 from guardmw.core import policy
+from guardmw.core.actions import RepairedCall
 from guardmw.core.context import ReplyContext, hint_for
 from guardmw.events import Call
 from guardmw.parsers.events import CallStats
@@ -87,6 +88,12 @@ class HeldCall:
         self.arguments.clear()
         self.arguments.write(arguments)
 
+    def report_late_repair(self, kind: RepairKind) -> None:
+        """For a slip that shows only after the call has passed its checks."""
+        self.repairs |= {kind}
+        self.context.tally.repair_late(self.call, kind)
+        self.context.emit(RepairedCall(self.call.tool, kind))
+
     def check_growth(self, stats: CallStats) -> None:
         context = self.context
         if (
@@ -119,6 +126,7 @@ class HeldCall:
     def fail(self, violation: Violation) -> None:
         """A check has failed. The call is read to its end if it may be handed back, or is being captured."""
         context = self.context
+        context.tally.blame(self.call, violation.reason, violation.hint)
         reads_on = context.hands_back(violation) or context.settings.capture_dir
         is_held = self.call.state in (OPEN, NAMED, COMPLETE, CHECKING) and not self.partly_sent
         if reads_on and is_held and context.enforces(violation.reason):

@@ -5,6 +5,7 @@ from guardmw.core.calls.queue import CallQueue
 from guardmw.core.calls.text import BuiltInCalls, CustomCalls, ReasoningCalls, TextCalls
 from guardmw.core.context import ReplyContext
 from guardmw.core.jobs import CustomParsers
+from guardmw.core.tally import UNPARSED_CALL
 from guardmw.parsers.engine import FormatParser
 from guardmw.parsers.identify import FormatSpotter
 from guardmw.parsers.repair.kinds import RepairKind
@@ -58,6 +59,7 @@ class Parsers:
         context = queue.context
         if not queue.opened and (format := spotter.best_format(self._schemas, unless=self._format)):
             context.note(UnparsedCall(format.name))
+            context.tally.fail(UNPARSED_CALL, hint=f"FORMAT={format.name}")
         elif context.formats_seen is not None and (format := spotter.best_format(self._schemas)):
             context.formats_seen.add(format.name)
 

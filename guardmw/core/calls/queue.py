@@ -109,6 +109,7 @@ class CallQueue:
         self._queue.append(held)
         self._unapproved[held] = None
         self.opened += 1
+        self.context.tally.open(call)
         self.context.check(Reason.TOOL_CALLS, self.opened, self.context.settings.max_tool_calls, call.name)
         return held
 
@@ -149,10 +150,12 @@ class CallQueue:
         if held.call.state is not WITHHELD:
             self._remove(held, MALFORMED)
             self.opened -= 1
+            self.context.tally.forget(held.call)
 
-    def note_malformed(self, call: Call, cause: str, text: str) -> None:
+    def note_malformed(self, call: Call, cause: str, text: str, hint: str | None = None) -> None:
         """A call has gone out as text, or the app has dropped it. The choice's finish hands that back."""
         context = self.context
+        context.tally.malformed(call, hint)
         is_wanted = context.hand_back is not HandBack.NEVER and context.enforces(Reason.INVALID_ARGUMENTS)
         if is_wanted and len(self.malformed) < _MAX_MALFORMED:
             self.malformed.append(Malformed.of(call, cause, text))
@@ -162,6 +165,7 @@ class CallQueue:
         if held.partly_sent:
             raise Violation(Reason.INCOMPLETE_CALL, tool=held.call.tool, detail=cause)
         self.context.note_withheld(held.call.tool, cause)
+        self.context.tally.forget(held.call)
         self.left_out += 1
         self._remove(held, WITHHELD)
 
@@ -270,6 +274,7 @@ class CallQueue:
 
     def _stand_in(self, withheld: Call, fault: Violation, was_cut: bool) -> HeldCall:
         call, arguments = stand_ins.make(self.context.request, withheld, fault, was_cut)
+        self.context.tally.blame(withheld, fault.reason, fault.hint)
         call.state, held = APPROVED, HeldCall(call, self.context, scan=False)
         self._approved_bytes += held.arguments.write(arguments)
         fault.hint = "; ".join(filter(None, (fault.hint, "handed back to the agent")))
@@ -286,7 +291,9 @@ class CallQueue:
     def _approve(self, held: HeldCall) -> None:
         if self.malformed:
             tool, arguments = held.call.tool, held.arguments.read()
-            self.malformed = [one for one in self.malformed if not one.is_corrected_by(tool, arguments)]
+            for corrected in [one for one in self.malformed if one.is_corrected_by(tool, arguments)]:
+                self.malformed.remove(corrected)
+                self.context.tally.forget(corrected.call)
         held.move(APPROVED)
         del self._unapproved[held]
         self._approved_bytes += held.arguments.size
@@ -317,6 +324,7 @@ class CallQueue:
         call, arguments = held.call, held.arguments.read()
         held.move(SENT)
         self.sent += 1
+        self.context.tally.send(call, held.repairs)
         self._approved_bytes -= held.arguments.size
         held.arguments.clear()
         self.passed.append(

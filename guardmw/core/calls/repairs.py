@@ -93,8 +93,7 @@ def try_drop_surplus_brace(held: HeldCall, text: str) -> bool:
     """Whether `text` is an extra `}` that came after its call was approved. If so, report the repair."""
     if text.strip() != "}" or RepairKind.SYNTAX not in held.context.settings.repair - held.repairs:
         return False
-    held.repairs |= {RepairKind.SYNTAX}
-    held.context.emit(RepairedCall(held.call.tool, RepairKind.SYNTAX))
+    held.report_late_repair(RepairKind.SYNTAX)
     return True
 
 

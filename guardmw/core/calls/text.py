@@ -6,7 +6,6 @@ from functools import partial
 
 from guardmw.buffer import utf8_size
 from guardmw.core import policy
-from guardmw.core.actions import RepairedCall
 from guardmw.core.calls.held import WITHHELD, HeldCall
 from guardmw.core.calls.queue import CallQueue
 from guardmw.core.context import ReplyContext, hint_for
@@ -43,7 +42,7 @@ class TextCalls(ABC):
         self._steps = queue.steps
         self._passed = queue.passed
         self._open: HeldCall | None = None
-        self._last_tool = ""
+        self._last: HeldCall | None = None
         self._hint: str | None = None  # the repair that the failing call may have needed
         self.incomplete: Violation | None = None  # if the text ended in a call, perhaps before its name
 
@@ -135,15 +134,15 @@ class TextCalls(ABC):
             if held.scanner and held.scanner.started and not held.scanner.done:
                 held.mark_invalid("the JSON is unfinished")
             self._queue.begin_checks(held)
-        self._open, self._last_tool = None, held.call.tool
+        self._open, self._last = None, held
 
     def _take_slip(self, kind: RepairKind) -> None:
         if kind not in self._context.settings.repair:
             self._hint = hint_for(kind)
         elif self._open:
             self._open.repairs |= {kind}
-        else:
-            self._context.emit(RepairedCall(self._last_tool, kind))
+        elif self._last:
+            self._last.report_late_repair(kind)
 
     def _take_malformed(self, malformed: MalformedCall) -> None:
         """Its text goes to the client, unless the model is asked again."""
@@ -152,9 +151,9 @@ class TextCalls(ABC):
         if self._open:
             self._queue.drop_malformed(self._open)
         detail = f"{malformed.cause}; {self._hint}" if self._hint else malformed.cause
-        self._open = self._hint = None
         self._context.note(LogNote("guardmw.malformed_call", tool, detail, utf8_size(malformed.text)))
-        self._queue.note_malformed(call, malformed.cause, malformed.text)
+        self._queue.note_malformed(call, malformed.cause, malformed.text, self._hint)
+        self._open = self._hint = None
         if self._context.attempts.may_retry:
             self._steps.wait_for(Fault(MALFORMED_CALL, tool, malformed.cause))
         self._steps.then(self._apply, Text(malformed.text))

@@ -29,7 +29,7 @@ _RUNAWAYS = frozenset(
 
 
 # A model copies a failed call that it is shown, so these name the fault and quote nothing of the call.
-_CORRECTIONS: dict[str, str] = {
+CORRECTIONS: dict[str, str] = {
     MALFORMED_CALL: "{call} was not in the right form{detail}. Write it again, exactly in the required form.",
     MISSING_CALL: "You must answer with a tool call.",
     Reason.INCOMPLETE_CALL: "{call} stopped before its end. Write it again, whole.",
@@ -48,7 +48,7 @@ _CORRECTIONS: dict[str, str] = {
 def _correction(fault: Fault) -> str:
     call = f"Your call to {fault.tool[:NAME_CHARACTERS]}" if fault.tool else "Your tool call"
     detail = f": {fault.detail.rstrip('.')}" if fault.detail else ""
-    return _CORRECTIONS[fault.reason].format(call=call, detail=detail, limit=fault.limit)
+    return CORRECTIONS[fault.reason].format(call=call, detail=detail, limit=fault.limit)
 
 
 class CannotStart(Exception):
@@ -139,7 +139,7 @@ class Retries:
 
     def fault_in(self, cause: Exception) -> Fault | None:
         """What the model is to put right, if this is a trip that a retry may avoid."""
-        if isinstance(cause, Violation) and cause.is_retryable and cause.reason in _CORRECTIONS:
+        if isinstance(cause, Violation) and cause.is_retryable and cause.reason in CORRECTIONS:
             return Fault.of(cause) if self._context.attempts.may_retry else None
         return None
 
@@ -151,6 +151,7 @@ class Retries:
             return None
         self._counted = None if failed.has_ended else guard.counted_usage()
         self._corrections.append(_correction(fault))
+        self._context.tally.fail(fault.reason, fault.tool)
         self._context.emit(Retried(fault, number, guard.held_names()))
         note = " ".join(["Note: your previous reply was discarded.", *dict.fromkeys(self._corrections)])
         build = partial(_with_note, self._dialect, self._body, note)

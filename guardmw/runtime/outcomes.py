@@ -1,0 +1,64 @@
+"""How a reply fared, for the `guardmw.reply` record and the metrics."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from guardmw.core.retry.retries import CORRECTIONS
+from guardmw.core.tally import HANDED_BACK, LOST, RIGHT, UNDECLARED_TOOL, Outcome, Rows, add
+from guardmw.violations import NAME_CHARACTERS, TIMEOUTS, Reason, printable
+from guardmw.wire.http import Headers, header
+
+_MAX_ROWS = 16  # with a tool's name. Docker splits a line of over 16 KiB
+_CONVERSATION_IDS = (
+    *(b"session-id", b"session_id", b"x-session-id", b"x-claude-code-session-id"),
+    *(b"conversation-id", b"conversation_id", b"x-conversation-id", b"thread-id", b"x-thread-id"),
+)
+_SIZES = (
+    *(Reason.TOOL_CALL_BYTES, Reason.TOOL_CALLS, Reason.EVENT_BYTES, Reason.REQUEST_BYTES, Reason.HELD_BYTES),
+    *(Reason.PROMPT_TOKENS, Reason.COMPLETION_TOKENS),
+)
+# The other limits stop a model that has run away, and more room would save nothing.
+_MORE_ROOM: dict[str | None, str] = {
+    **{reason: f"a higher MAX_{reason.upper()}" for reason in _SIZES},
+    **{reason: f"a longer {reason.upper()}" for reason in TIMEOUTS},
+}
+
+
+def worst(rows: Rows) -> Outcome:
+    return max((row.outcome for row in rows), key=list(Outcome).index, default=RIGHT)
+
+
+def calls_by_outcome(rows: Rows) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for row, calls in rows.items():
+        counts[row.outcome.value] += calls
+    return counts
+
+
+def fields_of(rows: Rows, name_of: Callable[[str | None], str | None], could_retry: bool) -> dict[str, Any]:
+    """`could_retry`: RETRIES is off, and would apply to this request."""
+    shown: Rows = {}
+    for row, calls in rows.items():
+        fix = None
+        if row.outcome in (HANDED_BACK, LOST):
+            is_retried = could_retry and (row.cause in CORRECTIONS or row.cause == UNDECLARED_TOOL)
+            fix = row.fix or _MORE_ROOM.get(row.cause) or ("RETRIES=2" if is_retried else None)
+        add(shown, row._replace(tool=_bounded(name_of(row.tool)), fix=fix), calls, _MAX_ROWS)
+    counts = calls_by_outcome(rows)
+    return {
+        "outcome": worst(rows).value,
+        "tools": list(dict.fromkeys(row.tool for row in shown if row.tool)),
+        "calls": counts.total(),
+        **{outcome.value: counts[outcome] for outcome in Outcome if outcome is not RIGHT},
+        "tally": [row._asdict() | {"outcome": row.outcome.value, "calls": n} for row, n in shown.items()],
+    }
+
+
+def client_of(headers: Headers) -> dict[str, str | None]:
+    conversation = next(filter(None, (header(headers, name) for name in _CONVERSATION_IDS)), None)
+    return {"user_agent": _bounded(header(headers, b"user-agent")), "conversation_id": _bounded(conversation)}
+
+
+def _bounded(text: str | None) -> str | None:
+    return printable(text[:NAME_CHARACTERS])[:NAME_CHARACTERS] if text else None

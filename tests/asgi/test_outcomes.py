@@ -1,0 +1,169 @@
+"""The `guardmw.reply` record, and the metrics by model."""
+
+import json
+
+import pytest
+from prometheus_client import REGISTRY
+
+from guardmw.telemetry.metrics import MAX_MODELS, ModelLabels
+from guardmw.testing import Call, Crash, OutOfTokens, ScriptedModel, Sleep
+from tests.harness import Exchange, chat_request, chunk, guard, hermes, piece, sending, sending_json
+from tests.recovering import ask, attempts, every_dialect
+
+LS, BROKEN = Call("ls", {"path": "/secret"}), Call("rm", '{"path": "/secret" "a": }')
+MALFORMED = '<tool_call>{"name": "rm", "arguments": /secret}</tool_call>'
+RIGHT = ("ls", "right", None, None, 1)
+
+
+@pytest.fixture
+def reply(records, caplog):
+    """A function that gives the one record."""
+    caplog.set_level("INFO", "guardmw")
+
+    def the_record():
+        [record] = records("guardmw.reply")
+        assert "secret" not in repr(vars(record))
+        assert record.calls == sum(row["calls"] for row in record.tally)
+        return record
+
+    return the_record
+
+
+def rows(record):
+    return [tuple(row.values()) for row in record.tally]
+
+
+@every_dialect
+def test_a_healthy_reply_has_a_record(dialect, reply):
+    headers = (b"user-agent", b"codex/1.0"), (b"session-id", b"s1"), (b"content-type", b"application/json")
+    ask(dialect, ScriptedModel(LS, hermes("rm", {"path": "/secret"})), client={"request_headers": headers})
+    facts = {"levelname": "INFO", "dialect": dialect, "outcome": "right", "tools": ["ls", "rm"], "calls": 2}
+    facts |= {"from_text": 1, "attempts": 1, "trips": 0, "user_agent": "codex/1.0", "conversation_id": "s1"}
+    assert facts.items() <= vars(reply()).items()
+
+
+CASES = {
+    "no call": ([["Hello"]], {}, []),
+    "two slips are one repair": (
+        [[Call("LS", "{'a': 1}"), LS]],
+        {},
+        [("ls", "repaired", "names", None, 1), RIGHT],
+    ),
+    "a copy": ([[Call("ls", {}, "a"), Call("ls", {}, "a")]], {}, [RIGHT]),
+    "broken": ([[LS, BROKEN]], {}, [RIGHT, ("rm", "handed_back", "invalid_arguments", "RETRIES=2", 1)]),
+    "broken twice": (
+        [[BROKEN, Call("rm", "{]")]],
+        {},
+        [("rm", "handed_back", "invalid_arguments", "RETRIES=2", 2)],
+    ),
+    "no repair": (
+        [[Call("rm", "{'a': 1}")]],
+        {"repair": "off", "ending": "finish"},
+        [("rm", "lost", "invalid_arguments", "REPAIR=syntax", 1)],
+    ),
+    "shadowed": ([[BROKEN]], {"shadow": "all"}, [("rm", "lost", "invalid_arguments", "RETRIES=2", 1)]),
+    "too large": (
+        [[Call("rm", {"a": "b" * 99})]],
+        {"max_tool_call_bytes": 50},
+        [("rm", "handed_back", "tool_call_bytes", "a higher MAX_TOOL_CALL_BYTES", 1)],
+    ),
+    "cut before its name": (
+        [['<tool_call>{"arguments": {"a": "b', OutOfTokens()]],
+        {"format": "hermes", "ending": "finish"},
+        [(None, "lost", "incomplete_call", "RETRIES=2", 1)],
+    ),
+    "malformed": (
+        [[MALFORMED]],
+        {"format": "hermes"},
+        [("rm", "handed_back", "malformed_call", "RETRIES=2", 1)],
+    ),
+    "left in the text": ([[hermes("ls", {})]], {}, [(None, "lost", "unparsed_call", "FORMAT=hermes", 1)]),
+    "undeclared": ([[Call("fly", {})]], {}, [("fly", "lost", "undeclared_tool", "RETRIES=2", 1)]),
+    "asked again": (
+        [[LS, BROKEN], [LS]],
+        {"retries": 1},
+        [RIGHT, ("rm", "asked_again", "invalid_arguments", None, 1)],
+    ),
+    "asked in vain": (
+        [[BROKEN]],
+        {"retries": 1, "ending": "finish"},
+        [("rm", "lost", "invalid_arguments", None, 2)],
+    ),
+    "a stall": (
+        [["Hm", Sleep(9)]],
+        {"idle_timeout": 0.05},
+        [(None, "lost", "idle_timeout", "a longer IDLE_TIMEOUT", 0)],
+    ),
+    "a crash": ([["Hm", Crash()]], {}, [(None, "lost", "app_error", None, 0)]),
+    "refused": (
+        [[LS]],
+        {"max_request_bytes": 20},
+        [(None, "lost", "request_bytes", "a higher MAX_REQUEST_BYTES", 0)],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_each_call_has_one_outcome(case, reply):
+    scripts, settings, expected = CASES[case]
+    model = attempts(*scripts)
+    trips = guard(model, **settings).trips
+    assert rows(reply()) == expected
+    assert (reply().trips, reply().attempts) == (sum(one.enforced for one in trips), len(model.replies) or 1)
+
+
+@pytest.mark.parametrize("release", ["call", "reply"])
+@pytest.mark.parametrize("step", [hermes("ls", {}).replace("}}", "}}}"), Call("ls", '{"a": 1}}')])
+def test_a_slip_after_the_arguments_counts(step, release, reply):
+    guard(ScriptedModel(step, token_size=1), format="hermes", release=release)
+    assert rows(reply()) == [("ls", "repaired", "syntax", None, 1)]
+
+
+def test_a_brace_that_comes_after_its_call_was_sent_counts(reply):
+    guard(sending(piece('{"a": 1}', "ls"), chunk(content="Done."), piece("}"), chunk("tool_calls")))
+    assert rows(reply()) == [("ls", "repaired", "syntax", None, 1)]
+
+
+def test_the_apps_own_error_is_a_lost_reply(reply):
+    guard(sending_json({"error": {"message": "no such model"}}, status=404))
+    assert (reply().outcome, rows(reply())) == ("lost", [(None, "lost", "app_error", None, 0)])
+
+
+def test_a_client_that_leaves_loses_nothing(reply):
+    guard(ScriptedModel("Hm", Call("ls", '{"a": '), Sleep(9)), Exchange(leave_after=1))
+    assert (reply().client_left, rows(reply())) == (True, [])
+
+
+def test_the_record_is_bounded_and_still_counts_every_call(reply):
+    names = [f"{n}{'n' * 200}" for n in range(300)]
+    steps = [*(Call(name, {}) for name in names), *(MALFORMED.replace("rm", name) for name in names)]
+    headers = [(name, b"\x9b" * 9999) for name in (b"user-agent", b"x-session-id")]
+    exchange = Exchange(chat_request(model="m" * 2000), request_headers=headers)
+    guard(ScriptedModel(*steps, token_size=999), exchange, format="hermes", max_tool_calls=None)
+    assert reply().calls == 600 and len(json.dumps(reply().getMessage())) < 16384
+
+
+def test_outcomes_are_counted_by_model():
+    def sample(name, outcome, model="counted"):
+        return REGISTRY.get_sample_value(
+            f"guardmw_{name}_total", {"profile": "", "model": model, "outcome": outcome}
+        )
+
+    guard(ScriptedModel(LS, Call("ls", {}), BROKEN), chat_request(model="counted"), metrics=True)
+    guard(sending_json({}, status=404), chat_request(model="unknown"), metrics=True)
+    assert [sample("calls", "right"), sample("calls", "handed_back"), sample("replies", "handed_back")] == [
+        2,
+        1,
+        1,
+    ]
+    assert sample("replies", "lost", "unknown") is None and sample("replies", "lost", "(others)")
+
+
+def test_junk_names_neither_crowd_out_a_model_nor_grow_without_end():
+    labels = ModelLabels()
+    given = {labels.label_for("real" if n % 100 == 99 else f"junk{n}", True) for n in range(5000)}
+    assert len(given) == 18 and "real" in given
+    for n in range(MAX_MODELS):
+        labels._candidates[f"busy{n}"] = 10**6
+        given.add(labels.label_for(f"busy{n}", True))
+    assert len(given - {"(others)"}) == MAX_MODELS
