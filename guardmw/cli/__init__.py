@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from guardmw import SettingsError
-from guardmw.cli import demo, detect, env_file, replay, serve, settings
+from guardmw.cli import demo, detect, env_file, replay, report, serve, settings
 from guardmw.cli.errors import CommandError
 from guardmw.settings.values import without_secrets
 from guardmw.violations import printable
 
-COMMANDS = [demo, serve, detect, replay, settings]
+COMMANDS = [demo, serve, detect, replay, report, settings]
 
 SERVER_EXTRA = {"aiohttp", "dotenv", "multidict", "rich", "uvicorn", "yarl"}
 
