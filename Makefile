@@ -142,3 +142,4 @@ bench-accuracy: .venv-peers/bfcl
 
 bench-model: .venv-llama/ready
 	HF_HUB_DISABLE_TELEMETRY=1 .venv-llama/bin/python -m benchmarks.model $(ARGS)
+	HF_HUB_DISABLE_TELEMETRY=1 .venv-llama/bin/python -m benchmarks.model.by_prompt $(ARGS)
