@@ -119,7 +119,6 @@ def _as_text(messages: list[Message], prompter: Prompter, request: Request) -> I
         if not (own_calls or results):
             yield from run
             continue
-        yield from (message for message in run if message.role is Role.NOBODY)
         said = [message for message in run if message.role is role]
         content = [piece for result in _in_order(calls, results) for piece in _write_result(result, prompter)]
         content += (piece for message in said for piece in message.content)
@@ -128,7 +127,8 @@ def _as_text(messages: list[Message], prompter: Prompter, request: Request) -> I
             texts = (at for at, piece in enumerate(content) if isinstance(piece, str))
             content.insert(next(texts, len(content)) if prompter.calls_come_first else len(content), text)
         members = {name: value for message in said for name, value in message.members.items()}
-        yield Message(role, content, members=members)
+        merged, others = Message(role, content, members=members), [one for one in run if one.role is not role]
+        yield from (*others, merged) if calls else (merged, *others)  # reasoning precedes the model's turn
 
 
 def _runs(messages: Iterable[Message]) -> Iterator[tuple[Role, list[Message]]]:

@@ -165,11 +165,18 @@ def test_the_tools_join_the_system_prompt_that_is_there(dialect, members):
 def test_reasoning_stays_before_its_turn():
     thought = {"type": "reasoning", "summary": []}
     message, call = called("responses", "On it.", A)
-    sent = exchange("responses", request_with("responses", message | {"id": "m"}, thought, call))[1]
-    assert sent["input"][1:] == [
+    items = message | {"id": "m"}, thought, call, answered("responses", "ls", "a.txt"), thought, call
+    sent = exchange("responses", request_with("responses", *items))[1]["input"]
+    text = render("hermes", [A])
+    assert [item.get("content", item) for item in sent] == [
+        "Hi",
         thought,
-        {"type": "message", "role": "assistant", "content": f"On it.\n{render('hermes', [A])}"},
+        f"On it.\n{text}",
+        wrapped("a.txt"),
+        thought,
+        text,
     ]
+    assert "id" not in sent[2]
 
 
 def test_a_broken_history_is_written_whole():
