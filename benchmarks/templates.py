@@ -6,8 +6,8 @@ from collections import Counter
 from pathlib import Path
 
 from guardmw.cli.detect.ranking import rank
-from guardmw.cli.detect.rendering import render_probes
 from guardmw.cli.detect.sources import load_template
+from guardmw.cli.detect.template import offers_tools, render_probes
 
 ALL, SOME, NO_CALLS, NO_TOOLS, BROKEN = (
     "write calls that all read back",
@@ -20,12 +20,12 @@ ALL, SOME, NO_CALLS, NO_TOOLS, BROKEN = (
 
 def check(path, verbose):
     try:
-        rendered = render_probes(load_template(str(path)))
+        prompt, evidence = render_probes(load_template(str(path)))
     except ValueError as error:
         return BROKEN, str(error)
-    if not rendered.evidence:
-        return NO_CALLS if rendered.offers_tools else NO_TOOLS, ""
-    best = rank(rendered.evidence, path.name)[0]
+    if not evidence:
+        return NO_CALLS if offers_tools(prompt) else NO_TOOLS, ""
+    best = rank(evidence, path.name)[0]
     lines = [f"{best.format.name} {best.right}/{len(best.readings)}"]
     for name in best.misread if verbose else ():
         lines.append(

@@ -16,8 +16,9 @@ from time import process_time
 
 import tokenizers
 
+from guardmw import count_tokens
 from guardmw.core.repetition import RepetitionDetector
-from guardmw.tokens import TokenCounter, count_tokens, load_tokenizer
+from guardmw.tokens import TokenCounter, load_tokenizer
 from tests.tokenizers import count_at_once, real_tokenizer
 
 MB = 1_000_000

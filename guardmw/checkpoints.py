@@ -91,9 +91,8 @@ def _download(repository: str, name: str) -> Path | None:
         is_404 = response is not None and response.status_code == 404
         if is_404 and not isinstance(error, errors.RepositoryNotFoundError):
             return None
-        if isinstance(error, errors.EntryNotFoundError) and not isinstance(
-            error, errors.LocalEntryNotFoundError
-        ):
+        is_offline = isinstance(error, errors.LocalEntryNotFoundError)
+        if isinstance(error, errors.EntryNotFoundError) and not is_offline:
             return None  # as the cache remembers
         cause = str(error).strip().partition("\n")[0]
         raise ValueError(f"cannot get {name} of {repository} from the Hub: {cause}") from None

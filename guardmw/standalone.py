@@ -73,10 +73,11 @@ def count_tokens(
     `tokenizer` is as the setting of that name. It is loaded once, and `ValueError` says why if it cannot
     be. With `limit`, counting stops early, so a result above the limit is only a lower bound.
     """
+    loaded = tokens.load_tokenizer(tokenizer)
     if not isinstance(prompt, Mapping):
-        return tokens.count_tokens(prompt, tokenizer, limit=limit)
+        return tokens.count_until(loaded, [prompt] if isinstance(prompt, str) else prompt, limit)
     ids = count_ids(items) if isinstance(items := prompt.get("prompt"), list | tuple) else 0
-    return ids + tokens.count_tokens(_request_texts(prompt), tokenizer, limit=limit)
+    return ids + tokens.count_until(loaded, _request_texts(prompt), limit)
 
 
 def _request_texts(request: Mapping[str, Any]) -> Iterator[str]:

@@ -12,7 +12,7 @@ from importlib.metadata import version
 
 from guardmw import SettingsError
 from guardmw.cli import demo, detect, env_file, replay, report, serve, settings
-from guardmw.cli.errors import CommandError
+from guardmw.cli.terminal import CommandError
 from guardmw.settings.values import without_secrets
 from guardmw.violations import printable
 
@@ -45,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     sys.path.append(os.getcwd())  # so that GUARDMW_FORMAT can name a parser that lies beside the user
     try:
         args.real_environment = dict(os.environ)
-        args.from_env_file = env_file.load(args.env_file)
+        args.from_env_file = env_file.load(args.env_file, os.environ)
         status: int = args.run(args)
         return status
     except (CommandError, SettingsError) as error:

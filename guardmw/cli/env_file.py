@@ -2,12 +2,11 @@
 
 import argparse
 import io
-import os
 from collections.abc import Mapping, MutableMapping, Sequence
 from pathlib import Path
 
 from guardmw.checkpoints import read_text
-from guardmw.cli.errors import CommandError
+from guardmw.cli.terminal import CommandError
 from guardmw.settings import values, variable
 
 _DENY_TOOLS = variable("deny_tools")
@@ -24,18 +23,14 @@ def add_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def load(paths: Sequence[Path]) -> dict[str, Path]:
-    """Set the variables that the environment leaves unset or empty, and return the file of each."""
-    return _fill(os.environ, paths)
-
-
 def environment_with(paths: Sequence[Path], real: Mapping[str, str]) -> dict[str, str]:
-    """The same for a copy of the `real` environment, with the files as they are now."""
-    _fill(environment := dict(real), paths)
+    """A copy of the `real` environment, filled from the files as they are now."""
+    load(paths, environment := dict(real))
     return environment
 
 
-def _fill(environment: MutableMapping[str, str], paths: Sequence[Path]) -> dict[str, Path]:
+def load(paths: Sequence[Path], environment: MutableMapping[str, str]) -> dict[str, Path]:
+    """Set the variables that the environment leaves unset or empty, and return the file of each."""
     origins: dict[str, Path] = {}
     denials = [value for name, value in environment.items() if name.upper() == _DENY_TOOLS]
     for path in paths:

@@ -5,13 +5,14 @@ SIGHUP reads the files again.
 """
 
 import argparse
+import signal
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
 from guardmw.cli import env_file
 from guardmw.settings import values
-from guardmw.sidecar import hangups
 
 T = TypeVar("T")
 
@@ -40,10 +41,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    hangups.hold()
+    # Until there is a handler, SIGHUP would kill the process. So it is kept waiting, also in new workers.
+    if sys.platform != "win32":
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+    from guardmw.sidecar.app import SidecarSources
     from guardmw.sidecar.logs import log_as_json
     from guardmw.sidecar.server import serve
-    from guardmw.sidecar.sources import SidecarSources
 
     log_as_json()
     environment = partial(env_file.environment_with, args.env_file, args.real_environment)

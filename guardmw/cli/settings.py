@@ -42,9 +42,8 @@ def run(args: argparse.Namespace) -> int:
         raise SettingsError(f"{variable('metrics')} needs the metrics extra: pip install 'guardmw[metrics]'")
     profile = profiles.default if args.model is None else profiles.for_model(args.model)
     if args.model is not None and profiles.by_model and profile is profiles.default:
-        print(
-            printable(f"No profile matches {args.model}. A glob must match the whole name."), file=sys.stderr
-        )
+        note = f"No profile matches {args.model}. A glob must match the whole name."
+        print(printable(note), file=sys.stderr)
     rows = dict(describe(profile, sources, args.from_env_file))
     with tolerant_stdout():
         if args.json:
@@ -62,11 +61,10 @@ def describe(profile: Profile, sources: Sources, env_files: Mapping[str, Path]) 
             yield key, Row(value, "profile", f"{sources.path} {heading(profile.name)}")
         elif name in sources.variables:
             yield key, Row(value, "file", files[key]) if key in files else Row(value, "environment")
+        elif name in sources.file.top:
+            yield key, Row(value, "config", sources.path)
         else:
-            yield (
-                key,
-                Row(value, "config", sources.path) if name in sources.file.top else Row(value, "default"),
-            )
+            yield key, Row(value, "default")
 
 
 def show(rows: Mapping[str, Row]) -> None:

@@ -13,6 +13,10 @@ def counted(number: int, noun: str, plural: str = "") -> str:
     return f"1 {noun}" if number == 1 else f"{f'{number:,}' if number else 'no'} {plural or noun + 's'}"
 
 
+class CommandError(Exception):
+    """Something that the user can mend. It is printed as one line, without a traceback."""
+
+
 @contextmanager
 def tolerant_stdout() -> Iterator[None]:
     """Survive an encoding that lacks a character, and a reader such as `head` that leaves early."""

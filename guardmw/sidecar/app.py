@@ -3,7 +3,9 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from dataclasses import dataclass
 from functools import partial
+from typing import Self
 
 from starlette.responses import JSONResponse
 from starlette.routing import Router
@@ -11,12 +13,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from guardmw.asgi.exchange import serve
 from guardmw.runtime.engine import Engine
-from guardmw.settings import variable
+from guardmw.settings import SettingsError, Sources, variable
 from guardmw.settings.profiles import Profiles
 from guardmw.sidecar import stalls
 from guardmw.sidecar.connections import open_session
 from guardmw.sidecar.proxy import Proxy, UpstreamBrokeOff
-from guardmw.sidecar.sources import SidecarSources
 from guardmw.telemetry import logs
 from guardmw.telemetry.metrics import metrics_app
 
@@ -29,6 +30,36 @@ _NEEDS_A_RESTART = ("metrics", "max_workers")
 _SWEEP_SECONDS = 0.5
 
 Beside = Callable[["Sidecar"], AbstractAsyncContextManager[object]]
+
+
+@dataclass
+class SidecarSources:
+    """Where the settings come from, in a form that a worker can be given and can read again."""
+
+    read_environment: Callable[[], dict[str, str]]  # with the env files as they are now
+    upstream: str | None  # from the command line
+    latest: Sources  # has loaded without an error, so a new worker can start from it whatever the files say
+
+    @classmethod
+    def read(cls, read_environment: Callable[[], dict[str, str]], upstream: str | None) -> Self:
+        return cls(read_environment, upstream, Sources.read(read_environment()))
+
+    def load(self, sources: Sources | None = None) -> Profiles:
+        """Raises SettingsError."""
+        profiles = Profiles.load(sources or self.latest, {"upstream": self.upstream or ""})
+        if not profiles.default.settings.upstream:
+            raise SettingsError(f"name the server to guard, with --upstream URL or {variable('upstream')}")
+        return profiles
+
+    def reload(self) -> Profiles | None:
+        """Read the files again. If that fails, it is logged and nothing has changed."""
+        try:
+            sources = Sources.read(self.read_environment())
+            profiles, self.latest = self.load(sources), sources
+        except Exception as error:  # a hook's module may raise anything
+            logs.error("guardmw.reload_failed", detail=f"{error}; the old settings stay")
+            return None
+        return profiles
 
 
 class Sidecar:
@@ -68,9 +99,8 @@ class Sidecar:
             await asyncio.sleep(_SWEEP_SECONDS)
             timeouts = [stalls.patience_under(profile.settings) for profile in self.engine.profiles.all]
             if any(timeouts):  # a little longer than the guard waits, so that it logs the trip
-                stalls.drop_stalled_connections(
-                    max(filter(None, timeouts)) + _SWEEP_SECONDS, self.is_draining
-                )
+                patience = max(filter(None, timeouts)) + _SWEEP_SECONDS
+                stalls.drop_stalled_connections(patience, self.is_draining)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -97,19 +127,11 @@ class Sidecar:
     async def reload(self) -> None:
         """New requests get what the files say now. Those under way keep what they have."""
         async with self._reloading:
-            if profiles := await asyncio.to_thread(reload_or_log, self._sources):
+            if profiles := await asyncio.to_thread(self._sources.reload):
                 changed = profiles.changes_from(self.engine.profiles)
                 self.engine.use(profiles)
                 self._point_at_upstream()
                 logs.warning("guardmw.reloaded", changed=changed, detail=_waiting_for_a_restart(changed))
-
-
-def reload_or_log(sources: SidecarSources) -> Profiles | None:
-    try:
-        return sources.reload()
-    except Exception as error:  # a hook's module may raise anything
-        logs.error("guardmw.reload_failed", detail=f"{error}; the old settings stay")
-        return None
 
 
 def _waiting_for_a_restart(changed: list[str]) -> str | None:

@@ -28,6 +28,8 @@ _WITHOUT_A_BODY = (204, 304)
 _WITHOUT_A_WHOLE_BODY = (*_WITHOUT_A_BODY, 206)
 _MOST_AT_ONCE = 1 << 20  # aiohttp warns of a larger body that is not streamed
 
+_Body = bytes | AsyncIterable[bytes] | None
+
 
 class UpstreamBrokeOff(Exception):
     """In the middle of a body. It has been logged."""
@@ -64,9 +66,8 @@ class Proxy:
             return
         is_long = first.get("more_body") or len(first.get("body", b"")) > _MOST_AT_ONCE
         upload = _Upload() if is_long else None
-        exchange = asyncio.create_task(
-            self._exchange(scope, upload or first.get("body") or None, receive, send)
-        )
+        body = upload or first.get("body") or None
+        exchange = asyncio.create_task(self._exchange(scope, body, receive, send))
         follower = asyncio.create_task(_follow_client(first, receive, upload, exchange))
         try:
             await exchange
@@ -76,24 +77,19 @@ class Proxy:
         finally:
             follower.cancel()
 
-    async def _exchange(
-        self, scope: Scope, body: bytes | AsyncIterable[bytes] | None, receive: Receive, send: Send
-    ) -> None:
+    async def _exchange(self, scope: Scope, body: _Body, receive: Receive, send: Send) -> None:
         reply = await self._ask(scope, body)
-        await (
-            reply(scope, receive, send) if isinstance(reply, Response) else self._relay(reply, scope, send)
-        )
+        if isinstance(reply, aiohttp.ClientResponse):
+            await self._relay(reply, scope, send)
+        else:
+            await self._error(scope, *reply)(scope, receive, send)
 
-    async def _ask(
-        self, scope: Scope, body: bytes | AsyncIterable[bytes] | None
-    ) -> aiohttp.ClientResponse | Response:
-        """The upstream's response, or an error of our own."""
+    async def _ask(self, scope: Scope, body: _Body) -> aiohttp.ClientResponse | tuple[int, str, str]:
+        """The upstream's response, or else the status, code and message of an error."""
         if scope["method"] == "CONNECT" or not scope["raw_path"].startswith(b"/"):
-            return self._error(scope, 400, "bad_request", "The request target must be a path.")
+            return 400, "bad_request", "The request target must be a path."
         if http.header(scope["headers"], b"sec-websocket-key"):  # on a 426, clients fall back to HTTP at once
-            return self._error(
-                scope, 426, "websocket_not_supported", "WebSockets are not forwarded. Use HTTP."
-            )
+            return 426, "websocket_not_supported", "WebSockets are not forwarded. Use HTTP."
         try:
             return await self._session.request(
                 scope["method"],
@@ -104,13 +100,9 @@ class Proxy:
             )
         except aiohttp.ClientError as error:
             self._report("unreachable", scope, error)
-            return self._error(
-                scope, 502, "upstream_unreachable", "The upstream server could not be reached."
-            )
+            return 502, "upstream_unreachable", "The upstream server could not be reached."
         except ValueError:
-            return self._error(
-                scope, 400, "bad_request", "The request has a header that cannot be forwarded."
-            )
+            return 400, "bad_request", "The request has a header that cannot be forwarded."
 
     async def _relay(self, response: aiohttp.ClientResponse, scope: Scope, send: Send) -> None:
         # Leaving early closes the connection. A body that breaks off raises, so it never passes for whole.

@@ -12,11 +12,9 @@ from functools import partial
 import uvicorn
 from uvicorn.supervisors import Multiprocess
 
-from guardmw.sidecar import hangups
-from guardmw.sidecar.app import Beside, Sidecar, reload_or_log
+from guardmw.sidecar.app import Beside, Sidecar, SidecarSources
 from guardmw.sidecar.logs import log_as_json
-from guardmw.sidecar.signals import ENDING_SECONDS, handling_signals
-from guardmw.sidecar.sources import SidecarSources
+from guardmw.sidecar.signals import ENDING_SECONDS, handling_signals, release_hangups
 from guardmw.sidecar.stalls import WatchedProtocol
 
 METRICS_DIRECTORY = "PROMETHEUS_MULTIPROC_DIR"
@@ -38,6 +36,8 @@ def serve(sources: SidecarSources, host: str, port: int, workers: int, drain_tim
     supervisor_id = os.getpid() if workers > 1 else None
     beside = partial(handling_signals, drain_timeout=drain_timeout, supervisor=supervisor_id)
     app = Sidecar(sources, beside)  # also for several workers, so that a bad setting is reported here
+    # By then every connection is gone. uvicorn cancels what outlives one, such as a slow `on_trip`.
+    last_moment = None if drain_timeout is None else math.ceil(drain_timeout + ENDING_SECONDS)
     config = uvicorn.Config(
         app if workers == 1 else partial(create_worker_app, sources, beside),
         factory=workers > 1,
@@ -50,10 +50,7 @@ def serve(sources: SidecarSources, host: str, port: int, workers: int, drain_tim
         ws="none",
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_worker_healthcheck=_HEALTH_CHECK_SECONDS,
-        # By then every connection is gone. This cancels what outlives one, such as a slow `on_trip`.
-        timeout_graceful_shutdown=None
-        if drain_timeout is None
-        else math.ceil(drain_timeout + ENDING_SECONDS),
+        timeout_graceful_shutdown=last_moment,
         log_config=None,
         access_log=False,  # it would record queries, which may hold keys
         proxy_headers=False,
@@ -82,11 +79,11 @@ class Supervisor(Multiprocess):
 
     def init_processes(self) -> None:
         super().init_processes()
-        hangups.release()
+        release_hangups()
 
     def handle_hup(self) -> None:
         """Each worker reloads in place, so no stream is lost. Our own copy is for workers yet to start."""
-        if reload_or_log(self._sources):
+        if self._sources.reload():
             for pid in filter(None, (worker.pid for worker in self.processes)):
                 with suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGHUP)

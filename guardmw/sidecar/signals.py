@@ -3,15 +3,22 @@
 import asyncio
 import os
 import signal
+import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from types import FrameType
 
-from guardmw.sidecar import hangups, stalls
+from guardmw.sidecar import stalls
 from guardmw.sidecar.app import Sidecar
 
 ENDING_SECONDS = 0.5  # after the drain timeout, for clients to be sent their endings
 _POLL_SECONDS = 0.5
+
+
+def release_hangups() -> None:
+    """`guardmw serve` blocks SIGHUP until there is a handler for it."""
+    if sys.platform != "win32":
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
 
 
 def _also_on(number: int, callback: Callable[[], object]) -> None:
@@ -49,7 +56,7 @@ async def handling_signals(
     tasks = {asyncio.create_task(follow_supervisor())} if supervisor else set()
     if hasattr(signal, "SIGHUP"):
         _also_on(signal.SIGHUP, lambda: tasks.add(asyncio.create_task(sidecar.reload())))
-        hangups.release()
+        release_hangups()
     for number in (signal.SIGTERM, signal.SIGINT):
         _also_on(number, lambda: tasks.add(asyncio.create_task(drain())))
     try:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 
-from guardmw.tokens.loading import TokenizerSpec, load_tokenizer
 from guardmw.tokens.tokenizer import Tokenizer
 
 # The most characters counted at once. Text with no safe cut in a window is cut at its end regardless.
@@ -59,13 +58,3 @@ def count_until(tokenizer: Tokenizer, texts: Iterable[str], limit: int | None) -
         if limit is not None and total > limit:
             break
     return total
-
-
-def count_tokens(text: str | Iterable[str], tokenizer: TokenizerSpec, *, limit: int | None = None) -> int:
-    """Count the tokens of a text, or of several separate texts, in flat memory.
-
-    `tokenizer` is `tiktoken:NAME`, `hf:REPO`, the path of a `tokenizer.json`, or a function from text to
-    its count or its tokens. It is loaded once, and `ValueError` says why if it cannot be. With `limit`,
-    counting stops early, so a result above the limit is only a lower bound.
-    """
-    return count_until(load_tokenizer(tokenizer), [text] if isinstance(text, str) else text, limit)

@@ -9,7 +9,7 @@ import pytest
 
 from guardmw.cli import env_file, main
 from guardmw.cli.demo import naive
-from guardmw.cli.errors import CommandError
+from guardmw.cli.terminal import CommandError
 
 
 def run(*command, **env):
@@ -85,7 +85,7 @@ def test_the_environment_wins_and_then_the_later_file(tmp_path, environ):
     first.write_text("SET=first\nEMPTY=first\nBOTH=first\n")
     second.write_text("SET=second\nBOTH=second\n")
     environ.update(SET="real", EMPTY="")
-    assert env_file.load([first, second]) == {"EMPTY": first, "BOTH": second}
+    assert env_file.load([first, second], os.environ) == {"EMPTY": first, "BOTH": second}
     assert [environ[name] for name in ("SET", "EMPTY", "BOTH")] == ["real", "first", "second"]
 
 

@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from guardmw.cli import main
-from guardmw.cli.detect import rendering
+from guardmw.cli.detect import template as template_module
 from guardmw.testing import Call, OutOfTokens, ScriptedModel
 from tests.no_tools import knowing_no_tools
 from tests.parsers.writing import render
@@ -139,7 +139,7 @@ def test_when_nothing_fits_the_server_is_suggested(detect_in, source, cause):
     ],
 )
 def test_a_template_that_cannot_be_rendered_is_explained(detect_in, monkeypatch, source, cause):
-    monkeypatch.setattr(rendering, "TIMEOUT", 2 if "takes" in cause else 30)
+    monkeypatch.setattr(template_module, "TIMEOUT", 2 if "takes" in cause else 30)
     status, _, out, err = detect_in(source)
     assert (status, out) == (2, "") and cause in err
 

@@ -16,8 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 
-from guardmw.sidecar.app import Sidecar
-from guardmw.sidecar.sources import SidecarSources
+from guardmw.sidecar.app import Sidecar, SidecarSources
 from guardmw.testing import Arguments, Call, RunAway
 from tests.servers import serve, serve_command, wait_until
 

@@ -10,7 +10,8 @@ from pydoc_data.topics import topics
 
 import pytest
 
-from guardmw.tokens import TokenCounter, count_tokens, count_until, load_tokenizer
+from guardmw import count_tokens
+from guardmw.tokens import TokenCounter, count_until, load_tokenizer
 from guardmw.tokens.counting import PROMPT_WINDOW, STREAM_WINDOW
 from tests.tokenizers import REPOS, TIKTOKEN_SPLITS, count_at_once, edited_tokenizer, real_tokenizer
 

@@ -6,10 +6,9 @@ It prints NAME=value lines for --env-file. The exit status is 1 if no format fit
 import argparse
 import sys
 
-from guardmw.cli.detect.finding import Finding
-from guardmw.cli.errors import CommandError
+from guardmw.cli.detect.ranking import Finding
 from guardmw.cli.serve import upstream_url
-from guardmw.cli.terminal import tolerant_stdout
+from guardmw.cli.terminal import CommandError, tolerant_stdout
 from guardmw.settings import variable
 from guardmw.violations import printable
 

@@ -1,8 +1,9 @@
-"""Reads sample replies back with each format, and ranks the formats."""
+"""Reads sample replies back with each format, and ranks the formats for a `Finding`."""
 
 import json
+import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -51,9 +52,7 @@ class Fit:
     @property
     def misread(self) -> list[str]:
         samples = self.evidence.samples
-        return [
-            name for name, read in self.readings.items() if _spelt(read.calls) != _spelt(samples[name].calls)
-        ]
+        return [name for name in samples if _spelt(self.readings[name].calls) != _spelt(samples[name].calls)]
 
     @property
     def right(self) -> int:
@@ -67,6 +66,15 @@ class Fit:
         reads_reasoning = thinking is not None and THOUGHT in read(self.format, thinking).reasoning
         left_over = sum(len("".join(reading.prose.split())) for reading in self.readings.values())
         return calls, reads_reasoning, -left_over, self.right
+
+
+@dataclass
+class Finding:
+    """Without settings, nothing fits, and the notes say why."""
+
+    settings: dict[str, str] = field(default_factory=dict)  # by the names of their fields
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
 
 def opens_reasoning(format: Format, prompt: str) -> bool:
@@ -111,7 +119,5 @@ def rank(evidence: Iterable[Evidence], model: str, formats: Iterable[Format] = B
 
 
 def _likeness(format: Format, model: str) -> int:
-    model, *names = (
-        "".join(filter(str.isalnum, name.lower())) for name in (model, format.name, *format.aliases)
-    )
+    model, *names = (re.sub(r"[\W_]", "", name.lower()) for name in (model, format.name, *format.aliases))
     return max((len(name) for name in names if name in model), default=0)

@@ -9,9 +9,8 @@ from http.client import HTTPException
 from typing import Any
 from urllib.error import HTTPError
 
-from guardmw.cli.detect.finding import Finding
 from guardmw.cli.detect.probes import PLAIN, PROBES, TOOLS
-from guardmw.cli.detect.ranking import BUILT_IN, Evidence, Fit, Sample, rank
+from guardmw.cli.detect.ranking import BUILT_IN, Evidence, Finding, Fit, Sample, rank
 from guardmw.parsers.prompting import PROMPTERS
 from guardmw.parsers.registry import find_format
 from guardmw.parsers.rows import ChannelFormat, Format
@@ -65,9 +64,8 @@ class Server:
         _, reply = self._exchange("/models", None)
         names = [as_text(model.get("id")) for model in as_objects(reply.get("data"))]
         if len(names) != 1:
-            raise ValueError(
-                f"name the model with --model; the server lists {', '.join(names[:20]) or 'none'}"
-            )
+            listed = ", ".join(names[:20]) or "none"
+            raise ValueError(f"name the model with --model; the server lists {listed}")
         return names[0]
 
     def ask(self, model: str, **members: Any) -> _Answer:
@@ -75,13 +73,10 @@ class Server:
 
     def ask_by_prompt(self, model: str) -> _Answer:
         """As BACKEND=prompt asks, with no FORMAT."""
-        instructions = PROMPTERS[find_format("hermes")]({}).instructions(
-            as_object(tool["function"]) for tool in TOOLS
-        )
+        functions = (as_object(tool["function"]) for tool in TOOLS)
+        system = {"role": "system", "content": PROMPTERS[find_format("hermes")]({}).instructions(functions)}
         formats = [find_format(prompter.name) for prompter in PROMPTERS.values()]
-        return self._ask(
-            model, {"messages": [{"role": "system", "content": instructions}, _QUESTION]}, formats
-        )
+        return self._ask(model, {"messages": [system, _QUESTION]}, formats)
 
     def _ask(self, model: str, members: JSON, formats: Iterable[Format]) -> _Answer:
         request = {"model": model, "temperature": 0, "max_tokens": 1024, **members}
@@ -93,9 +88,8 @@ class Server:
         text = as_text(message.get("content"))
         [best, *_] = rank([Evidence({PLAIN: Sample(text, PROBES[PLAIN])})], model, formats)
         fit = best if best.readings[PLAIN].calls else None
-        return _Answer(
-            "", text, bool(message.get("tool_calls")), choices[0].get("finish_reason") == "length", fit
-        )
+        was_cut = choices[0].get("finish_reason") == "length"
+        return _Answer("", text, bool(message.get("tool_calls")), was_cut, fit)
 
     def _exchange(self, path: str, body: JSON | None) -> tuple[int, JSON]:
         request = urllib.request.Request(self._base + path, json.dumps(body).encode() if body else None)

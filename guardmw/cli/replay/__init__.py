@@ -12,13 +12,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from guardmw.cli.errors import CommandError
 from guardmw.cli.replay.player import play
 from guardmw.cli.replay.recording import RAW, identify
 from guardmw.cli.replay.request import SavedRequest, read_request, request_beside, sibling
 from guardmw.cli.replay.result import Result
 from guardmw.cli.replay.saved import STDIN, Unreadable, open_saved
-from guardmw.cli.terminal import tolerant_stdout
+from guardmw.cli.terminal import CommandError, tolerant_stdout
 from guardmw.dialects import DIALECTS, find_dialect
 from guardmw.runtime.workers.runner import Workers
 from guardmw.settings import Sources

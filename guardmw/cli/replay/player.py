@@ -6,7 +6,7 @@ from time import perf_counter
 import anyio
 from anyio.lowlevel import checkpoint
 
-from guardmw.cli.replay.recording import FileKind, Recording
+from guardmw.cli.replay.recording import FileKind, SavedReply
 from guardmw.cli.replay.request import SavedRequest
 from guardmw.cli.replay.result import LIMITS, Malformed, Nearness, Repair, Result, Tripped
 from guardmw.cli.replay.saved import Unreadable
@@ -43,7 +43,7 @@ def _ignore(news: object) -> None:
 
 
 def play(
-    recording: Recording, saved: SavedRequest | None, settings: Settings, workers: Workers, result: Result
+    recording: SavedReply, saved: SavedRequest | None, settings: Settings, workers: Workers, result: Result
 ) -> None:
     player = Player(recording, saved, settings, result)
     anyio.run(player.run, JobRunner(workers, settings))
@@ -54,7 +54,7 @@ class Player:
     """A shell for one `Reply`, with no client and a clock that stands still."""
 
     def __init__(
-        self, recording: Recording, saved: SavedRequest | None, settings: Settings, result: Result
+        self, recording: SavedReply, saved: SavedRequest | None, settings: Settings, result: Result
     ) -> None:
         self._recording = recording
         self._saved = saved

@@ -7,7 +7,7 @@ from enum import StrEnum
 from itertools import chain, groupby, islice
 
 from guardmw.cli.replay.request import is_request
-from guardmw.cli.replay.saved import Text, Unreadable
+from guardmw.cli.replay.saved import SavedText, Unreadable
 from guardmw.dialects import DIALECTS, find_dialect
 from guardmw.dialects.base import Dialect
 from guardmw.dialects.routes import identify_reply
@@ -39,7 +39,7 @@ class FileKind(StrEnum):
 
 
 @dataclass
-class Recording:
+class SavedReply:
     """A saved reply, in the pieces in which it is played."""
 
     kind: FileKind
@@ -48,8 +48,8 @@ class Recording:
     model: str | None = None  # as the reply names it
 
 
-def identify(text: Text, forced: str | None) -> Recording:
-    raw = Recording(FileKind.RAW, DIALECTS["text"], text.blocks)
+def identify(text: SavedText, forced: str | None) -> SavedReply:
+    raw = SavedReply(FileKind.RAW, DIALECTS["text"], text.blocks)
     if forced == RAW:
         return raw
     dialect, head = find_dialect(forced) if forced else None, text.head.strip()
@@ -83,7 +83,7 @@ def _looks_like_sse(head: str) -> bool:
     return (has_data and (mostly or fields[0])) or (mostly and len(lines) > _SAMPLE_EVENTS)
 
 
-def _stream(text: Text, dialect: Dialect | None) -> Recording:
+def _stream(text: SavedText, dialect: Dialect | None) -> SavedReply:
     # An event is a run of lines that are not blank. Keep-alives do not count as events.
     lines = (line.lstrip() for line in _lines(text) if not line.startswith(":"))
     runs = ("\n".join(run) + "\n\n" for is_event, run in groupby(lines, bool) if is_event)
@@ -99,10 +99,10 @@ def _stream(text: Text, dialect: Dialect | None) -> Recording:
         )
     dialect = dialect or DIALECTS["text"]
     model = _model_in(frames) if dialect.reads_request else None
-    return Recording(FileKind.STREAM, dialect, chain(sample, events), model)
+    return SavedReply(FileKind.STREAM, dialect, chain(sample, events), model)
 
 
-def _json_lines(text: Text, dialect: Dialect | None) -> Recording | None:
+def _json_lines(text: SavedText, dialect: Dialect | None) -> SavedReply | None:
     """None unless the file has several lines, and the first is one of a dialect that streams them."""
     first, _, rest = text.head.strip().partition("\n")
     frames = [Frame(data := first.encode(), data)]
@@ -113,10 +113,10 @@ def _json_lines(text: Text, dialect: Dialect | None) -> Recording | None:
     if not rest and value.get("done"):
         return None
     lines = (f"{line}\n" for line in map(str.strip, _lines(text)) if line)
-    return Recording(FileKind.STREAM, dialect, lines, _model_in(frames))
+    return SavedReply(FileKind.STREAM, dialect, lines, _model_in(frames))
 
 
-def _lines(text: Text) -> Iterator[str]:
+def _lines(text: SavedText) -> Iterator[str]:
     """Lines without their ends."""
     begun: list[str] = []
     for block in text.blocks:
@@ -128,12 +128,12 @@ def _lines(text: Text) -> Iterator[str]:
     yield "".join(begun)
 
 
-def _document(data: bytes, value: JSON, dialect: Dialect | None) -> Recording | None:
+def _document(data: bytes, value: JSON, dialect: Dialect | None) -> SavedReply | None:
     """None for JSON that is no reply."""
     frames = [Frame(data, data)]
     if found := _best_dialect(frames, streamed=False):
         chosen = dialect or found
-        recording = Recording(FileKind.DOCUMENT, chosen, [data.decode()], _model_in(frames))
+        recording = SavedReply(FileKind.DOCUMENT, chosen, [data.decode()], _model_in(frames))
         return recording if chosen.reads_request else None
     if is_request(value):
         raise Unreadable("it is a request, not a reply; give it with --request")

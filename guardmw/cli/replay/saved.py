@@ -21,7 +21,7 @@ class Unreadable(Exception):
     """A file cannot be replayed. The message says why, and follows the file's name."""
 
 
-class Text(NamedTuple):
+class SavedText(NamedTuple):
     """`blocks` has all of the text. `head` is a copy of its start, which shows what the file holds."""
 
     head: str
@@ -29,7 +29,7 @@ class Text(NamedTuple):
 
 
 @contextmanager
-def open_saved(name: str) -> Iterator[Text]:
+def open_saved(name: str) -> Iterator[SavedText]:
     """Yield a file's text, less any HTTP headers."""
     with closing(_read(name)) as blocks:
         head, status = next(blocks, ""), None
@@ -42,7 +42,7 @@ def open_saved(name: str) -> Iterator[Text]:
         # The first line end shows how the file was saved. After an LF there, any CR is the model's own.
         saved_as = "\r" if "\n" not in head else "\r\n" if head.partition("\n")[0].endswith("\r") else "\n"
         restored = (block.replace(saved_as, "\n") for block in chain([head], blocks))
-        yield Text(head.replace(saved_as, "\n"), restored)
+        yield SavedText(head.replace(saved_as, "\n"), restored)
 
 
 def _read(name: str) -> Generator[str, None, None]:

@@ -7,10 +7,9 @@ import argparse
 import json
 import sys
 
-from guardmw.cli.errors import CommandError
 from guardmw.cli.report.reading import STDIN, Log, size_of
 from guardmw.cli.report.totals import Totals
-from guardmw.cli.terminal import tolerant_stdout
+from guardmw.cli.terminal import CommandError, tolerant_stdout
 from guardmw.violations import printable
 
 _HOW_TO_MAKE_ONE = (

@@ -15,7 +15,7 @@ from typing import Annotated, Any
 import msgspec
 
 from guardmw.checkpoints import decode_text
-from guardmw.cli.errors import CommandError
+from guardmw.cli.terminal import CommandError
 from guardmw.core.tally import Outcome
 
 STDIN = "-"

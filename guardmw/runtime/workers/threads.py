@@ -35,7 +35,7 @@ class Work(Enum):
     CAPTURE = auto()
 
 
-# The first two hold the GIL, so more threads would finish no sooner and only keep the loop waiting longer.
+# Scans and requests hold the GIL, so more threads would finish no sooner, and would only delay the loop.
 # A second thread lets short work pass a long piece. Captures take turns at their folder anyway.
 _MOST_THREADS = {Work.SCAN: 2, Work.REQUEST: 2, Work.CAPTURE: 1}
 
@@ -91,7 +91,11 @@ class Threads:
 
     @asynccontextmanager
     async def _slot(self, kind: Work) -> AsyncIterator[CapacityLimiter]:
-        """Wait for a worker. Yields an unlimited limiter, so that anyio does not use its shared one."""
+        """Wait until this kind of work may take a thread.
+
+        anyio's `run_sync` wants a limiter too, and by default takes the host's. So this yields one for it
+        that never makes it wait.
+        """
         async with self.limiter(kind):
             self._metrics.workers_changed(1)
             try:

@@ -71,17 +71,17 @@ class Writer(ABC):
         # An endless stream should take no memory, unless its dialect repeats the text at the end.
         self.keeps_tokens = not request.get("stream")
 
-    @abstractmethod
-    def start(self) -> Iterator[bytes]: ...
+    def start(self) -> Iterator[bytes]:
+        yield from ()
 
-    @abstractmethod
-    def open(self, part: Part) -> Iterator[bytes]: ...
+    def open(self, part: Part) -> Iterator[bytes]:
+        yield from ()
 
     @abstractmethod
     def delta(self, part: Part, token: str) -> Iterator[bytes]: ...
 
-    @abstractmethod
-    def close(self, part: Part) -> Iterator[bytes]: ...
+    def close(self, part: Part) -> Iterator[bytes]:
+        yield from ()
 
     @abstractmethod
     def finish(self) -> Iterator[bytes]: ...

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from guardmw.testing._writers.base import CREATED, Json, Part, Writer, encode
+from guardmw.testing._writers.base import CREATED, Json, Part, Writer, data_event
 
 
 class ChoicesWriter(Writer):
@@ -39,14 +39,11 @@ class ChoicesWriter(Writer):
 
     def chunks(self, finish_reason: str | None = None, **fields: Any) -> Iterator[bytes]:
         for choice in self.choices(finish_reason, **fields):
-            yield b"data: %s\n\n" % encode(self.envelope(self.chunk_object, [choice]))
-
-    def close(self, part: Part) -> Iterator[bytes]:
-        yield from ()
+            yield data_event(self.envelope(self.chunk_object, [choice]))
 
     def terminate(self) -> Iterator[bytes]:
         if (self.request.get("stream_options") or {}).get("include_usage"):
-            yield b"data: %s\n\n" % encode(self.envelope(self.chunk_object, [], usage=self.usage()))
+            yield data_event(self.envelope(self.chunk_object, [], usage=self.usage()))
         yield b"data: [DONE]\n\n"
 
 
@@ -93,9 +90,6 @@ class CompletionsWriter(ChoicesWriter):
 
     id_prefix = "cmpl"
     chunk_object = "text_completion"
-
-    def start(self) -> Iterator[bytes]:
-        yield from ()
 
     def open(self, part: Part) -> Iterator[bytes]:
         if part.kind != "text":

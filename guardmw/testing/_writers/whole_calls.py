@@ -6,19 +6,20 @@ from typing import Any
 from guardmw.testing._writers.base import Json, Part, Writer, data_event, decoded, encode
 
 
-class GeminiWriter(Writer):
+class _WholeCallWriter(Writer):
+    """Keeps a call's tokens until its end."""
+
+    def open(self, part: Part) -> Iterator[bytes]:
+        self.keeps_tokens = part.kind == "call" or not self.request.get("stream")
+        yield from ()
+
+
+class GeminiWriter(_WholeCallWriter):
     """A call that is cut shows as the first of its pieces."""
 
     @staticmethod
     def streams(path: str, request: Mapping[str, Any]) -> bool:
         return not path.endswith(":generateContent")
-
-    def start(self) -> Iterator[bytes]:
-        return iter(())
-
-    def open(self, part: Part) -> Iterator[bytes]:
-        self.keeps_tokens = part.kind == "call" or not self.request.get("stream")
-        return iter(())
 
     def delta(self, part: Part, token: str) -> Iterator[bytes]:
         yield b"" if part.kind == "call" else data_event(self._reply([self._part(part, token)]))
@@ -37,10 +38,8 @@ class GeminiWriter(Writer):
         if part.kind != "call":
             return {"text": text} | ({"thought": True} if part.kind == "reasoning" else {})
         arguments = decoded(part)
-        return {
-            "functionCall": {"name": part.name}
-            | ({"willContinue": True} if arguments is None else {"args": arguments})
-        }
+        members = {"willContinue": True} if arguments is None else {"args": arguments}
+        return {"functionCall": {"name": part.name, **members}}
 
     def _reply(self, parts: list[Json], finished: bool = False) -> Json:
         candidate: Json = {"content": {"parts": parts, "role": "model"}, "index": 0}
@@ -56,7 +55,7 @@ class GeminiWriter(Writer):
         }
 
 
-class OllamaWriter(Writer):
+class OllamaWriter(_WholeCallWriter):
     """A call that is cut is left out."""
 
     media_type = "application/x-ndjson"
@@ -64,13 +63,6 @@ class OllamaWriter(Writer):
     @staticmethod
     def streams(path: str, request: Mapping[str, Any]) -> bool:
         return request.get("stream") is not False
-
-    def start(self) -> Iterator[bytes]:
-        return iter(())
-
-    def open(self, part: Part) -> Iterator[bytes]:
-        self.keeps_tokens = part.kind == "call" or not self.request.get("stream")
-        return iter(())
 
     def delta(self, part: Part, token: str) -> Iterator[bytes]:
         key = "content" if part.kind == "text" else "thinking"
@@ -85,10 +77,8 @@ class OllamaWriter(Writer):
 
     def whole(self) -> Json:
         thinking = {"thinking": self.joined("reasoning")} if self.joined("reasoning") else {}
-        return (
-            self._line({"content": self.joined("text"), **thinking, **self._calls(self.parts)})
-            | self._ending()
-        )
+        message = {"content": self.joined("text"), **thinking, **self._calls(self.parts)}
+        return self._line(message) | self._ending()
 
     def _calls(self, parts: list[Part]) -> Json:
         whole = [part for part in parts if part.kind == "call" and decoded(part) is not None]
