@@ -35,6 +35,8 @@ class ReplyState(State):
     """The response to one guarded request."""
 
     UNDECIDED = auto()  # nothing so far has had the dialect's shape
+    REFUSED = auto()  # the status may mean that the server cannot take the request; its answer is kept
+    RESEND_REQUESTED = auto()  # the shell is about to send the request again, in another form
     ACTIVE = auto()
     DRAINING = auto()  # the attempt has failed; the rest of it is read only for its usage and finish
     RETRY_REQUESTED = auto()  # the shell is stopping the app; what that still sends is dropped
@@ -75,7 +77,9 @@ MOVES: dict[State, tuple[State, ...]] = {
     _Call.COMPLETE: (_Call.NAMED, _Call.CHECKING, _Call.WITHHELD),  # back, if more arguments come
     _Call.CHECKING: (_Call.APPROVED, _Call.WITHHELD),
     _Call.APPROVED: (_Call.SENT, _Call.WITHHELD),
-    _Reply.UNDECIDED: (_Reply.ACTIVE, *_REPLY_ENDS),
+    _Reply.UNDECIDED: (_Reply.REFUSED, _Reply.ACTIVE, *_REPLY_ENDS),
+    _Reply.REFUSED: (_Reply.RESEND_REQUESTED, _Reply.PASSTHROUGH, _Reply.FAILED, _Reply.ABANDONED),
+    _Reply.RESEND_REQUESTED: (_Reply.UNDECIDED, _Reply.FAILED, _Reply.ABANDONED),
     _Reply.ACTIVE: (_Reply.DRAINING, *_REPLY_ENDS),
     _Reply.DRAINING: (_Reply.RETRY_REQUESTED, _Reply.ACTIVE, *_EARLY_ENDS),
     _Reply.RETRY_REQUESTED: (_Reply.RETRYING, _Reply.ACTIVE, *_EARLY_ENDS),

@@ -2,7 +2,7 @@
 
 That setting sends `tool_choice: "none"`, so that calls stay in the text for the guard to parse. Under some
 of vLLM's flags this loses the calls, or their grammar. The flags are read from the app's state, so vLLM is
-never imported. Anywhere else, the sidecar included, the server is taken to have no tool parser.
+never imported. Anywhere else, the sidecar included, a request is rewritten once vLLM has refused it.
 """
 
 import re
@@ -39,10 +39,11 @@ def check_start_up(scope: Scope, settings: Settings) -> None:
         )
 
 
-def keeps_parsing(scope: Scope, body: RequestBody) -> bool:
-    """Whether this request must reach vLLM's own parser as the client sent it."""
-    state = _vllm_state(scope)
-    if not (state and _has_tool_parser(state)):
+def keeps_parsing(scope: Scope, body: RequestBody) -> bool | None:
+    """Whether this request must reach vLLM's own parser as the client sent it. None outside vLLM."""
+    if not (state := _vllm_state(scope)):
+        return None
+    if not _has_tool_parser(state):
         return False
     if _obstacle_to_bypass(state):
         return True

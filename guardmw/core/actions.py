@@ -28,6 +28,12 @@ class RepairedCall(Struct, frozen=True):
     kind: RepairKind
 
 
+class MendedHistory(Struct, frozen=True):
+    """One kind of defect, mended in the conversation of a request that the server had refused."""
+
+    defect: str
+
+
 class UnparsedCall(Struct, frozen=True):
     """A choice has no call, though its text has one in this format."""
 
@@ -72,5 +78,5 @@ class Signal(Enum):
     YIELD = auto()  # let other streams run, even if this app never awaits
 
 
-Report = Violation | LogNote | Unguarded | SentCall | RepairedCall | UnparsedCall | Retried
+Report = Violation | LogNote | Unguarded | SentCall | RepairedCall | MendedHistory | UnparsedCall | Retried
 Action = Job | Report | AskAgain | StopApp | EndEarly | Signal

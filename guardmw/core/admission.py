@@ -8,7 +8,7 @@ from itertools import islice
 from guardmw.core import endings, policy, stand_ins
 from guardmw.core.actions import Report
 from guardmw.core.context import GetRequestId, ReplyContext
-from guardmw.core.rewriting import rewrite
+from guardmw.core.rewriting import may_find_no_parser, rewrite
 from guardmw.dialects.base import Dialect
 from guardmw.dialects.body import BLANK_REQUEST, RequestBody
 from guardmw.dialects.history import Turn
@@ -175,12 +175,19 @@ class Admission:
         if not request.is_assumed:  # which has a record of its own
             self.reports += policy.report_unseen(settings, request)
 
-    def body_for_retries(self, request: Request) -> bytes | None:
-        """The request to send again, if the reply may come to that."""
-        assert self.body
+    def may_ask_again(self, request: Request, knows_flags: bool) -> bool:
         settings = self.context.settings
-        is_wanted = settings.retries and request.may_be_retried and not shadows_all(settings)
-        return bytes(self.body.data) if is_wanted else None
+        is_retried = settings.retries and (request.may_be_retried or self._dialect.conversation)
+        return bool(is_retried or (may_find_no_parser(settings, request) and not knows_flags))
+
+    def body_to_keep(self, request: Request, rewritten: bytes | None, may_ask_again: bool) -> bytes | None:
+        """The request as the app gets it, if it may be sent again or a refusal of it may need a record."""
+        assert self.body
+        if shadows_all(self.context.settings) or request.is_assumed:
+            return None
+        # Only for a record, no more is kept than the app holds anyway.
+        is_for_record = self._dialect.conversation and (rewritten or self.body.data is self.data)
+        return rewritten or bytes(self.body.data) if may_ask_again or is_for_record else None
 
     def body_for_capture(self) -> bytes:
         """As JSON. Without LOG_ARGUMENTS it has only what the guard reads, and no prompt."""
@@ -189,11 +196,11 @@ class Admission:
             return bytes(self.body.data)
         return dumps(self._dialect.without_prompts(self.body))
 
-    def rewrite_for_backend(self, request: Request) -> bytes | None:
+    def rewrite_for_backend(self, request: Request, knows_flags: bool) -> bytes | None:
         """Another body for the app, if BACKEND calls for one."""
         assert self.body
         self.context.request = request
-        return rewrite(self._dialect, self.body, self.context)
+        return rewrite(self._dialect, self.body, self.context, knows_flags)
 
     def _count_prompt(self, body: RequestBody, request: Request, counts_all: bool) -> None:
         """Fill in `request.prompt_tokens`, if a budget or the usage in an ending may need it."""

@@ -4,7 +4,8 @@ The shell builds it with an `Account`, and with the `Times` in which it stamps i
 what the app sends, with the time. After each call it does the `actions`, and then writes the `outbox` to
 the client. While `job` is set, it passes in nothing more of the app's.
 
-This class knows of one attempt. `retry/reply.py` adds the states between attempts.
+This class knows of one attempt. `retry/reply.py` adds the states between attempts, and `refusals/reply.py`
+those before the first.
 """
 
 import math
@@ -35,9 +36,10 @@ from guardmw.wire import http
 from guardmw.wire.framing import NotOneDocument
 from guardmw.wire.http import End, Head, Output
 
-UNDECIDED, ACTIVE, DRAINING, RETRY_REQUESTED, RETRYING, PASSTHROUGH, DONE, _, FAILED, ABANDONED = ReplyState
+UNDECIDED, REFUSED, RESEND_REQUESTED, ACTIVE, DRAINING, RETRY_REQUESTED, RETRYING, *_ENDS = ReplyState
+PASSTHROUGH, DONE, _, FAILED, ABANDONED = _ENDS
 
-_OPEN_STATES = (ACTIVE, UNDECIDED, DRAINING, RETRY_REQUESTED, RETRYING)
+_OPEN_STATES = (ACTIVE, UNDECIDED, DRAINING, RETRY_REQUESTED, RETRYING, REFUSED, RESEND_REQUESTED)
 _EMPTY_CHUNK_BYTES = 64  # charged for an empty chunk, so that a flood of them still yields to the loop
 
 

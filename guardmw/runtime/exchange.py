@@ -9,7 +9,7 @@ from guardmw.core.actions import AskAgain
 from guardmw.core.admission import INLINE_BYTES, Admission
 from guardmw.core.budget import Account, Holder
 from guardmw.core.deadlines import Times
-from guardmw.core.retry.reply import RetryingReply
+from guardmw.core.refusals.reply import ResendingReply
 from guardmw.dialects.base import Dialect
 from guardmw.dialects.body import RequestBody
 from guardmw.events import Finish, StreamEnd
@@ -26,8 +26,8 @@ from guardmw.wire import http
 from guardmw.wire.http import End, Head, Headers
 
 T = TypeVar("T")
-# Whether the server's own tool parser must get this request as the client sent it.
-KeepsParsing = Callable[[RequestBody], bool]
+# Whether the server's own tool parser must get this request as the client sent it. None: unknown.
+KeepsParsing = Callable[[RequestBody], bool | None]
 
 
 class Exchange:
@@ -60,6 +60,8 @@ class Exchange:
         self.refusal: tuple[Head, End] | None = None
         self.request: Request | None = None
         self.rewritten: tuple[bytes, Headers] | None = None
+        self.kept_body: bytes | None = None  # the reply keeps this for a while, so the app had best share it
+        self.may_ask_again = False
         self.sniffer: Sniffer | None = None  # for the response to a request that is not in the dialect
 
         self._engine = engine
@@ -69,7 +71,6 @@ class Exchange:
         self._admission = Admission(dialect, path, headers, engine.settings, lambda: reporter.request_id)
         self._violation: Violation | None = None
         self._is_accepted = False  # the app's latest response has a status that is no error
-        self._body_for_retries: bytes | None = None
         try:
             if self.wants_body:
                 self._admission.check_headers()
@@ -101,7 +102,7 @@ class Exchange:
         self._engine.budget.charge(self._stop_reading, 0)
         self.on_eviction = None
 
-    async def admit(self, keeps_parsing: KeepsParsing = lambda body: False) -> None:
+    async def admit(self, keeps_parsing: KeepsParsing = lambda body: None) -> None:
         admission = self._admission
         try:
             self.request = await self._admit(admission, keeps_parsing)
@@ -138,9 +139,7 @@ class Exchange:
             await engine.workers.threads.run(Work.COUNT, admit)
         else:
             await self._run(admit, bool(settings.max_repeated_turns) and admission.is_heavy)
-        self._body_for_retries = admission.body_for_retries(request)
-        if settings.backend:
-            await self._rewrite(admission, request, keeps_parsing)
+        await self._choose_body(admission, request, keeps_parsing)
         self._raise_any_violation()
         if folder := engine.captures:
             reporter.capture = Capture(
@@ -148,14 +147,20 @@ class Exchange:
             )
         return request
 
-    async def _rewrite(self, admission: Admission, request: Request, keeps_parsing: KeepsParsing) -> None:
-        def rewrite() -> bytes | None:
+    async def _choose_body(self, admission: Admission, request: Request, keeps_parsing: KeepsParsing) -> None:
+        def rewrite() -> tuple[bytes | None, bool]:
             assert admission.body
-            return None if keeps_parsing(admission.body) else admission.rewrite_for_backend(request)
+            must_stay = keeps_parsing(admission.body) if backend == "vllm" else None
+            knows_flags = must_stay is not None
+            return None if must_stay else admission.rewrite_for_backend(request, knows_flags), knows_flags
 
-        if body := await self._run(rewrite, admission.is_heavy):
-            self._body_for_retries = self._body_for_retries and body
+        backend = self.reporter.settings.backend
+        body, knows_flags = await self._run(rewrite, admission.is_heavy) if backend else (None, False)
+        if body:
             self.rewritten = body, http.for_another_request(self._headers, len(body))
+        may_ask_again = admission.may_ask_again(request, knows_flags)
+        self.kept_body = admission.body_to_keep(request, body, may_ask_again)
+        self.may_ask_again = may_ask_again and bool(self.kept_body)
 
     def _raise_any_violation(self) -> None:
         if self._violation:
@@ -166,16 +171,11 @@ class Exchange:
 
     # The reply
 
-    @property
-    def may_ask_again(self) -> bool:
-        """Until `begin_reply`."""
-        return self._body_for_retries is not None
-
-    def begin_reply(self, times: Times, interrupt: Holder) -> tuple[RetryingReply, JobRunner]:
+    def begin_reply(self, times: Times, interrupt: Holder) -> tuple[ResendingReply, JobRunner]:
         """`interrupt` is called if the memory budget evicts the reply, or the server shuts down."""
         assert self.request
         engine, reporter = self._engine, self.reporter
-        self._reply = RetryingReply(
+        self._reply = ResendingReply(
             self._dialect,
             self.request,
             reporter.settings,
@@ -184,9 +184,10 @@ class Exchange:
             began=reporter.began,
             stopwatch=perf_counter,
             request_id=lambda: reporter.request_id,
-            body=self._body_for_retries,
         )
-        self._body_for_retries = self.rewritten = None  # the reply and the shell hold these now
+        if self.kept_body:
+            self._reply.keep_request(self.kept_body, self.may_ask_again)
+        self.kept_body = self.rewritten = None  # the reply and the shell hold these now
         self._interrupt = interrupt
         engine.interrupters.add(interrupt)
         reporter.metrics.reply_began()
@@ -200,6 +201,8 @@ class Exchange:
     async def next_request(self, ask: AskAgain, headers: Headers) -> tuple[bytes, Headers]:
         """The body and headers of the next attempt, given the headers of the first."""
         body = await self._run(ask.build_body, ask.size > INLINE_BYTES)
+        if self.reporter.capture:
+            self.reporter.capture.forget(ask.attempt)
         return body, http.for_another_request(headers, len(body), ask.attempt)
 
     async def save_capture(self) -> None:
@@ -218,7 +221,7 @@ class Exchange:
         if not reply.passed_unguarded:
             self._report_outcome(reply)
 
-    def _report_outcome(self, reply: RetryingReply) -> None:
+    def _report_outcome(self, reply: ResendingReply) -> None:
         tally, has_ended = reply.context.tally, isinstance(reply.final_event, Finish | StreamEnd)
         client_left = reply.state is ReplyState.ABANDONED and not has_ended
         is_unread = reply.state is ReplyState.PASSTHROUGH and self._is_accepted  # such as a redirect

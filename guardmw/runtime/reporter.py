@@ -10,7 +10,7 @@ from typing import Any
 
 import anyio
 
-from guardmw.core.actions import RepairedCall, Report, Retried, SentCall, UnparsedCall
+from guardmw.core.actions import MendedHistory, RepairedCall, Report, Retried, SentCall, UnparsedCall
 from guardmw.core.context import ReplyContext
 from guardmw.hook import ToolCall
 from guardmw.runtime import outcomes
@@ -136,10 +136,9 @@ class Reporter:
         elif isinstance(report, Unguarded):
             self._unguarded.report(self._path, report)
         elif isinstance(report, RepairedCall):
-            self.metrics.repaired(self._dialect, report.kind.value)
-            fields = self.context() | {"tool": _tool_name(report.tool), "kind": report.kind.value}
-            logs.warning("guardmw.repaired", **fields)
-            spans.add_event(self._span, "guardmw.repaired", fields)
+            self._report_repair(report.kind.value, tool=_tool_name(report.tool))
+        elif isinstance(report, MendedHistory):
+            self._report_repair("history", tool=None, defect=report.defect)
         elif isinstance(report, UnparsedCall):
             hint = (
                 f"the text has a call in the format {report.format}; set {variable('format')}={report.format}"
@@ -203,6 +202,12 @@ class Reporter:
             "dialect": self._dialect,
             "format": parser and spell_parser(parser),
         }
+
+    def _report_repair(self, kind: str, **facts: Any) -> None:
+        self.metrics.repaired(self._dialect, kind)
+        fields = self.context() | {"kind": kind, **facts}
+        logs.warning("guardmw.repaired", **fields)
+        spans.add_event(self._span, "guardmw.repaired", fields)
 
     def _report_retry(self, retried: Retried) -> None:
         fault = retried.fault

@@ -222,27 +222,6 @@ async def test_context_variables_and_the_scope_pass_through():
     )
 
 
-@pytest.mark.parametrize(
-    ("members", "settings", "rewritten"),
-    [
-        ({}, {}, True),
-        ({"tool_choice": "auto", "user": "\ud83d"}, {}, True),
-        ({"tool_choice": "required"}, {}, False),
-        ({"tool_choice": "none"}, {}, False),
-        ({"tools": []}, {}, False),
-        ({}, {"format": "Qwen*=hermes"}, False),
-        ({}, {"shadow": "all"}, False),
-    ],
-)
-async def test_the_vllm_backend(members, settings, rewritten):
-    request = chat_request(**members)
-    result = await guarded(echo, request, **{"backend": "vllm", "format": "hermes", **settings})
-    assert result.json == request | (
-        {"tool_choice": "none", "skip_special_tokens": False} if rewritten else {}
-    )
-    assert result.headers["x-length"] == (str(len(result.body)) if rewritten else "")
-
-
 async def test_the_largest_holder_trips():
     def script(request):
         return [Call("rm", '{"a": "' + "x" * request["size"]), Sleep(0.3), Arguments('"}')]

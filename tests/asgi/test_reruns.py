@@ -280,12 +280,6 @@ async def test_headers_describe_the_new_body():
     }
 
 
-async def test_a_backends_rewrite_holds_for_every_attempt():
-    model = attempts([MALFORMED], [hermes(*GOOD)])
-    assert (await asking("chat", model, retries=1, backend="vllm")).calls == [GOOD]
-    assert [reply.request["tool_choice"] for reply in model.replies] == ["none", "none"]
-
-
 @every_dialect
 @both_forms
 async def test_attempts_in_worker_threads_and_large_requests(dialect, stream):

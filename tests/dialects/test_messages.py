@@ -111,17 +111,6 @@ def test_the_prompt_is_the_system_the_messages_and_the_tools():
     ]
 
 
-@pytest.mark.parametrize(("choice", "sent"), [(None, "none"), ("auto", "none"), ("any", "any")])
-def test_vllm_is_told_to_leave_calls_in_the_text(choice, sent):
-    model = ScriptedModel(hermes("ls"))
-    request = {**MESSAGES, "tool_choice": choice and {"type": choice}}
-    assert (
-        post(model, "/v1/messages", request, format="hermes", backend="vllm").json()["stop_reason"]
-        == "tool_use"
-    )
-    assert model.replies[0].request["tool_choice"] == {"type": sent}
-
-
 def test_an_http_error_has_anthropics_form():
     answer = ask("Hi", max_request_bytes=10)
     error = answer.json()["error"]

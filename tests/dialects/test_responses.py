@@ -98,13 +98,6 @@ def test_the_prompt_is_the_instructions_the_input_and_the_tools():
     assert list(texts) == ["Be brief.", "Look", "found", '{"name":"ls"}']
 
 
-def test_vllm_is_told_to_leave_calls_and_special_tokens_in_the_text():
-    model = ScriptedModel(hermes("ls"))
-    answer = post(model, "/v1/responses", RESPONSES, format="hermes", backend="vllm")
-    assert outline(answer.json()["output"]) == [("ls", {})]
-    assert model.replies[0].request == {**RESPONSES, "tool_choice": "none", "skip_special_tokens": False}
-
-
 @pytest.mark.parametrize(
     "events",
     [

@@ -26,7 +26,7 @@ _BETWEEN_ATTEMPTS = (RETRY_REQUESTED, RETRYING)
 
 
 class RetryingReply(Reply):
-    """For a shell that obeys `AskAgain`. Without the request's `body` it is a plain `Reply`."""
+    """For a shell that obeys `AskAgain`. Until `_allow_retries` it is a plain `Reply`."""
 
     def __init__(
         self,
@@ -39,7 +39,6 @@ class RetryingReply(Reply):
         began: float,
         stopwatch: Callable[[], float],
         request_id: GetRequestId,
-        body: bytes | None,
     ) -> None:
         super().__init__(
             dialect,
@@ -51,10 +50,13 @@ class RetryingReply(Reply):
             stopwatch=stopwatch,
             request_id=request_id,
         )
-        self._retries = Retries(dialect, self.context, body or b"")
+        self._retries = Retries(dialect, self.context)
         self._failed: FailedAttempt | None = None  # from DRAINING until the next attempt begins
-        if body:
-            self._shared = self._shared._replace(retry_hooks=self._retries)
+
+    def _allow_retries(self, body: bytes) -> None:
+        self._retries.body = body
+        self.context.attempts.allow(self.context.settings.retries or 0)
+        self._shared = self._shared._replace(retry_hooks=self._retries)
 
     @property
     def held_bytes(self) -> int:

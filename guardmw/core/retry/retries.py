@@ -122,20 +122,19 @@ class FailedAttempt:
 class Retries:
     """Decides whether to ask again and with what, and joins the attempts into one reply."""
 
-    def __init__(self, dialect: Dialect, context: ReplyContext, body: bytes) -> None:
+    def __init__(self, dialect: Dialect, context: ReplyContext) -> None:
         self._dialect = dialect
         self._usage_marker = dialect.usage_marker
         self._context = context
-        self._body = body
+        self.body = b""  # the request that the app took; empty if it may not be asked again
         self._corrections: list[str] = []
         self._counted: Usage | None = None  # for a failed attempt that did not get to report its own
         self._continuation = Continuation(dialect)
         self._preamble = Preamble()
-        context.attempts.allow((context.settings.retries or 0) if body else 0)
 
     @property
     def held_bytes(self) -> int:
-        return len(self._body) + self._preamble.held_bytes
+        return len(self.body) + self._preamble.held_bytes
 
     def fault_in(self, cause: Exception) -> Fault | None:
         """What the model is to put right, if this is a trip that a retry may avoid."""
@@ -154,8 +153,8 @@ class Retries:
         self._context.tally.fail(fault.reason, fault.tool)
         self._context.emit(Retried(fault, number, guard.held_names()))
         note = " ".join(["Note: your previous reply was discarded.", *dict.fromkeys(self._corrections)])
-        build = partial(_with_note, self._dialect, self._body, note)
-        return AskAgain(number, build, len(self._body), app_has_finished=failed.exit is not None)
+        build = partial(_with_note, self._dialect, self.body, note)
+        return AskAgain(number, build, len(self.body), app_has_finished=failed.exit is not None)
 
     def begin(self, earlier: Attempt, events: Sequence[Event]) -> bytes:
         if any(isinstance(event, AppError) for event in events):
@@ -176,7 +175,7 @@ class Retries:
             self._preamble.edit(events)
 
     def free(self) -> None:
-        self._body = b""
+        self.body = b""
 
 
 def _cut_short(tool: str | None) -> None:

@@ -27,6 +27,10 @@ class Capture:
         self._recordings.append(recording := Recording(self._folder.budget, len(self._recordings) + 1))
         return recording
 
+    def forget(self, attempt: int) -> None:
+        """Drop this attempt's recording, if it has one: its request was refused, and is sent again."""
+        del self._recordings[attempt - 1 :]
+
     def note(self, attempt: int, fault: dict[str, Any]) -> None:
         """Something went wrong in an attempt. The last such thing is what ended it."""
         if attempt <= len(self._recordings):

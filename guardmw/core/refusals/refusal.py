@@ -1,0 +1,104 @@
+"""The app's answer to a request that it refuses, and what is to be done about it."""
+
+import zlib
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from guardmw.core.actions import MendedHistory, Report
+from guardmw.core.context import ReplyContext
+from guardmw.core.jobs import ContinueJob
+from guardmw.core.refusals import history
+from guardmw.core.rewriting import rewrite_for_no_parser
+from guardmw.dialects import vllm
+from guardmw.dialects.base import Dialect
+from guardmw.dialects.body import RequestBody
+from guardmw.violations import LogNote
+from guardmw.wire import http
+from guardmw.wire.decoding import TooManyValues
+from guardmw.wire.http import Head
+from guardmw.wire.inflating import Inflater
+
+_ERROR_BYTES = 2048  # an error gives its cause first, and may go on to quote the request
+
+
+class Refusal:
+    """A response whose status may mean that the server cannot take the request as it is."""
+
+    STATUSES = (400, 422, 500)
+
+    def __init__(self, head: Head) -> None:
+        self.head = head
+        self.body = bytearray()
+        self.is_whole = False
+
+    def text(self) -> str:
+        """The start of the body, as far as we can read it."""
+        start = bytes(self.body[:_ERROR_BYTES])
+        if http.compression(self.head.headers) in http.INFLATABLE:
+            with suppress(zlib.error):
+                start = next(Inflater().feed(start), b"")
+        return start[:_ERROR_BYTES].decode(errors="replace")
+
+
+class Verdict(NamedTuple):
+    """What a remedy makes of a refusal. Without a `request` to send next, the client gets the refusal."""
+
+    reports: Sequence[Report] = ()
+    request: bytes | None = None
+    keeps_refusal: bool = True  # for the client, should that request fail too
+
+
+# Takes the request that was refused. None: this is not its kind of refusal. It may run in a thread.
+Remedy = Callable[[Refusal, bytes, Dialect, ReplyContext], Verdict | None]
+
+
+def bypass_vllms_parser(
+    refusal: Refusal, body: bytes, dialect: Dialect, context: ReplyContext
+) -> Verdict | None:
+    """Each request finds this out anew, since vLLM may be restarted, or be one of several servers."""
+    rewritten = vllm.NO_PARSER in refusal.text() and rewrite_for_no_parser(
+        dialect, RequestBody(body), context
+    )
+    # An error that the new request gets, such as one about the context's length, is the one that counts.
+    return Verdict(request=rewritten, keeps_refusal=False) if rewritten else None
+
+
+def mend_history(refusal: Refusal, body: bytes, dialect: Dialect, context: ReplyContext) -> Verdict | None:
+    request = context.request
+    # Before a 500, the server may have added the request to the conversation that it keeps.
+    if not dialect.conversation or (request.history_on_server and refusal.head.status == 500):
+        return None
+    conversation = dialect.conversation(RequestBody(body))
+    items, defects = history.mend(conversation, request, refusal.text())
+    if not defects:
+        return None
+    if context.settings.retries:
+        return Verdict([*map(MendedHistory, defects)], conversation.to_bytes(items))
+    detail = f"{', '.join(defects)}; RETRIES=1 mends such a conversation"
+    return Verdict([LogNote("guardmw.refused_history", None, detail)])
+
+
+@dataclass
+class RefusalJob(ContinueJob):
+    """Call `run`, which sets the first `verdict` that one of the remedies has, and that `remedy`."""
+
+    remedies: Sequence[Remedy]
+    refusal: Refusal
+    request: bytes
+    dialect: Dialect
+    context: ReplyContext
+    remedy: Remedy | None = None
+    verdict: Verdict = Verdict()  # noqa: RUF009  (it is frozen)
+
+    def step(self) -> bool:
+        self.run()
+        return False
+
+    def run(self) -> None:
+        with suppress(TooManyValues, RecursionError):  # what BACKEND wrote may be past a limit of ours
+            for remedy in self.remedies:
+                if verdict := remedy(self.refusal, self.request, self.dialect, self.context):
+                    self.remedy, self.verdict = remedy, verdict
+                    return
