@@ -76,7 +76,7 @@ def test_the_tables(command):
     rows = [line.split() for line in out.splitlines()]
     assert (status, err, max(map(len, out.splitlines()))) == (0, "", 80)
     assert out.startswith("8 calls in 9 replies\n") and "2 saved: 1 repaired, 1 handed back" in out
-    assert ["bad", "2", "▒" * 8 + "░" * 8, "-", "50.0%", "50.0%"] in rows
+    assert ["bad", "2", "▒" * 6 + "░" * 6, "-", "50.0%", "50.0%"] in rows
     assert ["idle_timeout", "1", "id-idle_timeout"] in rows and ["RETRIES=2", "1", "1"] in rows
 
 
@@ -150,7 +150,7 @@ def test_a_gzipped_pipe_and_a_terminal_that_has_only_ascii():
     argv, variables = [sys.executable, "-m", "guardmw.cli", "report"], {"PYTHONIOENCODING": "ascii"}
     data = gzip.compress(LOG.encode())
     done = subprocess.run(argv, input=data, capture_output=True, env=os.environ | variables, check=True)
-    assert b"++++++++xxxxxxxx" in done.stdout
+    assert b"++++++xxxxxx" in done.stdout
 
 
 def test_progress_shows_on_a_terminal(command, monkeypatch):

@@ -52,7 +52,7 @@ def test_the_files_that_a_page_names_exist(page):
 
 def test_the_logs_page_names_every_record_and_cause():
     source = "".join(map(text_of, (ROOT / "guardmw").rglob("*.py")))
-    records = re.findall(r'(?:warning|error|write|LogNote)\(\s*"(guardmw\.\w+)"', source)
+    records = re.findall(r'(?:info|warning|error|write|LogNote)\(\s*"(guardmw\.\w+)"', source)
     assert "guardmw.trip" in records
     page = text_of(ROOT / "docs" / "logs.md")
     assert [name for name in (*records, *UnguardedCause) if f"`{name}`" not in page] == []

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import groupby, islice
 
 from rich import box
@@ -11,13 +12,12 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn
 from rich.table import Table
 from rich.text import Text
 
-from guardmw.cli.report.totals import Totals, shares, worst_first
+from guardmw.cli.report.totals import Shares, Totals, shares, worst_first
 from guardmw.cli.terminal import counted
 from guardmw.core.tally import ASKED_AGAIN, HANDED_BACK, LOST, REPAIRED
 
 _MAX_ROWS = 12
 _MAX_NAME = 80
-_BAR = 16
 _HEADINGS = "Right", "Saved", "Lost"
 _STYLES = "green", "yellow", "red"
 
@@ -36,11 +36,12 @@ def show(totals: Totals) -> None:
     console = Console(highlight=False)
     console.width = min(console.width, 100)
     marks = "#+x" if console.options.ascii_only else "█▒░"
+    draw = partial(bar, marks, max(4, console.width // 4 - 8))
     sections = [
         summary(totals, marks),
-        rates("Calls by model", "Calls", totals.models.rows, marks),
-        rates("Calls by tool", "Calls", totals.tools.rows, marks),
-        rates("Replies by model", "Replies", totals.models.rows, marks, prefix="reply_"),
+        rates("Calls by model", "Calls", totals.models.rows, draw),
+        rates("Calls by tool", "Calls", totals.tools.rows, draw),
+        rates("Replies by model", "Replies", totals.models.rows, draw, prefix="reply_"),
         faults(totals),
         settings(totals),
     ]
@@ -53,8 +54,8 @@ def show(totals: Totals) -> None:
 def summary(totals: Totals, marks: str) -> RenderableType:
     counts = totals.models.sum()
     right, saved, lost = parts = shares(counts)
-    text = Text(f"{counted(sum(parts), 'call')} in {counted(totals.replies, 'reply', 'replies')}", "bold")
-    text = Text.assemble(text)
+    text = Text()
+    text.append(f"{counted(sum(parts), 'call')} in {counted(totals.replies, 'reply', 'replies')}", "bold")
     ways = ", ".join(
         f"{counts[way]:,} {spell(way)}" for way in (REPAIRED, ASKED_AGAIN, HANDED_BACK) if counts[way]
     )
@@ -79,8 +80,10 @@ def table(*headings: str) -> Table:
     return made
 
 
-def rates(title: str, unit: str, rows: dict[str, Counter[str]], marks: str, prefix: str = "") -> Table:
-    made = table(title, f"{unit:>9}", "", *(f"{heading:>6}" for heading in _HEADINGS))
+def rates(
+    title: str, unit: str, rows: dict[str, Counter[str]], draw: Callable[[Shares], Text], prefix: str = ""
+) -> Table:
+    made = table(title, f"{unit:>7}", "", *(f"{heading:>6}" for heading in _HEADINGS))
     parts = {name: shares(counts, prefix) for name, counts in rows.items() if any(shares(counts, prefix))}
     # Chosen by number and ordered by rate, or names that failed once in one call would fill the table.
     chosen = sorted(parts, key=lambda name: (-sum(parts[name][1:]), -parts[name][0]))[:_MAX_ROWS]
@@ -90,16 +93,16 @@ def rates(title: str, unit: str, rows: dict[str, Counter[str]], marks: str, pref
             Text(percent(part, total), style if part else "dim")
             for part, style in zip(parts[name], _STYLES, strict=True)
         )
-        made.add_row(Text(name[:_MAX_NAME]), f"{total:,}", bar(parts[name], marks), *figures)
+        made.add_row(Text(name[:_MAX_NAME]), f"{total:,}", draw(parts[name]), *figures)
     if len(parts) > _MAX_ROWS:
         made.add_row(Text(f"and {len(parts) - _MAX_ROWS:,} more in --json", "dim"))
     return made
 
 
-def bar(parts: tuple[int, ...], marks: str) -> Text:
+def bar(marks: str, width: int, parts: Shares) -> Text:
     """Any share above zero shows."""
-    widths = [max(1, round(_BAR * part / sum(parts))) if part else 0 for part in parts]
-    widths[widths.index(max(widths))] += _BAR - sum(widths)
+    widths = [max(1, round(width * part / sum(parts))) if part else 0 for part in parts]
+    widths[widths.index(max(widths))] += width - sum(widths)
     return Text.assemble(*zip(map(str.__mul__, marks, widths), _STYLES, strict=True))
 
 

@@ -11,6 +11,8 @@ OTHERS = "(others)"
 _NO_NAME = "(no name)"
 _MAX_NAMES = 2000
 
+Shares = tuple[int, int, int]  # how many were right at once, saved and lost
+
 
 class Table:
     """Counts by name. When full, it merges its rarer half into `OTHERS`, so a busy name keeps its row."""
@@ -37,8 +39,7 @@ class Table:
         return sum(self.rows.values(), Counter())
 
 
-def shares(counts: Counter[str], prefix: str = "") -> tuple[int, int, int]:
-    """How many were right at once, saved and lost."""
+def shares(counts: Counter[str], prefix: str = "") -> Shares:
     right, *saved, lost = (counts[prefix + outcome] for outcome in Outcome)
     return right, sum(saved), lost
 
