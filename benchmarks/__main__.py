@@ -10,7 +10,17 @@ files = parser.parse_args().files
 
 failed = []
 # Traffic is first, so that a bad file shows at once.
-for name in ("traffic", "parsers", "overhead", "recovery", "load", "stalls", "tokens", "false_trips"):
+for name in (
+    "traffic",
+    "parsers",
+    "overhead",
+    "recovery",
+    "load",
+    "stalls",
+    "tokens",
+    "false_trips",
+    "report",
+):
     command = ["-m", f"benchmarks.{name}", *(files if name == "traffic" else [])]
     print(f"\n== python {' '.join(command)}\n", flush=True)
     if subprocess.run([sys.executable, *command], check=False).returncode:
