@@ -1,6 +1,6 @@
-"""Fits `BACKEND=vllm` to the vLLM that has loaded the middleware.
+"""Fits BACKEND to the vLLM that has loaded the middleware.
 
-That setting sends `tool_choice: "none"`, so that calls stay in the text for the guard to parse. Under some
+`BACKEND=vllm` sends `tool_choice: "none"`, so that calls stay in the text for the guard to parse. Under some
 of vLLM's flags this loses the calls, or their grammar. The flags are read from the app's state, so vLLM is
 never imported. Anywhere else, the sidecar included, a request is rewritten once vLLM has refused it.
 """
@@ -24,7 +24,13 @@ def check_start_up(scope: Scope, settings: Settings) -> None:
     state = _vllm_state(scope)
     if not (state and _rewrites_requests(settings)):
         return
-    if _has_tool_parser(state):
+    if settings.backend == "prompt":
+        if _has_tool_parser(state) and not _leaves_calls_in_text(state):
+            raise SettingsError(
+                "with GUARDMW_BACKEND=prompt, vLLM's parser would remove the calls from the text. "
+                "Remove --tool-call-parser and --enable-auto-tool-choice"
+            )
+    elif _has_tool_parser(state):
         if obstacle := _obstacle_to_bypass(state):
             logs.warning(
                 "guardmw.backend_ignored",
@@ -52,8 +58,8 @@ def keeps_parsing(scope: Scope, body: RequestBody) -> bool | None:
 
 
 def _rewrites_requests(settings: Settings) -> bool:
-    parses = any(parser for _, parser in settings.format)
-    return bool(settings.enabled and settings.backend == "vllm" and parses and not shadows_all(settings))
+    parses = settings.backend == "prompt" or any(parser for _, parser in settings.format)
+    return bool(settings.enabled and settings.backend and parses and not shadows_all(settings))
 
 
 def _vllm_state(scope: Scope) -> Any:
@@ -70,18 +76,22 @@ def _parser(state: Any) -> Any:
     return getattr(getattr(state, "online_renderer", None), "parser", None)
 
 
+def _leaves_calls_in_text(state: Any) -> bool:
+    """Some families, such as gpt-oss, have a class of their own, with its own reading of "none"."""
+    parser = _parser(state)
+    is_plain = getattr(parser, "__name__", None) == "_Parser"
+    return is_plain and not getattr(parser.tool_parser_cls, "engine_based_streaming", True)
+
+
 def _obstacle_to_bypass(state: Any) -> str | None:
     """Why no request may be taken from vLLM's tool parser. One that we cannot tell about stays in charge."""
-    parser = _parser(state)
-    # Some families, such as gpt-oss, have a class of their own, with its own reading of "none".
-    is_plain = getattr(parser, "__name__", None) == "_Parser"
-    if not is_plain or getattr(parser.tool_parser_cls, "engine_based_streaming", True):
+    if not _leaves_calls_in_text(state):
         return (
             f"--tool-call-parser {state.args.tool_call_parser} cannot be relied on to leave calls in the "
             "text. For the guard to parse, remove that flag and --enable-auto-tool-choice"
         )
     if state.args.exclude_tools_when_tool_choice_none:
         return f"{_HIDES_TOOLS} in a rewritten request. For the guard to parse, remove that flag"
-    if getattr(parser, "tool_strict_level", None):
+    if getattr(_parser(state), "tool_strict_level", None):
         return "--tool-strict-level needs vLLM's parser. For the guard to parse, remove that flag"
     return None

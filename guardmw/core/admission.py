@@ -8,7 +8,7 @@ from itertools import islice
 from guardmw.core import endings, policy, stand_ins
 from guardmw.core.actions import Report
 from guardmw.core.context import GetRequestId, ReplyContext
-from guardmw.core.rewriting import may_find_no_parser, rewrite
+from guardmw.core.rewriting import may_find_no_parser
 from guardmw.dialects.base import Dialect
 from guardmw.dialects.body import BLANK_REQUEST, RequestBody
 from guardmw.dialects.history import Turn
@@ -161,6 +161,7 @@ class Admission:
     def admit(self, request: Request, settings: Settings, counts_all: bool = False) -> None:
         """With a tokenizer, use a thread. `counts_all`: count the prompt even if nothing depends on it."""
         assert self.body
+        self.context.request = request
         if settings is not self.context.settings:
             self.context = ReplyContext(settings, request, self.reports.append, self.context.request_id)
             self._check_size(self.size)
@@ -195,12 +196,6 @@ class Admission:
         if self.context.settings.log_arguments:
             return bytes(self.body.data)
         return dumps(self._dialect.without_prompts(self.body))
-
-    def rewrite_for_backend(self, request: Request, knows_flags: bool) -> bytes | None:
-        """Another body for the app, if BACKEND calls for one."""
-        assert self.body
-        self.context.request = request
-        return rewrite(self._dialect, self.body, self.context, knows_flags)
 
     def _count_prompt(self, body: RequestBody, request: Request, counts_all: bool) -> None:
         """Fill in `request.prompt_tokens`, if a budget or the usage in an ending may need it."""

@@ -10,6 +10,7 @@ from guardmw.settings import Settings, parser_for, shadows_all
 from guardmw.violations import Reason, Violation
 from guardmw.wire.jsonio import JSON, dumps
 
+INLINE_PROMPT_BYTES = 4096  # writing earlier calls as text costs far more than reading them
 # Their markers are ordinary tokens, which vLLM leaves in the text unasked.
 _PLAIN_FORMATS = ("hermes", "qwen3_coder", "glm47")
 
@@ -54,9 +55,8 @@ def _for_vllm(dialect: Dialect, body: RequestBody, context: ReplyContext, knows_
 
 
 def _encode(dialect: Dialect, body: RequestBody, context: ReplyContext, members: JSON) -> bytes:
+    meant = dialect.echoed_defaults | body.only(dialect.echoed_defaults)
     context.request.replaced_members = {
-        name: body.option(name) if body.has(name) else default
-        for name, default in dialect.echoed_defaults.items()
-        if members.get(name) is not body.option(name)
+        name: meant[name] for name in meant if members.get(name) is not meant[name]
     }
     return dumps(members)

@@ -10,6 +10,7 @@ from guardmw.core.admission import INLINE_BYTES, Admission
 from guardmw.core.budget import Account, Holder
 from guardmw.core.deadlines import Times
 from guardmw.core.refusals.reply import ResendingReply
+from guardmw.core.rewriting import INLINE_PROMPT_BYTES, rewrite
 from guardmw.dialects.base import Dialect
 from guardmw.dialects.body import RequestBody
 from guardmw.events import Finish, StreamEnd
@@ -148,15 +149,19 @@ class Exchange:
         return request
 
     async def _choose_body(self, admission: Admission, request: Request, keeps_parsing: KeepsParsing) -> None:
-        def rewrite() -> tuple[bytes | None, bool]:
+        def build() -> tuple[bytes | None, bool]:
             assert admission.body
             must_stay = keeps_parsing(admission.body) if backend == "vllm" else None
             knows_flags = must_stay is not None
-            return None if must_stay else admission.rewrite_for_backend(request, knows_flags), knows_flags
+            if must_stay:
+                return None, knows_flags
+            return rewrite(self._dialect, admission.body, admission.context, knows_flags), knows_flags
 
         backend = self.reporter.settings.backend
-        body, knows_flags = await self._run(rewrite, admission.is_heavy) if backend else (None, False)
+        is_heavy = admission.size > (INLINE_PROMPT_BYTES if backend == "prompt" else INLINE_BYTES)
+        body, knows_flags = await self._run(build, is_heavy) if backend else (None, False)
         if body:
+            self._engine.budget.charge(self._stop_reading, admission.size + len(body))
             self.rewritten = body, http.for_another_request(self._headers, len(body))
         may_ask_again = admission.may_ask_again(request, knows_flags)
         self.kept_body = admission.body_to_keep(request, body, may_ask_again)

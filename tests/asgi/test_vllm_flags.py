@@ -72,7 +72,14 @@ def test_a_strict_tool_is_left_to_vllm_only_for_a_grammar(state, sent):
 
 
 @pytest.mark.anyio
-async def test_gpt_oss_without_its_parser_does_not_start():
+@pytest.mark.parametrize(
+    ("state", "advice"),
+    [
+        ({**NO_PARSER, "model_type": "gpt_oss"}, "--tool-call-parser openai"),
+        ({"joined_by": "HarmonyParser", "backend": "prompt", "format": None}, "Remove --tool-call-parser"),
+    ],
+)
+async def test_a_server_that_would_lose_the_calls_does_not_start(state, advice):
     sent = []
 
     async def receive():
@@ -82,9 +89,9 @@ async def test_gpt_oss_without_its_parser_does_not_start():
         sent.append(message)
 
     with pytest.raises(SettingsError):
-        await app_like_vllm(**NO_PARSER, model_type="gpt_oss")({"type": "lifespan"}, receive, send)
+        await app_like_vllm(**state)({"type": "lifespan"}, receive, send)
     [message] = sent
-    assert message["type"] == "lifespan.startup.failed" and "--tool-call-parser openai" in message["message"]
+    assert message["type"] == "lifespan.startup.failed" and advice in message["message"]
 
 
 @pytest.mark.parametrize(

@@ -300,10 +300,11 @@ def test_a_stored_response_goes_on_and_the_reply_repeats_the_clients_request():
 
     async def echoing(scope, receive, send):
         body = await Request(scope, receive).json()
-        await JSONResponse({"object": "response", "output": [], "tools": [], **body})(scope, receive, send)
+        response = {"object": "response", "output": [], "tools": [], "tool_choice": "none", **body}
+        await JSONResponse(response)(scope, receive, send)
 
     reply = guard(echoing, Exchange(request | {"stream": False}, PATHS["responses"]), backend="prompt").json
-    assert (reply["instructions"], reply["tools"]) == (None, request["tools"])
+    assert (reply["instructions"], reply["tools"], reply["tool_choice"]) == (None, request["tools"], "auto")
 
 
 SCHEMA = {"type": "object", "required": ["verdict"]}
@@ -389,6 +390,15 @@ def test_what_cannot_be_rewritten_is_refused(members, headers, cause):
     reply = guard(model, Exchange(request, PATHS["responses"], request_headers=headers), backend="prompt")
     assert (reply.status, reply.reasons, model.replies) == (400, ["unsupported_request"], [])
     assert cause in reply.json["error"]["message"]
+
+
+def test_the_new_body_counts_toward_held_bytes():
+    request = request_with("chat", said("chat", "user", "x" * 60_000))
+    statuses = [
+        ask("chat", ScriptedModel("Hi"), request, backend=backend, max_held_bytes=100_000).exchange.status
+        for backend in (None, "prompt")
+    ]
+    assert statuses == [200, 413]
 
 
 @pytest.mark.parametrize("format", ["mistral", "auto", "Qwen*=hermes,*=harmony"])
