@@ -94,6 +94,7 @@ SAVED = {
     "compose": each_line(lambda line: f"\x1b[36mguard-1  |\x1b[0m {line}"),
     "kubectl": each_line(lambda line: f"[pod/a/guardmw] 2026-01-01T00:00:00Z stderr F {line}"),
     "docker": each_line(lambda line: json.dumps({"log": line + "\n", "stream": "stderr"})),
+    "numbers as floats": LOG.replace('"calls": 1', '"calls": 1.0').replace('"trips": 1', '"trips": "1"'),
     "a log service": each_line(lambda line: json.dumps({"_source": {"message": line}})),
 }
 
@@ -144,6 +145,12 @@ def test_what_cannot_be_read_is_named_and_the_rest_is_counted(command):
 def test_a_log_with_no_record_gets_advice(command, content):
     status, out, err = command(content)
     assert (status, out, err.count("\n")) == (2, "", 1) and "guardmw serve" in err and "INFO" in err
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_an_array_is_refused_with_the_way_out(command, indent):
+    status, _, err = command(json.dumps([json.loads(record())] * 2, indent=indent))
+    assert status == 2 and "jq -c" in err
 
 
 def test_a_gzipped_pipe_and_a_terminal_that_has_only_ascii():

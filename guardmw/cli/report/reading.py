@@ -5,7 +5,7 @@ import json
 import re
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
 from functools import partial
 from itertools import chain
@@ -57,7 +57,9 @@ class Record(msgspec.Struct, gc=False):
     enforced: bool = True
 
 
-_decode_record = msgspec.json.Decoder(Record).decode
+# Not strict, since log services give every number back as a float or as text.
+_decode_record = msgspec.json.Decoder(Record, strict=False).decode
+_convert: Callable[[object], Record] = partial(msgspec.convert, type=Record, strict=False)
 
 
 class Log:
@@ -101,6 +103,8 @@ class Log:
             yield "the gzip data is cut or damaged, so only its start is counted"
         if self._unreadable:
             yield f"lines skipped that name {_EVENT} but are not one whole record: {self._unreadable:,}"
+            if not self._records:
+                yield "each record must have a line of its own. For a JSON array, use jq -c '.[]'"
         elif not (self._records or is_alone):
             yield f"it has no {_EVENT} record"
 
@@ -120,7 +124,7 @@ def _record_in(line: str) -> Record | None:
         return None
     try:
         if start[0] == _EVENT:
-            return msgspec.convert(_pairs(line, start.end()), Record)
+            return _convert(_pairs(line, start.end()))
         if start[0].startswith("{"):
             text = line[start.start() : line.rfind("}") + 1]
             with suppress(msgspec.DecodeError):
@@ -144,5 +148,5 @@ def _unwrap(value: object) -> Record | None:
     if not isinstance(value, dict):
         return None
     if "tally" in value:
-        return msgspec.convert(value, Record)
+        return _convert(value)
     return next(filter(None, (_unwrap(value[key]) for key in _WRAPPERS if key in value)), None)
