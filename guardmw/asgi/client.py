@@ -36,16 +36,19 @@ class Client:
         self._outbox = outbox
         self._write_ended: anyio.Event | None = None  # only while a task is waiting
 
-    async def flush(self) -> None:
+    async def flush(self, apps: Message | None = None) -> None:
+        """`apps` is a message of the app's with more body to come, to reuse if its bytes are next."""
         outbox, times = self._outbox, self.times
         while outbox:
             if times.write_began:
                 await self.wait_for_write()
                 continue
             output = outbox.popleft()
-            if type(output) is bytes:
+            if apps and output is apps["body"] and not outbox:
+                message = apps
+            elif type(output) is bytes:
                 body = self._with_following_bytes(output) if outbox else output
-                message: Message = {"type": "http.response.body", "body": body, "more_body": True}
+                message = {"type": "http.response.body", "body": body, "more_body": True}
             elif type(output) is Gap:
                 await anyio.sleep(output.seconds)
                 continue

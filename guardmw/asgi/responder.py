@@ -126,12 +126,13 @@ class Responder:
                     reply.receive(body, monotonic())
                 else:
                     self._receive_other(runner, message, monotonic())
+                    message = {}
                 if reply.actions:
                     await self._act(in_apps_send=True)
                 if runner.state is RUNNING:
                     try:
                         if reply.outbox:
-                            await self._client.flush()
+                            await self._client.flush(message)
                         return
                     except OSError as error:
                         runner.take_send_error(error)

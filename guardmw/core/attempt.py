@@ -1,6 +1,8 @@
 """The one path from the app's bytes to the client's.
 
 bytes -> Framing -> frame -> Reader -> events -> Guard -> events -> Writer -> bytes
+
+For a repeat, `LastToken` takes the place of the framing and the reader.
 """
 
 from collections import deque
@@ -19,6 +21,7 @@ from guardmw.core.steps import PAUSE, Steps
 from guardmw.core.token_budget import TokenBudget
 from guardmw.core.unknown import UnknownFrames
 from guardmw.dialects.base import Dialect, Writer
+from guardmw.dialects.last_token import LastToken, Token
 from guardmw.events import Ending, Event, StreamEnd, TextDelta, merge_adjacent
 from guardmw.violations import Reason, Violation
 from guardmw.wire.framing import Document, Frame, StreamFraming
@@ -88,6 +91,8 @@ class Attempt:
         self._document = b""  # the app's own, once it has all come
         self._last_frame: Frame | None = None  # what was left when the body ended
         self._cut_event = b""  # the last frame, if it was cut short; sent only if we write no ending
+        self._last_token = LastToken(self.framing, self._reader, self.writer)
+        self._is_first = earlier is None  # a later attempt's frames are edited, so all of them must be read
         self._small_bytes = largest_small_chunk(settings)
 
     @property
@@ -119,11 +124,16 @@ class Attempt:
         framing = self.framing
         if not isinstance(framing, StreamFraming) or (self.is_unrecognised and not framing.saw_event):
             return b""
+        if as_event:
+            self._last_token.forget()
         return (as_event and self.writer.keep_alive()) or framing.comment()
 
     def feed(self, data: bytes) -> None:
-        if len(data) + self.framing.pending_bytes > self._small_bytes:
+        pending, last = self.framing.pending_bytes, self._last_token
+        if len(data) + pending > self._small_bytes:
             LargeChunks(self.framing, self.steps, self.context, self._take_frames).feed(data)
+        elif last.token and not pending and (token := last.read(data)):
+            self._take_repeat(data, token)
         else:
             self._take_frames(self.framing.feed(data))
 
@@ -140,6 +150,11 @@ class Attempt:
             if self.deferred:
                 self.steps.then(self._take_frames, [frame])
                 continue
+            if self._last_token.token:
+                if token := self._last_token.read(frame.raw):
+                    self._take_repeat(frame.raw, token)
+                    continue
+                self._last_token.forget()
             try:
                 events = self._reader.read(frame) if frame.data is not None else None
             except RecursionError:  # the frame may hold a call that a client can decode
@@ -153,10 +168,25 @@ class Attempt:
             self.unwritten = frame
             self.guard.take(events)
             if self.deferred:
-                self.waiting_events = events
-                self.steps.then(self._write_late, frame, events)
-            else:
-                self._write_frame(frame, events)
+                self._write_later(frame, events)
+            elif self._write_frame(frame, events) and len(events) == 1 and self._is_first:
+                self._last_token.remember(frame, events[0])
+
+    def _take_repeat(self, raw: bytes, token: Token) -> None:
+        """Take a frame that is like the last token's. The reader sees it only if the writer must."""
+        events: list[Event] = [token]
+        last = self._last_token
+        try:
+            self.guard.take(events)
+        except Exception:
+            self.unwritten = last.read_in_full(raw)
+            raise
+        if self.deferred:
+            self.unwritten = last.read_in_full(raw)
+            self._write_later(self.unwritten, events)
+        else:
+            frame = last.pass_on(raw, token) if self._passed == events else last.read_in_full(raw)
+            self._write_frame(frame, events)
 
     def begin(self, events: list[Event]) -> None:
         """From its first `events` in the dialect on, this attempt is the reply."""
@@ -164,16 +194,21 @@ class Attempt:
             self._output.append(data)
         self.recognised, self._earlier = True, None
 
+    def _write_later(self, frame: Frame, events: list[Event]) -> None:
+        self.waiting_events = events
+        self.steps.then(self._write_late, frame, events)
+
     def _write_late(self, frame: Frame, events: list[Event]) -> None:
         self.waiting_events = ()
         self._write_frame(frame, events)
 
-    def _write_frame(self, frame: Frame, events: list[Event]) -> None:
+    def _write_frame(self, frame: Frame, events: list[Event]) -> bool:
+        """Return whether the guard has left the frame as it was."""
         self.unwritten = None
         passed = self._passed
         if self._retry_hooks:
             self._retry_hooks.edit(frame, passed, self.streamed)
-        if passed == events or (len(passed) > 1 and merge_adjacent(passed) == events):
+        if is_unchanged := passed == events or (len(passed) > 1 and merge_adjacent(passed) == events):
             data = frame.raw if frame.is_routine else self.writer.forward(frame, events)
         else:
             data = self.writer.write(frame, passed)
@@ -185,6 +220,7 @@ class Attempt:
             times.holding_since = 0.0 if data else times.holding_since or times.now
         if data:
             self._output.append(data)
+        return is_unchanged
 
     def _pass_unknown(self, frame: Frame) -> None:
         if self._earlier:
@@ -206,6 +242,7 @@ class Attempt:
 
     def _write_passed(self) -> None:
         """Write what the guard has let out between frames, or had passed of a frame when it tripped."""
+        self._last_token.forget()
         frame, self.unwritten = self.unwritten, None
         if self._retry_hooks:
             self._retry_hooks.edit(frame, self._passed, self.streamed)
@@ -245,7 +282,7 @@ class Attempt:
     def _take_last_frame(self) -> None:
         rest = self.framing.take_pending()
         if isinstance(self.framing, Document):
-            self._document, self._last_frame = rest, Frame(rest, rest)
+            self._document, self._last_frame = rest, self.framing.parse(rest)
         elif rest:  # clients discard an event that lacks its blank line, but not all of them
             self._last_frame = self.framing.parse(rest + self.framing.terminator)
         if self._last_frame:

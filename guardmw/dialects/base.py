@@ -69,6 +69,10 @@ class Writer(ABC, Generic[Notes]):
         """The same, when the guard has changed nothing, so that the frame's own bytes may do."""
         return self.write(frame, events)
 
+    def may_repeat(self, frame: Frame[Notes]) -> bool:
+        """Whether frames like this token's, which was just forwarded, would go out as they are too."""
+        return frame.is_routine
+
     @abstractmethod
     def end(self, ending: Ending) -> bytes:
         """End the reply early. Nothing, if the client has had its ending."""

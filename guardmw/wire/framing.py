@@ -80,6 +80,10 @@ class Framing(ABC):
     def feed(self, data: bytes) -> list[Frame]:
         """The frames that `data` completes."""
 
+    @abstractmethod
+    def parse(self, raw: bytes) -> Frame:
+        """`raw` is one whole frame."""
+
     def take_pending(self) -> bytes:
         """Give up the bytes of the unfinished frame."""
         tail, self._buffer, self.pending_bytes = bytes(self._buffer), bytearray(), 0
@@ -100,9 +104,6 @@ class StreamFraming(Framing):
     def is_between_lines(self) -> bool:
         """Whether the client would read bytes of ours as the start of a line."""
         return True
-
-    @abstractmethod
-    def parse(self, raw: bytes) -> Frame: ...
 
     @abstractmethod
     def comment(self) -> bytes:
@@ -289,6 +290,9 @@ class Document(Framing):
         if self._line in (_Line.AFTER_CLOSED, _Line.AFTER_OPEN):
             self._read_second_line()
         return []
+
+    def parse(self, raw: bytes) -> Frame:
+        return Frame(raw, raw)
 
     def _read_first_line(self) -> None:
         buffer = self._buffer

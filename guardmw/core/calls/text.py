@@ -29,6 +29,8 @@ from guardmw.parsers.events import (
 from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.violations import MALFORMED_CALL, Fault, LogNote, Reason, Violation, violation_from
 
+_REASONING_BATCH = 64  # characters
+
 
 class TextCalls(ABC):
     """Applies the events of any parser. The subclasses run one, and measure its calls."""
@@ -267,12 +269,19 @@ class ReasoningCalls:
         self._parser: FormatParser | None = parser
         self._context = context
         self._size_limit = policy.size_limit(context.settings)
+        self._unread = ""  # nothing waits for this parser, and a batch costs it little more than a token
 
     @property
     def held_bytes(self) -> int:
         return self._parser.stats.size if self._parser else 0
 
     def feed(self, text: str) -> None:
+        self._unread += text
+        if len(self._unread) >= _REASONING_BATCH:
+            self._read()
+
+    def _read(self) -> None:
+        text, self._unread = self._unread, ""
         if self._parser:
             began = self._context.stopwatch()
             self._parser.feed(text)  # the reasoning goes out as it is, whatever this says
@@ -281,6 +290,7 @@ class ReasoningCalls:
                 self._parser = None
 
     def close(self) -> list[MeasuredEvent]:
+        self._read()
         events = _close(self._parser, cut=False) if self._parser else []
         calls: list[MeasuredEvent] = []
         for event in events:

@@ -36,6 +36,10 @@ class Builder(ABC):
     def try_append(self, part: Part) -> bool:
         """If this delta extends an open block unchanged, record it and return True."""
 
+    def may_repeat(self, part: Part) -> bool:
+        """Whether a run of deltas like this one may be appended as one, with all of their text."""
+        return False
+
     @abstractmethod
     def forward(self, part: Part, event: Event | None = None) -> None:
         """Pass on one of the app's parts. `event` is its event, as the guard gave that back."""

@@ -51,6 +51,9 @@ class IndexedBuilder(Builder):
     def try_append(self, part: Part) -> bool:
         return part.kind == self.delta_kind and self._open.get(part.block, -1) == part.data.get("index")
 
+    def may_repeat(self, part: Part) -> bool:
+        return True
+
     def forward(self, part: Part, event: Event | None = None) -> None:
         block = part.block
         if block is None:

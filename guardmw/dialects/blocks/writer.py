@@ -31,6 +31,10 @@ class BlockStreamWriter(Writer[list[Part]]):
             return frame.raw
         return self.write(frame, events)
 
+    def may_repeat(self, frame: Frame[list[Part]]) -> bool:
+        # `write` takes a frame's parts away, so a frame that still has its part has passed at once.
+        return bool(frame.notes) and self._builder.may_repeat(frame.notes[0])
+
     def write(self, frame: Frame[list[Part]] | None, events: Sequence[Event]) -> bytes:
         parts = frame.notes if frame else []
         if not events and (not parts or (len(parts) == 1 and self._pending.drops_at_once(parts[0]))):

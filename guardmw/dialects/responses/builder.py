@@ -47,6 +47,9 @@ class ResponsesBuilder(ItemBuilder):
         self._last_number = number if type(number) is int else self._last_number + 1
         return True
 
+    def may_repeat(self, part: Part) -> bool:
+        return not self.rewriting and type(part.data.get(_NUMBER)) is int
+
     def drop_queue(self) -> None:
         for kind, data, _, frame in self.queue:
             if frame and (_NUMBER in data or is_responses_event(kind)):
