@@ -1,22 +1,18 @@
 """The parsers and the token counter, for programs that have no ASGI app."""
 
-import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Protocol, cast
 
 from guardmw import tokens
-from guardmw.dialects import DIALECTS
-from guardmw.dialects.body import RequestBody
+from guardmw.dialects import DIALECTS, read_any_tools
 from guardmw.dialects.completions import count_ids
 from guardmw.dialects.prompts import message_texts, tool_texts
-from guardmw.dialects.tools import read_tools
 from guardmw.parsers.engine import FormatParser
 from guardmw.parsers.events import ParserEvent
 from guardmw.parsers.repair.parser import RepairingParser
-from guardmw.request import Tool, ToolSchemas
+from guardmw.request import ToolSchemas
 from guardmw.settings import Settings
 from guardmw.settings.formats import load_format
-from guardmw.wire.jsonio import dumps
 
 
 class BuiltInParser(Protocol):
@@ -40,7 +36,7 @@ def create_parser(
     `tools` is a request's list of tools, in any dialect. The rest are as the settings of those names.
     """
     settings = Settings(reasoning=reasoning, starts_in_reasoning=starts_in_reasoning, repair=repair)
-    schemas = ToolSchemas(_read_tools(tools))
+    schemas = ToolSchemas(read_any_tools(list(tools)))
     parser = FormatParser(
         load_format(format),
         schemas,
@@ -52,14 +48,6 @@ def create_parser(
     if settings.repair:
         return RepairingParser(parser, schemas, settings.repair)
     return cast(BuiltInParser, parser)  # without `measured`, it returns only those
-
-
-def _read_tools(tools: Iterable[Mapping[str, Any]]) -> dict[str, Tool]:
-    """Gemini groups its declarations in a way of its own. The other dialects share one reader."""
-    gemini = DIALECTS["gemini"]
-    body = RequestBody(dumps({"contents": [], "tools": list(tools)}))
-    as_gemini = gemini.read_request(body, math.inf)
-    return read_tools(body) | (as_gemini.tools if as_gemini else {})
 
 
 def count_tokens(

@@ -6,20 +6,9 @@ from dataclasses import dataclass, field
 from guardmw.core.context import ReplyContext
 from guardmw.core.steps import PAUSE, Job, Obstacle, Steps
 from guardmw.dialects.tools import as_chat_tools
-from guardmw.parsers.events import (
-    Arguments,
-    CallEnd,
-    CallStart,
-    IncompleteCall,
-    Parser,
-    ParserEvent,
-    Reasoning,
-    Text,
-)
+from guardmw.parsers.events import Parser, ParserEvent
 from guardmw.request import Tool
 from guardmw.violations import Reason, Violation
-
-_EVENTS = (Text, Reasoning, CallStart, Arguments, CallEnd, IncompleteCall)
 
 
 @dataclass(eq=False)
@@ -37,7 +26,7 @@ class CustomParsers:
         parser = self._parsers[choice]
         events = list(parser.close() if text is None else parser.feed(text))
         for event in events:
-            if not isinstance(event, _EVENTS):
+            if not isinstance(event, ParserEvent):
                 raise TypeError(f"a parser returns events such as Text, not {type(event).__name__}")
             for name in event.__struct_fields__:
                 value = getattr(event, name)

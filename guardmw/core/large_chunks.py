@@ -49,10 +49,8 @@ class LargeChunks:
     def _is_heavy(self, data: bytes) -> bool:
         if self._is_document:  # which is only collected
             return False
-        if (
-            self._context.settings.offload == "thread"
-            or len(data) + self._framing.pending_bytes > LARGE_FRAME_BYTES
-        ):
+        is_large = len(data) + self._framing.pending_bytes > LARGE_FRAME_BYTES
+        if is_large or self._context.settings.offload == "thread":
             return True
         return len(data) > _INLINE_BYTES and data.count(b"\n") + data.count(b"\r") > _FEW_LINES
 

@@ -1,16 +1,24 @@
 """The wire dialects. Only this package knows the names of fields."""
 
+import math
+from typing import Any
+
 from guardmw.dialects.ag_ui import AgUi
 from guardmw.dialects.base import Dialect
+from guardmw.dialects.body import RequestBody
 from guardmw.dialects.chat import Chat
 from guardmw.dialects.completions import Completions
 from guardmw.dialects.gemini import Gemini
+from guardmw.dialects.gemini import requests as gemini_requests
 from guardmw.dialects.interactions import Interactions
 from guardmw.dialects.messages import Messages
 from guardmw.dialects.ollama import Ollama, OllamaGenerate
 from guardmw.dialects.responses import Responses
 from guardmw.dialects.text import PlainText
+from guardmw.dialects.tools import ToolReader
 from guardmw.dialects.vercel import Vercel
+from guardmw.request import Request, Tool
+from guardmw.wire.jsonio import dumps
 
 DIALECTS: dict[str, Dialect] = {
     dialect.name: dialect
@@ -34,3 +42,10 @@ def find_dialect(name: str) -> Dialect | None:
     """By its name in ROUTES, where `text:PATH` says where the token is in each event. Raises ValueError."""
     kind, colon, path = name.partition(":")
     return PlainText(path) if colon and kind == "text" else DIALECTS.get(name)
+
+
+def read_any_tools(tools: Any) -> dict[str, Tool]:
+    """A list of tools whose dialect is not known. Only Gemini declares them in a way of its own."""
+    body, request = RequestBody(dumps({"tools": tools})), Request()
+    ToolReader(request).read_list(body, "tools")
+    return request.tools | gemini_requests.read_request(body, math.inf).tools

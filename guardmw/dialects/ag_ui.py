@@ -12,7 +12,6 @@ from guardmw.dialects.front_ends import (
     FrontEndFrame,
     FrontEndReader,
     FrontEndWriter,
-    decoded,
     encode,
     kept_size,
     read_as,
@@ -39,7 +38,16 @@ from guardmw.events import (
 )
 from guardmw.parsers.fingerprint import fingerprint
 from guardmw.request import Request
-from guardmw.wire.jsonio import JSON, as_arguments, as_object, as_objects, as_text, load_event
+from guardmw.wire.jsonio import (
+    JSON,
+    as_arguments,
+    as_object,
+    as_objects,
+    as_text,
+    load_event,
+    load_text,
+    without,
+)
 
 _KNOWN_TYPE = re.compile(
     r"(?:RUN|STEP|TEXT_MESSAGE|TOOL_CALL|REASONING|THINKING|STATE|MESSAGES|ACTIVITY|SUBAGENT)_[A-Z_]+|RAW|CUSTOM"
@@ -147,7 +155,7 @@ class _RunReader(FrontEndReader[_AgUiCall]):
         event, id = frame.value, as_text(frame.value.get("toolCallId"))
         call = self._chunked if kind == _CHUNK else self.call_with(id)
         if kind == _START or (kind == _CHUNK and call is None):
-            start = {key: value for key, value in event.items() if key != "delta"} | {"type": _START}
+            start = without(event, "delta") | {"type": _START}
             call = self._open(start, as_text(event.get("toolCallName")))
             self.held_bytes += kept_size(frame)
             self._chunked = call if kind == _CHUNK else None
@@ -189,7 +197,7 @@ class _RunReader(FrontEndReader[_AgUiCall]):
         is_servers = call.name not in self._front_end_tools
         if is_servers:
             self.note_running(call.id or "")
-        if isinstance(decoded(arguments), dict):
+        if isinstance(load_text(arguments), dict):
             return [call.hand_over(_Stage.WHOLE), end_of_calls(0)]
         if is_servers and arguments.strip():
             call.stage = _Stage.BROKEN
@@ -197,7 +205,7 @@ class _RunReader(FrontEndReader[_AgUiCall]):
         return [call.hand_over(_Stage.UNFINISHED), ArgumentsEnd(call)]
 
     def _judge_at_result(self, call: _AgUiCall) -> list[Event]:
-        if call.stage is _Stage.BROKEN and isinstance(decoded(call.arguments.read()), dict):
+        if call.stage is _Stage.BROKEN and isinstance(load_text(call.arguments.read()), dict):
             return [call.hand_over(_Stage.WHOLE)]
         call.arguments.take()
         return [Withdrawal(0, call)]

@@ -14,7 +14,7 @@ from guardmw.dialects.kept import Kept
 from guardmw.events import RECORD_BYTES, Activity, Call, CallDelta, Event, Finish, ReasoningDelta, TextDelta
 from guardmw.states import CallState
 from guardmw.wire.framing import Frame, encode_event
-from guardmw.wire.jsonio import JSON, as_text, dumps, loads
+from guardmw.wire.jsonio import JSON, as_text, dumps
 
 FrontEndFrame = Frame[Event | None]
 C = TypeVar("C", bound=Call)
@@ -31,11 +31,6 @@ def call_answered_by(frame: FrontEndFrame) -> Call | None:
 
 def encode(event: JSON) -> bytes:
     return encode_event(dumps(event))
-
-
-def decoded(arguments: str) -> object:
-    """None if they are not whole JSON."""
-    return loads(arguments.encode(errors="backslashreplace"))
 
 
 def kept_size(frame: FrontEndFrame) -> int:

@@ -10,7 +10,7 @@ from guardmw.dialects.base import DETAILS_KEY, Dialect, DocumentWriter, Reader, 
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.history import Entry, PastCall, PastResult, Turn, speaker_of
 from guardmw.dialects.tools import ToolReader
-from guardmw.dialects.transcript import Message, Piece, Result, Role, Transcript, role_of, without
+from guardmw.dialects.transcript import Message, Piece, Result, Role, Transcript, role_of
 from guardmw.dialects.whole_calls import Placeholders, WholeCall, as_member, entry_of, is_unchanged
 from guardmw.events import (
     AppError,
@@ -30,7 +30,7 @@ from guardmw.events import (
 )
 from guardmw.request import Request
 from guardmw.wire.framing import Frame, JsonLines
-from guardmw.wire.jsonio import JSON, as_arguments, as_object, as_objects, as_text, dumps, load_event
+from guardmw.wire.jsonio import JSON, as_arguments, as_object, as_objects, as_text, dumps, load_event, without
 
 _NORMAL_STOPS = ("", "stop", "load", "unload")
 _COUNTS = ("prompt_eval_count", "eval_count")

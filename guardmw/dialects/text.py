@@ -45,24 +45,16 @@ def _token_at(path: _Path, value: Any) -> str | None:
     return value if type(value) is str else None
 
 
-def _with_token(path: _Path, value: Any, token: str) -> Any:
-    """A copy of an event's JSON, with another token."""
+def _with_token(path: _Path, value: Any, token: str, alone: bool = False) -> Any:
+    """A copy of an event's JSON, with another token. If that is `alone`, the rest is left out."""
     if not path:
         return token
     key, rest = path[0], path[1:]
-    if isinstance(value, list):
-        return [_with_token(rest, item, token) if str(at) == key else item for at, item in enumerate(value)]
-    return {**value, key: _with_token(rest, value[key], token)}
-
-
-def _only_token(path: _Path, value: Any, token: str) -> Any:
-    """The least JSON that has the token where an event's JSON has it."""
-    if not path:
-        return token
-    key, rest = path[0], path[1:]
-    if isinstance(value, list):
-        return [*[None] * int(key), _only_token(rest, value[int(key)], token)]
-    return {key: _only_token(rest, value[key], token)}
+    if isinstance(value, dict):
+        return {**({} if alone else value), key: _with_token(rest, value[key], token, alone)}
+    at = int(key)
+    before, after = ([None] * at, []) if alone else (value[:at], value[at + 1 :])
+    return [*before, _with_token(rest, value[at], token, alone), *after]
 
 
 def _encode_text(text: str, name: bytes | None = None) -> bytes:
@@ -134,8 +126,8 @@ class _TokenWriter(Writer[_Path | None]):
     def forward(self, frame: Frame[_Path | None], events: Sequence[Event]) -> bytes:
         if events and type(events[-1]) is TextDelta:
             self._name, self._path, self._value = frame.name, frame.notes, frame.value
-        else:
-            self._ended |= _ends(events)
+        elif events:
+            self._ended |= isinstance(events[-1], (StreamEnd, AppError))
         return frame.raw
 
     def write(self, frame: Frame[_Path | None] | None, events: Sequence[Event]) -> bytes:
@@ -151,18 +143,15 @@ class _TokenWriter(Writer[_Path | None]):
             written += self._encode_token("")
         return written and frame.other_lines + written
 
-    def _encode_token(self, token: str) -> bytes:
+    def _encode_token(self, token: str, is_reasoning: bool = False) -> bytes:
+        name = b"reasoning" if is_reasoning else self._name
         if self._path is None:
-            return _encode_text(token, self._name)
-        return encode_event(dumps(_with_token(self._path, self._value, token)), self._name)
+            return _encode_text(token, name)
+        return encode_event(dumps(_with_token(self._path, self._value, token, alone=is_reasoning)), name)
 
     def _encode(self, event: Event) -> bytes:
-        if isinstance(event, TextDelta):
-            return self._encode_token(event.text)
-        if isinstance(event, ReasoningDelta):
-            if self._path is None:
-                return _encode_text(event.text, b"reasoning")
-            return encode_event(dumps(_only_token(self._path, self._value, event.text)), b"reasoning")
+        if isinstance(event, TextDelta | ReasoningDelta):
+            return self._encode_token(event.text, isinstance(event, ReasoningDelta))
         if isinstance(event, CallDelta):
             return self._encode_call(event)
         if isinstance(event, Finish) and event.violation:
@@ -178,9 +167,8 @@ class _TokenWriter(Writer[_Path | None]):
         text = self._arguments.pop(call).read()
         arguments = load_event(text.encode(errors="backslashreplace"))
         event = {"id": call.id or new_id("call_"), "name": call.tool}
-        return encode_event(
-            dumps({**event, "arguments": text if arguments is None else arguments}), b"tool_call"
-        )
+        event["arguments"] = text if arguments is None else arguments
+        return encode_event(dumps(event), b"tool_call")
 
     def end(self, ending: Ending) -> bytes:
         ended, self._ended = self._ended, True
@@ -190,10 +178,6 @@ class _TokenWriter(Writer[_Path | None]):
 def _has_more(frame: Frame) -> bool:
     value, path = frame.value, frame.notes
     return type(value) is dict and any(member for key, member in value.items() if key != path[0])
-
-
-def _ends(events: Sequence[Event]) -> bool:
-    return bool(events) and isinstance(events[-1], (StreamEnd, AppError))
 
 
 class PlainText(Dialect):

@@ -124,13 +124,6 @@ def asks_for_json(body: RequestBody | None, member: str) -> bool:
     return format is not None and format.text("type") != "text"
 
 
-def read_tools(body: RequestBody) -> dict[str, Tool]:
-    """The `tools` of a body whose dialect is not known."""
-    request = Request()
-    ToolReader(request).read_list(body, "tools")
-    return request.tools
-
-
 def as_chat_tools(tools: Mapping[str, Tool]) -> list[dict[str, Any]]:
     """What a custom parser is built with: one shape, whatever the request's dialect."""
     chat_tools = []

@@ -122,10 +122,6 @@ def role_of(item: JSON) -> Role:
     return {"user": Role.USER, "assistant": Role.MODEL}.get(as_text(item.get("role")), Role.OTHER)
 
 
-def without(members: JSON, *names: str) -> JSON:
-    return {name: value for name, value in members.items() if name not in names}
-
-
 def read_content(content: Any) -> list[Piece]:
     """A string, or a list of typed parts."""
     parts = content if isinstance(content, list) else [content] if content is not None else []

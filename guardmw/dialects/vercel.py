@@ -10,7 +10,6 @@ from guardmw.dialects.front_ends import (
     FrontEndReader,
     FrontEndWriter,
     call_answered_by,
-    decoded,
     encode,
     kept_size,
     read_as,
@@ -37,7 +36,7 @@ from guardmw.events import (
 from guardmw.request import Request
 from guardmw.states import CallState
 from guardmw.wire.framing import encode_event
-from guardmw.wire.jsonio import JSON, as_arguments, as_text, is_placeholder, load_event
+from guardmw.wire.jsonio import JSON, as_arguments, as_text, is_placeholder, load_event, load_text
 
 _KNOWN_TYPE = re.compile(
     r"(?:start|finish)(?:-step)?|(?:text|reasoning|tool|data|source)-.+|file|error|abort|message-metadata"
@@ -126,7 +125,7 @@ def _looks_cut(call: _VercelCall) -> bool:
     """Servers send `tool-input-available` for a cut call too, with an `input` that they made up."""
     deltas = call.deltas.read()
     is_text = isinstance(_input_of(call), str)
-    return bool(deltas.strip()) and not is_text and not isinstance(decoded(deltas), dict | list)
+    return bool(deltas.strip()) and not is_text and not isinstance(load_text(deltas), dict | list)
 
 
 def _hand_over(call: _VercelCall) -> list[Event]:
@@ -144,7 +143,7 @@ def _hand_over(call: _VercelCall) -> list[Event]:
 
 def _changed_input(delta: CallDelta, original: object) -> object:
     """Of the original's type, if it can be."""
-    if delta.call.free_text and (isinstance(original, str) or decoded(delta.arguments) is None):
+    if delta.call.free_text and (isinstance(original, str) or load_text(delta.arguments) is None):
         return delta.arguments
     return as_member(delta)
 

@@ -3,10 +3,10 @@
 import os
 import threading
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from copy import copy
-from functools import cache, wraps
-from typing import Any, Self, TypeVar, cast
+from functools import cache
+from typing import Any, Self
 
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -14,10 +14,31 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from guardmw.telemetry import logs
 from guardmw.violations import NAME_CHARACTERS, printable
 
-Method = TypeVar("Method", bound=Callable[..., None])
-
 MAX_MODELS = 128
 _MAX_CANDIDATES = 1024
+
+_BY_REPLY = "dialect", "profile"
+_COUNTERS = {  # each with its help and its labels
+    "streams": ("Guarded replies, streamed or not.", *_BY_REPLY),
+    "replies": ("Replies, by their worst outcome.", "profile", "model", "outcome"),
+    "calls": ("The calls that models made.", "profile", "model", "outcome"),
+    "unguarded": ("Replies not guarded, or not in full.", "cause"),
+    "trips": ("Trips.", *_BY_REPLY, "reason", "enforced"),
+    "malformed_calls": ("Calls in text that failed as calls.", *_BY_REPLY),
+    "repairs": ("Repairs made to calls.", *_BY_REPLY, "kind"),
+    "retries": ("Times that a model was asked again.", *_BY_REPLY, "reason"),
+    "upstream_failures": ("Failures of the sidecar's upstream.", "cause"),
+}
+_SECONDS = [0.0001, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30]
+_HISTOGRAMS = {
+    "tool_call_bytes": ("Sizes of whole calls.", [4**n for n in range(3, 13)]),
+    "parse_seconds": ("Time spent parsing one reply.", _SECONDS),
+}
+_GAUGES = {
+    "active_streams": "Replies under way.",
+    "held_bytes": "Bytes held.",
+    "busy_workers": "Workers at work.",
+}
 
 
 class ModelLabels:
@@ -46,52 +67,70 @@ class ModelLabels:
 
 
 class Metrics:
-    """Records nothing. The guard calls these whether or not metrics are on."""
+    """The guard calls these whether or not metrics are on. With no `series` they record nothing."""
 
-    is_on = False
+    def __init__(self, series: Mapping[str, Any] | None = None) -> None:
+        self.is_on = series is not None
+        self._series = series or {}
+        self._profile = ""
+        self._models = ModelLabels()
 
     def for_profile(self, name: str) -> Self:
         """The same metrics, for the requests of one table in the file."""
-        return self
+        metrics = copy(self)
+        metrics._profile = name
+        return metrics
 
-    def reply_began(self) -> None: ...
+    def _add(self, name: str, *labels: str, amount: float = 1) -> None:
+        """With several processes the counts are kept in files, which may fail. A reply must not."""
+        if self.is_on:
+            try:
+                series = self._series[name].labels(*labels) if labels else self._series[name]
+                (series.observe if name in _HISTOGRAMS else series.inc)(amount)
+            except Exception as error:
+                _log_once(getattr(error, "strerror", None) or type(error).__name__)
 
-    def reply_ended(self, dialect: str, parse_seconds: float, was_guarded: bool) -> None: ...
+    def reply_began(self) -> None:
+        self._add("active_streams")
 
-    def count_outcomes(
-        self, model: str | None, was_answered: bool, reply: str, calls: Mapping[str, int]
-    ) -> None: ...
+    def reply_ended(self, dialect: str, parse_seconds: float, was_guarded: bool) -> None:
+        self._add("active_streams", amount=-1)
+        if was_guarded:
+            self._add("streams", dialect, self._profile)
+            self._add("parse_seconds", dialect, self._profile, amount=parse_seconds)
 
-    def call_sent(self, dialect: str, size: int) -> None: ...
+    def count_outcomes(self, model: str | None, was_answered: bool, reply: str, calls: Counter[str]) -> None:
+        label = self._models.label_for(model, was_answered) if self.is_on else ""
+        self._add("replies", self._profile, label, reply)
+        for outcome, count in calls.items():
+            self._add("calls", self._profile, label, outcome, amount=count)
 
-    def call_malformed(self, dialect: str) -> None: ...
+    def call_sent(self, dialect: str, size: int) -> None:
+        self._add("tool_call_bytes", dialect, self._profile, amount=size)
 
-    def repaired(self, dialect: str, kind: str) -> None: ...
+    def call_malformed(self, dialect: str) -> None:
+        self._add("malformed_calls", dialect, self._profile)
 
-    def retried(self, dialect: str, reason: str) -> None: ...
+    def repaired(self, dialect: str, kind: str) -> None:
+        self._add("repairs", dialect, self._profile, kind)
 
-    def passed_unguarded(self, cause: str) -> None: ...
+    def retried(self, dialect: str, reason: str) -> None:
+        self._add("retries", dialect, self._profile, reason)
 
-    def tripped(self, dialect: str, reason: str, enforced: bool) -> None: ...
+    def passed_unguarded(self, cause: str) -> None:
+        self._add("unguarded", cause)
 
-    def upstream_failed(self, cause: str) -> None: ...
+    def tripped(self, dialect: str, reason: str, enforced: bool) -> None:
+        self._add("trips", dialect, self._profile, reason, str(enforced).lower())
 
-    def held_changed(self, change: int) -> None: ...
+    def upstream_failed(self, cause: str) -> None:
+        self._add("upstream_failures", cause)
 
-    def workers_changed(self, change: int) -> None: ...
+    def held_changed(self, change: int) -> None:
+        self._add("held_bytes", amount=change)
 
-
-def _never_raising(method: Method) -> Method:
-    """With several processes the counts are kept in files, which may fail. A reply must not."""
-
-    @wraps(method)
-    def record(*arguments: Any, **keywords: Any) -> None:
-        try:
-            method(*arguments, **keywords)
-        except Exception as error:
-            _log_once(getattr(error, "strerror", None) or type(error).__name__)
-
-    return cast(Method, record)
+    def workers_changed(self, change: int) -> None:
+        self._add("busy_workers", amount=change)
 
 
 @cache
@@ -99,112 +138,21 @@ def _log_once(detail: str) -> None:
     logs.error("guardmw.metrics_failed", detail=detail)
 
 
-class _Prometheus(Metrics):
-    """Records in prometheus_client's default registry."""
-
-    is_on = True
-
-    def __init__(self) -> None:
-        from prometheus_client import Counter, Gauge, Histogram
-
-        self._profile = ""
-        self._models = ModelLabels()
-
-        def counter(name: str, doc: str, *labels: str) -> Counter:
-            return Counter(f"guardmw_{name}", doc, labels)
-
-        def histogram(name: str, doc: str, buckets: list[float]) -> Histogram:
-            return Histogram(f"guardmw_{name}", doc, by_reply, buckets=buckets)
-
-        def gauge(name: str, doc: str) -> Gauge:
-            return Gauge(f"guardmw_{name}", doc, multiprocess_mode="livesum")
-
-        by_reply = "dialect", "profile"
-        self._streams = counter("streams", "Guarded replies, streamed or not.", *by_reply)
-        self._replies = counter("replies", "Replies, by their worst outcome.", "profile", "model", "outcome")
-        self._calls = counter("calls", "The calls that models made.", "profile", "model", "outcome")
-        self._unguarded = counter("unguarded", "Replies not guarded, or not in full.", "cause")
-        self._trips = counter("trips", "Trips.", *by_reply, "reason", "enforced")
-        self._malformed = counter("malformed_calls", "Calls in text that failed as calls.", *by_reply)
-        self._repairs = counter("repairs", "Repairs made to calls.", *by_reply, "kind")
-        self._retries = counter("retries", "Times that a model was asked again.", *by_reply, "reason")
-        self._upstream = counter("upstream_failures", "Failures of the sidecar's upstream.", "cause")
-        self._call_bytes = histogram("tool_call_bytes", "Sizes of whole calls.", [4**n for n in range(3, 13)])
-        seconds = [0.0001, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30]
-        self._parse_seconds = histogram("parse_seconds", "Time spent parsing one reply.", seconds)
-        self._active = gauge("active_streams", "Replies under way.")
-        self._held = gauge("held_bytes", "Bytes held.")
-        self._busy = gauge("busy_workers", "Workers at work.")
-
-    def for_profile(self, name: str) -> Self:
-        metrics = copy(self)
-        metrics._profile = name
-        return metrics
-
-    @_never_raising
-    def reply_began(self) -> None:
-        self._active.inc()
-
-    @_never_raising
-    def reply_ended(self, dialect: str, parse_seconds: float, was_guarded: bool) -> None:
-        self._active.dec()
-        if was_guarded:
-            self._streams.labels(dialect, self._profile).inc()
-            self._parse_seconds.labels(dialect, self._profile).observe(parse_seconds)
-
-    @_never_raising
-    def count_outcomes(
-        self, model: str | None, was_answered: bool, reply: str, calls: Mapping[str, int]
-    ) -> None:
-        label = self._models.label_for(model, was_answered)
-        self._replies.labels(self._profile, label, reply).inc()
-        for outcome, count in calls.items():
-            self._calls.labels(self._profile, label, outcome).inc(count)
-
-    @_never_raising
-    def call_sent(self, dialect: str, size: int) -> None:
-        self._call_bytes.labels(dialect, self._profile).observe(size)
-
-    @_never_raising
-    def call_malformed(self, dialect: str) -> None:
-        self._malformed.labels(dialect, self._profile).inc()
-
-    @_never_raising
-    def repaired(self, dialect: str, kind: str) -> None:
-        self._repairs.labels(dialect, self._profile, kind).inc()
-
-    @_never_raising
-    def retried(self, dialect: str, reason: str) -> None:
-        self._retries.labels(dialect, self._profile, reason).inc()
-
-    @_never_raising
-    def passed_unguarded(self, cause: str) -> None:
-        self._unguarded.labels(cause).inc()
-
-    @_never_raising
-    def tripped(self, dialect: str, reason: str, enforced: bool) -> None:
-        self._trips.labels(dialect, self._profile, reason, str(enforced).lower()).inc()
-
-    @_never_raising
-    def upstream_failed(self, cause: str) -> None:
-        self._upstream.labels(cause).inc()
-
-    @_never_raising
-    def held_changed(self, change: int) -> None:
-        self._held.inc(change)
-
-    @_never_raising
-    def workers_changed(self, change: int) -> None:
-        self._busy.inc(change)
-
-
 @cache
 def prometheus() -> Metrics:
     """The process's metrics. They live in the default registry, beside the host's own."""
     try:
-        return _Prometheus()
+        import prometheus_client as client
     except ImportError:
         raise ImportError("metrics need the metrics extra: pip install 'guardmw[metrics]'") from None
+    series: dict[str, Any] = {}
+    for name, (doc, *labels) in _COUNTERS.items():
+        series[name] = client.Counter(f"guardmw_{name}", doc, labels)
+    for name, (doc, buckets) in _HISTOGRAMS.items():
+        series[name] = client.Histogram(f"guardmw_{name}", doc, _BY_REPLY, buckets=buckets)
+    for name, doc in _GAUGES.items():
+        series[name] = client.Gauge(f"guardmw_{name}", doc, multiprocess_mode="livesum")
+    return Metrics(series)
 
 
 def metrics_app() -> ASGIApp:

@@ -30,6 +30,11 @@ def read_partial(text: str) -> JSON | None:
     return value if isinstance(value, dict) else None
 
 
+def load_text(text: str) -> Any:
+    """As `loads`, for text such as a call's arguments, which may have a lone surrogate."""
+    return loads(text.encode(errors="backslashreplace"))
+
+
 def _encode_in_parts(value: Any) -> bytes:
     """msgspec refuses a lone surrogate. In a string, Python's escape for one is also JSON's."""
     if isinstance(value, str):
@@ -66,6 +71,10 @@ def as_text(value: Any) -> str:
 
 def as_index(value: Any) -> int | None:
     return value if isinstance(value, int) else None
+
+
+def without(members: JSON, *names: str) -> JSON:
+    return {name: value for name, value in members.items() if name not in names}
 
 
 def as_arguments(value: Any) -> str:

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from guardmw.cli.replay.player import play
+from guardmw.cli.replay.player import Player
 from guardmw.cli.replay.recording import RAW, identify
 from guardmw.cli.replay.request import SavedRequest, read_request, request_beside, sibling
 from guardmw.cli.replay.result import Result
@@ -109,4 +109,4 @@ def replay(
         dialect = dialect or (request.captured_dialect if request else None)
         recording = identify(text, dialect)
         model = (request and request.model) or recording.model
-        play(recording, request, profiles.for_model(model).settings, workers, result)
+        Player(recording, request, profiles.for_model(model).settings, result).play(workers)

@@ -42,14 +42,6 @@ def _ignore(news: object) -> None:
     pass
 
 
-def play(
-    recording: SavedReply, saved: SavedRequest | None, settings: Settings, workers: Workers, result: Result
-) -> None:
-    player = Player(recording, saved, settings, result)
-    anyio.run(player.run, JobRunner(workers, settings))
-    player.sum_up()
-
-
 class Player:
     """A shell for one `Reply`, with no client and a clock that stands still."""
 
@@ -63,9 +55,8 @@ class Player:
         self._pieces_fed = self._largest_piece = self._largest_call = 0
         self._refused = self._stopped = False
         dialect = recording.dialect
-        self._request, self._request_dialect = saved.read(dialect) if saved else (Request(), None)
-        if recording.kind is FileKind.STREAM and not dialect.reads_request:
-            self._request, self._request_dialect = Request(), None  # the guard never reads such a request
+        is_read = dialect.reads_request or recording.kind is not FileKind.STREAM  # by the guard
+        self._request, self._request_dialect = saved.read(dialect) if saved and is_read else (Request(), None)
         request = self._request
         request.model = request.model or (saved and saved.model) or recording.model
         request.stream = recording.kind is not FileKind.DOCUMENT
@@ -87,13 +78,16 @@ class Player:
         self._reply.context.peaks = self._peaks
         self._reply.context.formats_seen = set()
 
-    async def run(self, jobs: JobRunner) -> None:
+    def play(self, workers: Workers) -> None:
+        anyio.run(self._run, JobRunner(workers, self._settings))
+        self._sum_up()
+
+    async def _run(self, jobs: JobRunner) -> None:
         reply = self._reply
         if self._saved and self._request_dialect:
             self._admit(self._saved, self._request_dialect)
-        media_type = (
-            self._recording.dialect.stream_framing.media_type if self._request.stream else "application/json"
-        )
+        framing = self._recording.dialect.stream_framing
+        media_type = framing.media_type if self._request.stream else "application/json"
         reply.receive_head(Head(200, [(b"content-type", media_type.encode())]), 0)
         try:
             for piece in () if self._stopped else self._pieces():
@@ -171,14 +165,12 @@ class Player:
         elif isinstance(action, LogNote):
             result.notes.append(f"{action.event} ({action.tool}): {action.detail}.")
 
-    def sum_up(self) -> None:
+    def _sum_up(self) -> None:
         recording, reply, result = self._recording, self._reply, self._result
         if reply.passed_unguarded and not result.trips:
             raise Unreadable(f"nothing in it is in the {recording.dialect.name} dialect")
-        result.kind, result.dialect = (
-            recording.kind,
-            None if recording.kind is FileKind.RAW else recording.dialect.name,
-        )
+        result.kind = recording.kind
+        result.dialect = None if recording.kind is FileKind.RAW else recording.dialect.name
         result.model, result.tools = self._request.model, list(self._request.tools)
         result.format = spell_parser(self._parser) if self._parser else None
         if result.format == "auto":

@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from guardmw.cli.replay.saved import STDIN, Unreadable, open_saved
-from guardmw.dialects import DIALECTS, find_dialect
+from guardmw.dialects import DIALECTS, find_dialect, read_any_tools
 from guardmw.dialects.base import Dialect
 from guardmw.dialects.body import RequestBody
-from guardmw.dialects.tools import read_tools
 from guardmw.request import Request
 from guardmw.violations import Reason, Violation
 from guardmw.wire.jsonio import JSON, as_object, as_text, dumps
@@ -58,25 +57,19 @@ class SavedRequest:
     def read(self, dialect: Dialect) -> tuple[Request, Dialect | None]:
         """The request, and the dialect that it is a whole body of. That need not be the reply's."""
         # A dialect that has no whole replies takes any object for its request.
-        for candidate in (dialect, *(other for other in DIALECTS.values() if other.document_member)):
-            if candidate.reads_request and (
-                request := candidate.read_request(RequestBody(self.data), math.inf)
-            ):
-                return request, candidate
         body = RequestBody(self.data)
-        as_gemini = DIALECTS["gemini"].read_request(
-            RequestBody(body.only(["tools"]) | {"contents": []}), math.inf
-        )
-        tools = read_tools(body) | (as_gemini.tools if as_gemini else {})
+        for candidate in (dialect, *(other for other in DIALECTS.values() if other.document_member)):
+            if candidate.reads_request and (request := candidate.read_request(body, math.inf)):
+                return request, candidate
+        tools = read_any_tools(body.option("tools"))
         return Request(model=body.text("model"), tools=tools, expects_calls=bool(tools)), None
 
 
 def is_request(value: dict[str, Any]) -> bool:
     body = as_object(value.get("request")) or value
     # `input` alone may be the arguments of a call that a model wrote as bare JSON.
-    return (
-        "messages" in body or "contents" in body or ("model" in body and any(key in body for key in _PROMPTS))
-    )
+    has_prompt = "model" in body and any(key in body for key in _PROMPTS)
+    return has_prompt or "messages" in body or "contents" in body
 
 
 def read_request(name: str) -> SavedRequest:

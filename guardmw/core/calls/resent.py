@@ -13,7 +13,7 @@ from guardmw.core.calls.held import COMPLETE, HeldCall
 from guardmw.core.steps import SLICE
 from guardmw.parsers.fingerprint import fingerprint
 from guardmw.parsers.scanner import InvalidJSON, ObjectScanner
-from guardmw.wire.jsonio import is_placeholder, loads
+from guardmw.wire.jsonio import is_placeholder, load_text
 
 _NO_SPACES = str.maketrans("", "", " \t\r\n")
 
@@ -54,7 +54,7 @@ class ResendFilter:
             return self._replay[: self._replayed] if stopped_normally else ""  # it was junk after all
         if self._held.is_blank:
             return fragment if stopped_normally else ""
-        is_whole = stopped_normally and fragment.rstrip().endswith("}") and _closes(fragment)
+        is_whole = stopped_normally and fragment.rstrip().endswith("}") and load_text(fragment) is not None
         return fragment.removeprefix(self._held.arguments.read()) if is_whole else fragment
 
     def _before_the_object(self, fragment: str) -> str:
@@ -116,7 +116,3 @@ def _continued(scanner: ObjectScanner, fragment: str) -> ObjectScanner | None:
     except InvalidJSON:
         return None
     return trial
-
-
-def _closes(text: str) -> bool:
-    return isinstance(loads(text.encode(errors="backslashreplace")), dict)

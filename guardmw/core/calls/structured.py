@@ -102,18 +102,14 @@ class StructuredCalls:
         held, _, monitor = self._calls[event.call]
         held.previewed += utf8_size(event.text)
         if held.previewed > held.size_limit:
-            self._queue.context.check(
-                Reason.TOOL_CALL_BYTES, held.previewed, held.size_limit, event.call.tool
-            )
+            held.context.check(Reason.TOOL_CALL_BYTES, held.previewed, held.size_limit, held.call.tool)
         monitor.in_slices(event.text, monitor.feed, self._steps)
 
     def _open(self, event: ArgumentsDelta) -> None:
         call = event.call
         call.needs_normal_stop |= call.free_text
         held = self._queue.open(call, scan=not call.free_text)
-        self._calls[call] = _Incoming(
-            held, ResendFilter(held), TextMonitor(self._queue.context, self._tokens)
-        )
+        self._calls[call] = _Incoming(held, ResendFilter(held), TextMonitor(held.context, self._tokens))
         if call.id:
             self._by_id_and_name.setdefault((call.id, call.name), []).append(held)
         self.take(event)
@@ -233,15 +229,11 @@ class StructuredCalls:
 
     def close(self, stop: FinishKind) -> None:
         self.closed_call, self.maybe_cut = None, {}
-        for incoming in self._calls.values():
-            if (
-                incoming.held.call.state in (OPEN, NAMED, COMPLETE)
-                and not incoming.held.call.awaits_arguments
-            ):
+        for call, incoming in self._calls.items():
+            if call.state in (OPEN, NAMED, COMPLETE) and not call.awaits_arguments:
                 if rest := incoming.resends.flush(stop is FinishKind.NORMAL):
-                    self._steps.then(
-                        incoming.monitor.in_slices, rest, partial(self._add, incoming), self._steps
-                    )
+                    add = partial(self._add, incoming)
+                    self._steps.then(incoming.monitor.in_slices, rest, add, self._steps)
                 self._steps.then(self._check_if_whole, incoming, stop)
 
     def _check_if_whole(self, incoming: _Incoming, stop: FinishKind) -> None:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from guardmw.dialects.history import PastCall
-from guardmw.dialects.transcript import Message, Role, Transcript, read_content, read_result, role_of, without
-from guardmw.wire.jsonio import JSON, as_arguments, as_object, as_objects, as_text
+from guardmw.dialects.transcript import Message, Role, Transcript, read_content, read_result, role_of
+from guardmw.wire.jsonio import JSON, as_arguments, as_object, as_objects, as_text, without
 
 
 def read_calls(message: JSON) -> Iterator[PastCall]:

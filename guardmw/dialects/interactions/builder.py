@@ -17,7 +17,7 @@ from guardmw.dialects.interactions.reader import (
 from guardmw.events import CallDelta, Ending, Event, Finish, Usage
 from guardmw.request import Request
 from guardmw.wire.framing import Frame, encode_event
-from guardmw.wire.jsonio import JSON, as_object, as_objects, as_text
+from guardmw.wire.jsonio import JSON, as_object, as_objects, as_text, without
 
 _IDENTITY = ("id", "model", "agent", "created", "environment_id")
 _LISTS = {"model_output": "content", "thought": "summary"}  # the member that a step's deltas add to
@@ -31,10 +31,6 @@ def error_members(code: str, message: str, details: JSON | None) -> JSON:
 def token_counts(usage: Usage) -> JSON:
     counts = {"total_input_tokens": usage.prompt, "total_output_tokens": usage.completion}
     return counts | {"total_tokens": usage.prompt + usage.completion}
-
-
-def _without(members: JSON, *names: str) -> JSON:
-    return {key: value for key, value in members.items() if key not in names}
 
 
 class InteractionsBuilder(IndexedBuilder):
@@ -73,7 +69,7 @@ class InteractionsBuilder(IndexedBuilder):
             self._close_all()
         elif _TOKEN in part.data and self.rewriting:
             # The checkpoint may lie past a call that is still held, which resuming from there would lose.
-            part = Part(part.kind, _without(part.data, _TOKEN))
+            part = Part(part.kind, without(part.data, _TOKEN))
         self.pass_on(part, changes)
 
     def _as_passed(self, interaction: JSON, finish: Finish, claimed: Event | None) -> JSON:
@@ -81,11 +77,11 @@ class InteractionsBuilder(IndexedBuilder):
         status = interaction.get("status") or "completed"
         if finish.cut and finish.violation:
             status = "incomplete" if status in (*NORMAL_STATUSES, PAUSED) else status
-            interaction = {**_without(interaction, _TOKEN), "status": status}
+            interaction = {**without(interaction, _TOKEN), "status": status}
         elif isinstance(claimed, Finish) and finish.has_calls != claimed.has_calls:
             interaction = {**interaction, "status": "requires_action" if finish.has_calls else "completed"}
         if self._parsed or "steps" not in interaction:  # a copy of the text would show the calls in it
-            return _without(interaction, "steps")
+            return without(interaction, "steps")
         calls = self._call_steps()
         steps = [
             calls.pop(as_text(step.get("id")), None) if step.get("type") == "function_call" else step

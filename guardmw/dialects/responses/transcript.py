@@ -13,9 +13,8 @@ from guardmw.dialects.transcript import (
     read_content,
     read_result,
     role_of,
-    without,
 )
-from guardmw.wire.jsonio import JSON, as_arguments, as_object, as_text
+from guardmw.wire.jsonio import JSON, as_arguments, as_object, as_text, without
 
 
 class ResponsesTranscript(Transcript):

@@ -15,7 +15,7 @@ from guardmw.hook import Deny, ToolCall
 from guardmw.runtime.workers.threads import Threads, TooManyHung, Work
 from guardmw.settings import Settings, or_infinity
 from guardmw.violations import Reason, Violation, violation_from
-from guardmw.wire.jsonio import loads
+from guardmw.wire.jsonio import load_text
 
 T = TypeVar("T")
 
@@ -44,19 +44,17 @@ async def run_hook(
 
 async def _ask(job: HookJob, call: ToolCall, settings: Settings, threads: Threads) -> None:
     assert settings.on_call is not None
-    cancelled = anyio.get_cancelled_exc_class()
+    cancelled, timeout = anyio.get_cancelled_exc_class(), settings.on_call_timeout
     try:
         with anyio.CancelScope() as scope:
-            hook = _timed(settings.on_call, scope, or_infinity(settings.on_call_timeout))
+            hook = _timed(settings.on_call, scope, or_infinity(timeout))
             answer = await call_back(threads, Work.HOOK, hook, call)
             if isinstance(answer, Deny):
                 job.denial = Violation(Reason.TOOL_DENIED, detail=str(answer.why)[:_MAX_WORDS] or None)
             else:
                 job.change, job.denial = await _convert(job, threads, partial(_change_in, answer, job)), None
             return
-        job.denial = Violation(
-            Reason.TOOL_DENIED, settings.on_call_timeout, detail="the hook ran out of time"
-        )
+        job.denial = Violation(Reason.TOOL_DENIED, timeout, detail="the hook ran out of time")
     except TooManyHung as error:
         job.denial = Violation(Reason.TOOL_DENIED, detail=f"the hook {error}")
     except (Exception, SystemExit, cancelled) as error:
@@ -93,7 +91,7 @@ def _timed(hook: Callable[[T], object], scope: anyio.CancelScope, seconds: float
 def _decoded(job: HookJob) -> Any:
     if job.is_free_text:
         return job.arguments
-    arguments = loads(job.arguments.encode(errors="backslashreplace"))
+    arguments = load_text(job.arguments)
     return arguments if isinstance(arguments, dict) else job.arguments  # too deep to decode
 
 
