@@ -26,10 +26,10 @@ def openai_client(site):
     return openai.OpenAI(base_url=f"{site.url}/v1", api_key="none", max_retries=0, timeout=60)
 
 
-def chat(site, script, stream, strict=False, required=False):
+def chat(site, script, stream, strict=False, required=False, history=()):
     request = {
         "model": script.model,
-        "messages": [{"role": "user", "content": script.prompt}],
+        "messages": [*history, {"role": "user", "content": script.prompt}],
         "tools": [
             {"type": "function", "function": {"name": "tides", "parameters": SCHEMA, "strict": strict}}
         ],
@@ -48,10 +48,10 @@ def chat(site, script, stream, strict=False, required=False):
     return Reply(choice.message.content or "", calls, choice.finish_reason, completion)
 
 
-def responses(site, script, stream, strict=False, required=False):
+def responses(site, script, stream, strict=False, required=False, history=()):
     request = {
         "model": script.model,
-        "input": script.prompt,
+        "input": [*history, {"role": "user", "content": script.prompt}],
         "tools": [{"type": "function", "name": "tides", "parameters": SCHEMA, "strict": strict}],
         "tool_choice": "required" if required else "auto",
     }
@@ -67,11 +67,11 @@ def responses(site, script, stream, strict=False, required=False):
     return Reply(response.output_text, calls, response.status, response)
 
 
-def messages(site, script, stream, strict=False, required=False):
+def messages(site, script, stream, strict=False, required=False, history=()):
     request = {
         "model": script.model,
         "max_tokens": 4000,
-        "messages": [{"role": "user", "content": script.prompt}],
+        "messages": [*history, {"role": "user", "content": script.prompt}],
         "tools": [{"name": "tides", "input_schema": SCHEMA, "strict": strict}],
         "tool_choice": {"type": "any"} if required else anthropic.omit,
     }

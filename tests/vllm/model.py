@@ -8,6 +8,7 @@ END = "<|im_end|>"
 MARKERS = ["<tool_call>", "</tool_call>", "<think>", "</think>"]  # ordinary tokens, as Qwen's are
 SPECIAL_MARKERS = ["[TOOL_CALLS]", "[ARGS]"]  # as Mistral's are
 TEMPLATE = (
+    "{% if messages[0].role == 'assistant' %}{{ raise_exception('The user must begin.') }}{% endif %}"
     "{% for tool in tools or [] %}tool: {{ tool | tojson }}\n{% endfor %}"
     "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
     "assistant: "

@@ -18,6 +18,8 @@ from tests.vllm.script import CALLS, Script
 CAP = {"max_tool_call_bytes": "256"}
 PAST_THE_CAP = "x" * 400
 THOUGHT = "<think>Which port?</think>"
+EXCLUDE_TOOLS = "--exclude-tools-when-tool-choice-none"
+HISTORY = [{"role": "assistant", "content": "Which harbour?"}]  # the template wants the user to begin
 CALLED = {chat: "tool_calls", responses: "completed", messages: "tool_use"}
 CUT = {chat: "length", responses: "incomplete", messages: "max_tokens"}
 
@@ -247,8 +249,49 @@ class TestAnEngineBasedParserKept(Enforcing, WithParser):
         assert "--tool-call-parser qwen3_coder" in line
 
 
+class BehindTheSidecar(Serving):
+    """`BACKEND=vllm` in the sidecar, which cannot see vLLM's `flags`."""
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def site(cls):
+        formats = ",".join(f"{model}={model}" for model in CALLS)
+        with (
+            vllm(*cls.flags) as server,
+            sidecar(server, format=formats, backend="vllm", retries="1", **CAP) as site,
+        ):
+            yield site
+
+    @every_route
+    def test_a_trip_is_logged_and_aborts_the_engine(self, site, ask):
+        assert '"enforced": true' in stop_a_runaway(site, self.model, ask, self.thought)
+
+    @every_route
+    def test_a_refused_history_is_mended(self, site, ask):
+        earlier, script = site.log_lines("guardmw.repaired"), calling(self.model, self.thought)
+        assert_called(ask, ask(site, script, stream=True, history=HISTORY))
+        assert all(message["content"] in site.engine_saw(script, "start")["prompt"] for message in HISTORY)
+        assert '"role_order"' in site.log_lines("guardmw.repaired")[len(earlier)]
+
+
+class TestTheSidecarAndAnOrdinaryParser(BehindTheSidecar, WithParser):
+    model, flags = "hermes", (*parser("hermes"), EXCLUDE_TOOLS)
+
+
+class TestTheSidecarAndAnEngineBasedParser(BehindTheSidecar, WithParser):
+    model, flags = "qwen3_coder", parser("qwen3_coder")
+
+
+class TestTheSidecarAndNoParser(BehindTheSidecar):
+    model, flags, thought = "qwen3_coder", ("--reasoning-parser", "qwen3", EXCLUDE_TOOLS), THOUGHT
+
+    @pytest.mark.parametrize("ask", [chat, responses])
+    def test_special_markers_are_kept(self, site, ask):
+        assert_gets_the_call(site, "mistral", ask, True, THOUGHT)
+
+
 def test_vllm_does_not_start_if_the_model_would_see_no_tools():
-    flag = "--exclude-tools-when-tool-choice-none"
+    flag = EXCLUDE_TOOLS
     with (
         pytest.raises(
             RuntimeError, match=rf"(?s)exited with [1-9].*{flag} hides the tools.*Remove that flag"
