@@ -160,7 +160,7 @@ def _with_its_own_parser(bypassed: _Answer) -> Finding:
             f"The model writes {name}. For the guard to parse, switch that parser off and detect again."
         )
     elif not (bypassed.refusal or bypassed.has_calls or bypassed.text.strip()):
-        notes.append("It strips calls from the text when tool_choice is none, so do not set BACKEND=vllm.")
+        notes.append("It strips calls from the text when tool_choice is none.")
     return Finding({"format": "none"}, notes)
 
 
