@@ -23,7 +23,8 @@ demo: .venv-demo/ready
 	.venv-demo/bin/guardmw demo
 
 test: .venv/ready
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/python -m compileall -q guardmw  # many tests start a Python of their own
+	$(BIN)/pytest --numprocesses 2 $(ARGS)
 
 lint: .venv/ready
 	$(BIN)/ruff check .

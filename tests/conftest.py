@@ -1,8 +1,13 @@
+import gc
 import logging
 import os
+from pathlib import Path
 
+import certifi
 import pytest
 from hypothesis import HealthCheck, settings
+
+from tests.thinning import left_out
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -11,6 +16,38 @@ settings.load_profile("seeded")
 
 for name in [name for name in os.environ if name.upper().startswith("GUARDMW_")]:
     del os.environ[name]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--every-case", action="store_true", help="run every combination of the @thinned tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--every-case"):
+        spare = left_out(items)
+        items[:] = [item for item in items if item not in spare]
+        config.hook.pytest_deselected(items=list(spare))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """Each full collection would walk the imported SDKs, for about a second."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session")
+def one_certificate(tmp_path_factory):
+    path = tmp_path_factory.mktemp("trust") / "one.pem"
+    path.write_text("".join(Path(certifi.where()).read_text().partition("-----END CERTIFICATE-----\n")[:2]))
+    return str(path)
+
+
+@pytest.fixture(autouse=True)
+def quick_clients(request, one_certificate, monkeypatch):
+    """Each HTTP client loads all the trusted certificates, which these tests on loopback never use."""
+    if request.path.parent.name in ("clients", "sidecar", "testing", "transport"):
+        monkeypatch.setenv("SSL_CERT_FILE", one_certificate)
 
 
 @pytest.fixture(params=["asyncio", "trio"])

@@ -21,6 +21,7 @@ from guardmw import GuardMiddleware
 from guardmw.testing import Arguments, Call, RunAway, ScriptedModel, Sleep, Stall
 from tests.harness import CHAT, chat_request, hermes, piece
 from tests.servers import serve, wait_until
+from tests.thinning import thinned
 
 PACE = 0.005
 OPENING = hermes("rm", {"path": "/srv/app"})[:-15]
@@ -103,6 +104,7 @@ def assert_ends(url, reason):
 
 
 @pytest.mark.parametrize("reason", TRIPS)
+@thinned
 def test_a_trip_ends_the_stream_and_stops_the_model(guarding, reason, records, caplog):
     settings, script, events = TRIPS[reason]
     model = ScriptedModel(*script, pace=PACE)

@@ -229,7 +229,7 @@ async def test_no_ending_follows_a_write_that_the_app_cancelled():
 
 async def test_a_blocked_write_of_ours_does_not_keep_the_request():
     app = ScriptedModel(Call("ls", {}), Stall())
-    result = await guarded(app, Exchange(stop_reading_after=1), send_timeout=0.1)
+    result = await guarded(app, Exchange(stop_reading_after=1), send_timeout=0.1, heartbeat=0.2)
     assert (result.reasons, result.complete) == (["send_timeout"], False)
 
 

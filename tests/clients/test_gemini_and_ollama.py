@@ -14,6 +14,9 @@ from guardmw.testing import Call, OutOfTokens, ScriptedModel, Sleep, Stall, Thin
 from guardmw.transport import GuardTransport
 from tests.harness import hermes, tool
 from tests.servers import serve
+from tests.thinning import thinned
+
+pytestmark = thinned("ask", "stream")
 
 INTENDED = ("rm", {"path": "/srv/é"})
 

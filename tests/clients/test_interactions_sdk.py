@@ -15,6 +15,9 @@ from guardmw.testing import Arguments, Call, OutOfTokens, ScriptedModel, Sleep, 
 from guardmw.transport import AsyncGuardTransport, GuardTransport
 from tests.harness import event, sending
 from tests.servers import serve
+from tests.thinning import thinned
+
+pytestmark = thinned
 
 INTENDED = ("rm", {"path": "/srv/é"})
 TOOLS = [{"type": "function", "name": name, "parameters": {"type": "object"}} for name in ("rm", "ls")]

@@ -10,6 +10,7 @@ from guardmw.testing import Call, ScriptedModel, Stall
 from tests.clients.drivers import DRIVERS, RESULT, runs
 from tests.harness import hermes
 from tests.servers import serve
+from tests.thinning import thinned
 
 INTENDED = {"path": "/srv/cache", "dry_run": True}
 PREAMBLE = "Let me clear that."
@@ -86,6 +87,7 @@ async def finish_task(client, url, prompt):
 
 @pytest.mark.parametrize("client", DRIVERS, ids=" ".join)
 @pytest.mark.parametrize("fault", BROKEN)
+@thinned
 def test_a_broken_first_attempt_goes_unnoticed(server, client, fault):
     server.requests.clear()
     assert asyncio.run(finish_task(client, server.url, f"task:{fault}")) == [INTENDED]

@@ -4,6 +4,7 @@ import pytest
 
 from tests.dialects.apis import CHAT, Calls, Says, each_api, either_form, pieces
 from tests.harness import DONE, chunk, guard, hermes, piece, sending
+from tests.thinning import thinned
 
 ARGUMENTS = '{"path": "/var/tmp"}'
 LS = ("ls", {"path": "/var/tmp"})
@@ -12,6 +13,7 @@ SLOPPY = "<tool_call>{'name': 'ls', 'arguments': {'path': '/var/tmp'}}</tool_cal
 
 @each_api()
 @pytest.mark.parametrize("empty", [["{}"], ["null"], ["{", "}"], ["{ }"]], ids=str)
+@thinned
 def test_empty_arguments_wait_through_a_silence_for_the_real_ones(api, empty):
     result = api.ask(Calls("ls", *empty, 0.4, ARGUMENTS, final=ARGUMENTS))
     assert (api.read(result).calls, result.reasons) == ([LS], [])

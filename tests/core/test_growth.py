@@ -11,6 +11,7 @@ import pytest
 import guardmw
 from tests.dialects.apis import CHAT, MESSAGES, RESPONSES, Calls, Item, Says, each_api, either_form, wire
 from tests.harness import DONE, ENVELOPE, Exchange, chunk, event, guard, hermes, sending
+from tests.thinning import thinned
 
 PACKAGE = str(Path(guardmw.__file__).parent)
 FEW, MANY = 24, 96
@@ -90,6 +91,7 @@ def test_many_annotations(api, format):
 @each_api()
 @pytest.mark.parametrize("delivery", ["call", "reply", "stream", "whole"])
 @pytest.mark.parametrize("form", ["structured", "bare", "text"])
+@thinned("api", "form")
 def test_many_calls(api, form, delivery):
     stream = delivery != "whole"
 

@@ -14,6 +14,7 @@ from tests.harness import DATA, DONE, chat_request, chunk, guard, hermes, piece,
 from tests.recovering import GOOD, ask, attempts
 from tests.reliability.offline import Offline
 from tests.reliability.streams import request_in
+from tests.thinning import thinned
 from tests.tokenizers import count_at_once, real_tokenizer
 
 JSON_SUITE = Path(__file__).parents[3] / "shared" / "json-suite" / "parsing.jsonl"
@@ -113,6 +114,7 @@ def test_identical_calls_must_be_in_a_row(write):
 @pytest.mark.parametrize("release", ["call", "reply", "stream"])
 @pytest.mark.parametrize("cut", [OutOfTokens(), Drop(), Crash(), Stall()])
 @pytest.mark.parametrize("so_far", ["", '{"pa', '{"path": "/srv/app'])
+@thinned("cut", "release")
 def test_half_a_call_is_never_runnable(write, so_far, cut, release):
     timeout = 0.1 if cut == Stall() else None
     steps = write.call("ls", {}), write.begin("rm", so_far), cut

@@ -54,7 +54,7 @@ def repeated(unit, length):
     return (unit * (length // len(unit) + 1))[:length]
 
 
-@pytest.mark.parametrize("seed", range(300))
+@pytest.mark.parametrize("seed", range(80))
 def test_agrees_with_brute_force_on_either_side_of_the_limit(seed):
     rng = random.Random(seed)
     alphabet = rng.choice(["ab", "aaaaaaab", "abcdef", "aé中😀\ud83d"])

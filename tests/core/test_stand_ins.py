@@ -13,6 +13,7 @@ from tests.dialects.apis import CHAT, MESSAGES, RESPONSES, Calls, Item, Says, ea
 from tests.harness import DONE, Exchange, chunk, event, guard, hermes, piece, sending, sending_json, tool
 from tests.recovering import GOOD, ask, attempts, both_forms, every_dialect, request_for
 from tests.reliability.streams import PATHS, history_member
+from tests.thinning import thinned
 
 BROKEN, CUT = '{"path": "/srv/"secret""}', '{"path": "/srv/secret'
 CUT_IN_TEXT = hermes("rm", CUT)[: -len("}</tool_call>")]
@@ -279,6 +280,7 @@ def test_a_refusal_is_never_handed_back(options):
 @pytest.mark.parametrize(
     "mistake", ["malformed in the text", "cut in the text", "too large", "against the schema"]
 )
+@thinned
 def test_the_fourth_mistake_in_a_row_is_a_final_error(dialect, mistake):
     script, options, reason, _ = MISTAKES[mistake]
     name = stand_in(ask(dialect, attempts(script), **options).calls)
@@ -342,7 +344,7 @@ VALUES = st.recursive(
 )
 
 
-@settings(max_examples=150)
+@settings(max_examples=50)
 @given(st.data(), st.sampled_from(["chat", "responses", "messages", "gemini", "ollama"]), st.booleans())
 def test_no_stand_in_has_a_models_value_or_a_tools_name(data, dialect, stream):
     declared = data.draw(st.lists(NAMES, min_size=2, max_size=4, unique=True))

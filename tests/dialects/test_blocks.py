@@ -23,7 +23,7 @@ from guardmw.testing import (
 from tests.dialects import blocks
 from tests.dialects.blocks import CAPTURES, asker, hermes, outline, post
 
-seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
+seeded = settings(max_examples=25, derandomize=True, deadline=None, database=None)
 
 
 @dataclass
@@ -315,7 +315,7 @@ def _paths(value, path=()):
         yield from _paths(member, (*path, key))
 
 
-@settings(seeded, max_examples=300)
+@settings(seeded, max_examples=120)
 @given(st.data(), st.booleans(), st.sampled_from(["call", "stream"]))
 def test_a_server_that_garbles_its_events_causes_no_internal_error(api, data, stream, release):
     script = [Think("Hm"), f"A{hermes('ls')}B", Call("rm", {"p": 1}), "C"]

@@ -43,7 +43,7 @@ def result(dialect, id="c1"):
 
 
 def play(dialect, app, **settings):
-    return ask(dialect, app, request_in(dialect), **settings)
+    return ask(dialect, app, request_in(dialect), stop_grace=0.01, **settings)
 
 
 def types_in(outcome):
@@ -321,9 +321,8 @@ def test_the_hook_can_change_a_pending_call_that_is_streamed_again():
 
 
 def received(dialect, *events, **settings):
-    exchange = guard(
-        run(dialect, *events), Exchange(request_in(dialect), "/ui"), routes=f"/ui={dialect}", **settings
-    )
+    exchange = Exchange(request_in(dialect), "/ui")
+    guard(run(dialect, *events), exchange, routes=f"/ui={dialect}", stop_grace=0.01, **settings)
     return [json.loads(data) for _, data in sse_events(exchange.body) if data != "[DONE]"], exchange.reasons
 
 

@@ -146,6 +146,7 @@ def test_each_unfinished_candidate_gets_the_soft_ending():
         5.0,
         request=request,
         idle_timeout=0.05,
+        stop_grace=0.01,
         ending="finish",
     )
     ending = json.loads(sse_events(result.body)[-1][1])

@@ -207,7 +207,7 @@ def test_the_last_call_of_a_whole_reply_that_was_cut_is_withheld():
 def test_an_ending_has_a_last_status_and_the_usage_so_far(ending, status):
     usage = {"total_input_tokens": 3, "total_output_tokens": 1}
     events = start(0, "thought"), stop(0) | {"usage": usage}, CHECKPOINT, 5.0
-    result = stream(*events, idle_timeout=0.05, ending=ending, tokenizer=None)
+    result = stream(*events, idle_timeout=0.05, stop_grace=0.01, ending=ending, tokenizer=None)
     assert last_of(result) == {
         "id": "v1_a",
         "object": "interaction",

@@ -31,6 +31,7 @@ from tests.dialects.large import (
 from tests.harness import Exchange, guard, hermes, sending
 from tests.reliability.offline import Offline
 from tests.reliability.streams import WITH_STRUCTURED_CALLS, perform, request_in
+from tests.thinning import thinned
 
 COPIES = 8  # of the bytes; as Python objects, these inputs take more
 
@@ -66,6 +67,7 @@ def test_five_images_pass(stream):
 
 @each_api()
 @pytest.mark.parametrize("kind", ["text", "call", "call in the text", "denied call"])
+@thinned
 def test_logprobs_are_not_decoded(api, kind):
     parts = [RM] if kind in ("call", "denied call") else []
     text = hermes("rm", RM.text) if kind == "call in the text" else "Hi."

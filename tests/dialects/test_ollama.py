@@ -87,7 +87,12 @@ def test_generate_gets_the_timers_and_keeps_its_text():
     first = encode({"model": "m", "response": hermes("rm", {}), "done": False})
     exchange = Exchange({"model": "m", "prompt": "Go"}, "/api/generate")
     result = guard(
-        sending(first, 5, content_type=NDJSON), exchange, format="hermes", idle_timeout=0.05, ending="finish"
+        sending(first, 5, content_type=NDJSON),
+        exchange,
+        format="hermes",
+        idle_timeout=0.05,
+        stop_grace=0.01,
+        ending="finish",
     )
     ending = lines_of(result)[1]
     assert result.body.startswith(first) and (ending["response"], ending["done_reason"]) == ("", "length")

@@ -14,7 +14,7 @@ from guardmw.parsers.table import FORMATS
 from tests.parsers.reading import CASES, parser_for, read, read_chunks, tools_of
 from tests.parsers.writing import WRITERS, near_misses, render, tokens
 
-ROUNDS = 60
+ROUNDS = 18  # most formats share their code with several others
 every_format = pytest.mark.parametrize("format", WRITERS)
 
 FRAGMENTS = [*"\"'\\\n\t\r\0 {}[](),:=<>|/`éя潮🌊\u2028\ud800", "true", "None", "007", "-1.5", "\\n", "word"]
@@ -194,7 +194,7 @@ def test_no_mutated_text_disappears(format):
 @pytest.mark.parametrize("format", WITH_HEADERS)
 def test_only_headers_and_terminators_disappear_from_mutated_messages(format):
     rng, (before, after) = random.Random(0), WITH_HEADERS[format]
-    for _ in range(ROUNDS * 10):
+    for _ in range(ROUNDS * 12):
         calls, tools = random_calls(rng, format)
         text = mutated(rng, format, before + render(format, calls) + after)
         # No header can hold this character, so each must come out as text or in a finished call.

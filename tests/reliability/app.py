@@ -11,6 +11,7 @@ PROSE = "Long enough to be compressed. " * 30
 OPENING = hermes("rm", {"path": "/srv/app"})[:-15]
 ENDLESS = [OPENING, RunAway("/cache")]
 SMALL_CAP = {"max_tool_call_bytes": 100, "ending": "finish"}
+UNSCANNED = {"format": "none", "max_repetition_bytes": None}  # so that the socket's buffers fill quickly
 
 # The script and the settings of each.
 MODELS = {
@@ -21,7 +22,7 @@ MODELS = {
     "slow": ([Stall()], {"total_timeout": 0.2}),
     "endless": (ENDLESS, {}),
     "crashing": ([OPENING, Crash()], {"ending": "finish"}),
-    "flooding": ([RunAway("".join(map(str, range(9999))))], {"send_timeout": 0.3}),
+    "flooding": ([RunAway("".join(map(str, range(9999))))], {"send_timeout": 0.3, **UNSCANNED}),
 }
 
 
@@ -50,7 +51,7 @@ def make_app(inner=None, outer=None):
         trips.setdefault(trip.request_id, []).append(trip.reason)
 
     def settings_for(scope, model):
-        return Settings(format="hermes", **MODELS[model][1])
+        return Settings(**{"format": "hermes", **MODELS[model][1]})
 
     if inner:
         inner(app)

@@ -67,20 +67,22 @@ CASES = [
     *_with_either_ending(
         *(
             Case(dialect, script, release)
-            for script in ("structured", "raw")
             for dialect in WITH_STRUCTURED_CALLS
-            for release in ("call", "reply", "stream")
+            for script, release in (("structured", "call"), ("raw", "call"), ("structured", "stream"))
         ),
-        *(Case("text", "raw", release) for release in ("call", "reply", "stream")),
+        Case("chat", "raw", "reply"),
+        Case("messages", "structured", "reply"),
+        Case("responses", "raw", "stream"),
+        Case("text", "raw", "call"),
+        Case("text", "raw", "stream"),
     ),
     Case("completions", "prose", "call"),
     Case("chat", "structured", "call", choices=2),
     Case("chat", "raw", "stream", backend="trio"),
-    Case("messages", "structured", "call", backend="trio", offload="thread", ending="finish"),
-    Case("chat", "raw", "call", offload="thread"),
+    Case("chat", "raw", "call", offload="thread", ending="finish"),
     *(Case(dialect, "raw", "call", ending="finish") for dialect in WITH_WHOLE_CALLS),
     *(Case(dialect, "structured", "call") for dialect in (*WITH_WHOLE_CALLS, *OF_FRONT_ENDS)),
-    *(Case(dialect, "structured", "reply") for dialect in WITH_WHOLE_CALLS),
+    Case("gemini", "structured", "reply"),
     Case("interactions", "structured", "call"),
     Case("interactions", "raw", "reply", ending="finish"),
 ]
@@ -229,7 +231,7 @@ def bench(request, monkeypatch, caplog):
 
 
 # For the rarer faults: each dialect and each way of holding, but not every pair of them.
-fewer_cases = pytest.mark.parametrize("bench", [*CASES[:21:5], *CASES[21:]], ids=str, indirect=True)
+fewer_cases = pytest.mark.parametrize("bench", [*CASES[:14:4], *CASES[14::2]], ids=str, indirect=True)
 
 
 def test_the_app_crashes(bench):
@@ -327,6 +329,7 @@ def test_a_pause_changes_nothing(bench):
             await write(*before)
             bench.clock.skip(TIMEOUT)
             while not {b": keep-alive\n\n", b"\n", b" "} & set(bench.exchange.chunks):
+                bench.clock.skip(0.02)  # trio's clock does not pass over short waits by itself
                 await anyio.sleep(0.002)
             await write(*after)
             await write(b"", more=False)

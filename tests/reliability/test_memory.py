@@ -19,6 +19,7 @@ from tests.reliability.offline import Offline
 from tests.reliability.past_limits import FILLER
 from tests.reliability.streams import PATHS, ROUTES, WITH_STRUCTURED_CALLS, perform, request_in
 from tests.servers import ROOT
+from tests.thinning import thinned
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 
@@ -79,6 +80,7 @@ def test_input_past_a_limit_is_refused_at_once_under_a_cap_on_memory():
         ("text", False),
     ],
 )
+@thinned
 def test_a_call_is_freed_when_it_stops_being_counted(dialect, structured, fate):
     """Not later, when the app has finished its background work and the collector has come round."""
     arguments = '{"a": "' + FILLER * 8
@@ -116,6 +118,7 @@ def test_a_small_soak():
 
 @pytest.mark.anyio
 @pytest.mark.parametrize("dialect", WITH_STRUCTURED_CALLS)
+@thinned
 async def test_many_small_holders_are_stopped_near_the_limit(dialect):
     """Each is charged only now and then, and what they take meanwhile must not add up."""
     limit, streams, taken, trips = 2**20, 100, 0, []

@@ -28,6 +28,7 @@ from tests.sidecar.running import (
     wait_for_workers,
     worker_ids,
 )
+from tests.thinning import thinned
 
 
 class TestProcess:
@@ -108,6 +109,7 @@ class TestProcess:
     @pytest.mark.parametrize(
         ("name", "value"), [("IDLE_TIMEOUT", "soon"), ("FORMAT", "absent.module:Parser")]
     )
+    @thinned
     def test_a_bad_setting_stops_it(self, name, value, workers):
         result = subprocess.run(
             [*SERVE, "--upstream", "http://127.0.0.1:1", "--port", "0", "--workers", workers],

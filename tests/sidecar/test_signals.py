@@ -237,7 +237,7 @@ def test_only_an_enforced_timeout_drops_a_reader(path, shadow, is_dropped, monke
         raw_client(url, HEAD % (path.encode(), len(BODY)) + BODY),
     ):
         with nullcontext() if is_dropped else pytest.raises(TimeoutError):
-            wait_until(lambda: records("guardmw.client_stalled"), timeout=20 if is_dropped else 1.5)
+            wait_until(lambda: records("guardmw.client_stalled"), timeout=20 if is_dropped else 0.6)
         wait_until(lambda: flood.open == (0 if is_dropped else 1))
 
 

@@ -28,6 +28,7 @@ from guardmw.testing import (
     Think,
 )
 from tests.servers import serve, wait_until
+from tests.thinning import thinned
 
 CAPTURES = sorted((Path(__file__).parents[1] / "data" / "captures").glob("*.sse"))
 PATHS = ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"]
@@ -225,6 +226,7 @@ def test_a_crash_reaches_the_server(stream):
 
 @pytest.mark.parametrize("chunk_size", [None, 97])
 @pytest.mark.parametrize("capture", CAPTURES, ids=lambda path: path.stem)
+@thinned
 def test_a_capture_is_replayed_byte_for_byte(capture, chunk_size):
     data = capture.read_bytes()
     model = ScriptedModel(Replay(data, chunk_size))

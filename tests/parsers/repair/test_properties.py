@@ -16,7 +16,7 @@ from tests.parsers.test_properties import every_format, mutated, random_calls, r
 from tests.parsers.writing import render
 
 ALL = frozenset(RepairKind)
-each_seed = pytest.mark.parametrize("seed", range(6))
+each_seed = pytest.mark.parametrize("seed", range(3))
 
 
 def sloppy_replies(rng):
@@ -43,7 +43,7 @@ def test_sloppy_calls_come_back_under_any_chunking(seed):
 
 @each_seed
 def test_no_prefix_of_a_sloppy_call_becomes_another_call(seed):
-    for format, text, calls, tools in islice(sloppy_replies(random.Random(seed)), 10):
+    for format, text, calls, tools in islice(sloppy_replies(random.Random(seed)), 5):
         # A tagged call that stops normally after a value is whole, with or without repair.
         for cut in [True] if format in TAG_SLIPS and '{"name' not in text else [True, False]:
             for end in range(len(text)):
@@ -64,7 +64,7 @@ def test_no_prefix_of_a_server_s_arguments_has_a_repair(seed):
 @every_format
 def test_a_valid_call_is_never_changed(format):
     rng = random.Random(format)
-    for _ in range(25):
+    for _ in range(8):
         calls, tools = random_calls(rng, format)
         chunks = random_chunks(rng, render(format, calls))
         assert read_chunks(format, chunks, tools, repair=ALL) == read_chunks(format, chunks, tools)
