@@ -174,6 +174,11 @@ class Usage(Struct, frozen=True):
     prompt: int
     completion: int
 
+    def named(self, *keys: str) -> dict[str, int]:
+        """Under an API's keys for the prompt, the completion and their total. An empty key is left out."""
+        counts = self.prompt, self.completion, self.prompt + self.completion
+        return {key: count for key, count in zip(keys, counts, strict=False) if key}
+
 
 class Ending(Struct, frozen=True):
     """How a reply ends early: as at the token limit, or with `error` as an error with that message."""

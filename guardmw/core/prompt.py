@@ -133,11 +133,11 @@ def _as_text(messages: list[Message], prompter: Prompter, request: Request) -> I
 
 def _runs(messages: Iterable[Message]) -> Iterator[tuple[Role, list[Message]]]:
     """An item that is no turn does not end a run."""
-    role = Role.NOBODY
+    role = Role.OTHER
 
     def speaker(message: Message) -> Role:
         nonlocal role
-        role = role if message.role is Role.NOBODY else message.role
+        role = role if message.role is Role.OTHER else message.role
         return role
 
     return ((speaker, list(run)) for speaker, run in groupby(messages, speaker))

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from enum import StrEnum
 from typing import Any, ClassVar, Generic
 
-from guardmw.dialects.body import RequestBody
+from guardmw.dialects import history
+from guardmw.dialects.body import THINKING_MEMBERS, RequestBody
 from guardmw.dialects.conversation import Conversation
-from guardmw.dialects.history import Turn, ends_with_user
+from guardmw.dialects.history import Entry, Turn
 from guardmw.dialects.prompts import message_texts, tool_texts
-from guardmw.dialects.thinking import THINKING_MEMBERS, only_switches
 from guardmw.dialects.tools import declarations
 from guardmw.dialects.transcript import Transcript
 from guardmw.events import Ending, Event, Finish, Usage
@@ -130,21 +130,23 @@ class Dialect(ABC):
     members: tuple[str, ...] = ()  # of a request, that are read
     prompt_members: tuple[str, ...] = ()
     tool_members: ClassVar[tuple[str, ...]] = ()
+    history_member = "messages"
     transcript: ClassVar[type[Transcript] | None] = None  # for BACKEND=prompt
     echoed_defaults: ClassVar[JSON] = {}  # of the members that BACKEND may change and that a reply repeats
     has_calls: ClassVar[bool] = True  # whether calls and reasoning may be parsed from its text
     stream_framing: ClassVar[type[StreamFraming]] = EventStream
     releases: ClassVar[tuple[str, ...]] = ("call", "reply", "stream")  # any other RELEASE counts as `call`
     identity_members: ClassVar[tuple[str, ...]] = ("id", "created", "created_at")  # the id first
+    reply_member: ClassVar[str] = ""  # of an event that wraps the reply
+    usage_keys: ClassVar[tuple[str, ...]] = ("prompt_tokens", "completion_tokens", "total_tokens")
     usage_member: ClassVar[str] = "usage"
     usage_marker: ClassVar[bytes] = b'"usage"'  # in every frame that has usage
     document_member: ClassVar[bytes | None] = None  # a key of every unstreamed reply; None if all stream
     conversation: ClassVar[type[Conversation] | None] = None  # if a refused one can be mended
     # What to do if its reply cannot be read. `{route}` is filled in.
     unknown_hint: ClassVar[str | None] = None
-    signature: ClassVar[re.Pattern[bytes] | None] = (
-        None  # matches near the start of its replies, and no others
-    )
+    # Matches near the start of its replies, and of no others.
+    signature: ClassVar[re.Pattern[bytes] | None] = None
 
     @property
     def reads_request(self) -> bool:
@@ -176,28 +178,32 @@ class Dialect(ABC):
         """A request that reads as this one does, apart from its prompts and the members that we ignore."""
         emptied = {name: [] if body.is_array(name) else "" for name in self.prompt_members if body.has(name)}
         tools = {name: declarations(body, name) for name in self.tool_members if body.has(name)}
-        switches = only_switches(body) if set(THINKING_MEMBERS) <= set(self.members) else {}
+        switches = body.only_switches() if set(THINKING_MEMBERS) <= set(self.members) else {}
         return body.only(name for name in self.members if name not in emptied) | emptied | tools | switches
 
     def count_prompt_ids(self, body: RequestBody) -> int:
         """How many tokens of the prompt came as ids, not as text."""
         return 0
 
+    def read_entries(self, message: JSON) -> Iterator[Entry]:
+        """The speaker, calls and results of one message in `history_member`, in their order."""
+        return iter(())
+
     def last_turns(self, body: RequestBody) -> Iterator[Turn]:
         """The model's turns that made calls, from the latest back."""
-        return iter(())
+        return history.last_turns(body, self.history_member, self.read_entries)
 
     def ends_with_user(self, body: RequestBody) -> bool:
         """Whether the last word is the user's own, and not a tool's result."""
-        return ends_with_user(body.values("messages"))
+        return history.ends_with_user(body.values(self.history_member))
 
     def with_note(self, body: RequestBody, note: str) -> bytes:
         """The request that asks again. Only one that `may_be_retried` gets here."""
-        raise NotImplementedError
+        return history.with_note(body, self.history_member, note)
 
     def reply_in(self, event: JSON) -> JSON:
         """The object in an event or a document that has the reply's id and usage, if it has them."""
-        return event
+        return as_object(event.get(self.reply_member)) or event
 
     def usage_in(self, reply: JSON) -> JSON:
         return as_object(reply.get(self.usage_member))
@@ -208,8 +214,7 @@ class Dialect(ABC):
 
     def usage_of(self, counted: Usage) -> JSON:
         """Our own count, as this API reports usage."""
-        prompt, completion = counted.prompt, counted.completion
-        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        return counted.named(*self.usage_keys)
 
     def bypass_vllm_parser(self, body: RequestBody) -> dict[str, Any]:
         """The members that make vLLM leave calls in the text. Empty if the request must stay as it is."""

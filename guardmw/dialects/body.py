@@ -10,6 +10,15 @@ from guardmw.wire.jsonio import JSON, as_objects, dumps
 # Every dialect reads this, as a request for a whole reply that says nothing else.
 BLANK_REQUEST = b'{"model":"?","stream":false,"messages":[],"input":[],"contents":[],"prompt":""}'
 
+# The members with switches for the model's thinking. The first that is set wins, as in vLLM and SGLang.
+_SWITCHES = {
+    "chat_template_kwargs": ("enable_thinking", "thinking", "thinking_mode", "reasoning_effort"),
+    "thinking": ("type", "effort"),
+    "reasoning": ("effort", "enabled"),
+}
+THINKING_MEMBERS = (*_SWITCHES, "reasoning_effort", "enable_thinking", "think")
+_OFF = (False, "none", "off", "disabled", "between_tools")
+
 
 class RequestBody:
     """A decoded object, which keeps the text of its values if it is written again."""
@@ -64,6 +73,20 @@ class RequestBody:
         """A new list of an array's items; or of any other member, as the only item."""
         value = self._members.get(name)
         return [*value] if isinstance(value, list) else [] if value is None else [value]
+
+    def thinking(self) -> bool | None:
+        """Whether the request turns thinking on. None if it leaves that to the server."""
+        values: list[object] = []
+        for member, names in _SWITCHES.items():
+            if switches := self.child(member):
+                values += map(switches.option, names)
+        values += (value for value in map(self.option, THINKING_MEMBERS) if isinstance(value, bool | str))
+        return next((value not in _OFF for value in values if value is not None), None)
+
+    def only_switches(self) -> JSON:
+        """`THINKING_MEMBERS` with nothing but their switches, since a template's arguments may be prompts."""
+        found = {member: self.child(member) for member in _SWITCHES}
+        return {member: switches.only(_SWITCHES[member]) for member, switches in found.items() if switches}
 
     def replace(self, **changes: Any) -> bytes:
         """The whole body, with some members set."""

@@ -9,6 +9,7 @@ from guardmw.dialects.base import (
     DETAILS_KEY,
     DONE,
     Binding,
+    Dialect,
     DocumentWriter,
     Reader,
     Writer,
@@ -252,9 +253,8 @@ class ChunkWriter(Writer[Choices]):
         details = ending.details
         bill = self._bill(ending.usage) or self.flush()
         if ending.error:
-            return bill + encode_event(
-                dumps(openai_error(ending.status, details["reason"], ending.error, details))
-            )
+            error = openai_error(ending.status, details["reason"], ending.error, details)
+            return bill + encode_event(dumps(error))
         chunks = [
             {**self.envelope(), "choices": self.write_choice(index, {}, [Finish(index, cut=True)])}
             for index in sorted({*range(self.request.choices), *self.opened} - self.finished)
@@ -270,8 +270,7 @@ class ChunkWriter(Writer[Choices]):
             prompt = prompt if prompt and isinstance(prompt, int) else ours.prompt
             if counts is self._earlier_usage:  # which lacks this attempt's prompt
                 prompt = max(prompt, ours.prompt)
-            counts = {"prompt_tokens": prompt, "completion_tokens": ours.completion}
-            counts["total_tokens"] = prompt + ours.completion
+            counts = Usage(prompt, ours.completion).named(*Dialect.usage_keys)
         if not (counts and self.request.wants_usage) or self._usage_sent:
             return b""
         return encode_event(dumps({**self.envelope(), "choices": [], "usage": counts}))

@@ -5,25 +5,13 @@ Changes are made in place, so the body must have been decoded for this alone.
 """
 
 from abc import ABC, abstractmethod
-from enum import Enum, auto
 from typing import Any, ClassVar
 
 import msgspec
 
 from guardmw.dialects.body import RequestBody
-from guardmw.dialects.transcript import read_result
+from guardmw.dialects.transcript import Role, read_result
 from guardmw.wire.jsonio import JSON, as_arguments, as_object, as_text, dumps
-
-
-class Role(Enum):
-    """Whose item it is."""
-
-    SYSTEM = auto()
-    USER = auto()
-    MODEL = auto()
-    RESULT = auto()
-    OTHER = auto()  # it must stay as it is
-
 
 _ROLES = {"system": Role.SYSTEM, "developer": Role.SYSTEM, "user": Role.USER, "assistant": Role.MODEL}
 _TEXT_TYPES = ("text", "input_text", "output_text")

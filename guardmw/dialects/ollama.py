@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
+from itertools import chain
 from typing import ClassVar
 
-from guardmw.dialects import history
 from guardmw.dialects.base import DETAILS_KEY, Dialect, DocumentWriter, Reader, Writer
 from guardmw.dialects.body import RequestBody
-from guardmw.dialects.history import Entry, PastCall, PastResult, Turn, speaker_of
+from guardmw.dialects.history import Entry, PastCall, PastResult, speaker_of
 from guardmw.dialects.tools import ToolReader
 from guardmw.dialects.transcript import Message, Piece, Result, Role, Transcript, role_of
 from guardmw.dialects.whole_calls import Placeholders, WholeCall, as_member, entry_of, is_unchanged
@@ -23,7 +23,6 @@ from guardmw.events import (
     ReasoningDelta,
     StreamEnd,
     TextDelta,
-    Usage,
     finish_in,
     refuses,
     text_in,
@@ -131,11 +130,8 @@ class _Lines:
         if entry and is_unchanged(delta, function.get("arguments")):
             return entry
         identity = {"id": delta.call.id} if delta.call.id else {}
-        return {
-            **identity,
-            **entry,
-            "function": {**function, "name": delta.call.tool, "arguments": as_member(delta)},
-        }
+        checked = {"name": delta.call.tool, "arguments": as_member(delta)}
+        return identity | entry | {"function": function | checked}
 
 
 def _with(members: JSON, **changes: object) -> JSON:
@@ -146,9 +142,7 @@ def _with(members: JSON, **changes: object) -> JSON:
 
 def _has_news(line: JSON) -> bool:
     message = as_object(line.get("message"))
-    others = [line[key] for key in line.keys() - _LINE_KEYS] + [
-        message[key] for key in message.keys() - _MESSAGE_KEYS
-    ]
+    others = chain(map(line.get, line.keys() - _LINE_KEYS), map(message.get, message.keys() - _MESSAGE_KEYS))
     return any(others)
 
 
@@ -167,10 +161,8 @@ class _StreamWriter(Writer):
             return before + frame.raw
         if line.get("error") or (line.get("done") and type(last) is not StreamEnd):  # the guard tripped on it
             line = {}
-        if not (
-            any(type(event) in (TextDelta, ReasoningDelta, CallDelta, Finish) for event in events)
-            or _has_news(line)
-        ):
+        has_output = any(type(event) in (TextDelta, ReasoningDelta, CallDelta, Finish) for event in events)
+        if not (has_output or _has_news(line)):
             return b""
         rendered = self._lines.render(line, events)
         self._ended |= rendered["done"]
@@ -192,7 +184,7 @@ class _StreamWriter(Writer):
             return b""
         if ending.error:
             return dumps({"error": ending.error, DETAILS_KEY: ending.details}) + b"\n"
-        counts = _counts(ending.usage) if ending.usage else self._earlier_usage
+        counts = ending.usage.named(*_COUNTS) if ending.usage else self._earlier_usage
         return dumps(self._lines.render({}, (), ending.details) | counts) + b"\n"
 
 
@@ -205,18 +197,6 @@ class _DocumentWriter(DocumentWriter):
 
     def render(self, frame: Frame, events: Sequence[Event], details: JSON | None) -> JSON:
         return frame.value if frame.value.get("error") else self._lines.render(frame.value, events, details)
-
-
-def _counts(usage: Usage) -> JSON:
-    return dict(zip(_COUNTS, (usage.prompt, usage.completion), strict=True))
-
-
-def _read_message(message: JSON) -> Iterator[Entry]:
-    if message.get("role") == "tool":
-        yield PastResult(as_text(message.get("tool_name")), message.get("content"))
-        return
-    yield speaker_of(message)
-    yield from _read_past_calls(message)
 
 
 def _read_past_calls(message: JSON) -> Iterator[PastCall]:
@@ -257,6 +237,7 @@ class Ollama(Dialect):
     stream_framing = JsonLines
     releases = ("call", "reply")
     document_member = b'"done"'
+    usage_keys = _COUNTS
     usage_marker = b'"eval_count"'
     signature = re.compile(rb'\A\s*\{"model": ?"[^\n]{0,512}?"message": ?\{[^\n]*?"done": ?(?:true|false)')
 
@@ -277,20 +258,18 @@ class Ollama(Dialect):
         lines = _Lines(request, has_messages=self.has_calls)
         return _StreamWriter(lines) if streamed else _DocumentWriter(lines)
 
-    def last_turns(self, body: RequestBody) -> Iterator[Turn]:
-        return history.last_turns(body, "messages", _read_message)
-
-    def with_note(self, body: RequestBody, note: str) -> bytes:
-        return history.with_note(body, "messages", note)
+    def read_entries(self, message: JSON) -> Iterator[Entry]:
+        if message.get("role") == "tool":
+            yield PastResult(as_text(message.get("tool_name")), message.get("content"))
+            return
+        yield speaker_of(message)
+        yield from _read_past_calls(message)
 
     def usage_in(self, reply: JSON) -> JSON:
         return {key: reply[key] for key in _USAGE if key in reply}
 
     def usage_members(self, usage: JSON) -> JSON:
         return usage
-
-    def usage_of(self, counted: Usage) -> JSON:
-        return _counts(counted)
 
     def error_body(self, status: int, code: str, message: str, details: JSON | None = None) -> bytes:
         return dumps({"error": message} | ({DETAILS_KEY: details} if details else {}))
@@ -303,14 +282,12 @@ class OllamaGenerate(Ollama):
     prompt_members = ("prompt", "system", "suffix")
     members = ("model", "stream", "tools", *prompt_members)
     has_calls = False
+    history_member = ""
     transcript = None
     signature = re.compile(rb'\A\s*\{"model": ?"[^\n]{0,512}?"response": ?"[^\n]*?"done": ?(?:true|false)')
 
     def read_request(self, body: RequestBody, max_tools: float) -> Request | None:
         return _read_options(body) if body.text("model") and body.has("prompt") else None
-
-    def last_turns(self, body: RequestBody) -> Iterator[Turn]:
-        return iter(())
 
 
 def _read_options(body: RequestBody) -> Request:

@@ -20,10 +20,13 @@ _DESCRIBED_TOOLS = ("function", "custom", "namespace")
 
 
 class Role(Enum):
+    """Whose message or item it is."""
+
+    SYSTEM = auto()
     USER = auto()
     MODEL = auto()
-    OTHER = auto()  # such as the system
-    NOBODY = auto()  # an item that is no turn, such as the model's reasoning
+    RESULT = auto()  # only in a `Conversation`
+    OTHER = auto()  # it stays as it is, and is no turn
 
 
 class Result(NamedTuple):
@@ -119,7 +122,7 @@ def is_system(item: Any) -> bool:
 
 
 def role_of(item: JSON) -> Role:
-    return {"user": Role.USER, "assistant": Role.MODEL}.get(as_text(item.get("role")), Role.OTHER)
+    return {"user": Role.USER, "assistant": Role.MODEL}.get(as_text(item.get("role")), Role.SYSTEM)
 
 
 def read_content(content: Any) -> list[Piece]:

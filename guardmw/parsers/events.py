@@ -1,5 +1,6 @@
 """What a parser reports. Custom parsers return these too."""
 
+from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 from msgspec import Struct
@@ -49,6 +50,18 @@ class IncompleteCall(Struct, frozen=True, gc=False):
 
 
 ParserEvent = Text | Reasoning | CallStart | Arguments | CallEnd | IncompleteCall
+
+
+def calls_in(events: Iterable[object]) -> Iterator[tuple[str, str]]:
+    """The name and the arguments of each whole call."""
+    name, pieces = "", list[str]()
+    for event in events:
+        if isinstance(event, CallStart):
+            name, pieces = event.name, []
+        elif isinstance(event, Arguments):
+            pieces.append(event.json_fragment)
+        elif isinstance(event, CallEnd):
+            yield name, "".join(pieces)
 
 
 class Parser(Protocol):

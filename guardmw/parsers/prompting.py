@@ -10,11 +10,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from guardmw.parsers.engine import FormatParser
-from guardmw.parsers.events import Arguments, CallEnd, CallStart
+from guardmw.parsers.events import calls_in
 from guardmw.parsers.names import is_plausible
 from guardmw.parsers.registry import find_format
 from guardmw.parsers.tools import Tools
-from guardmw.wire.jsonio import JSON, loads
+from guardmw.wire.jsonio import JSON, load_text
 
 WrittenCall = tuple[str, JSON]  # the name and the arguments
 
@@ -134,16 +134,8 @@ class _Tagged(Prompter):
         return self._parameter.format(key, value if isinstance(value, str) else as_json(value))
 
     def _read(self, text: str) -> list[tuple[str, Any]]:
-        parser, calls = FormatParser(find_format(self.name), self._tools), []
-        name, pieces = "", list[str]()
-        for event in (*parser.feed(text), *parser.close()):
-            if isinstance(event, CallStart):
-                name, pieces = event.name, []
-            elif isinstance(event, Arguments):
-                pieces.append(event.json_fragment)
-            elif isinstance(event, CallEnd):
-                calls.append((name, loads("".join(pieces).encode(errors="backslashreplace"))))
-        return calls
+        parser = FormatParser(find_format(self.name), self._tools)
+        return [(name, load_text(values)) for name, values in calls_in(parser.feed(text) + parser.close())]
 
 
 class _QwenCoder(_Tagged):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from guardmw.cli.detect.probes import SCHEMAS, Call
 from guardmw.parsers.engine import FormatParser
-from guardmw.parsers.events import Arguments, CallEnd, CallStart, Reasoning, Text
+from guardmw.parsers.events import Reasoning, Text, calls_in
 from guardmw.parsers.rows import AutoFormat, Format
 from guardmw.parsers.table import FORMATS
 
@@ -84,14 +84,8 @@ def opens_reasoning(format: Format, prompt: str) -> bool:
 def read(format: Format, sample: Sample) -> Reading:
     starts_in_reasoning = opens_reasoning(format, sample.prompt)
     parser = FormatParser(format, SCHEMAS, split_reasoning=True, starts_in_reasoning=starts_in_reasoning)
-    events, calls, name, pieces = parser.feed(sample.text) + parser.close(), [], "", list[str]()
-    for event in events:
-        if isinstance(event, CallStart):
-            name, pieces = event.name, []
-        elif isinstance(event, Arguments):
-            pieces.append(event.json_fragment)
-        elif isinstance(event, CallEnd):
-            calls.append((name, _decoded("".join(pieces))))
+    events = parser.feed(sample.text) + parser.close()
+    calls = [(name, _decoded(arguments)) for name, arguments in calls_in(events)]
     prose = "".join(event.text for event in events if isinstance(event, Text))
     return Reading(calls, prose, "".join(event.text for event in events if isinstance(event, Reasoning)))
 

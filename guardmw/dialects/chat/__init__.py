@@ -4,28 +4,17 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from guardmw.dialects import history
 from guardmw.dialects.base import Dialect, Reader, Writer, bypass_by_tool_choice
-from guardmw.dialects.body import RequestBody
+from guardmw.dialects.body import THINKING_MEMBERS, RequestBody
 from guardmw.dialects.chat.calls import WHOLE_MESSAGE
-from guardmw.dialects.chat.conversation import ChatConversation
+from guardmw.dialects.chat.conversation import ChatConversation, ChatTranscript, read_calls
 from guardmw.dialects.chat.reader import ChatStreamReader
-from guardmw.dialects.chat.transcript import ChatTranscript, read_calls
 from guardmw.dialects.chat.writer import ChatDocumentWriter, ChatStreamWriter
 from guardmw.dialects.choices import ChoiceDocumentReader, read_options
-from guardmw.dialects.history import Entry, PastResult, Turn, as_result, speaker_of
-from guardmw.dialects.thinking import THINKING_MEMBERS, read_thinking
+from guardmw.dialects.history import Entry, PastResult, as_result, speaker_of
 from guardmw.dialects.tools import ToolReader, asks_for_json
 from guardmw.request import Request
 from guardmw.wire.jsonio import JSON, as_text
-
-
-def _read_message(message: JSON) -> Iterator[Entry]:
-    if message.get("role") in ("tool", "function"):
-        yield PastResult(as_text(message.get("tool_call_id")), as_result(message.get("content")))
-        return
-    yield speaker_of(message)
-    yield from read_calls(message)
 
 
 class Chat(Dialect):
@@ -62,7 +51,7 @@ class Chat(Dialect):
             request.legacy_functions = tools.found_named
             tools.read_choice(body, "function_call")
         request.needs_call_ids = True
-        request.thinking = read_thinking(body)
+        request.thinking = body.thinking()
         request.wants_json = asks_for_json(body, "response_format")
         request.may_be_retried = request.choices == 1
         return request
@@ -75,11 +64,12 @@ class Chat(Dialect):
     def writer(self, request: Request, streamed: bool, parsed: bool) -> Writer:
         return ChatStreamWriter(request) if streamed else ChatDocumentWriter(request)
 
-    def last_turns(self, body: RequestBody) -> Iterator[Turn]:
-        return history.last_turns(body, "messages", _read_message)
-
-    def with_note(self, body: RequestBody, note: str) -> bytes:
-        return history.with_note(body, "messages", note)
+    def read_entries(self, message: JSON) -> Iterator[Entry]:
+        if message.get("role") in ("tool", "function"):
+            yield PastResult(as_text(message.get("tool_call_id")), as_result(message.get("content")))
+            return
+        yield speaker_of(message)
+        yield from read_calls(message)
 
     def bypass_vllm_parser(self, body: RequestBody) -> dict[str, Any]:
         return bypass_by_tool_choice(body)

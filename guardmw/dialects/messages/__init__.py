@@ -4,18 +4,14 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from guardmw.dialects import history
 from guardmw.dialects.base import Dialect, Reader, Writer, model_in_path
 from guardmw.dialects.blocks.writer import block_writer
-from guardmw.dialects.body import RequestBody
-from guardmw.dialects.history import Entry, PastCall, PastResult, Turn, as_result, speaker_of
+from guardmw.dialects.body import THINKING_MEMBERS, RequestBody
+from guardmw.dialects.history import Entry, PastCall, PastResult, as_result, speaker_of
 from guardmw.dialects.messages.builder import MessagesBuilder, error_members
-from guardmw.dialects.messages.conversation import MessagesConversation
+from guardmw.dialects.messages.conversation import MessagesConversation, MessagesTranscript
 from guardmw.dialects.messages.reader import MessagesReader
-from guardmw.dialects.messages.transcript import MessagesTranscript
-from guardmw.dialects.thinking import THINKING_MEMBERS, read_thinking
 from guardmw.dialects.tools import ToolReader, asks_for_json
-from guardmw.events import Usage
 from guardmw.request import Request
 from guardmw.wire.jsonio import JSON, as_arguments, as_object, as_objects, as_text, dumps
 
@@ -28,16 +24,6 @@ def _added_tools(body: RequestBody) -> Iterator[RequestBody]:
                 tool = change.child("tool")
                 if tool and change.text("type") == "tool_addition":
                     yield tool
-
-
-def _read_message(message: JSON) -> Iterator[Entry]:
-    yield speaker_of(message)
-    for block in as_objects(message.get("content")):
-        if block.get("type") == "tool_use":
-            arguments = as_arguments(block.get("input"))
-            yield PastCall(as_text(block.get("id")), as_text(block.get("name")), arguments)
-        elif block.get("type") == "tool_result":
-            yield PastResult(as_text(block.get("tool_use_id")), as_result(block.get("content")))
 
 
 class Messages(Dialect):
@@ -60,6 +46,8 @@ class Messages(Dialect):
     )
     transcript = MessagesTranscript
     conversation = MessagesConversation
+    reply_member = "message"
+    usage_keys = ("", "output_tokens")  # the input's count came in `message_start`
     document_member = b'"content"'
     signature = re.compile(
         rb'"type": ?"message_start"|^(?=.*"type": ?"message")(?=.*"model":)(?=.*"content": ?\[)', re.DOTALL
@@ -76,7 +64,7 @@ class Messages(Dialect):
             stream=bool(body.option("stream")),
             wants_usage=True,
             parallel_calls=not (choice and choice.option("disable_parallel_tool_use")),
-            thinking=read_thinking(body),
+            thinking=body.thinking(),
             lists_all_tools=not continues_thread,
             history_on_server=continues_thread,
             wants_json=asks_for_json(body.child("output_config"), "format"),
@@ -106,17 +94,14 @@ class Messages(Dialect):
     def writer(self, request: Request, streamed: bool, parsed: bool) -> Writer:
         return block_writer(MessagesBuilder(request), streamed, parsed)
 
-    def last_turns(self, body: RequestBody) -> Iterator[Turn]:
-        return history.last_turns(body, "messages", _read_message)
-
-    def with_note(self, body: RequestBody, note: str) -> bytes:
-        return history.with_note(body, "messages", note)
-
-    def reply_in(self, event: JSON) -> JSON:
-        return as_object(event.get("message")) or event
-
-    def usage_of(self, counted: Usage) -> JSON:
-        return {"output_tokens": counted.completion}  # the input's count came in `message_start`
+    def read_entries(self, message: JSON) -> Iterator[Entry]:
+        yield speaker_of(message)
+        for block in as_objects(message.get("content")):
+            if block.get("type") == "tool_use":
+                arguments = as_arguments(block.get("input"))
+                yield PastCall(as_text(block.get("id")), as_text(block.get("name")), arguments)
+            elif block.get("type") == "tool_result":
+                yield PastResult(as_text(block.get("tool_use_id")), as_result(block.get("content")))
 
     def bypass_vllm_parser(self, body: RequestBody) -> dict[str, Any]:
         # vLLM turns this into a Chat request, but has no way here to keep special tokens.

@@ -8,14 +8,12 @@ from typing import Any, ClassVar
 from guardmw.dialects import history
 from guardmw.dialects.base import Dialect, Reader, Writer, bypass_by_tool_choice
 from guardmw.dialects.blocks.writer import block_writer
-from guardmw.dialects.body import RequestBody
-from guardmw.dialects.history import Entry, PastCall, PastResult, Turn, as_result, speaker_of
+from guardmw.dialects.body import THINKING_MEMBERS, RequestBody
+from guardmw.dialects.history import Entry, PastCall, PastResult, as_result, speaker_of
 from guardmw.dialects.responses.builder import ResponsesBuilder, usage_member
-from guardmw.dialects.responses.conversation import ResponsesConversation
+from guardmw.dialects.responses.conversation import ResponsesConversation, ResponsesTranscript
 from guardmw.dialects.responses.items import CALL_TYPES, TOOL_ITEMS, only_declarations, read_item_tools
 from guardmw.dialects.responses.reader import ResponsesReader
-from guardmw.dialects.responses.transcript import ResponsesTranscript
-from guardmw.dialects.thinking import THINKING_MEMBERS, read_thinking
 from guardmw.dialects.tools import ToolReader, asks_for_json
 from guardmw.events import Usage
 from guardmw.request import Request
@@ -24,23 +22,12 @@ from guardmw.wire.jsonio import JSON, as_arguments, as_object, as_text
 _PROMPT_SOURCES = ("input", "prompt", "previous_response_id", "conversation")
 
 
-def _read_item(item: JSON) -> Iterator[Entry]:
-    kind, call_id = as_text(item.get("type")), as_text(item.get("call_id"))
-    if kind in CALL_TYPES:
-        yield PastCall(call_id, as_text(item.get("name")), as_arguments(item.get(CALL_TYPES[kind][1])))
-    elif kind.endswith("_call_output"):
-        yield PastResult(call_id, as_result(item.get("output")))
-    elif "role" in item:
-        yield speaker_of(item)
-
-
 def _is_kept(body: RequestBody) -> bool:
     """Whether the server would keep a failed attempt, or run again a tool that the user has approved."""
     if any(map(body.option, ("previous_response_id", "conversation", "store", "background"))):
         return True
-    latest = takewhile(
-        lambda item: item.get("role") != "assistant", map(as_object, body.values("input")[::-1])
-    )
+    items = map(as_object, reversed(body.values("input")))
+    latest = takewhile(lambda item: item.get("role") != "assistant", items)
     return any(item.get("type") == "mcp_approval_response" for item in latest)
 
 
@@ -70,6 +57,8 @@ class Responses(Dialect):
         "instructions": None,
         "text": None,
     }
+    history_member = "input"
+    reply_member = "response"
     document_member = b'"output"'
     signature = re.compile(rb'"type": ?"response\.(?:created|in_progress|queued)"|"object": ?"response"')
 
@@ -81,7 +70,7 @@ class Responses(Dialect):
             stream=bool(body.option("stream")),
             wants_usage=True,
             needs_call_ids=True,
-            thinking=read_thinking(body),
+            thinking=body.thinking(),
             history_on_server=body.has("previous_response_id") or body.has("conversation"),
             parallel_calls=body.option("parallel_tool_calls") is not False,
             wants_json=asks_for_json(body.child("text"), "format"),
@@ -110,17 +99,22 @@ class Responses(Dialect):
     def writer(self, request: Request, streamed: bool, parsed: bool) -> Writer:
         return block_writer(ResponsesBuilder(request), streamed, parsed)
 
-    def last_turns(self, body: RequestBody) -> Iterator[Turn]:
-        return history.last_turns(body, "input", _read_item)
+    def read_entries(self, message: JSON) -> Iterator[Entry]:
+        kind, call_id = as_text(message.get("type")), as_text(message.get("call_id"))
+        if kind in CALL_TYPES:
+            yield PastCall(
+                call_id, as_text(message.get("name")), as_arguments(message.get(CALL_TYPES[kind][1]))
+            )
+        elif kind.endswith("_call_output"):
+            yield PastResult(call_id, as_result(message.get("output")))
+        elif "role" in message:
+            yield speaker_of(message)
 
     def ends_with_user(self, body: RequestBody) -> bool:
-        return bool(body.text("input")) or history.ends_with_user(body.values("input"))
+        return bool(body.text("input")) or super().ends_with_user(body)
 
     def with_note(self, body: RequestBody, note: str) -> bytes:
         return history.with_note(body, "input", note, "input_text")
-
-    def reply_in(self, event: JSON) -> JSON:
-        return as_object(event.get("response")) or event
 
     def usage_of(self, counted: Usage) -> JSON:
         return usage_member(counted)
