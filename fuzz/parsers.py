@@ -5,7 +5,7 @@ from fuzz.scanner import decoded
 from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.parsers.table import FORMATS
 from tests.parsers.reading import CASES, TOOLS, read_chunks
-from tests.parsers.repair.test_cases import CASES as SLIPS
+from tests.parsers.repair.cases import CASES as SLIPS
 
 NAMES = [*(format.name for format in FORMATS if format.name != "auto"), "auto"]
 

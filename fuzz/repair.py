@@ -6,7 +6,7 @@ from guardmw.parsers.parameters import Parameters
 from guardmw.parsers.repair.arguments import repair_arguments
 from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.parsers.repair.syntax import repair_json
-from tests.parsers.repair.test_syntax import MENDED, REFUSED
+from tests.parsers.repair.broken_json import MENDED, REFUSED
 
 KINDS = {"n": "integer", "s": "string", "b": "boolean"}
 SCHEMA = {

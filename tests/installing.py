@@ -8,7 +8,7 @@ import venv
 
 import pytest
 
-from tests.project.test_docs import snippets_of, text_of
+from tests.project.pages import snippets_of, text_of
 from tests.servers import ROOT
 
 

@@ -10,6 +10,7 @@ import pytest
 from guardmw.cli import env_file, main
 from guardmw.cli.demo import naive
 from guardmw.cli.terminal import CommandError
+from tests.thinning import thinned
 
 
 def run(*command, **env):
@@ -49,6 +50,7 @@ def test_the_naive_parser_is_a_working_parser():
 
 @pytest.mark.parametrize("package", ["uvicorn", "aiohttp"])
 @pytest.mark.parametrize("argv", [["demo"], ["serve", "--upstream", "http://127.0.0.1:1"]])
+@thinned
 def test_a_missing_extra_is_named(package, argv):
     code = (
         f"import sys; sys.modules[{package!r}] = None; from guardmw.cli import main; sys.exit(main({argv}))"

@@ -2,15 +2,15 @@
 
 import asyncio
 from collections import Counter
-from contextlib import AsyncExitStack
 from itertools import product
 
 import pytest
 
 from guardmw import GuardMiddleware
 from guardmw.testing import ScriptedModel, Stall
-from tests.clients.drivers import DRIVERS, runs
-from tests.clients.scenes import CAUSES, FORMS, INTENDED, PLACES, Scene, Stage, model_name
+from tests.clients.drivers import DRIVERS
+from tests.clients.playing import every_client, play_all
+from tests.clients.scenes import CAUSES, FORMS, INTENDED, PLACES, Scene, Stage
 from tests.dialects.blocks import replay
 from tests.servers import serve, wait_until
 
@@ -28,7 +28,6 @@ RAISED = {
     ("openai-agents", "Chat"): (None, "ModelBehaviorError", "APIError"),
     ("openai-agents", "Responses"): ("ModelBehaviorError", "ModelBehaviorError", "APIError"),
 }
-every_client = pytest.mark.parametrize("client", DRIVERS, ids=" ".join)
 
 
 @pytest.fixture(scope="module")
@@ -37,25 +36,6 @@ def stage():
     # The server drops a connection after the app's exception, so none is offered for reuse.
     with serve(stage, headers=[("connection", "close")], log_level="critical") as stage.url:
         yield stage
-
-
-async def play_all(client, url, cases):
-    """For each `(release, scene)`, the tool's runs and how the client ended."""
-
-    async def play(ask, scene):
-        runs.set([])
-        try:
-            async with asyncio.timeout(60):
-                await ask(scene.prompt)
-        except Exception as error:
-            return runs.get(), f"raises {type(error).__name__}"
-        return runs.get(), "returns"
-
-    async with AsyncExitStack() as stack:
-        names = {model_name(release, scene.cause) for release, scene in cases}
-        askers = {name: await stack.enter_async_context(DRIVERS[client](url, name)) for name in names}
-        plays = (play(askers[model_name(release, scene.cause)], scene) for release, scene in cases)
-        return dict(zip(cases, await asyncio.gather(*plays), strict=True))
 
 
 def outcomes_of(client):

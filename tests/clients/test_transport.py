@@ -18,8 +18,8 @@ from guardmw.testing import Call, ScriptedModel, Stall
 from guardmw.transport import AsyncGuardTransport, GuardTransport
 from tests.clients import drivers
 from tests.clients.drivers import CREDENTIALS, DRIVERS, new_transport
+from tests.clients.playing import every_client, play_all
 from tests.clients.scenes import FORMS, INTENDED, PLACES, Scene, play
-from tests.clients.test_matrix import every_client, play_all
 from tests.servers import serve
 
 GUARD = {"format": "hermes", "max_tool_call_bytes": 128, "ending": "finish", "repair": "off"}

@@ -8,10 +8,10 @@ import pytest
 from guardmw.core.calls import repairs
 from guardmw.parsers.repair.syntax import read_call_in_name
 from guardmw.testing import Call, OutOfTokens
-from tests.core.test_growth import assert_linear
+from tests.core.counting import assert_linear
 from tests.dialects.apis import CHAT, MESSAGES, RESPONSES, Calls, Says, each_api, pieces
 from tests.harness import DATA, DONE, chat_request, event, guard, hermes, piece, sending, tool
-from tests.parsers.repair.test_cases import CASES as SLIPS
+from tests.parsers.repair.cases import CASES as SLIPS
 from tests.recovering import (
     GOOD,
     SCHEMA,

@@ -9,7 +9,7 @@ from pathlib import Path
 import httpx2
 import pytest
 
-from tests.project.test_examples import assert_calls_the_weather, assert_trips, request
+from tests.project.asking import assert_calls_the_weather, assert_trips, request
 from tests.servers import serve_command, wait_until
 
 URL = "http://127.0.0.1:8000"  # Ray's default, which is free in a namespace of our own

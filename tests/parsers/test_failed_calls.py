@@ -5,8 +5,8 @@ import pytest
 from guardmw.formats import Form, Format, NameThenJson
 from guardmw.parsers.events import IncompleteCall, MalformedCall
 from guardmw.parsers.registry import find_format
+from tests.parsers.random_calls import WITH_HEADERS
 from tests.parsers.reading import read
-from tests.parsers.test_properties import WITH_HEADERS
 from tests.parsers.writing import WRITERS, render
 
 VIK = [("tide_at", {"port": "Vik"})]

@@ -6,8 +6,8 @@ import pytest
 
 from guardmw.parsers.events import CallEnd, IncompleteCall, MalformedCall, TakeBack, Text
 from guardmw.parsers.repair.kinds import RepairKind
+from tests.parsers.random_calls import random_chunks
 from tests.parsers.reading import TOOLS, parser_for, read, read_chunks
-from tests.parsers.test_properties import random_chunks
 from tests.parsers.writing import render
 
 STRING = {"type": "string"}

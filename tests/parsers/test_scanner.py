@@ -6,12 +6,7 @@ from hypothesis import strategies as st
 
 from guardmw.parsers.events import CallStats
 from guardmw.parsers.scanner import InvalidJSON, ObjectScanner
-
-VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(),
-    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.text(max_size=4), inner, max_size=4),
-    max_leaves=12,
-)
+from tests.parsers.strategies import VALUES
 
 
 def scan(chunks):

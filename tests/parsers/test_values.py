@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.parsers.reading import read, read_chunks
-from tests.parsers.test_scanner import VALUES
+from tests.parsers.strategies import VALUES
 
 
 def of(*names):

@@ -8,19 +8,12 @@ from importlib import import_module
 import pytest
 
 from guardmw.violations import UnguardedCause
+from tests.project.pages import snippets_of, text_of
 from tests.servers import ROOT
 from tests.tokenizers import real_tokenizer
 
 PAGES = [*sorted(ROOT.glob("*.md")), ROOT / "examples" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-
-
-def text_of(page):
-    return page.read_text(encoding="utf-8")
-
-
-def snippets_of(page):
-    return re.findall(r"```python\n(.*?)```", text_of(page), re.DOTALL)
 
 
 @pytest.mark.parametrize("page", list(filter(snippets_of, PAGES)), ids=lambda page: page.name)

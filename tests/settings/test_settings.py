@@ -21,6 +21,7 @@ from guardmw.testing import ScriptedModel
 from guardmw.tokens import Tokenizer
 from guardmw.violations import FATAL
 from tests.servers import ROOT, serve
+from tests.thinning import thinned
 
 
 class Parser:
@@ -237,6 +238,7 @@ def added(model=None):
 @pytest.mark.parametrize(
     ("name", "value"), [("GUARDMW_MAX_DEPTH", "-1"), ("GUARDMW_TOKENIZER", "absent.json")]
 )
+@thinned
 def test_a_bad_value_stops_uvicorn(factory, name, value, monkeypatch):
     monkeypatch.setenv(name, value)
     argv = [sys.executable, "-m", "uvicorn", "--factory", f"{__name__}:{factory}", "--port", "0"]

@@ -13,6 +13,7 @@ import pytest
 from guardmw import count_tokens
 from guardmw.tokens import TokenCounter, count_until, load_tokenizer
 from guardmw.tokens.counting import PROMPT_WINDOW, STREAM_WINDOW
+from tests.thinning import thinned
 from tests.tokenizers import REPOS, TIKTOKEN_SPLITS, count_at_once, edited_tokenizer, real_tokenizer
 
 CJK = "今天下雨，我们留在家里读书。你呢？「晴れる」と、彼は言った！오늘은 비가 옵니다. 第3章：结果；\n"
@@ -49,6 +50,7 @@ def assert_random_texts_add_up(spec, fragments):
 
 
 @pytest.mark.parametrize("kind", TEXTS)
+@thinned
 def test_windowed_and_streamed_counts_equal_one_shot_counts(spec, kind):
     text = TEXTS[kind]
     assert len(text) > 2 * PROMPT_WINDOW

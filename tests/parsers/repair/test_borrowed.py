@@ -7,9 +7,9 @@ import pytest
 
 from guardmw.parsers.events import IncompleteCall, MalformedCall, Text
 from guardmw.parsers.repair.kinds import RepairKind
+from tests.parsers.random_calls import random_chunks
 from tests.parsers.reading import read
 from tests.parsers.repair.repairing import COUNT, TEXT, parse, parse_chunks
-from tests.parsers.test_properties import random_chunks
 from tests.parsers.writing import WRITERS, render
 
 DEFAULT = "syntax,types,names"

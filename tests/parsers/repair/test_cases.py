@@ -2,11 +2,10 @@ import json
 
 import pytest
 
-from tests.harness import DATA
 from tests.parsers.reading import tools_of
+from tests.parsers.repair.cases import CASES
 from tests.parsers.repair.repairing import parse, parse_chunks
 
-CASES = [json.loads(line) for line in (DATA / "repairs.jsonl").read_text(encoding="utf-8").splitlines()]
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
 
 

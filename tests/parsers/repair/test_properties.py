@@ -8,11 +8,11 @@ import pytest
 
 from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.parsers.repair.syntax import repair_json
+from tests.parsers.random_calls import every_format, mutated, random_calls, random_chunks
 from tests.parsers.reading import CASES, read_chunks, tools_of
+from tests.parsers.repair.cases import CASES as SLIPS
 from tests.parsers.repair.repairing import parse_chunks
 from tests.parsers.repair.sloppy import TAG_SLIPS, sloppy_json, sloppy_json_calls, sloppy_tagged_calls
-from tests.parsers.repair.test_cases import CASES as SLIPS
-from tests.parsers.test_properties import every_format, mutated, random_calls, random_chunks
 from tests.parsers.writing import render
 
 ALL = frozenset(RepairKind)
@@ -43,7 +43,8 @@ def test_sloppy_calls_come_back_under_any_chunking(seed):
 
 @each_seed
 def test_no_prefix_of_a_sloppy_call_becomes_another_call(seed):
-    for format, text, calls, tools in islice(sloppy_replies(random.Random(seed)), 5):
+    short = (reply for reply in sloppy_replies(random.Random(seed)) if len(reply[1]) < 300)  # it is quadratic
+    for format, text, calls, tools in islice(short, 8):
         # A tagged call that stops normally after a value is whole, with or without repair.
         for cut in [True] if format in TAG_SLIPS and '{"name' not in text else [True, False]:
             for end in range(len(text)):
