@@ -10,8 +10,8 @@ from guardmw.core.retry.attempts import Attempts
 from guardmw.core.stand_ins import HandBack
 from guardmw.core.tally import Tally
 from guardmw.parsers.events import CallStats
+from guardmw.parsers.names import DeclaredNames
 from guardmw.parsers.repair.kinds import RepairKind
-from guardmw.parsers.repair.names import DeclaredNames
 from guardmw.request import Request
 from guardmw.settings import Settings, or_infinity, shadows_all
 from guardmw.violations import FATAL, LogNote, Reason, Violation

@@ -22,12 +22,11 @@ from guardmw.parsers.events import (
 )
 from guardmw.parsers.markdown import BATCH_CHARACTERS, Code, Markdown
 from guardmw.parsers.names import NAME_RUN, IdRule, Ids, is_plausible, split_kimi_header
-from guardmw.parsers.parameters import Parameters
+from guardmw.parsers.parameters import Parameters, Tools
 from guardmw.parsers.quotations import Markup
 from guardmw.parsers.repair.arguments import can_be_valid
 from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.parsers.scanner import SPACE_RUN
-from guardmw.parsers.tools import Tools
 
 
 class CallCandidate:

@@ -10,9 +10,9 @@ from guardmw.parsers.cursor import LOOKAHEAD_CHARACTERS, Cursor, Ended, Mismatch
 from guardmw.parsers.emitter import Emitter
 from guardmw.parsers.events import CallStats, MeasuredEvent, Text
 from guardmw.parsers.grammar import read_reply
+from guardmw.parsers.parameters import Tools
 from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.parsers.rows import Format
-from guardmw.parsers.tools import Tools
 
 # Long text is read in slices, so short that a lookahead cannot both begin and run out within one.
 _SLICE_CHARACTERS = LOOKAHEAD_CHARACTERS // 2

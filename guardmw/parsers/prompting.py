@@ -12,8 +12,8 @@ from typing import Any
 from guardmw.parsers.engine import FormatParser
 from guardmw.parsers.events import calls_in
 from guardmw.parsers.names import is_plausible
+from guardmw.parsers.parameters import Tools
 from guardmw.parsers.registry import find_format
-from guardmw.parsers.tools import Tools
 from guardmw.wire.jsonio import JSON, load_text
 
 WrittenCall = tuple[str, JSON]  # the name and the arguments

@@ -13,8 +13,7 @@ from typing import NamedTuple
 
 from guardmw.parsers.cursor import MAX_NAME_CHARACTERS, Mismatch
 from guardmw.parsers.lookahead import SPACE, WORD
-from guardmw.parsers.parameters import Parameters
-from guardmw.parsers.tools import Tools
+from guardmw.parsers.parameters import Parameters, Tools
 
 AMBIGUOUS = "a value quotes markup, and its end cannot be told"
 # All of them are read in one step at the end of the reply.

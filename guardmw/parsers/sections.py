@@ -4,8 +4,7 @@ from contextlib import suppress
 
 from guardmw.parsers.bodies.json_values import FENCE
 from guardmw.parsers.compiled import CompiledFormat
-from guardmw.parsers.cursor import Cursor, Ended, Mismatch, Reading, ThinkingEnded
-from guardmw.parsers.echoes import Echo, take_echo
+from guardmw.parsers.cursor import MAX_NAME_CHARACTERS, Cursor, Ended, Mismatch, Reading, ThinkingEnded
 from guardmw.parsers.emitter import CallCandidate, Emitter
 from guardmw.parsers.events import CallStats
 from guardmw.parsers.lookahead import WORD, Lookahead, Scout
@@ -17,6 +16,8 @@ from guardmw.parsers.value_ends import refuse_quoted_end
 
 # A model that writes more surplus closers or echoes than this has run away, which should show.
 _MAX_SURPLUS = 8
+# A longer section is not remembered, so its echo is prose.
+_MAX_ECHO_BYTES = 64 * 1024
 _CLOSING_TAG = Lookahead(("<", "/", r"[^<>\s]{1,100}+", ">"))
 _PYTHON_CALL = Lookahead((WORD, r"\("))
 # After an opener in a sentence: a name and then another word, or a name and then a tag.
@@ -38,6 +39,20 @@ def _skip_rest_of_object(cursor: Cursor) -> Reading[None]:
         if cursor.at < len(cursor.text):
             raise Mismatch("expected the end of the object")
         yield None
+
+
+def _take_start_of(cursor: Cursor, text: str) -> Reading[int]:
+    """Consume as much of `text` as comes, and return that length."""
+    matched = 0
+    with suppress(Ended):
+        while matched < len(text):
+            if cursor.at == len(cursor.text):
+                yield None
+            elif cursor.text[cursor.at] == text[matched]:
+                cursor.at, matched = cursor.at + 1, matched + 1
+            else:
+                break
+    return matched
 
 
 class SectionReader:
@@ -116,7 +131,8 @@ class SectionReader:
         try:
             form, brackets = yield from self._choose_form(forms, trigger)
             needs_declared = form.needs_declared or not trigger
-            is_open, echo = trigger in form.call_openers, Echo(len(trigger)) if form.echoes else None
+            is_open = trigger in form.call_openers
+            written = "" if form.echoes else None  # the section's text, while it is to be remembered
             is_borrowed = form in compiled.borrowed
             while True:
                 call.needs_declared, call.id_rule = needs_declared, form.ids
@@ -139,12 +155,13 @@ class SectionReader:
                 with suppress(Ended, ThinkingEnded):
                     if is_borrowed and (yield from _SENTENCE_GOES_ON.peek(cursor)):
                         call.retract()
-                if echo:
-                    echo.add(gap, cursor.recorded)
+                if written is not None:
+                    fits = len(written) + cursor.recorded.size <= _MAX_ECHO_BYTES
+                    written = written + gap + cursor.recorded.read() if fits else None
                 call.end()
                 if (bracket := (yield from self._read_gap(form, brackets))) is None:
-                    if echo:
-                        yield from self._drop_echoes(form, echo.text(brackets))
+                    if written:
+                        yield from self._drop_echoes(form, written[len(trigger) :].lstrip() + brackets)
                     return None
                 gap, call, is_open, may_be_unmarked = emitter.gap, emitter.begin_call(), False, False
                 if bracket:
@@ -161,9 +178,18 @@ class SectionReader:
         return None
 
     def _drop_echoes(self, form: Form, calls: str) -> Reading[None]:
-        for _ in range(_MAX_SURPLUS if calls else 0):
-            if not (yield from take_echo(self._cursor, self._emitter, calls, spellings(form.closer)[0])):
+        """A model may write its calls and their closer again, with no opener. Such an echo is dropped."""
+        cursor, emitter, echo = self._cursor, self._emitter, calls + spellings(form.closer)[0]
+        for _ in range(_MAX_SURPLUS):
+            matched = yield from _take_start_of(cursor, echo)
+            # A server may leave out the last closer.
+            if matched < len(echo) and (matched < len(calls) or cursor.unread):
+                settled = max(matched - MAX_NAME_CHARACTERS, 0)  # the rest may hold the start of a marker
+                emitter.prose(echo[:settled])
+                cursor.put_back(echo[settled:matched])
                 return
+            emitter.drop_gap()
+            emitter.framing(echo[:matched])
             yield from self._read_gap(form, "")
 
     def _read_failed_call(self, form: Form) -> Reading[str]:

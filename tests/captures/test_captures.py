@@ -320,7 +320,7 @@ def test_a_full_disk_harms_no_reply_and_leaves_no_half(tmp_path, records, monkey
         yield b"data: "
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr("guardmw.runtime.captures.recording.Recording.pieces", pieces_until_full)
+    monkeypatch.setattr("guardmw.runtime.captures.capture.Recording.pieces", pieces_until_full)
     result = guard(RM, deny_tools="rm", capture_dir=tmp_path)
     assert (result.complete, result.error, result.chat.error["code"]) == (True, None, "tool_denied")
     assert names(tmp_path) == []

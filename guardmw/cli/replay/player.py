@@ -8,7 +8,7 @@ from anyio.lowlevel import checkpoint
 
 from guardmw.cli.replay.recording import FileKind, SavedReply
 from guardmw.cli.replay.request import SavedRequest
-from guardmw.cli.replay.result import LIMITS, Malformed, Nearness, Repair, Result, Tripped
+from guardmw.cli.replay.result import LIMITS, Nearness, Result, Tripped
 from guardmw.cli.replay.saved import Unreadable
 from guardmw.core.actions import Action, RepairedCall, SentCall, UnparsedCall
 from guardmw.core.admission import Admission
@@ -153,7 +153,7 @@ class Player:
             result.calls.append(action)
             self._largest_call = max(self._largest_call, action.size)
         elif isinstance(action, RepairedCall):
-            result.repairs.append(Repair(action.tool, action.kind.value))
+            result.repairs.append(action)
         elif isinstance(action, UnparsedCall):
             result.looks_like = action.format
             result.notes.append(f"Its text has a call in another format. Set GUARDMW_FORMAT={action.format}.")
@@ -161,7 +161,7 @@ class Player:
             event = self._pieces_fed or None if self._recording.kind is FileKind.STREAM else None
             result.trips.append(Tripped.of(action, event))
         elif isinstance(action, LogNote) and action.event == "guardmw.malformed_call":
-            result.malformed.append(Malformed(action.tool, action.size, action.detail))
+            result.malformed.append(action)
         elif isinstance(action, LogNote):
             result.notes.append(f"{action.event} ({action.tool}): {action.detail}.")
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Self
 
-from guardmw.core.actions import SentCall
-from guardmw.violations import Reason, Violation
+from guardmw.core.actions import RepairedCall, SentCall
+from guardmw.violations import LogNote, Reason, Violation
 
 # The limits that a file can be held against, and the setting of each.
 LIMITS = {
@@ -21,6 +21,13 @@ LIMITS = {
     Reason.COMPLETION_TOKENS: "max_completion_tokens",
 }
 TIMERS = (Reason.FIRST_TOKEN_TIMEOUT, Reason.IDLE_TIMEOUT, Reason.TOTAL_TIMEOUT, Reason.SEND_TIMEOUT)
+# What JSON shows of the core's own records.
+_SHOWN = {
+    "calls": ("choice", "name", "arguments"),
+    "stand_ins": ("choice", "name", "arguments"),
+    "malformed": ("tool", "size", "detail"),
+    "repairs": ("tool", "kind"),
+}
 
 
 @dataclass
@@ -43,23 +50,6 @@ class Tripped:
         figures = cause.reason, cause.enforced, cause.limit, cause.seen, cause.tool
         detail = cause.detail_with_hint or cause.error_message
         return cls(*figures, detail, cause.withheld, cause.arguments, event, cause.traceback)
-
-
-@dataclass
-class Malformed:
-    """Text that began as a call and failed as one."""
-
-    tool: str | None
-    size: int | None
-    detail: str
-
-
-@dataclass
-class Repair:
-    """One kind of repair, made to one call."""
-
-    tool: str
-    kind: str
 
 
 @dataclass
@@ -88,8 +78,8 @@ class Result:
     calls: list[SentCall] = field(default_factory=list)
     stand_ins: list[SentCall] = field(default_factory=list)
     trips: list[Tripped] = field(default_factory=list)
-    malformed: list[Malformed] = field(default_factory=list)
-    repairs: list[Repair] = field(default_factory=list)
+    malformed: list[LogNote] = field(default_factory=list)
+    repairs: list[RepairedCall] = field(default_factory=list)
     limits: dict[Reason, Nearness] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
@@ -100,8 +90,8 @@ class Result:
     def as_json(self) -> dict[str, object]:
         if self.error:
             return {"file": self.file, "error": self.error}
-        calls, stand_ins = (
-            [{"choice": one.choice, "name": one.name, "arguments": one.arguments} for one in sent]
-            for sent in (self.calls, self.stand_ins)
-        )
-        return {**vars(self), "calls": calls, "stand_ins": stand_ins, "not_judged": TIMERS}
+        shown = {
+            name: [{key: getattr(record, key) for key in keys} for record in getattr(self, name)]
+            for name, keys in _SHOWN.items()
+        }
+        return {**vars(self), **shown, "not_judged": TIMERS}

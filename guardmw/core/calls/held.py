@@ -76,9 +76,8 @@ class HeldCall:
     def _take_syntax_error(self, cause: str, fragment: str) -> None:
         if RepairKind.SYNTAX not in self.context.settings.repair:
             is_short = self.stats.size <= INLINE_REPAIR_BYTES
-            self.mark_invalid(
-                cause, could_repair=is_short and could_repair_json(self.arguments.read() + fragment)
-            )
+            could_repair = is_short and could_repair_json(self.arguments.read() + fragment)
+            self.mark_invalid(cause, could_repair)
         elif self.call.is_finished:
             self.mark_invalid(cause)
         else:
@@ -95,13 +94,9 @@ class HeldCall:
         self.context.emit(RepairedCall(self.call.tool, kind))
 
     def check_growth(self, stats: CallStats) -> None:
-        context = self.context
-        if (
-            stats.size > self.size_limit
-            or stats.depth > context.depth
-            or stats.whitespace > context.whitespace
-        ):
-            context.check_call(stats, self.size_limit, self.call.tool)
+        context, limit = self.context, self.size_limit
+        if stats.size > limit or stats.depth > context.depth or stats.whitespace > context.whitespace:
+            context.check_call(stats, limit, self.call.tool)
 
     def reset_arguments(self) -> None:
         self.arguments.clear()

@@ -6,10 +6,9 @@ from guardmw.core.calls.held import INLINE_REPAIR_BYTES, HeldCall
 from guardmw.core.context import ReplyContext
 from guardmw.core.steps import PAUSE, Obstacles
 from guardmw.events import Call
-from guardmw.parsers.names import id_for_name
+from guardmw.parsers.names import DeclaredNames, id_for_name
 from guardmw.parsers.repair import arguments, syntax
 from guardmw.parsers.repair.kinds import OF_ARGUMENTS, RepairKind
-from guardmw.parsers.repair.names import DeclaredNames
 from guardmw.request import Request
 from guardmw.wire.decoding import decode_schema
 

@@ -1,15 +1,14 @@
 """A choice's tool calls on the wire: telling them apart on the way in, numbering them on the way out."""
 
-from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any
 
 from msgspec import field
 
-from guardmw.dialects.base import only_signatures
+from guardmw.dialects.base import Reader, only_signatures
 from guardmw.events import ArgumentsDelta, Call, CallDelta, Event, StructuredCall
 from guardmw.request import Request
-from guardmw.wire.jsonio import JSON, as_arguments, as_object, as_text, dumps
+from guardmw.wire.jsonio import JSON, as_arguments, as_object, as_text, dumps, without
 
 CALL_KEYS = ("tool_calls", "function_call")
 _ENTRY_KEYS = frozenset({"index", "id", "type"})
@@ -65,12 +64,11 @@ def has_values(value: Any) -> bool:
 
 
 def _unknown_members(entry: JSON, carrier: str, arguments_key: str) -> JSON:
-    extras = {key: value for key, value in entry.items() if key not in _ENTRY_KEYS and key != carrier}
+    extras = without(entry, *_ENTRY_KEYS, carrier)
     for key in ("function", "custom"):
         if has_values(extras.get(key)):  # a second call in one entry would go out unchecked
             del extras[key]
-    function = as_object(entry.get(carrier))
-    if unknown := {key: value for key, value in function.items() if key not in ("name", arguments_key)}:
+    if unknown := without(as_object(entry.get(carrier)), "name", arguments_key):
         extras[carrier] = unknown
     return extras
 
@@ -78,9 +76,8 @@ def _unknown_members(entry: JSON, carrier: str, arguments_key: str) -> JSON:
 class CallReader:
     """Finds the call that each entry belongs to. Servers omit indexes, reuse them and repeat names."""
 
-    def __init__(self, choice: int, request: Request, count: Callable[[int], None]) -> None:
-        """`count` is told the size of whatever is kept."""
-        self._count = count
+    def __init__(self, choice: int, request: Request, owner: Reader) -> None:
+        self._owner = owner  # which counts whatever is kept here
         self._chunks = 0
         self._choice = choice
         self._declared = request.tools
@@ -147,9 +144,7 @@ class CallReader:
         if not isinstance(slot, (int, str)):
             slot = None
         # Some servers send both members on every entry, and leave one empty.
-        free_text = (
-            "custom" in entry and has_values(entry["custom"]) and not has_values(entry.get("function"))
-        )
+        free_text = has_values(entry.get("custom")) and not has_values(entry.get("function"))
         carrier, arguments_key = _keys(free_text)
         function = as_object(entry.get(carrier))
         name, call_id = as_text(function.get("name")), as_text(entry.get("id"))
@@ -171,20 +166,20 @@ class CallReader:
             self._calls.append(call)
         if call_id and not call.id:
             call.id, self._by_id[call_id] = call_id, call
-            self._count(len(call_id))
+            self._owner.held_bytes += len(call_id)
         # A name may come in pieces, but only before the arguments, and a repeat is not a piece.
         if name and name != call.name and not (call.name and call.has_arguments):
             call.name += name
-            self._count(len(name))
+            self._owner.held_bytes += len(name)
         if extras and call.free_text != free_text:  # the call's own member is empty here, and not unknown
             extras.pop(_keys(call.free_text)[0], None)
         if extras:
             if any(extras.values()) or extras.keys() - call.unsent.keys():
-                self._count(len(dumps(extras)))
+                self._owner.held_bytes += len(dumps(extras))
             _merge(call.unsent, extras)
             self._updated.add(call)
         if isinstance(slot, str) and slot not in self._slots:
-            self._count(len(slot))
+            self._owner.held_bytes += len(slot)
         call.has_arguments |= bool(arguments)
         call.slot, call.last_chunk = slot, self._chunks
         self._slots[slot] = self._latest = call

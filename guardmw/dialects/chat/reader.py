@@ -78,12 +78,9 @@ class ChatStreamReader(ChunkReader):
                 events.append(Activity(index, "".join(message_texts([others])), is_answer=is_answer))
 
     def _calls_of(self, index: int) -> CallReader:
-        return self._calls.get(index) or self._calls.setdefault(
-            index, CallReader(index, self._request, self._count)
-        )
-
-    def _count(self, size: int) -> None:
-        self.held_bytes += size
+        if index not in self._calls:
+            self._calls[index] = CallReader(index, self._request, self)
+        return self._calls[index]
 
     def _take_calls_from_message(self, index: int, choice: JSON, events: list[Event], frame: Frame) -> None:
         """A few servers put a `message` in a chunk, in place of the delta or to repeat the deltas so far."""

@@ -43,25 +43,21 @@ class NestedElements(CallSyntax):
         call.start(name)
         cursor.raw.stats.depth = 1
         arguments = _Element("", call.parameters, is_array=False)
-        try:
-            while (yield from self._finds_argument(cursor, closers)):
-                call.has_raw_text = True
-                yield from self._read_argument(cursor, arguments)
-        except _NormalStop:
-            if not call.parameters.requires_more_than(arguments.children):
-                call.write(_joined(arguments.json()))
-                call.end()
-            raise Ended from None
+        while True:
+            try:
+                yield from cursor.skip_space()
+            except Ended:  # after a normal stop, only the call's closer may be missing
+                if not (cursor.cut or call.parameters.requires_more_than(arguments.children)):
+                    call.write(_joined(arguments.json()))
+                    call.end()
+                raise
+            if (yield from cursor.peek(closers)):
+                break
+            call.has_raw_text = True
+            yield from self._read_argument(cursor, arguments)
         other_tags = (self.prefix + "</", *call.openers)
         yield from refuse_more_arguments(cursor, closers, self.prefix + "<", *other_tags)
         call.write(_joined(arguments.json()))
-
-    def _finds_argument(self, cursor: Cursor, closers: Markers) -> Reading[bool]:
-        try:
-            yield from cursor.skip_space()
-        except Ended:
-            raise (Ended if cursor.cut else _NormalStop) from None
-        return not (yield from cursor.peek(closers))
 
     def _read_argument(self, cursor: Cursor, arguments: "_Element") -> Reading[None]:
         open, stats, tags = [arguments], cursor.raw.stats, cursor.markers(self.prefix)
@@ -83,10 +79,6 @@ class NestedElements(CallSyntax):
             open[-1].add(element.tag, json)
             if open[-1] is arguments:
                 return
-
-
-class _NormalStop(Exception):
-    """The reply has ended by itself between two arguments, so only the call's closer is missing."""
 
 
 class _Element:

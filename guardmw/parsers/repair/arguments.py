@@ -17,9 +17,9 @@ import msgspec
 from guardmw.parsers.bodies.transcoder import SloppyTranscoder
 from guardmw.parsers.cursor import Mismatch
 from guardmw.parsers.events import CallStats
+from guardmw.parsers.names import DeclaredNames
 from guardmw.parsers.parameters import Budget, Parameters
 from guardmw.parsers.repair.kinds import OF_ARGUMENTS, RepairKind
-from guardmw.parsers.repair.names import DeclaredNames
 from guardmw.parsers.repair.validity import VALID, Float, OutOfSteps, Validator
 
 _QUICK_STEPS = 500  # under a millisecond. Most calls take under twenty

@@ -17,10 +17,10 @@ from guardmw.parsers.events import (
 )
 from guardmw.parsers.fingerprint import fingerprint
 from guardmw.parsers.names import id_for_name
+from guardmw.parsers.parameters import Tools
 from guardmw.parsers.repair.arguments import repair_arguments
 from guardmw.parsers.repair.echoes import Echoes
 from guardmw.parsers.repair.kinds import RepairKind
-from guardmw.parsers.tools import Tools
 
 
 class RepairingParser:

@@ -10,10 +10,10 @@ from guardmw.parsers.emitter import Emitter
 from guardmw.parsers.engine import FormatParser
 from guardmw.parsers.events import Arguments, CallEnd, CallStart
 from guardmw.parsers.fingerprint import fingerprint
+from guardmw.parsers.parameters import Tools
 from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.parsers.rows import Form, Format
 from guardmw.parsers.table import TOOL_CALL_FORMS
-from guardmw.parsers.tools import Tools
 
 # No single step over this much keeps the GIL for long.
 _SLICE_CHARACTERS = 4096

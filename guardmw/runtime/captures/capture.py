@@ -1,17 +1,65 @@
 """What is captured of one request: its body, and a recording of each attempt."""
 
 import json
+import zlib
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 from guardmw.runtime.captures.credentials import blank, blank_reply
 from guardmw.runtime.captures.folder import OPENING, CaptureFolder
-from guardmw.runtime.captures.recording import Recording
 from guardmw.runtime.workers.threads import Threads, Work
 from guardmw.telemetry import logs
 from guardmw.wire.jsonio import dumps
 
 VERSION = 1  # of the `guardmw` member in a capture's JSON
+
+# Bytes are compressed in batches of this size, which takes a fraction of a millisecond.
+_BATCH_BYTES = 32 * 1024
+# A larger chunk is kept as it is, since compressing it would stall the event loop.
+_LARGEST_BATCH = 8 * _BATCH_BYTES
+
+
+class Recording:
+    """One run of the app. Events are much alike, so a long stream shrinks to about a tenth."""
+
+    def __init__(self, folder: CaptureFolder, attempt: int) -> None:
+        self.attempt = attempt
+        self.fault: dict[str, Any] | None = None  # what went wrong, if anything has
+        self.size = 0  # of the app's bytes
+        self.is_whole = True  # false once it has run out of room
+        self._folder = folder
+        self._kept = 0
+        self._batch = bytearray()
+        self._pieces: list[tuple[bytes, bool]] = []  # and whether each is compressed
+
+    def add(self, data: bytes) -> None:
+        self.size += len(data)
+        if self.is_whole:
+            self._batch += data
+            if len(self._batch) >= _BATCH_BYTES:
+                self._keep_batch()
+
+    def _keep_batch(self) -> None:
+        batch, self._batch = self._batch, bytearray()
+        is_compressed = len(batch) <= _LARGEST_BATCH
+        piece = zlib.compress(batch, 1) if is_compressed else bytes(batch)
+        if len(piece) > self._folder.memory_left:
+            self.is_whole = False
+            self.free()
+            return
+        self._pieces.append((piece, is_compressed))
+        self._kept += len(piece)
+        self._folder.memory_left -= len(piece)
+
+    def pieces(self) -> Iterator[bytes]:
+        for piece, is_compressed in self._pieces:
+            yield zlib.decompress(piece) if is_compressed else piece
+        yield bytes(self._batch)
+
+    def free(self) -> None:
+        self._folder.memory_left += self._kept
+        self._pieces, self._batch, self._kept = [], bytearray(), 0
 
 
 class Capture:
@@ -24,7 +72,7 @@ class Capture:
 
     def next_recording(self) -> Recording:
         """For the next attempt. The shell adds the body of a response whose status is 2xx."""
-        self._recordings.append(recording := Recording(self._folder.budget, len(self._recordings) + 1))
+        self._recordings.append(recording := Recording(self._folder, len(self._recordings) + 1))
         return recording
 
     def forget(self, attempt: int) -> None:

@@ -10,7 +10,6 @@ from itertools import count
 from pathlib import Path
 
 from guardmw.checkpoints import local_path
-from guardmw.runtime.captures.recording import CaptureBudget
 from guardmw.settings import or_infinity
 
 # Every capture's JSON begins so, which tells ours from other files in the folder.
@@ -26,7 +25,7 @@ class CaptureFolder:
 
     def __init__(self, path: str, limit: int | None) -> None:
         self.path = local_path(path).absolute()
-        self.budget = CaptureBudget(_MOST_MEMORY)
+        self.memory_left = _MOST_MEMORY
         self._limit = or_infinity(limit)
         self._lock = threading.Lock()
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from guardmw import CallStart, create_parser
-from guardmw.parsers.repair.names import DeclaredNames
+from guardmw.parsers.names import DeclaredNames
 from tests.parsers.repair.repairing import COUNT, SCHEMAS, TEXT, VIK, declare, hermes, parse
 
 FLAG, LIST = {"type": "boolean"}, {"type": "array", "items": COUNT}
