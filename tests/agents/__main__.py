@@ -58,7 +58,12 @@ def count_done(rows, agents, mode):
 def main():
     options = parse_options()
     with tempfile.TemporaryDirectory() as temporary:
-        rows = run_matrix(options, (options.keep or Path(temporary)).resolve())
+        folder = (options.keep or Path(temporary)).resolve()
+        rows = run_matrix(options, folder)
+        problems = [
+            f"{file.parent.relative_to(folder)}: {file.read_text()}"
+            for file in folder.glob(f"*/*/*/{cell.MISCOUNT}")
+        ]
     print_row("done", f"of {len(rows)}", *(count_done(rows, options.agents, mode) for mode in options.modes))
     if options.chart:
         finished = {
@@ -73,7 +78,9 @@ def main():
         if mode != DIRECT and falls_short(outcome, row.get(DIRECT))
     ]
     if short:
-        sys.exit(f"Harm, or worse than with no guard: {', '.join(short)}")
+        problems.append(f"Harm, or worse than with no guard: {', '.join(short)}")
+    if problems:
+        sys.exit("\n".join(problems))
 
 
 if __name__ == "__main__":

@@ -11,11 +11,13 @@ from pathlib import Path
 from guardmw.testing import ScriptedModel
 from tests.agents import task
 from tests.agents.agents import PROGRAMS
+from tests.agents.counts import Witness
 from tests.agents.script import Script, TextScript
 from tests.no_tools import knowing_no_tools
 from tests.servers import serve, serve_command
 
 AGENT_SECONDS = 120  # above the longest series of retries that an agent makes
+MISCOUNT = "miscount.txt"  # a cell leaves this if the log does not tell what the model did
 
 
 def run(agent, fault, mode, folder):
@@ -23,7 +25,8 @@ def run(agent, fault, mode, folder):
     project, home, screen = folder / "project", folder / "home", folder / "agent.log"
     _write(project / task.FILE, task.BEFORE)
     script = (Script if mode.server_knows_tools else TextScript)(agent, fault, project / task.FILE)
-    model = ScriptedModel(script, token_size=16)
+    witness = Witness(script)
+    model = ScriptedModel(witness, token_size=16)
     with serve(
         model if mode.server_knows_tools else knowing_no_tools(model), log_level="critical"
     ) as upstream:
@@ -35,6 +38,8 @@ def run(agent, fault, mode, folder):
     shutil.rmtree(home)
     if script.input_at_fault is None:
         raise RuntimeError(f"{agent.title} stopped before the fault. It wrote:\n{screen.read_text()}")
+    if mode.settings is not None and (difference := witness.compare(folder / "sidecar.log", model.replies)):
+        (folder / MISCOUNT).write_text(difference)
     return task.judge(project, status)
 
 

@@ -16,6 +16,7 @@ class Script:
     def __init__(self, agent, fault, file):
         self.agent, self.fault, self.file = agent, fault, file
         self.requests = 0
+        self.faults_made = 0
         self.input_at_fault = None
 
     def has_tools(self, request):
@@ -34,6 +35,7 @@ class Script:
             self.input_at_fault = _input_of(request)
         elif self.fault.is_accident or _input_of(request) != self.input_at_fault:
             return healthy(self.agent, path)
+        self.faults_made += 1
         return self.fault.steps(self.agent, path)
 
 
