@@ -260,10 +260,7 @@ class _RunWriter(FrontEndWriter):
         """A call that a front end might run stays only as the guard has passed it."""
         is_changed = False
         for entry in snapshot.pending:
-            delta, function = (
-                self._sent.get(as_text(entry.get("id"))),
-                as_object(entry.get("function")),
-            )
+            delta, function = self._sent.get(as_text(entry.get("id"))), as_object(entry.get("function"))
             if delta is None:
                 entry.clear()
             elif _fingerprint_of(function) == fingerprint(delta.call.tool, delta.arguments):
@@ -305,11 +302,8 @@ class _RunWriter(FrontEndWriter):
         arguments = {"type": _ARGS, **id, "delta": delta.arguments, **call.delta_members.take()}
         return encode(start) + encode(arguments) + encode(call.end or {"type": _END, **id})
 
-    def write_finish(self, frame: FrontEndFrame, finish: Finish) -> bytes:
-        assert finish.violation
-        self.note(frame.value)
-        metadata = as_object(frame.value.get("metadata")) | {DETAILS_KEY: finish.violation.wire_details()}
-        return encode(frame.value | {"metadata": metadata})
+    def with_details(self, event: JSON, details: JSON) -> JSON:
+        return event | {"metadata": as_object(event.get("metadata")) | details}
 
     def end(self, ending: Ending) -> bytes:
         if self._has_ended:

@@ -1,15 +1,15 @@
 """What the protocols between an agent's back end and its front end share.
 
 One reply has many turns of the model, and the server runs its own tools between them. Each event means one
-thing, which is its frame's notes. An event of a call has no notes, since the writer
-writes all of a call's events once the guard has passed it.
+thing, which is its frame's notes. An event of a call has no notes, since the writer writes all of a call's
+events once the guard has passed the call.
 """
 
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Generic, TypeVar
 
-from guardmw.dialects.base import Reader, Writer
+from guardmw.dialects.base import Reader, Writer, details_member
 from guardmw.dialects.kept import Kept
 from guardmw.events import RECORD_BYTES, Activity, Call, CallDelta, Event, Finish, ReasoningDelta, TextDelta
 from guardmw.states import CallState
@@ -121,8 +121,8 @@ class FrontEndWriter(Writer[Event | None]):
     def write_call(self, delta: CallDelta) -> bytes: ...
 
     @abstractmethod
-    def write_finish(self, frame: FrontEndFrame, finish: Finish) -> bytes:
-        """The app's own last event, when the guard has withheld a call."""
+    def with_details(self, event: JSON, details: JSON) -> JSON:
+        """The app's own last event, with the member that says why the guard has withheld a call."""
 
     def write(self, frame: FrontEndFrame | None, events: Sequence[Event]) -> bytes:
         written = b""
@@ -130,9 +130,9 @@ class FrontEndWriter(Writer[Event | None]):
             if type(event) is CallDelta:
                 written += self.write_call(event) + (self._results.take(event.call) or b"")
             elif frame and type(event) is Finish and type(frame.notes) is Finish:
-                written += (
-                    self.write_finish(frame, event) if event.violation else self.forward(frame, [event])
-                )
+                self.note(frame.value)
+                details = details_member([event])
+                written += encode(self.with_details(frame.value, details)) if details else frame.raw
             elif frame and event == frame.notes:
                 written += self.forward(frame, [event])
         return written

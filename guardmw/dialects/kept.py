@@ -9,7 +9,7 @@ from weakref import proxy
 
 from guardmw.buffer import TextBuffer
 from guardmw.dialects.base import Reader, Writer
-from guardmw.wire.jsonio import JSON, dumps
+from guardmw.wire.jsonio import JSON, dumps, without
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -76,8 +76,5 @@ class DeltaMembers:
         return len(dumps(new))
 
     def take(self) -> JSON:
-        members = self._earlier | self._latest
-        self._earlier, self._latest = {}, {}
-        for key in self._ignored:
-            members.pop(key, None)
-        return members
+        members, self._earlier, self._latest = self._earlier | self._latest, {}, {}
+        return without(members, *self._ignored)

@@ -193,11 +193,8 @@ class _PartWriter(FrontEndWriter):
         opening = encode(start.value | name) if start else b""
         return opening + encode(available.value | name | {"input": _changed_input(delta, given)})
 
-    def write_finish(self, frame: FrontEndFrame, finish: Finish) -> bytes:
-        assert finish.violation
-        self.note(frame.value)
-        reason = {"finishReason": "length"} if frame.value["type"] == "finish" else {}
-        return encode(frame.value | reason | {DETAILS_KEY: finish.violation.wire_details()})
+    def with_details(self, event: JSON, details: JSON) -> JSON:
+        return event | ({"finishReason": "length"} if event["type"] == "finish" else {}) | details
 
     def end(self, ending: Ending) -> bytes:
         parts: list[JSON] = []

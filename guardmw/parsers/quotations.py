@@ -164,9 +164,8 @@ class Quotations:
             return
         end = max((at for at in stops if paired[at].kind is STOP), default=stops[0])
         # Closers that are left over may be a later call's, or a stutter.
-        if any(map(self._is_declared, paired[stops[0] : end])) or (
-            end - 1 in stops and self._is_blank(paired[end - 1], paired[end])
-        ):
+        is_stutter = end - 1 in stops and self._is_blank(paired[end - 1], paired[end])
+        if is_stutter or any(map(self._is_declared, paired[stops[0] : end])):
             raise Mismatch(AMBIGUOUS)
         self._read_values(name, paired[: end + 1])
         for before, tag in pairwise(paired[end:]):

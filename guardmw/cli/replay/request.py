@@ -90,9 +90,8 @@ def read_request(name: str) -> SavedRequest:
         raise Unreadable(f"it is not JSON: line {error.lineno}, column {error.colno}: {error.msg}") from None
     except (ValueError, RecursionError):
         raise Unreadable("its JSON is nested too deeply, or has a number too long to read") from None
-    if any(key in value for key in _REPLIES) or not (
-        dialect or capture or request.tools or request.model or value.get("tools") == []
-    ):
+    says_something = dialect or capture or request.tools or request.model or value.get("tools") == []
+    if not says_something or any(key in value for key in _REPLIES):
         raise NotARequest("expected a request's body, or a list of tools that have names")
     return saved
 

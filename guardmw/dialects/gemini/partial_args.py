@@ -43,11 +43,8 @@ def _scalar_in(piece: JSON) -> str:
         if (value := get(piece, name)) is not None:
             return dumps(value).decode()
     # On the wire `nullValue` is itself null. An SDK that writes every member gives it a word.
-    is_null = get(piece, "nullValue") or (
-        any(key in piece for key in spellings("nullValue"))
-        and not any(key in piece for key in spellings("stringValue"))
-    )
-    return "null" if is_null else ""
+    has_null, has_string = (piece.keys() & spellings(name) for name in ("nullValue", "stringValue"))
+    return "null" if get(piece, "nullValue") or (has_null and not has_string) else ""
 
 
 class PartialArguments:

@@ -60,7 +60,6 @@ class GeminiTranscript(Transcript):
 
     def _instruct(self, items: list[Any], instructions: str) -> None:
         given = self._members.get(key := key_in(self._members, "systemInstruction"))
-        parts = (
-            self._extended(parts, instructions) if (parts := _parts_of(given)) else [self._part(instructions)]
-        )
+        parts = _parts_of(given)
+        parts = self._extended(parts, instructions) if parts else [self._part(instructions)]
         self._members[key] = {**as_object(given), "parts": parts}

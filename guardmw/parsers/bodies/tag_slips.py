@@ -71,10 +71,8 @@ class TagSlips:
             return ""
         letters = _letters(name)
         likeness = 1 if self._closer in letters else SequenceMatcher(a=letters, b=self._closer).ratio()
-        is_key = name.casefold() == key.casefold()
-        return (
-            tag[0] if likeness > _LEAST_LIKENESS or is_key or tag[0].strip() == self.tags.key_closer else ""
-        )
+        closes_key = name.casefold() == key.casefold() or tag[0].strip() == self.tags.key_closer
+        return tag[0] if likeness > _LEAST_LIKENESS or closes_key else ""
 
     def _closer_less_a_character(self, value: str) -> str:
         """The end of `value` from a closer such as `<parameter>` or `/parameter>`. Empty if there is none."""
