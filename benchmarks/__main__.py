@@ -16,6 +16,7 @@ for name in (
     "overhead",
     "recovery",
     "load",
+    "clients",
     "stalls",
     "tokens",
     "false_trips",

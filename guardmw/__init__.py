@@ -17,6 +17,7 @@ from guardmw.parsers.events import (
 from guardmw.settings import Settings, SettingsError
 from guardmw.standalone import count_tokens, create_parser
 from guardmw.telemetry.metrics import metrics_app
+from guardmw.transport._instrument import Instrumentation, instrument
 from guardmw.violations import Reason, Trip
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "Deny",
     "GuardMiddleware",
     "IncompleteCall",
+    "Instrumentation",
     "MalformedCall",
     "Reason",
     "Reasoning",
@@ -36,5 +38,6 @@ __all__ = [
     "Trip",
     "count_tokens",
     "create_parser",
+    "instrument",
     "metrics_app",
 ]

@@ -64,6 +64,7 @@ class Request(Struct):
     lists_all_tools: bool = True  # false if some cannot be seen; then any name is declared
     is_for_agent: bool = False  # the server runs an agent, so it is normal that its own tools are not listed
     allowed_tools: set[str] | None = None  # the names to which `tool_choice` narrows the tools
+    outer_allow_tools: list[tuple[str, ...]] = []  # the ALLOW_TOOLS of other guards in the same client
     expects_calls: bool = False  # calls may be parsed from the reply's text
     requires_call: bool = False  # `tool_choice` leaves the model no other answer
     wants_json: bool = False  # its answer is to be JSON, which may rightly have the shape of a call

@@ -16,7 +16,6 @@ from guardmw.runtime.exchange import Exchange
 from guardmw.settings import shadows_all
 from guardmw.wire import http
 
-INFLATES_KEY = "guardmw.inflates"  # in the scope, if the app undoes any compression itself
 REQUEST_ID_KEY = "guardmw.request_id"  # in the scope of a guarded request
 
 
@@ -75,7 +74,7 @@ async def _guard(
 
 def _asking_for_no_compression(scope: Scope) -> Scope:
     """Otherwise a middleware between us and the app could make the reply unreadable."""
-    if not http.header(scope["headers"], b"accept-encoding") or scope.get(INFLATES_KEY):
+    if not http.header(scope["headers"], b"accept-encoding"):
         return scope
     return {**scope, "headers": http.with_header(scope["headers"], b"accept-encoding", "identity")}
 

@@ -27,6 +27,7 @@ INLINE_BYTES = 32 * 1024  # skipping over this much JSON takes less than a hop t
 _MAX_MEMBERS = 4096  # of a compressed request; empty ones would cost time and never reach the size limit
 _BACKGROUND_HINT = "a background response is fetched past the guard; have clients stream it"
 _BEFORE_JSON = b" \t\r\n\0\xef\xbb\xbf\xfe\xff"  # whitespace, any BOM, and the zeros of UTF-16
+_ZEROS = bytes(4)
 
 
 def _repeated_calls(turns: Iterable[Turn], rounds: int) -> frozenset[bytes]:
@@ -87,7 +88,8 @@ class Admission:
         """False once the body has shown that it is not JSON. Most apps read JSON under any content type."""
         self.data += chunk
         self.size = len(self.data)
-        if not self._is_json and (start := chunk.lstrip(_BEFORE_JSON)):
+        # Four zeros in a row are in no encoding of JSON, but begin many files.
+        if not self._is_json and ((start := chunk.lstrip(_BEFORE_JSON)) or _ZEROS in chunk):
             self._is_json = start.startswith(b"{")
             if not self._is_json:
                 return False

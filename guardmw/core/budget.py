@@ -1,10 +1,12 @@
 """MAX_HELD_BYTES: what all the requests of one middleware hold together."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 from guardmw.settings import or_infinity
 from guardmw.violations import Reason, Violation
 
+_NO_LOCK = nullcontext()
 _YIELD_BYTES = 32 * 1024
 _SMALLEST_CREDIT = 8192  # bytes between memory counts; a token's event is a few hundred
 
@@ -13,9 +15,15 @@ Holder = Callable[[Violation], None]
 
 
 class MemoryBudget:
-    """Keeps the total under the limit, at the cost of the largest holder."""
+    """Keeps the total under the limit, at the cost of the largest holder. With a `lock`, threads share it."""
 
-    def __init__(self, limit: int | None, on_change: Callable[[int], None]) -> None:
+    def __init__(
+        self,
+        limit: int | None,
+        on_change: Callable[[int], None],
+        lock: AbstractContextManager[object] = _NO_LOCK,
+    ) -> None:
+        self._lock = lock
         self.total = 0
         self.limit = or_infinity(limit)
         self._on_change = on_change
@@ -27,12 +35,13 @@ class MemoryBudget:
 
     def charge(self, holder: Holder, size: int) -> None:
         """Record what `holder` holds now. Over the limit, the largest holders are called."""
-        self._set(holder, size)
-        while self.total > self.limit:
-            largest = max(self._sizes, key=self._sizes.__getitem__)
-            violation = Violation(Reason.HELD_BYTES, self.limit, self.total)
-            self._set(largest, 0)
-            largest(violation)
+        with self._lock:
+            self._set(holder, size)
+            while self.total > self.limit:
+                largest = max(self._sizes, key=self._sizes.__getitem__)
+                violation = Violation(Reason.HELD_BYTES, self.limit, self.total)
+                self._set(largest, 0)
+                largest(violation)
 
     def _set(self, holder: Holder, size: int) -> None:
         change = size - self._sizes.pop(holder, 0)

@@ -24,23 +24,27 @@ def size_limit(settings: Settings, call: Call | None = None) -> float:
 
 def find_denial(context: ReplyContext, call: Call) -> Violation | None:
     allowed, denied, request = context.settings.allow_tools, context.settings.deny_tools, context.request
-    if (allowed is None and not denied) or is_stand_in(request, call.tool):
+    allow_lists = request.outer_allow_tools if allowed is None else [allowed, *request.outer_allow_tools]
+    if not (allow_lists or denied) or is_stand_in(request, call.tool):
         return None
     # A namespace that the request never declared can get a call denied, but not allowed.
     is_known = call.namespace in request.namespaces or call.namespace in request.toolsets
-    is_allowed = allowed is None or _is_listed(
-        request, call.tool, call.namespace if is_known else None, allowed
-    )
+    known_namespace = call.namespace if is_known else None
+    unmet = [
+        patterns for patterns in allow_lists if not _is_listed(request, call.tool, known_namespace, patterns)
+    ]
     if denied and any(
         _is_listed(request, name, namespace, denied)
         for name in (call.name, call.tool)
         for namespace in request.namespaces_of(name, call.namespace)
     ):
         return Violation(Reason.TOOL_DENIED, tool=call.tool)
-    if is_allowed:
+    if not unmet:
         return None
     hint = hint_for(RepairKind.NAMES) if context.declared_names.meant_by(call.tool) else None
-    return Violation(Reason.TOOL_DENIED, tool=call.tool, hint=hint, is_undeclared=_asks_for_declared(allowed))
+    return Violation(
+        Reason.TOOL_DENIED, tool=call.tool, hint=hint, is_undeclared=all(map(_asks_for_declared, unmet))
+    )
 
 
 def _asks_for_declared(patterns: tuple[str, ...] | None) -> bool:

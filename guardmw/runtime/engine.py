@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, MutableMapping
+from threading import RLock
 from typing import Any
 
 from guardmw.core.budget import MemoryBudget
@@ -27,11 +28,17 @@ class Engine:
             self.metrics = metrics.prometheus() if settings.metrics else metrics.Metrics()
         except ImportError as error:
             raise SettingsError(f"{variable('metrics')}: {error}") from None
-        self.budget = MemoryBudget(settings.max_held_bytes, self.metrics.held_changed)
-        self.workers = Workers(settings.max_workers, self.metrics)
+        self.budget, self.workers = self.new_budget(settings), self.new_workers(settings)
         self.unguarded = UnguardedLog(self.metrics)
         self.interrupters: set[Callable[[Violation], None]] = set()  # one for each reply under way
         self.use(profiles)
+
+    def new_budget(self, settings: Settings) -> MemoryBudget:
+        # The lock is reentrant because a holder that is evicted gives up its share at once.
+        return MemoryBudget(settings.max_held_bytes, self.metrics.held_changed, RLock())
+
+    def new_workers(self, settings: Settings) -> Workers:
+        return Workers(settings.max_workers, self.metrics)
 
     def use(self, profiles: Profiles) -> None:
         """Take the settings that a reload may change. Requests under way keep theirs."""
@@ -67,5 +74,5 @@ class Engine:
         return with_policy_of(by_profile, chosen) if chosen else by_profile
 
     def end_replies(self) -> None:
-        for interrupt in self.interrupters:
+        for interrupt in self.interrupters.copy():
             interrupt(Violation(Reason.SHUTDOWN))

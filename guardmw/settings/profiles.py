@@ -97,9 +97,9 @@ def _unused_globs(profiles: Profiles) -> Iterator[str]:
 
 def _policy_lifted(default: Settings, profile: Settings) -> list[str]:
     """The settings of the policy that bind other models, and not those of a profile."""
-    if not _enforces_policy(default):
+    if not enforces_policy(default):
         return []
-    is_off, allowed = not _enforces_policy(profile), profile.allow_tools
+    is_off, allowed = not enforces_policy(profile), profile.allow_tools
     is_wider = allowed is None or not all(
         any(matches(glob, limit) for limit in default.allow_tools or ()) for glob in allowed
     )
@@ -111,7 +111,7 @@ def _policy_lifted(default: Settings, profile: Settings) -> list[str]:
     return [name for name, is_lifted in lifted.items() if is_lifted and getattr(default, name) is not None]
 
 
-def _enforces_policy(settings: Settings) -> bool:
+def enforces_policy(settings: Settings) -> bool:
     return settings.enabled and Reason.TOOL_DENIED not in settings.shadow
 
 

@@ -1,33 +1,15 @@
 """The guard on the way in: a transport for the HTTP client of an SDK, in httpx2 or httpx.
 
-    client = OpenAI(http_client=httpx2.Client(transport=GuardTransport()))
-
-An agent runs its tools before any middleware sees them, so only this can stop them. It plays a server to
-the ASGI shell, with the upstream as the app, and so has no policy of its own.
+An agent runs its tools before any middleware sees them, so only a guard in its client can stop them.
+`guardmw.instrument` wraps a client's own transports in these.
 """
 
-import os
-from collections.abc import Callable
-from functools import partial
 from typing import Any, Self
 
-from guardmw.runtime.engine import Engine
-from guardmw.settings import Sources
-from guardmw.settings.profiles import Profiles
-from guardmw.transport._exchange import start_exchange
-from guardmw.transport._library import (
-    AsyncBody,
-    Request,
-    Response,
-    SyncBody,
-    check_same_library,
-    library_of,
-    with_body,
-)
-from guardmw.transport._loop import close_in_shared_loop, run_in_shared_loop
+from guardmw.transport._engines import ClientEngine
+from guardmw.transport._library import Request, check_same_library
 from guardmw.transport._pools import Pools
-from guardmw.transport._unguarded import watch
-from guardmw.transport._upstream import AsyncUpstream, SyncUpstream, Upstream
+from guardmw.transport._sending import AsyncGuarded, Guarded, SyncGuarded
 
 __all__ = ["AsyncGuardTransport", "GuardTransport"]
 
@@ -35,57 +17,30 @@ __all__ = ["AsyncGuardTransport", "GuardTransport"]
 _AnyTransport: Any = object
 
 
-def _start_engine(keywords: dict[str, Any]) -> Engine:
-    # The reader is the program itself, which may rightly pause in mid-stream for as long as it likes.
-    sources = Sources.read(os.environ, keywords)
-    return Engine(Profiles.load(sources, {"send_timeout": None} | sources.merged(keywords)))
+class _Configured(Guarded, _AnyTransport):  # type: ignore[misc]
+    """A transport with settings of its own."""
+
+    def __init__(self, inner: Any = None, **options: Any) -> None:
+        is_async = isinstance(self, AsyncGuarded)
+        method = "handle_async_request" if is_async else "handle_request"
+        if inner is not None and not hasattr(inner, method):
+            kind, other = type(inner).__name__, "GuardTransport" if is_async else "AsyncGuardTransport"
+            raise TypeError(f"expected a transport with {method}, not {kind}; did you mean {other}?")
+        super().__init__([ClientEngine(options)], inner or Pools(is_async))
+
+    def inner_for(self, request: Request) -> Any:
+        check_same_library(self._inner, request)
+        return self._inner.pool_for(request) if isinstance(self._inner, Pools) else self._inner
 
 
-def _check_inner(inner: object, method: str, other_class: str) -> None:
-    if inner is not None and not hasattr(inner, method):
-        kind = type(inner).__name__
-        raise TypeError(f"expected a transport with {method}, not {kind}; did you mean {other_class}?")
-
-
-def _transport_for(request: Request, inner: Any, *, is_async: bool) -> Any:
-    return inner.pool_for(request, is_async=is_async) if isinstance(inner, Pools) else inner
-
-
-class GuardTransport(_AnyTransport):  # type: ignore[misc]
+class GuardTransport(SyncGuarded, _Configured):
     """For a `Client`. Requests go on through `inner`, or else through connections of its own.
 
     The keywords are those of `GuardMiddleware`, and win over the `GUARDMW_` variables.
     """
 
-    def __init__(self, inner: Any = None, **options: Any) -> None:
-        _check_inner(inner, "handle_request", "AsyncGuardTransport")
-        self._engine = _start_engine(options)
-        self._inner = inner or Pools()
-
-    def handle_request(self, request: Request) -> Response:
-        check_same_library(self._inner, request)
-        if not self._engine.dialect_for(request.method, request.url.path):
-            inner = _transport_for(request, self._inner, is_async=False)
-            return watch(self._engine, request, inner.handle_request(request))
-        request.read()
-        exchange = run_in_shared_loop(
-            partial(start_exchange, self._engine, request, self._upstreams_for(request))
-        )
-        read, close = (
-            partial(run_in_shared_loop, exchange.read),
-            partial(close_in_shared_loop, exchange.close),
-        )
-        return exchange.response(with_body(library_of(request), SyncBody)(read, close))
-
-    def _upstreams_for(self, request: Request) -> Callable[[], Upstream]:
-        if isinstance(self._inner, Pools):  # async connections can be closed at any moment
-            return partial(AsyncUpstream, self._inner.pool_for(request, is_async=True))
-        return partial(SyncUpstream, self._inner)
-
     def close(self) -> None:
         self._inner.close()
-        if isinstance(self._inner, Pools):
-            close_in_shared_loop(self._inner.aclose)
 
     def __enter__(self) -> Self:
         return self
@@ -94,22 +49,8 @@ class GuardTransport(_AnyTransport):  # type: ignore[misc]
         self.close()
 
 
-class AsyncGuardTransport(_AnyTransport):  # type: ignore[misc]
+class AsyncGuardTransport(AsyncGuarded, _Configured):
     """The same for an `AsyncClient`, on asyncio or trio."""
-
-    def __init__(self, inner: Any = None, **options: Any) -> None:
-        _check_inner(inner, "handle_async_request", "GuardTransport")
-        self._engine = _start_engine(options)
-        self._inner = inner or Pools()
-
-    async def handle_async_request(self, request: Request) -> Response:
-        check_same_library(self._inner, request)
-        inner = _transport_for(request, self._inner, is_async=True)
-        if not self._engine.dialect_for(request.method, request.url.path):
-            return watch(self._engine, request, await inner.handle_async_request(request))
-        await request.aread()
-        exchange = await start_exchange(self._engine, request, partial(AsyncUpstream, inner))
-        return exchange.response(with_body(library_of(request), AsyncBody)(exchange.read, exchange.close))
 
     async def aclose(self) -> None:
         await self._inner.aclose()

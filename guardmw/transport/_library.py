@@ -1,7 +1,7 @@
 """httpx2 and httpx have the same API but separate classes. Each request says which one is in use."""
 
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from functools import cache
 from typing import Any, TypeVar, cast
 
@@ -9,13 +9,13 @@ Library = Any
 Request = Any
 Response = Any
 
-_LIBRARIES = ("httpx2", "httpx")
+LIBRARIES = ("httpx2", "httpx")
 
 Body = TypeVar("Body")
 
 
 def library_of(request: Request) -> Library:
-    for name in _LIBRARIES:
+    for name in LIBRARIES:
         if name in sys.modules and isinstance(request, sys.modules[name].Request):
             return sys.modules[name]
     raise TypeError(f"expected a request of httpx2 or httpx, not {type(request).__name__}")
@@ -24,7 +24,7 @@ def library_of(request: Request) -> Library:
 def check_same_library(inner: object, request: Request) -> None:
     """Each library's transports assert that a request is their own, and say no more."""
     library = library_of(request)
-    for other in filter(None, map(sys.modules.get, _LIBRARIES)):
+    for other in filter(None, map(sys.modules.get, LIBRARIES)):
         if other is not library and isinstance(inner, other.BaseTransport | other.AsyncBaseTransport):
             raise TypeError(
                 f"the client is from {library.__name__}, but the inner transport is from {other.__name__}"
@@ -37,9 +37,14 @@ def can_decode(library: Library, coding: str) -> bool:
 
 
 def new_decoder(library: Library, response: Response) -> Callable[[bytes], Iterable[bytes]]:
-    """Undoes the codings of one body as the client will. Raises the library's DecodingError."""
-    decode = library.Response(200, headers=response.headers)._get_content_decoder().decode
-    return decode if library.__name__ == "httpx2" else lambda chunk: [decode(chunk)]
+    """Undoes the codings of one body as the client will. Empty bytes end it. Raises DecodingError."""
+    decoder = library.Response(200, headers=response.headers)._get_content_decoder()
+
+    def decode(chunk: bytes) -> Iterable[bytes]:
+        decoded = decoder.decode(chunk) if chunk else decoder.flush()
+        return [decoded] if isinstance(decoded, bytes) else decoded  # httpx2 gives it in pieces
+
+    return decode
 
 
 def with_body(library: Library, body: type[Body]) -> type[Body]:
@@ -53,29 +58,18 @@ def _subclass(library: Library, body: type) -> type:
     return type(body.__name__, (body, *(base for method, base in bases.items() if hasattr(body, method))), {})
 
 
-class SyncBody:
-    """A response's body. `read` gives empty bytes at the end."""
+class ResumedBody:
+    """A request's body of which the `first` chunks have been read. It is sync or async, as the `rest` is."""
 
-    def __init__(self, read: Callable[[], bytes], close: Callable[[], None]) -> None:
-        self._read = read
-        self.close = close
+    def __init__(self, first: list[bytes], rest: Any) -> None:
+        self._first, self._rest = first, rest
 
     def __iter__(self) -> Iterator[bytes]:
-        while chunk := self._read():
+        yield from self._first
+        yield from self._rest
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        for chunk in self._first:
             yield chunk
-
-
-class AsyncBody:
-    """The same for an async client. It is no generator, which would have to be closed in its own task."""
-
-    def __init__(self, read: Callable[[], Awaitable[bytes]], close: Callable[[], Awaitable[None]]) -> None:
-        self._read = read
-        self.aclose = close
-
-    def __aiter__(self) -> AsyncIterator[bytes]:
-        return self
-
-    async def __anext__(self) -> bytes:
-        if chunk := await self._read():
-            return chunk
-        raise StopAsyncIteration
+        async for chunk in self._rest:
+            yield chunk

@@ -30,7 +30,7 @@ def _caller_trusts_env(library: Library) -> bool:
     return False
 
 
-def _new_client(library: Library, is_async: bool, trust_env: bool) -> Any:
+def _new_client(is_async: bool, library: Library, trust_env: bool) -> Any:
     """A client that only chooses among its pools, and closes them."""
 
     def pool(proxy: str | None) -> Any:
@@ -46,27 +46,26 @@ def _new_client(library: Library, is_async: bool, trust_env: bool) -> Any:
 class Pools:
     """Made on first use, since only a request says which library is in use."""
 
-    def __init__(self) -> None:
-        self._clients: dict[tuple[Library, bool, bool], Any] = {}
-        self._process = os.getpid()
+    def __init__(self, is_async: bool) -> None:
+        self._is_async = is_async
+        self._clients: dict[tuple[int, Library, bool], Any] = {}  # a child must not use its parent's
 
-    def pool_for(self, request: Request, *, is_async: bool) -> Any:
+    def pool_for(self, request: Request) -> Any:
         """Call this on the stack of the client that sends the request."""
-        if self._process != os.getpid():  # the connections and their event loop are the parent's
-            self._clients, self._process = {}, os.getpid()
         library = library_of(request)
-        key = library, is_async, _caller_trusts_env(library)
-        client = self._clients.get(key) or self._clients.setdefault(key, _new_client(*key))
+        key = os.getpid(), library, _caller_trusts_env(library)
+        client = self._clients.get(key) or self._clients.setdefault(
+            key, _new_client(self._is_async, *key[1:])
+        )
         return client._transport_for_url(request.url)
 
     def close(self) -> None:
-        for client in self._take(is_async=False):
+        for client in self._take_all():
             client.close()
 
     async def aclose(self) -> None:
-        for client in self._take(is_async=True):
+        for client in self._take_all():
             await client.aclose()
 
-    def _take(self, *, is_async: bool) -> list[Any]:
-        keys = [key for key in self._clients if key[1] == is_async and self._process == os.getpid()]
-        return [self._clients.pop(key) for key in keys]
+    def _take_all(self) -> list[Any]:
+        return [self._clients.pop(key) for key in list(self._clients) if key[0] == os.getpid()]

@@ -4,13 +4,12 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from itertools import takewhile
 
-from guardmw.runtime.engine import Engine
 from guardmw.runtime.unguarded import Sniffer
 from guardmw.transport._library import Library, Request, Response, library_of, new_decoder, with_body
 
 
-def watch(engine: Engine, request: Request, response: Response) -> Response:
-    if sniffer := engine.sniffer_for(request.method, request.url.path):
+def watch(sniffer: Sniffer | None, request: Request, response: Response) -> Response:
+    if sniffer:
         sniffer.begin(response.status_code, response.headers.raw)
         if sniffer.is_looking:
             library = library_of(request)
@@ -28,7 +27,7 @@ class _WatchedBody:
         self._decoding_error = library.DecodingError
 
     def _look_at(self, chunk: bytes) -> bytes:
-        if self._sniffer.is_looking:
+        if self._sniffer.is_looking and chunk:
             with suppress(self._decoding_error):  # the client raises its own
                 for piece in takewhile(lambda _: self._sniffer.is_looking, self._decode(chunk)):
                     self._sniffer.feed(piece)

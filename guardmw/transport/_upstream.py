@@ -1,141 +1,227 @@
-"""One request to the inner transport, async or sync, and its reply with any compression undone."""
+"""One request to the inner transport, async or sync, and its response with any compression undone."""
 
-import inspect
-import math
-import socket
 import threading
-from collections.abc import AsyncGenerator, Callable, Generator
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
-from typing import Any, Protocol, TypeVar
+from contextvars import copy_context
+from copy import copy
+from typing import Any, ClassVar
 
 import anyio
+from anyio.abc import TaskGroup
 
-from guardmw.transport._library import Request, Response
+from guardmw.transport._connection import Connection
+from guardmw.transport._library import Request, Response, can_decode, library_of, new_decoder
+from guardmw.transport._loop import Bell, ThreadBell
+from guardmw.wire import http
+from guardmw.wire.http import End, Head
 
-T = TypeVar("T")
+Item = Head | bytes | End | Exception  # either of the last two ends a response
 
-_MAX_BUFFERED_CHUNKS = 4096  # that a read gives without waiting. A mock may never wait
-
-
-class Upstream(Protocol):
-    """`read` gives None at the end. `close` may come at any point."""
-
-    async def send(self, request: Request) -> Response: ...
-
-    async def read(self) -> bytes | None: ...
-
-    async def close(self) -> None: ...
+_END = End(b"")
+_READ_AHEAD = 4  # chunks
+_MOST_DISCARDS = 4096  # of chunks that come without a wait, after `stop`. A mock may never wait
 
 
-class AsyncUpstream:
-    """Cancelling its wait closes the connection."""
+class Upstream:
+    """What has come of a response waits in an inbox for the reader to `take` it."""
 
-    def __init__(self, transport: Any) -> None:
+    bell: ClassVar[type[Any]]  # the kind with which this one's client waits
+
+    def __init__(self, transport: Any, request: Request, on_news: Callable[[], None]) -> None:
+        self.response: Response = None
+        self.is_done = False  # it has been stopped, or its last item has been taken
         self._transport = transport
-        self._response: Response = None
-        self._chunks: AsyncGenerator[bytes]
+        self._request = copy(request)
+        self._request.stream, self._request.extensions = request.stream, dict(request.extensions)
+        self._on_news = on_news
+        self._connection = Connection()
+        self._inbox: deque[Item] = deque()
+        self._room = self.bell()
+        self._decode: Callable[[bytes], Any] | None = None
+        self._decoded: Iterator[bytes] | None = None
 
-    async def send(self, request: Request) -> Response:
-        if trace := request.extensions.get("trace"):  # that of a sync client is a plain function
-            request.extensions = {**request.extensions, "trace": partial(_call_either_way, trace)}
-        self._response = await self._transport.handle_async_request(request)
-        self._chunks = self._response.aiter_bytes()
-        return self._response
+    def start(self, tasks: TaskGroup) -> None:
+        raise NotImplementedError
 
-    async def read(self) -> bytes | None:
-        return await anext(self._chunks, None)
+    def stop(self) -> None:
+        raise NotImplementedError
 
-    async def close(self) -> None:
-        if self._response is not None:
-            await self._unwind()
-            await self._chunks.aclose()
-            await self._response.aclose()
+    def read_here(self, patience: float) -> bool:
+        """Wait for the next item in this thread, for `patience` at most. False if that cannot be done."""
+        return False
 
-    async def _unwind(self) -> None:
-        """Closing the outermost generator leaves those inside it open. A cancelled read ends them all."""
-        with anyio.CancelScope() as scope, suppress(Exception):
-            scope.cancel()
-            for _ in range(_MAX_BUFFERED_CHUNKS):
-                if await self.read() is None:
+    def take(self) -> Item | None:
+        """None if nothing has come."""
+        try:
+            item = self._take()
+        except Exception as error:  # the library's DecodingError
+            self.stop()
+            return error
+        if type(item) is not bytes and isinstance(item, End | Exception):
+            self.is_done = True
+        return item
+
+    def _take(self) -> Item | None:
+        while not self.is_done:
+            if self._decoded and (piece := next(filter(None, self._decoded), None)):
+                return piece
+            if not self._inbox:
+                break
+            if len(self._inbox) >= _READ_AHEAD:
+                self._room.ring()
+            item = self._inbox.popleft()
+            if not (self._decode and type(item) is bytes):
+                return item
+            self._decoded = iter(self._decode(item))
+        return None
+
+    def _put_head(self, response: Response) -> None:
+        self.response, library = response, library_of(self._request)
+        head = Head(response.status_code, response.headers.raw)
+        codings = response.headers.get_list("content-encoding", split_commas=True)
+        left = [coding for coding in codings if not can_decode(library, coding)]
+        if left != codings:
+            headers = http.without_compression(head).headers
+            head = Head(head.status, headers + [(b"content-encoding", coding.encode()) for coding in left])
+            self._decode = None if response.is_stream_consumed else new_decoder(library, response)
+        if response.is_stream_consumed:  # as by a transport that logs bodies
+            response.stream = library.ByteStream(response.content)
+        self._inbox.append(head)
+
+    def _put_last(self, item: End | Exception) -> None:
+        if not self.is_done:
+            self._inbox += [b"", item] if self._decode and item is _END else [item]
+
+
+class AsyncUpstream(Upstream):
+    """A task reads the response. Cancelling its wait closes the connection."""
+
+    bell = Bell
+
+    def start(self, tasks: TaskGroup) -> None:
+        self._scope = anyio.CancelScope()
+        tasks.start_soon(self._run)
+
+    def stop(self) -> None:
+        self.is_done = True
+        self._scope.cancel()
+        self._room.ring()
+
+    async def _run(self) -> None:
+        callers_trace, note = self._request.extensions.get("trace"), self._connection.note
+
+        async def trace(event: str, facts: dict[str, Any]) -> None:
+            if writing := note(event, facts):
+                with suppress(Exception):  # the connection may have failed
+                    await writing
+            if callers_trace:
+                await callers_trace(event, facts)
+
+        self._request.extensions["trace"] = trace
+        try:
+            try:
+                with self._scope:
+                    self._put_head(await self._transport.handle_async_request(self._request))
+                    self._on_news()
+                    await self._read_body()
+            finally:
+                if self.response is not None:
+                    with anyio.CancelScope(shield=True):
+                        await self.response.aclose()
+            self._put_last(_END)
+        except Exception as error:
+            self._put_last(error)
+        self._on_news()
+
+    async def _read_body(self) -> None:
+        """It is cancelled only in a read. Leaving the loop would leave the library's generators open."""
+        inbox, discards = self._inbox, 0
+        async for chunk in self.response.stream:
+            if self.is_done:
+                if (discards := discards + 1) > _MOST_DISCARDS:
                     return
+            elif chunk:
+                inbox.append(bytes(chunk))
+                self._on_news()
+                if len(inbox) >= _READ_AHEAD:
+                    with anyio.CancelScope(shield=True):
+                        await self._room.wait()
 
 
-async def _call_either_way(function: Callable[..., object], *arguments: object) -> None:
-    if inspect.isawaitable(result := function(*arguments)):
-        await result
+class SyncUpstream(Upstream):
+    """A thread sends the request, and reads any body that the reader could not wait for with a timeout."""
 
+    bell = ThreadBell
 
-class SyncUpstream:
-    """Waits in threads. Those cannot be cancelled, so `close` shuts the socket on which one is blocked."""
-
-    def __init__(self, transport: Any) -> None:
-        self._transport = transport
-        self._response: Response = None
-        self._chunks: Generator[bytes]
-        self._is_closed = False
+    def start(self, tasks: TaskGroup) -> None:
+        self._chunks: Iterator[bytes] | None = None
+        self._is_read_here = False
         self._in_use = threading.Lock()
-        self._connection = _Connection()
-        self._threads = anyio.CapacityLimiter(math.inf)  # or stalled replies would keep others waiting
+        threading.Thread(
+            target=copy_context().run, args=[self._run], name="guardmw upstream", daemon=True
+        ).start()
 
-    async def send(self, request: Request) -> Response:
-        def send() -> Response:
-            if not self._is_closed:
-                self._response = self._transport.handle_request(request)
-                self._chunks = self._response.iter_bytes()
-                self._connection.note_response(self._response)
-            return self._response
+    def stop(self) -> None:
+        self.is_done = True
+        self._connection.interrupt()
+        self._room.ring()
+        self._close_if_stopped()
 
-        trace = partial(self._connection.trace, request.extensions.get("trace"))
-        request.extensions = {**request.extensions, "trace": trace}
-        return await self._in_thread(send)
+    def read_here(self, patience: float) -> bool:
+        if not self._is_read_here or self.is_done:
+            return False
+        if not self._inbox:
+            self._connection.patience = patience
+            self._read()
+        return True
 
-    async def read(self) -> bytes | None:
-        return await self._in_thread(lambda: None if self._is_closed else next(self._chunks, None))
+    def _run(self) -> None:
+        callers_trace, note = self._request.extensions.get("trace"), self._connection.note
 
-    async def close(self) -> None:
-        def close() -> None:
-            if self._response is not None:
-                self._chunks.close()
-                self._response.close()
+        def trace(event: str, facts: dict[str, Any]) -> None:
+            note(event, facts)
+            if callers_trace:
+                callers_trace(event, facts)
 
-        self._is_closed = True
-        self._connection.shut_down()
-        await self._in_thread(close)
+        self._request.extensions["trace"] = trace
+        try:
+            self._put_head(response := self._transport.handle_request(self._request))
+            self._chunks = iter(response.stream)
+            # A body that another transport has wrapped might take an empty chunk for the end.
+            is_plain = type(response.stream).__module__.endswith("._transports.default")
+            self._is_read_here = is_plain and self._connection.make_reads_yield()
+        except Exception as error:
+            self._put_last(error)
+        self._on_news()
+        while self._chunks and not (self._is_read_here or self.is_done):
+            if len(self._inbox) >= _READ_AHEAD:
+                self._room.wait()
+            else:
+                self._read()
+                self._on_news()
+        self._close_if_stopped()
 
-    async def _in_thread(self, function: Callable[[], T]) -> T:
-        def run() -> T:
-            with self._in_use:
-                return function()
+    def _read(self) -> None:
+        with self._in_use:
+            try:
+                if chunk := next(self._chunks or iter(())):
+                    self._inbox.append(bytes(chunk))
+            except Exception as error:
+                self._close()
+                self._put_last(_END if isinstance(error, StopIteration) else error)
+        if self.is_done:
+            self._close_if_stopped()
 
-        return await anyio.to_thread.run_sync(run, abandon_on_cancel=True, limiter=self._threads)
+    def _close_if_stopped(self) -> None:
+        """If another thread is in a read, it calls this afterwards."""
+        if self.is_done and self._in_use.acquire(blocking=False):
+            self._close()
+            self._in_use.release()
 
-
-class _Connection:
-    """The socket of a request, for as long as that request has it to itself, which in HTTP/2 is never."""
-
-    def __init__(self) -> None:
-        self._opened: Any = None  # for this request, in whichever version of HTTP
-        self._own: Any = None
-        self._lock = threading.Lock()
-
-    def trace(self, callers_own: Callable[..., object] | None, event: str, facts: dict[str, Any]) -> None:
-        if event.endswith(("connect_tcp.complete", "connect_unix_socket.complete", "start_tls.complete")):
-            self._opened = facts.get("return_value")
-        elif event == "http11.send_request_headers.started":
-            self._own = self._opened
-        elif event == "http11.response_closed.started":  # next it may serve another request
-            with self._lock:
-                self._own = None
-        if callers_own:
-            callers_own(event, facts)
-
-    def note_response(self, response: Response) -> None:
-        """A connection that was open already shows itself only now."""
-        if response.http_version.startswith("HTTP/1") and not response.is_closed:
-            self._own = response.extensions.get("network_stream")
-
-    def shut_down(self) -> None:
-        with self._lock, suppress(OSError):
-            if self._own and isinstance(opened := self._own.get_extra_info("socket"), socket.socket):
-                socket.socket.shutdown(opened, socket.SHUT_RDWR)  # beneath TLS, which another thread is in
+    def _close(self) -> None:
+        chunks, self._chunks = self._chunks, None
+        if chunks:
+            with suppress(Exception):  # the reply has all that it will get
+                self.response.close()

@@ -85,7 +85,7 @@ def test_without_trust_env_the_certificate_variables_are_not_read(library, own_p
         assert client.post(own_proxy + CHAT, json=chat_request()).status_code == 200
 
 
-@pytest.mark.parametrize("way", [way for way in WAYS if "inner" not in way.mode], ids=str)
+@pytest.mark.parametrize("way", [way for way in WAYS if " " not in way.mode], ids=str)
 def test_tcp_keep_alive_is_on(way):
     with (
         serve(ScriptedModel("Hi", Stall())) as url,

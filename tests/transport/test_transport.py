@@ -7,6 +7,8 @@ import gzip
 import json
 import subprocess
 import sys
+import threading
+import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -20,7 +22,18 @@ from starlette.responses import Response
 from guardmw import Deny, Settings, SettingsError
 from guardmw.testing import Arguments, Call, Crash, Drop, RunAway, ScriptedModel, Sleep, Stall
 from guardmw.transport import AsyncGuardTransport, GuardTransport
-from tests.harness import CHAT, DONE, ChatView, chat_request, chunk, hermes, piece, sending, sending_json
+from tests.harness import (
+    CHAT,
+    DONE,
+    ChatView,
+    chat_request,
+    chunk,
+    hermes,
+    piece,
+    sending,
+    sending_json,
+    tool,
+)
 from tests.recovering import attempts
 from tests.reliability.streams import PATHS, request_in
 from tests.servers import ROOT, free_port, serve, wait_until
@@ -170,6 +183,90 @@ def test_the_hook_and_settings_for_see_the_callers_context(connect):
     user.set("ada")
     client = connect(ScriptedModel(hermes("rm", {})), on_call=on_call, settings_for=settings_for)
     assert ChatView(client.post()[1]).calls == [("rm", {"user": "ada"})]
+
+
+def test_a_settled_call_and_keep_alives_arrive_while_the_upstream_is_silent(connect):
+    async def app(scope, receive, send):
+        await send(
+            {
+                "type": "http.response.start",
+                "status": 200,
+                "headers": [(b"content-type", b"text/event-stream")],
+            }
+        )
+        await send({"type": "http.response.body", "body": piece('{"a": 1}', "ls", id="a"), "more_body": True})
+        await asyncio.to_thread(may_go_on.wait, 5)
+        await send({"type": "http.response.body", "body": chunk("tool_calls") + DONE})
+
+    may_go_on, began = threading.Event(), time.monotonic()
+    with connect(app, heartbeat=0.05).stream() as (_, chunks):
+        assert any(b'"ls"' in data for data in chunks)
+        assert next(chunks).startswith(b":") and time.monotonic() - began < 5
+        may_go_on.set()
+        assert b"".join(chunks).endswith(DONE)
+
+
+def test_a_slow_hook_gets_keep_alives_and_is_ended_by_the_total_timeout(connect):
+    async def on_call(call):
+        await anyio.sleep_forever()
+
+    model = ScriptedModel("Hi", Call("rm", {}))
+    body = connect(model, on_call=on_call, heartbeat=0.05, total_timeout=0.6).post()[1]
+    assert (ChatView(body).entries, ChatView(body).note["reason"]) == ([], "total_timeout")
+    assert body.count(b"\n:") + body.count(b'"delta":{}') > 1
+
+
+def test_the_total_timeout_stops_the_upstream_while_the_reader_is_away(connect):
+    model = ScriptedModel(RunAway("on ", Sleep(0.01)))
+    with connect(model, total_timeout=0.3, shadow="repetition").stream() as (_, chunks):
+        assert model.replies[0].wait().stopped
+        assert ChatView(b"".join(chunks)).note["reason"] == "total_timeout"
+
+
+def test_a_head_that_never_comes_on_a_reused_connection_is_given_up(connect):
+    model = attempts(["Hi"], [Stall()])
+    client = connect(model, total_timeout=0.5)
+    assert [client.post(WHOLE)[0].status_code for _ in range(2)] == [200, 504]
+    assert model.replies[1].wait().stopped
+
+
+def test_a_reply_that_goes_wrong_is_captured(connect, tmp_path):
+    connect(ScriptedModel(Call("rm", {})), deny_tools="rm", capture_dir=str(tmp_path)).post()
+    assert b'"rm"' in wait_until(
+        lambda: [*tmp_path.glob("*.sse")] and next(tmp_path.glob("*.sse")).read_bytes()
+    )
+
+
+def test_a_request_is_rewritten_and_a_refused_one_is_sent_again(connect):
+    def script(request):
+        return [hermes("rm", {})] if "tools" not in request else ["unchanged"]
+
+    assert ChatView(connect(ScriptedModel(script), backend="prompt").post()[1]).calls == [("rm", {})]
+
+    async def strict(scope, receive, send):
+        is_first = all(name != b"x-guardmw-attempt" for name, _ in scope["headers"])
+        await (sending_json({"error": "no"}, status=400) if is_first else sending(*PROSE))(
+            scope, receive, send
+        )
+
+    turns = [
+        {"role": role, "content": text} for role, text in [("user", "a"), ("assistant", ""), ("user", "b")]
+    ]
+    assert ChatView(connect(strict, retries=1).post(chat_request(messages=turns))[1]).content == "Hi"
+
+
+def test_a_long_reply_is_checked_against_its_schema(connect):
+    tools = [tool("rm", type="object", properties={"a": {"type": "integer"}})]
+    model = ScriptedModel(" ".join(map(str, range(20_000))), Call("rm", {"a": []}))
+    body = connect(model, validate_arguments=True).post(chat_request(stream=False, tools=tools))[1]
+    assert json.loads(body)["guardmw"]["reason"] == "schema"
+
+
+def test_an_error_in_settings_for_reaches_the_caller_and_nothing_is_sent(connect):
+    model = ScriptedModel("Hi")
+    with pytest.raises(ZeroDivisionError):
+        connect(model, settings_for=lambda scope, model: 1 / 0).post()
+    assert not model.replies
 
 
 # The client's own errors
@@ -336,11 +433,18 @@ def test_an_inner_transport_of_the_wrong_kind_is_refused():
         AsyncGuardTransport(httpx2.HTTPTransport())
 
 
-@pytest.mark.parametrize(("variables", "limit"), [({}, None), ({"GUARDMW_SEND_TIMEOUT": "5s"}, 5)])
-def test_a_reader_may_pause_unless_a_send_timeout_is_set(monkeypatch, variables, limit):
+@pytest.mark.parametrize(
+    ("variables", "reasons"), [({}, []), ({"GUARDMW_SEND_TIMEOUT": "50ms"}, ["send_timeout"])]
+)
+def test_a_reader_may_pause_unless_a_send_timeout_is_set(connect, monkeypatch, records, variables, reasons):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    assert GuardTransport()._engine.settings.send_timeout == limit
+    model = ScriptedModel("Hi", Sleep(0.1), " there")
+    with connect(model, idle_timeout=0.4).stream() as (_, chunks):
+        first = next(chunks)
+        time.sleep(0.5)
+        assert [record.reason for record in records()] == reasons
+        assert (ChatView(first + b"".join(chunks)).content == "Hi there") == (not reasons)
 
 
 def test_many_threads_share_one_transport():

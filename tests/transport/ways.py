@@ -8,6 +8,7 @@ import httpx
 import httpx2
 from anyio.from_thread import start_blocking_portal
 
+import guardmw
 from guardmw.transport import AsyncGuardTransport, GuardTransport
 from tests.harness import CHAT, chat_request
 
@@ -15,7 +16,7 @@ from tests.harness import CHAT, chat_request
 @dataclass(frozen=True)
 class Way:
     library: object
-    mode: str  # "sync", "sync with inner", or the name of an event loop
+    mode: str  # "sync", "sync instrumented", "sync wrapped", or the name of an event loop
 
     def __str__(self):
         return f"{self.library.__name__} {self.mode}"
@@ -24,8 +25,11 @@ class Way:
     def connect(self, url, **options):
         library = self.library
         if self.mode.startswith("sync"):
-            inner = library.HTTPTransport() if "inner" in self.mode else None
-            with library.Client(transport=GuardTransport(inner, **options), base_url=url) as client:
+            inner = Wrapping(library.HTTPTransport(), library) if "wrapped" in self.mode else None
+            transport = None if "instrumented" in self.mode else GuardTransport(inner, **options)
+            with library.Client(transport=transport, base_url=url) as client:
+                if not transport:
+                    guardmw.instrument(client, **options)
                 yield Connection(client, _SyncCalls())
             return
         client = library.AsyncClient(transport=AsyncGuardTransport(**options), base_url=url)
@@ -34,9 +38,28 @@ class Way:
 
 
 WAYS = [
-    *(Way(httpx2, mode) for mode in ("sync", "sync with inner", "asyncio", "trio")),
-    *(Way(httpx, mode) for mode in ("sync", "sync with inner", "asyncio")),
+    *(Way(httpx2, mode) for mode in ("sync", "sync wrapped", "asyncio", "trio")),
+    *(Way(httpx, mode) for mode in ("sync instrumented", "asyncio")),
 ]
+
+
+class Wrapping:
+    """A transport with a body of its own, which a sync client's guard has to read in another thread."""
+
+    def __init__(self, inner, library):
+        self.inner, self.library, self.close = inner, library, inner.close
+
+    def handle_request(self, request):
+        class Body(self.library.SyncByteStream):
+            def __iter__(self):
+                return iter(stream)
+
+            def close(self):
+                stream.close()
+
+        response = self.inner.handle_request(request)
+        stream, response.stream = response.stream, Body()
+        return response
 
 
 class _SyncCalls:

@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from enum import Enum, auto
 from time import monotonic
 from typing import Any, Generic, TypeVar
@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 _HUNG_THREADS_PER_WORKER = 4
 _POLL_SECONDS = 0.005
+# After this wait, work starts without a place. A hook that has one may be waiting for a blocked event loop.
+_PLACE_SECONDS = 5.0
 
 
 class Work(Enum):
@@ -72,59 +74,88 @@ class _TimedCall(Generic[T]):
         return (self.finished or monotonic()) - self.started if self.started else 0.0
 
 
+class _Worker:
+    """One of the `places` for a kind of work, which all event loops share.
+
+    The thread itself takes and frees the place, since the loop that started the thread may be blocked.
+    """
+
+    def __init__(self, places: threading.Semaphore) -> None:
+        self._places = places
+        self._taken: list[threading.Semaphore] = []
+
+    async def run(self, function: Callable[[], T], abandon_on_cancel: bool) -> T:
+        def work() -> T:
+            if self._places.acquire(timeout=_PLACE_SECONDS):
+                self._taken.append(self._places)
+            try:
+                return function()
+            finally:
+                self.free()
+
+        # Without a limiter, anyio would draw on the host's. This one never makes it wait.
+        limiter = CapacityLimiter(math.inf)
+        return await to_thread.run_sync(work, abandon_on_cancel=abandon_on_cancel, limiter=limiter)
+
+    def free(self) -> None:
+        with suppress(IndexError):
+            self._taken.pop().release()
+
+
 class Threads:
-    """The threads of one middleware, `size` at most for each kind of work."""
+    """The threads of one engine, `size` at most for each kind of work. Event loops may share them."""
 
     def __init__(self, size: int, metrics: Metrics) -> None:
         self._size = size
         self._metrics = metrics
         self._limiters: RunVar[dict[Work, CapacityLimiter]] = RunVar("guardmw.limiters")
-        self._hung: dict[object, list[_TimedCall[Any]]] = {}
+        self._sizes = {kind: min(size, _MOST_THREADS.get(kind, size)) for kind in Work}
+        self._places = {kind: threading.Semaphore(most) for kind, most in self._sizes.items()}
+        self._hung: dict[object, set[_TimedCall[Any]]] = {}
 
     def limiter(self, kind: Work) -> CapacityLimiter:
         # A limiter belongs to one event loop, and a middleware may outlive its first.
         if (limiters := self._limiters.get(None)) is None:
             self._limiters.set(limiters := {})
         if kind not in limiters:
-            limiters[kind] = CapacityLimiter(min(self._size, _MOST_THREADS.get(kind, self._size)))
+            limiters[kind] = CapacityLimiter(self._sizes[kind])
         return limiters[kind]
 
     @asynccontextmanager
-    async def _slot(self, kind: Work) -> AsyncIterator[CapacityLimiter]:
-        """Wait until this kind of work may take a thread.
-
-        anyio's `run_sync` wants a limiter too, and by default takes the host's. So this yields one for it
-        that never makes it wait.
-        """
+    async def _slot(self, kind: Work) -> AsyncIterator[_Worker]:
+        """Wait until this kind of work may take a thread."""
         async with self.limiter(kind):
             self._metrics.workers_changed(1)
+            worker = _Worker(self._places[kind])
             try:
-                yield CapacityLimiter(math.inf)
+                yield worker
             finally:
+                worker.free()  # a thread that is left behind keeps no place
                 self._metrics.workers_changed(-1)
 
     async def run(self, kind: Work, function: Callable[[], T], abandon_on_cancel: bool = False) -> T:
-        async with self._slot(kind) as limiter:
-            return await to_thread.run_sync(function, abandon_on_cancel=abandon_on_cancel, limiter=limiter)
+        async with self._slot(kind) as worker:
+            return await worker.run(function, abandon_on_cancel)
 
     @contextmanager
     def _may_hang(self, owner: object, call: _TimedCall[T]) -> Iterator[None]:
         """A thread cannot be killed, so one that overruns is left behind, up to a bound for each `owner`."""
-        hung = self._hung[owner] = [other for other in self._hung.get(owner, ()) if not other.finished]
+        hung = self._hung.setdefault(owner, set())
+        hung -= {other for other in hung.copy() if other.finished}
         if len(hung) >= self._size * _HUNG_THREADS_PER_WORKER:
             raise TooManyHung(f"has hung in {len(hung)} threads")
         try:
             yield
         finally:
             if not (call.withdraw() or call.finished):
-                self._hung[owner].append(call)
+                hung.add(call)
 
     async def run_callback(self, kind: Work, function: Callable[[], T]) -> T:
         """Run a function of the user's, which is left behind if this is cancelled. Raises TooManyHung."""
         call = _TimedCall(function)
-        async with self._slot(kind) as limiter:
+        async with self._slot(kind) as worker:
             with self._may_hang(kind, call):
-                await to_thread.run_sync(call, abandon_on_cancel=True, limiter=limiter)
+                await worker.run(call, abandon_on_cancel=True)
         if call.error:
             raise call.error
         return call.result
@@ -132,12 +163,12 @@ class Threads:
     async def run_parser(self, owner: object, function: Callable[[], T], timeout: float) -> tuple[T, float]:
         """Run code that may never return. Give its result and its time, or raise a Violation."""
         call = _TimedCall(function)
-        async with self._slot(Work.CUSTOM_PARSER) as limiter:
+        async with self._slot(Work.CUSTOM_PARSER) as worker:
             try:
                 with self._may_hang(owner, call):
                     while not call.started:
                         with anyio.move_on_after(max(timeout, _POLL_SECONDS)):
-                            await to_thread.run_sync(call, abandon_on_cancel=True, limiter=limiter)
+                            await worker.run(call, abandon_on_cancel=True)
                     while not call.finished and call.seconds <= timeout:
                         await anyio.sleep(_POLL_SECONDS)
             except TooManyHung as error:

@@ -1,0 +1,353 @@
+"""A client's guarded request: it gives the upstream's response to a `Reply`, and does what that asks."""
+
+import math
+import threading
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
+from functools import partial
+from time import monotonic
+from typing import Any, NoReturn
+
+import anyio
+
+from guardmw.core.actions import AskAgain, EndEarly, Signal, StopApp
+from guardmw.core.deadlines import Times
+from guardmw.core.opening import AppExit
+from guardmw.core.reply import DONE, PASSTHROUGH
+from guardmw.core.steps import Job
+from guardmw.dialects.base import Dialect
+from guardmw.runtime.captures.capture import Recording
+from guardmw.runtime.engine import Engine
+from guardmw.runtime.exchange import Exchange
+from guardmw.telemetry import logs
+from guardmw.transport._library import Request, Response, ResumedBody, library_of, with_body
+from guardmw.transport._loop import Bell, CallSoon
+from guardmw.transport._upstream import Item, Upstream
+from guardmw.violations import Violation
+from guardmw.wire.http import End, Head, Headers, Output
+
+_SHORTEST_WAIT = 0.002
+_LONGEST_WAIT = 3600.0  # which a socket can take as its timeout
+_FED_BYTES = 1 << 16  # at a time, so that an upload is not copied before it shows that it is not JSON
+
+
+class Relay:
+    """The client's reader drives the reply, by calling `next_output`.
+
+    A task, `run`, admits the request and then does the reply's jobs, and wakes for its deadlines. For a sync
+    client that task is in another thread, so whoever touches the reply holds the lock.
+    """
+
+    call_soon: CallSoon  # into the event loop of `run`
+    upstream: Upstream  # of the latest attempt
+
+    def __init__(
+        self, engine: Engine, dialect: Dialect, request: Request, kind: type[Upstream], transport: Any
+    ) -> None:
+        self.request = request
+        self._headers = [(name.lower(), value) for name, value in request.headers.raw]
+        self.exchange = Exchange(engine, dialect, _scope_of(request, self._headers), self._start_soon)
+        self.news, self.ended = kind.bell(), kind.bell()  # for the reader
+        self.has_ended = False  # `run` has
+        self.patience = 0.0  # how long the reader may wait for the upstream alone; zero: wait for `news`
+        self._new_upstream = partial(kind, transport, on_news=self.news.ring)
+        self._lock = threading.Lock()
+        self._alarm = Bell()  # for `run`
+        self._chores: deque[Callable[[], object]] = deque()  # what `run` is to do on its event loop
+        self._outbox: deque[Output] = deque()
+        self._times = Times(monotonic())
+        self._due = math.inf  # the reply's next deadline
+        self._has_reply = self._has_left = self._is_over = self._is_complete = False
+        self._attempt_has_begun = True
+        self._eviction: Violation | None = None
+        self._failure: Exception | None = None  # which the reader gets in place of an ending
+        self._recording: Recording | None = None
+
+    # The reader's side
+
+    @contextmanager
+    def reading_request(self, rest: Any) -> Iterator[Callable[[bytes], bool]]:
+        """Gives a function that takes a chunk of the body, which is `rest`, and says if more is wanted."""
+        exchange, library, chunks = self.exchange, library_of(self.request), []
+
+        def feed(chunk: bytes) -> bool:
+            chunks.append(chunk)
+            for at in range(0, len(chunk), _FED_BYTES):
+                if exchange.wants_body:
+                    exchange.feed(chunk[at : at + _FED_BYTES])
+            return exchange.wants_body or is_in_memory
+
+        if not (is_in_memory := isinstance(self.request.stream, library.ByteStream)):
+            self.request.stream = with_body(library, ResumedBody)(chunks, rest)
+        try:
+            yield feed
+        except BaseException:
+            exchange.free_request()
+            raise
+
+    def next_output(self) -> Head | bytes | None:
+        """None: wait. Empty bytes: the end, which in place of the head says to send the request unguarded."""
+        with self._lock:
+            times, outbox, now = self._times, self._outbox, monotonic()
+            if times.write_began:  # the time that the reader was away counts as a write
+                times.idle_since += now - times.write_began
+                times.write_began, times.write_ended = 0.0, now
+            while True:
+                if outbox:
+                    if (output := self._take_output()) is not None:
+                        times.write_began = monotonic()
+                        return output
+                elif self._is_over:
+                    return b"" if self._is_complete else self._fail()
+                elif not self._has_reply:
+                    return None
+                elif not self._reply.job and (item := self.upstream.take()) is not None:
+                    self._receive(item, now := monotonic())
+                elif now >= self._due:
+                    self._expire(now)
+                else:
+                    self.patience = 0.0 if self._reply.job else self._due - now + _SHORTEST_WAIT
+                    return None
+
+    def _take_output(self) -> Head | bytes | None:
+        output = self._outbox.popleft()
+        if type(output) is bytes:
+            return output or None
+        if self._failure and isinstance(output, Head | End):
+            self._fail()  # an SDK knows what to make of its own library's errors
+        if isinstance(output, End):
+            self._is_complete = True
+            return output.data or None
+        return output if isinstance(output, Head) else None
+
+    def _fail(self) -> NoReturn:
+        error = self._failure or library_of(self.request).ReadError("guardmw stopped reading this reply")
+        self._failure = None
+        self._outbox.clear()
+        try:
+            raise error
+        finally:
+            del error  # its traceback has this frame
+
+    def response(self, head: Head, body: object) -> Response:
+        upstream = self.upstream.response if self._has_reply else None
+        extensions = dict(upstream.extensions) if upstream and upstream.status_code == head.status else {}
+        return library_of(self.request).Response(
+            head.status, headers=head.headers, stream=body, extensions=extensions
+        )
+
+    def leave(self) -> None:
+        """The reader wants no more. This takes no lock, since the garbage collector may call it."""
+        self._has_left = True
+        if not self._is_over:
+            self.call_soon(self._alarm.ring)
+
+    # Driving the reply, with the lock held
+
+    def _receive(self, item: Item, now: float) -> None:
+        reply = self._reply
+        if type(item) is bytes:
+            if not self._attempt_has_begun and b"{" in item:
+                self._attempt_has_begun, self._failure = True, None
+            if self._recording:
+                self._recording.add(item)
+            reply.receive(item, now)
+            if not (reply.actions or self._eviction):
+                return
+        elif isinstance(item, Head):
+            if not 200 <= item.status < 300:
+                self._recording = None
+            self.exchange.receive_head(item, now)
+        elif isinstance(item, End):
+            if reply.state is not DONE:
+                reply.receive_end(b"", AppExit.ENDED, now)
+        elif isinstance(item, Exception):
+            self._lose_upstream(item, now)
+        self._act()
+
+    def _lose_upstream(self, error: Exception, now: float) -> None:
+        if self._attempt_has_begun:  # the client gets the whole calls, and then the error
+            self._failure, app_exit = error, AppExit.RETURNED
+        else:  # the reply ends as the attempt before would have
+            logs.error("guardmw.upstream_unreachable", path=self.request.url.path, cause=type(error).__name__)
+            app_exit = AppExit.RAISED
+        if self._reply.is_open:
+            self._reply.receive_end(b"", app_exit, now)
+
+    def _expire(self, now: float) -> None:
+        self._reply.expire(now)
+        self._due = math.inf
+        self._act()
+        self._due = self._next_deadline()
+
+    def _next_deadline(self) -> float:
+        now = monotonic()
+        return min(max(self._reply.next_deadline(now), now + _SHORTEST_WAIT), now + _LONGEST_WAIT)
+
+    def _act(self) -> None:
+        reply = self._reply
+        while reply.actions or self._eviction:
+            if eviction := self._eviction:
+                self._eviction = None
+                reply.interrupt(eviction)
+            elif isinstance(action := reply.actions.popleft(), Job):
+                self._soon(partial(self._start_job, action))
+            elif isinstance(action, EndEarly | StopApp | AskAgain):
+                self.upstream.stop()
+                if isinstance(action, EndEarly):
+                    self._outbox += action.outputs
+                elif isinstance(action, AskAgain):
+                    self._start_soon(partial(self._ask_again, action))
+            elif action is Signal.CANCEL_JOB:
+                self._soon(lambda: self._job.cancel())
+            elif not isinstance(action, Signal):
+                self.exchange.reporter.report(action, reply.attempt_number)
+            elif action is Signal.DEADLINE_MOVED and (due := self._next_deadline()) < self._due:
+                self._due = due
+                self.call_soon(self._alarm.ring)
+        if not (reply.is_open or reply.job or (reply.state is PASSTHROUGH and not self.upstream.is_done)):
+            self._is_over = True
+            self.call_soon(self._alarm.ring)
+
+    def _soon(self, chore: Callable[[], object]) -> None:
+        self._chores.append(chore)
+        self.call_soon(self._alarm.ring)
+
+    def _start_soon(self, function: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        self._soon(lambda: self._tasks.start_soon(function))
+
+    def _evict(self, violation: Violation) -> None:
+        """The memory budget calls this from any thread, with or without the lock."""
+        self._eviction = violation
+        self.call_soon(self._alarm.ring)
+
+    # The task's side
+
+    async def run(self) -> None:
+        try:
+            async with anyio.create_task_group() as self._tasks:
+                try:
+                    await self._guard()
+                except Exception as error:
+                    self._failure, self._is_complete = error, False
+                finally:
+                    self._is_over = True
+                    self.news.ring()
+                self._do_chores()
+        finally:
+            self.has_ended = True
+            self.ended.ring()
+
+    async def _guard(self) -> None:
+        exchange = self.exchange
+        await exchange.admit()
+        if exchange.refusal or not exchange.request or self._has_left:
+            with self._lock:
+                self._outbox += exchange.refusal or ()
+                self._is_complete = True
+            return
+        request = self._request_with(*exchange.rewritten) if exchange.rewritten else self.request
+        self._times = Times(monotonic())
+        self._reply, self._jobs = exchange.begin_reply(self._times, self._evict)
+        try:
+            with self._lock:
+                self._send(request)
+                self._outbox, self._due, self._has_reply = self._reply.outbox, self._next_deadline(), True
+            await self._attend()
+            await exchange.save_capture()
+        finally:
+            self._jobs.close()
+            exchange.end_reply()
+
+    async def _attend(self) -> None:
+        """Do the chores and watch the time, until the reply is over."""
+        try:
+            while True:
+                with self._driving():
+                    if self._has_left:
+                        self._abandon()
+                    elif (now := monotonic()) >= self._due:
+                        self._expire(now)
+                self._do_chores()
+                if self._is_over:
+                    return
+                with anyio.move_on_after(self._due - monotonic()):
+                    await self._alarm.wait()
+        finally:
+            with self._driving():
+                self._abandon()
+
+    def _abandon(self) -> None:
+        self._reply.abandon()
+        if not self.upstream.is_done:
+            self.upstream.stop()
+
+    @contextmanager
+    def _driving(self) -> Iterator[None]:
+        with self._lock:
+            yield
+            self._act()
+        self.news.ring()
+
+    def _do_chores(self) -> None:
+        while self._chores:
+            self._chores.popleft()()
+
+    def _send(self, request: Request) -> None:
+        capture = self.exchange.reporter.capture
+        self._recording = capture.next_recording() if capture else None
+        self.upstream = self._new_upstream(request)
+        self.upstream.start(self._tasks)
+
+    def _request_with(self, body: bytes, headers: Headers) -> Request:
+        first, library = self.request, library_of(self.request)
+        stream = library.ByteStream(body)
+        request = library.Request(
+            first.method, first.url, headers=headers, stream=stream, extensions=first.extensions
+        )
+        request.read()
+        return request
+
+    async def _ask_again(self, ask: AskAgain) -> None:
+        try:
+            request = self._request_with(*await self.exchange.next_request(ask, self._headers))
+        except Exception as error:
+            with self._driving():
+                self._reply.interrupt(error)
+            return
+        with self._driving():
+            if self._reply.begin_retry(monotonic()):
+                self._attempt_has_begun = False
+                self._send(request)
+
+    def _start_job(self, job: Job) -> None:
+        self._job = anyio.CancelScope()
+        self._tasks.start_soon(self._do_job, job, self._job)
+
+    async def _do_job(self, job: Job, scope: anyio.CancelScope) -> None:
+        error, is_cancelled = None, True
+        try:
+            with scope:
+                error = await self._jobs.run(job)
+            is_cancelled = False
+        finally:
+            with self._driving():
+                if is_cancelled:  # with the whole event loop, so the job's text is lost
+                    self._abandon()
+                self._reply.resume(monotonic(), error)
+
+
+def _scope_of(request: Request, headers: Headers) -> dict[str, Any]:
+    """The request in the form in which the middleware gives it to `settings_for`."""
+    url = request.url
+    return {
+        "type": "http",
+        "method": request.method,
+        "scheme": url.scheme,
+        "server": (url.host, url.port),
+        "path": url.path,
+        "raw_path": url.raw_path.partition(b"?")[0],
+        "query_string": url.query,
+        "headers": headers,
+    }
