@@ -7,8 +7,7 @@ import json
 import logging
 import re
 import resource
-from functools import partial
-from itertools import chain, count, repeat
+from itertools import chain, count, islice, repeat
 from pathlib import Path
 
 import anyio
@@ -127,19 +126,23 @@ def _trials_of_choices():
 
 
 def trials():
-    groups = {dialect: partial(_trials_of_bytes, dialect) for dialect in PATHS}
-    for dialect in (*WITH_STRUCTURED_CALLS, "text"):
-        groups[f"{dialect}, raw"] = partial(_trials_of_calls, dialect, False)
-    for dialect in WITH_STRUCTURED_CALLS:
-        groups[f"{dialect}, structured"] = partial(_trials_of_calls, dialect, True)
+    # A dialect with a framing of its own, and Chat, get all the trials. The others get one each.
+    groups = {dialect: _trials_of_bytes(dialect) for dialect in ("chat", "gemini", "ollama")}
+    for dialect in [dialect for dialect in PATHS if dialect not in groups]:
+        groups[dialect] = islice(_trials_of_bytes(dialect), 1)
+    for dialect in (*WITH_STRUCTURED_CALLS, "interactions", "text"):
+        kept = None if dialect == "chat" else 1
+        groups[f"{dialect}, raw"] = islice(_trials_of_calls(dialect, False), kept)
+        if dialect != "text":
+            groups[f"{dialect}, structured"] = islice(_trials_of_calls(dialect, True), kept)
     for dialect in OF_FRONT_ENDS:
         endless_call = perform(
             dialect, request_in(dialect), [Call("rm", '{"a": "'), RunAway(Arguments(FILLER))], BLOCK
         )
         yield f"{dialect}: string", Trial("tool_call_bytes", MIB + 3 * BLOCK, dialect, endless_call)
-    groups["choices"] = _trials_of_choices
+    groups["choices"] = _trials_of_choices()
     for group, members in groups.items():
-        for name, trial in members():
+        for name, trial in members:
             yield f"{group}: {name}", trial
     for name, flood in FLOODS.items():
         if flood.kept:

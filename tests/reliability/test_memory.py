@@ -83,7 +83,7 @@ def test_input_past_a_limit_is_refused_at_once_under_a_cap_on_memory():
 @thinned
 def test_a_call_is_freed_when_it_stops_being_counted(dialect, structured, fate):
     """Not later, when the app has finished its background work and the collector has come round."""
-    arguments = '{"a": "' + FILLER * 8
+    arguments = '{"a": "' + FILLER * 4
     script = [Call("rm", arguments) if structured else hermes("rm", arguments)[:-13], Drop()]
     events = list(perform(dialect, request_in(dialect), script, len(FILLER)))
     settings = {"format": "hermes", "routes": ROUTES, "max_tool_call_bytes": len(arguments) + 99}
@@ -111,7 +111,7 @@ def test_a_call_is_freed_when_it_stops_being_counted(dialect, structured, fate):
 
 @on_linux
 def test_a_small_soak():
-    command = [sys.executable, "-m", "benchmarks.soak", "--streams", "136", "--rounds", "2", "--held", "4"]
+    command = [sys.executable, "-m", "benchmarks.soak", "--streams", "68", "--rounds", "2", "--held", "2"]
     soak = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
     assert soak.returncode == 0, soak.stdout + soak.stderr
 

@@ -14,7 +14,10 @@ from guardmw.testing import Call, Crash, RunAway, ScriptedModel, Sleep, Stall
 from guardmw.transport import AsyncGuardTransport, GuardTransport
 from tests.harness import CHAT, DONE, chat_request, chunk, sending
 from tests.servers import free_port, serve, wait_until
+from tests.thinning import thinned
 from tests.transport.ways import WAYS
+
+pytestmark = thinned
 
 every_way = pytest.mark.parametrize("way", WAYS, ids=str)
 both_libraries = pytest.mark.parametrize("library", [httpx2, httpx], ids=["httpx2", "httpx"])

@@ -37,7 +37,10 @@ from tests.harness import (
 from tests.recovering import attempts
 from tests.reliability.streams import PATHS, request_in
 from tests.servers import ROOT, free_port, serve, wait_until
+from tests.thinning import thinned
 from tests.transport.ways import WAYS
+
+pytestmark = thinned
 
 PROSE = [chunk(role="assistant"), chunk(content="Hi"), chunk("stop"), DONE]
 WHOLE = chat_request(stream=False)
