@@ -42,6 +42,7 @@ bench-sidecar: .venv/ready
 bench-templates: .venv/ready
 	$(BIN)/python -m benchmarks.templates $(ARGS)
 	$(BIN)/python -m benchmarks.histories $(ARGS)
+	$(BIN)/python -m benchmarks.notes $(ARGS)
 
 soak: .venv/ready
 	$(BIN)/python -m benchmarks.soak
@@ -144,3 +145,4 @@ bench-accuracy: .venv-peers/bfcl
 bench-model: .venv-llama/ready
 	HF_HUB_DISABLE_TELEMETRY=1 .venv-llama/bin/python -m benchmarks.model $(ARGS)
 	HF_HUB_DISABLE_TELEMETRY=1 .venv-llama/bin/python -m benchmarks.model.by_prompt $(ARGS)
+	HF_HUB_DISABLE_TELEMETRY=1 .venv-llama/bin/python -m benchmarks.model.heeding $(ARGS)

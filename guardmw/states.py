@@ -1,4 +1,4 @@
-"""The four state machines, and the moves that each may make. docs/architecture.md explains them.
+"""The four state machines, and the moves that each may make.
 
 A state changes only by `state = state.to(NEW)`, so a move that is not in the table is a bug that shows.
 """
@@ -77,13 +77,13 @@ MOVES: dict[State, tuple[State, ...]] = {
     _Call.COMPLETE: (_Call.NAMED, _Call.CHECKING, _Call.WITHHELD),  # back, if more arguments come
     _Call.CHECKING: (_Call.APPROVED, _Call.WITHHELD),
     _Call.APPROVED: (_Call.SENT, _Call.WITHHELD),
-    _Reply.UNDECIDED: (_Reply.REFUSED, _Reply.ACTIVE, *_REPLY_ENDS),
+    _Reply.UNDECIDED: (_Reply.REFUSED, _Reply.ACTIVE, _Reply.DRAINING, *_REPLY_ENDS),
     _Reply.REFUSED: (_Reply.RESEND_REQUESTED, _Reply.PASSTHROUGH, _Reply.FAILED, _Reply.ABANDONED),
     _Reply.RESEND_REQUESTED: (_Reply.UNDECIDED, _Reply.FAILED, _Reply.ABANDONED),
     _Reply.ACTIVE: (_Reply.DRAINING, *_REPLY_ENDS),
     _Reply.DRAINING: (_Reply.RETRY_REQUESTED, _Reply.ACTIVE, *_EARLY_ENDS),
     _Reply.RETRY_REQUESTED: (_Reply.RETRYING, _Reply.ACTIVE, *_EARLY_ENDS),
-    _Reply.RETRYING: (_Reply.ACTIVE, *_EARLY_ENDS),
+    _Reply.RETRYING: (_Reply.ACTIVE, _Reply.RETRY_REQUESTED, *_EARLY_ENDS),
     _Client.OPEN: (_Client.COMPLETE, _Client.BROKEN, _Client.GONE),
     _App.RUNNING: (_App.STOPPING, _App.EXITED),
     _App.STOPPING: (_App.DISCONNECT_SENT, _App.EXITED),

@@ -72,7 +72,8 @@ ERRORS = frozenset(
     }
 )
 
-TIMEOUTS = frozenset({Reason.FIRST_TOKEN_TIMEOUT, Reason.IDLE_TIMEOUT, Reason.TOTAL_TIMEOUT})
+STALLS = frozenset({Reason.FIRST_TOKEN_TIMEOUT, Reason.IDLE_TIMEOUT})
+TIMEOUTS = STALLS | {Reason.TOTAL_TIMEOUT}
 
 # These say nothing about the request or the model, so the same request may well succeed next time.
 TRANSIENT = TIMEOUTS | {Reason.SHUTDOWN, Reason.HELD_BYTES, Reason.PARSE_TIMEOUT, Reason.PARSE_BUDGET}
@@ -91,9 +92,18 @@ _STATUSES = {
 APP_ERROR = "app_error"
 APP_ERROR_MESSAGE = "The server failed while replying"
 
-# What a model may be asked to put right, though neither is a trip.
+# What a model may be asked again about, though none is a trip.
+CUT_CALL = "cut_call"  # by the token limit
+EMPTY_REPLY = "empty_reply"
 MALFORMED_CALL = "malformed_call"
 MISSING_CALL = "missing_call"
+MISSING_MEMBER = "missing_member"
+ONLY_REASONING = "only_reasoning"
+OTHER_TOOL = "other_tool"  # than `tool_choice` allows
+PARSER_FAILED = "parser_failed"  # the server's
+UNDECLARED_TOOL = "undeclared_tool"
+UNPARSED_CALL = "unparsed_call"
+UPSTREAM_LOST = "upstream_lost"
 
 # Clients and models choose names, so what we repeat of them is clipped.
 NAME_CHARACTERS = 256
@@ -187,18 +197,20 @@ def cite_request(message: str, request_id: str | None) -> str:
 
 @dataclass(frozen=True)
 class Fault:
-    """What the model got wrong in an attempt. With no `violation`, the attempt can be resumed."""
+    """What went wrong in an attempt. With no `violation`, the attempt can be resumed."""
 
     reason: str
     tool: str | None = None
     detail: str | None = None
     limit: float | None = None
     violation: Violation | None = None
+    is_undeclared: bool = False  # as in a `Violation`
 
     @classmethod
     def of(cls, violation: Violation, is_resumable: bool = False) -> Self:
         ending = None if is_resumable else violation
-        return cls(violation.reason.value, violation.tool, violation.detail, violation.limit, ending)
+        facts = violation.tool, violation.detail, violation.limit
+        return cls(violation.reason.value, *facts, ending, violation.is_undeclared)
 
 
 def violation_from(reason: Reason, error: BaseException) -> Violation:

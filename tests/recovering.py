@@ -44,6 +44,17 @@ def attempts(*scripts, **options):
     return model
 
 
+def in_turn(*apps):
+    """Runs one app for each attempt, and the last from then on. `runs` counts the attempts."""
+
+    async def app(scope, receive, send):
+        app.runs += 1
+        await apps[min(app.runs, len(apps)) - 1](scope, receive, send)
+
+    app.runs = 0
+    return app
+
+
 def request_for(dialect, stream=True, **members):
     request = request_in(dialect, stream=stream, **members)
     for tool in request["tools"][0].get("functionDeclarations", request["tools"]):

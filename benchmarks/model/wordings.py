@@ -1,14 +1,12 @@
 """Other ways to tell a model of its fault. Each rewrites the messages of an attempt after the first."""
 
-from guardmw.core.retry.retries import note
-
-_OPENING = note([])
+from guardmw.core.retry.notes import OPENING
 
 
 def _split(messages):
     """The messages as the client sent them, and the guard's words about the fault."""
     *earlier, last = messages
-    question, _, fault = last["content"].rpartition(_OPENING)
+    question, _, fault = last["content"].rpartition(OPENING)
     return [*earlier, last | {"content": question.removesuffix("\n\n")}], fault.strip()
 
 
@@ -24,3 +22,12 @@ def with_the_fault_alone(messages, failed_reply):
 def after_the_failed_reply(messages, failed_reply):
     asked, fault = _split(messages)
     return [*asked, {"role": "assistant", "content": failed_reply}, {"role": "user", "content": fault}]
+
+
+def in_a_new_turn(messages, failed_reply):
+    asked, fault = _split(messages)
+    return [*asked, {"role": "user", "content": f"{OPENING} {fault}"}]
+
+
+def with_no_note(messages, failed_reply):
+    return _split(messages)[0]

@@ -71,33 +71,41 @@ class Responder:
         self._tasks = tasks
         self._client = Client(send, self.reply.outbox, times)
         self._runner = self._new_runner()  # of the latest run
-        self._error: Exception | None = None
+        self._errors: list[tuple[int, Exception]] = []  # the app's, each with its attempt
         self._jobs = Jobs(self.reply, job_runner)
         # A shielded job would not notice that the request is cancelled from outside, so the timer tells it.
         self._timer = Timer(self.reply, on_wake=self._catch_up_soon, on_cancel=self._clean_up)
         self._helper_tasks: set[anyio.CancelScope] = set()  # these end with the app; reports outlive it
 
     async def run(self) -> Exception | None:
-        """Run the app, as often as the reply asks, and return its first exception."""
+        """Run the app, as often as the reply asks, and return the first exception that no retry made good."""
         self._tasks.start_soon(self._timer.run)
         try:
-            await self._run_app(self._runner, self.scope)
+            await self._run_app(self._runner, self.scope, attempt=1)
             if self._reruns:
                 await self._reruns.wait()
-            return self._error
+            return self._error_to_raise()
         finally:
-            self._error = None
+            self._errors.clear()
             self._timer.stop()
             self._clean_up()
             self._cancel_helper_tasks()
 
+    def _error_to_raise(self) -> Exception | None:
+        """That of an attempt which a retry has replaced is only logged, or it would break a good reply."""
+        last = self.reply.attempt_number
+        for attempt, error in self._errors:
+            if attempt < last:
+                self._reporter.report_replaced_error(attempt, error)
+        return next((error for attempt, error in self._errors if attempt >= last), None)
+
     def _new_runner(self) -> AppRunner:
         return AppRunner(self._reader, self._on_client_gone, self._settings.stop_grace)
 
-    async def _run_app(self, runner: AppRunner, scope: Scope) -> None:
+    async def _run_app(self, runner: AppRunner, scope: Scope, attempt: int) -> None:
         send, capture = partial(self.send, runner), self._reporter.capture
         error = await runner.run(self._app, scope, _recording(capture, send) if capture else send)
-        self._error = self._error or error
+        self._errors += [(attempt, error)] if error else []
         if runner is self._runner:
             await self._wait_for_job()
         if runner is self._runner:
@@ -204,7 +212,7 @@ class Responder:
             self.reply.interrupt(error)
         if self.reply.begin_retry(monotonic()):
             self._runner = self._new_runner()
-            await self._run_app(self._runner, scope)
+            await self._run_app(self._runner, scope, ask.attempt)
         else:
             await self._finish_writing()
 

@@ -1,7 +1,7 @@
 """What a `Reply` asks of its shell."""
 
 from collections.abc import Callable
-from enum import Enum, auto
+from enum import Enum, StrEnum, auto
 
 from msgspec import Struct
 
@@ -48,6 +48,30 @@ class Retried(Struct, frozen=True):
     withheld: tuple[str, ...]
 
 
+class RetryOutcome(StrEnum):
+    """What came of asking again."""
+
+    SUCCEEDED = auto()
+    FAILED = auto()  # the new attempt had a fault too
+    NOT_STARTED = auto()  # the app gave no reply that could go on from the failed attempt
+    ABANDONED = auto()  # the client left first
+
+
+class RetryEnded(Struct, frozen=True):
+    """`detail` is the new attempt's fault, or why it did not start."""
+
+    retry: Retried
+    outcome: RetryOutcome
+    detail: str | None
+
+
+class RetrySkipped(Struct, frozen=True):
+    """A retry is left, and yet the model is not asked again."""
+
+    fault: Fault
+    why: str
+
+
 class AskAgain(Struct, frozen=True):
     """Stop the app. Then call `Reply.begin_retry`, and the app with a new body of about `size` bytes."""
 
@@ -78,5 +102,8 @@ class Signal(Enum):
     YIELD = auto()  # let other streams run, even if this app never awaits
 
 
-Report = Violation | LogNote | Unguarded | SentCall | RepairedCall | MendedHistory | UnparsedCall | Retried
+RetryReport = Retried | RetryEnded | RetrySkipped
+Report = (
+    Violation | LogNote | Unguarded | SentCall | RepairedCall | MendedHistory | UnparsedCall | RetryReport
+)
 Action = Job | Report | AskAgain | StopApp | EndEarly | Signal

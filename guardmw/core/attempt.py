@@ -20,7 +20,7 @@ from guardmw.core.opening import AppExit
 from guardmw.core.steps import PAUSE, Steps
 from guardmw.core.token_budget import TokenBudget
 from guardmw.core.unknown import UnknownFrames
-from guardmw.dialects.base import Dialect, Writer
+from guardmw.dialects.base import Binding, Dialect, Writer
 from guardmw.dialects.last_token import LastToken, Token
 from guardmw.events import Ending, Event, StreamEnd, TextDelta, merge_adjacent
 from guardmw.violations import Reason, Violation
@@ -34,8 +34,8 @@ class RetryHooks(Protocol):
     def begin(self, earlier: "Attempt", events: Sequence[Event]) -> bytes:
         """The first frame in the dialect has come after `earlier` failed. Return what must precede it."""
 
-    def edit(self, frame: Frame | None, events: list[Event], streamed: bool) -> None:
-        """Change, in place, what is about to be written."""
+    def edit(self, frame: Frame | None, events: list[Event], streamed: bool, is_last: bool = False) -> None:
+        """Change, in place, what is about to be written. `is_last`: no more text follows."""
 
 
 class Shared(NamedTuple):
@@ -108,6 +108,9 @@ class Attempt:
     def awaits_tool(self) -> bool:
         return self._reader.awaits_tool
 
+    def binding(self) -> Binding | None:
+        return self._reader.binding()
+
     @property
     def is_unrecognised(self) -> bool:
         """Whether something has come, and none of it in the dialect."""
@@ -163,9 +166,9 @@ class Attempt:
             if events is None:
                 self._pass_unknown(frame)
                 continue
+            self.unwritten = frame
             if not self.recognised:
                 self.begin(events)
-            self.unwritten = frame
             self.guard.take(events)
             if self.deferred:
                 self._write_later(frame, events)
@@ -245,7 +248,7 @@ class Attempt:
         self._last_token.forget()
         frame, self.unwritten = self.unwritten, None
         if self._retry_hooks:
-            self._retry_hooks.edit(frame, self._passed, self.streamed)
+            self._retry_hooks.edit(frame, self._passed, self.streamed, self._output is self._final_output)
         if (frame or self._passed) and (data := self.writer.write(frame, merge_adjacent(self._passed))):
             self._output.append(data)
         self._passed.clear()

@@ -7,11 +7,13 @@ from guardmw.core.calls.queue import CallQueue
 from guardmw.core.calls.structured import FinishKind, StructuredCalls
 from guardmw.core.calls.text import ReasoningCalls
 from guardmw.core.monitor import TextMonitor
-from guardmw.core.steps import PARSER_SLICE, SLICE
+from guardmw.core.retry import faults
+from guardmw.core.steps import PARSER_SLICE, SLICE, Obstacles
 from guardmw.core.token_budget import TokenBudget
-from guardmw.events import ReasoningDelta, TextDelta
+from guardmw.events import Finish, ReasoningDelta, TextDelta, text_in
 from guardmw.parsers.identify import FormatSpotter
-from guardmw.violations import Violation
+from guardmw.parsers.rows import Format
+from guardmw.violations import CUT_CALL, MALFORMED_CALL, Fault, Reason, Violation
 
 
 class Choice:
@@ -36,6 +38,7 @@ class Choice:
         self._reasoning_spotter: FormatSpotter | None = None
         self._has_reasoning = False  # that the app has set apart
         self._has_text = False
+        self._looks_like: Format | None = None  # of a call that is left in its text
 
     @property
     def held_bytes(self) -> int:
@@ -115,8 +118,27 @@ class Choice:
         self._steps.then(self._drop_parsers, stop)
         # Before an answer in words, a call in the reasoning was only a draft.
         if spotter := self._spotter if self._has_text else self._reasoning_spotter:
-            self._steps.then(self._parsers.report_format, spotter, self.queue)
+            self._steps.then(self._report_format, spotter)
         self._spotter = self._reasoning_spotter = None
+
+    def _report_format(self, spotter: FormatSpotter) -> None:
+        self._looks_like = self._parsers.report_format(spotter, self.queue)
+
+    def find_fault(self, finish: Finish, has_other_answer: bool) -> Obstacles:
+        """For a choice that is closed."""
+        queue, preamble = self.queue, self.queue.context.attempts.preamble
+        if (unfinished := queue.first_unapproved) or self.incomplete:
+            reason = CUT_CALL if finish.cut else Reason.INCOMPLETE_CALL.value
+            yield Fault(reason, unfinished.tool if unfinished else None)
+        elif finish.lost_call:
+            yield Fault(MALFORMED_CALL)
+        elif queue.context.request.expects_calls and queue.is_empty and not (queue.sent or has_other_answer):
+            written = preamble.text if preamble else None if self._has_text else ""
+            text = None if written is None else written + text_in(self._passed)
+            has_thought = self._has_reasoning or (self._has_text and not queue.left_out)
+            yield from faults.in_answer(
+                queue.context, text, has_thought=has_thought, looks_like=self._looks_like, cut=finish.cut
+            )
 
     def _close_text(self, cut: bool) -> None:
         if self.text_calls:

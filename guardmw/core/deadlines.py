@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from enum import Enum, auto
 
 from guardmw.settings import Settings
-from guardmw.violations import Reason, Violation
+from guardmw.violations import STALLS, Reason, Violation
 
 # How long a structured call that looks whole waits for anything more of it.
 _SETTLE_SECONDS = 0.25
@@ -69,6 +69,9 @@ class Deadlines:
                 self._times.holding_since = now
             return timer
         return None
+
+    def watch_for_stalls_again(self) -> None:
+        self._expired -= STALLS
 
     def next(self, now: float, is_open: bool, awaits_silence: bool) -> float:
         settings = self._settings

@@ -27,7 +27,7 @@ from guardmw.events import (
     Usage,
     Withdrawal,
 )
-from guardmw.violations import ERRORS, MALFORMED_CALL, MISSING_CALL, Fault, Reason, Violation
+from guardmw.violations import ERRORS, PARSER_FAILED, UPSTREAM_LOST, Fault, Reason, Violation
 
 _CAPS = (Reason.TOOL_CALL_BYTES, Reason.WHITESPACE)  # which only a call can pass
 
@@ -128,8 +128,8 @@ class Guard:
             if self._tokens:
                 self._tokens.check()
             self._choices[event.choice].close(FinishKind.CUT if event.cut else FinishKind.NORMAL)
-            if self.context.attempts.may_retry and not event.cut:
-                then(self._look_for_fault, self._choices[event.choice], event)
+            if not event.is_refusal:
+                then(self._look_for_fault, event)
             then(self._finish, event)
         elif isinstance(event, (StreamEnd, AppError)):
             if isinstance(event, AppError) or self.final_event is None:
@@ -145,15 +145,9 @@ class Guard:
             if choice.structured.awaits_silence:
                 self._choices[index].structured.settle()  # the lookup marks it for the next memory count
 
-    def _look_for_fault(self, choice: Choice, finish: Finish) -> None:
-        """The model has ended its turn by itself."""
-        unfinished = choice.queue.first_unapproved
-        if unfinished or choice.incomplete:
-            self.steps.wait_for(Fault(Reason.INCOMPLETE_CALL.value, unfinished.tool if unfinished else None))
-        elif finish.lost_call:
-            self.steps.wait_for(Fault(MALFORMED_CALL))
-        elif self.context.request.requires_call and choice.queue.is_empty and not self._has_other_answer:
-            self.steps.wait_for(Fault(MISSING_CALL))
+    def _look_for_fault(self, finish: Finish) -> None:
+        if self.context.attempts.wants_faults:
+            self.steps.run(self._choices[finish.choice].find_fault(finish, self._has_other_answer))
 
     def _finish(self, finish: Finish) -> None:
         self.context.attempts.make_last()
@@ -184,10 +178,18 @@ class Guard:
 
         `breaks_off`: the client's connection is about to break, which tells it that the reply has failed.
         """
+        may_be_lost = self.context.attempts.wants_faults and self.context.request.expects_calls
+        if may_be_lost and not isinstance(last, StreamEnd):
+            # Some servers give no finish after a call, so there a body that ends in good order may be whole.
+            may_be_whole = self._has_other_answer or self.held_names()
+            if last or breaks_off or self._needs_error or not may_be_whole:
+                self.steps.wait_for(Fault(PARSER_FAILED if last else UPSTREAM_LOST))
         stop = FinishKind.UNSTATED if isinstance(last, StreamEnd) else FinishKind.CUT
         for index, choice in self._choices.all.items():
             if index not in self._finished or not choice.queue.is_empty:  # a call may follow the finish
                 self.steps.then(self._choices[index].close, stop)
+        if may_be_lost and not isinstance(last, AppError):
+            self.steps.then(self._look_for_fault, Finish(0, cut=False))
         self.steps.then(self._end, last, breaks_off)
 
     def close_after_crash(self) -> None:

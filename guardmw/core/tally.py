@@ -9,16 +9,24 @@ from guardmw.core.retry.attempts import Attempts
 from guardmw.events import Call
 from guardmw.request import Request
 from guardmw.states import CallState
-from guardmw.violations import MALFORMED_CALL, NAME_CHARACTERS, Reason, Violation
-
-UNDECLARED_TOOL = "undeclared_tool"
-UNPARSED_CALL = "unparsed_call"
+from guardmw.violations import (
+    CUT_CALL,
+    MALFORMED_CALL,
+    NAME_CHARACTERS,
+    PARSER_FAILED,
+    UNDECLARED_TOOL,
+    UNPARSED_CALL,
+    Reason,
+    Violation,
+)
 
 _MAX_KEPT = 256  # different rows, and malformed calls. A model can write any number of either
 _find_setting = re.compile(r"\b(?:REPAIR|FORMAT)=[\w,]+").search
 # Only a call has these faults, though it may not have got as far as its name.
 _OF_A_CALL = {
+    CUT_CALL,
     MALFORMED_CALL,
+    PARSER_FAILED,
     UNPARSED_CALL,
     Reason.INCOMPLETE_CALL,
     Reason.TOOL_CALL_BYTES,

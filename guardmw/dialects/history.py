@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from guardmw.dialects.body import RequestBody
 from guardmw.wire.jsonio import JSON, as_object, as_objects, as_text
 
+_RESULT_CLOSER = "</tool_response>"
+
 
 class PastCall(NamedTuple):
     """A call in an earlier turn."""
@@ -78,21 +80,41 @@ def ends_with_user(messages: list[Any]) -> bool:
 
 
 def with_note(body: RequestBody, member: str, note: str, part_type: str = "text") -> bytes:
-    """The request with `note` after the user's last words, and before any reply that the client has begun.
+    """The request with `note` at the end of the last result or user's message.
 
-    Many chat templates refuse two user messages in a row, so the note joins one that is already there.
+    A new turn would not do: some chat templates refuse one, and many drop all the reasoning before it.
     """
     if (text := body.text(member)) is not None:
-        return body.replace(**{member: f"{text}\n\n{note}"})
+        return body.replace(**{member: append_note(text, note)})
     messages = body.values(member)
-    end, last = len(messages), {}
-    while end and speaker_of(last := as_object(messages[end - 1])) is Speaker.MODEL:
-        end -= 1
-    content = last.get("content") if end and last.get("role") == "user" else None
-    if isinstance(content, str):
-        messages[end - 1] = {**last, "content": f"{content}\n\n{note}"}
-    elif isinstance(content, list):
-        messages[end - 1] = {**last, "content": [*content, {"type": part_type, "text": note}]}
-    else:
-        messages.insert(end, {"role": "user", "content": note})
+    for at in reversed(range(len(messages))):
+        message = as_object(messages[at])
+        if key := _member_for_note(message):
+            messages[at] = {**message, key: _content_with_note(message.get(key), note, part_type)}
+            break
     return body.replace(**{member: messages})
+
+
+def _member_for_note(message: JSON) -> str | None:
+    kind = as_text(message.get("type"))
+    if kind.endswith("_call_output"):  # that of a built-in tool may have a shape of its own
+        takes_parts = kind in ("function_call_output", "custom_tool_call_output")
+        return "output" if isinstance(message.get("output"), str | list if takes_parts else str) else None
+    has_text = isinstance(message.get("content"), str | list | None)
+    return "content" if has_text and message.get("role") in ("user", "tool", "function") else None
+
+
+def _content_with_note(content: Any, note: str, part_type: str) -> Any:
+    if not isinstance(content, list):
+        return append_note(as_text(content), note)
+    last = as_object(content[-1]) if content else {}
+    key = {"tool_result": "content", part_type: "text"}.get(as_text(last.get("type")))
+    if key and isinstance(last.get(key), str | list | None):
+        return [*content[:-1], {**last, key: _content_with_note(last.get(key), note, part_type)}]
+    return [*content, {"type": part_type, "text": note}]
+
+
+def append_note(text: str, note: str) -> str:
+    """Templates know a result that has become user's text by its closing tag, so that stays last."""
+    words = text.removesuffix(_RESULT_CLOSER).removesuffix("\n") if text.endswith(_RESULT_CLOSER) else text
+    return f"{words}\n\n{note}{text[len(words) :]}" if text else note

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from guardmw.core.retry.retries import CORRECTIONS
-from guardmw.core.tally import HANDED_BACK, LOST, RIGHT, UNDECLARED_TOOL, Outcome, Rows, add
+from guardmw.core.retry.notes import CORRECTIONS
+from guardmw.core.tally import HANDED_BACK, LOST, RIGHT, Outcome, Rows, add
 from guardmw.violations import NAME_CHARACTERS, TIMEOUTS, Reason, printable
 from guardmw.wire.http import Headers, header
 
@@ -42,7 +42,7 @@ def fields_of(rows: Rows, name_of: Callable[[str | None], str | None], could_ret
     for row, calls in rows.items():
         fix = None
         if row.outcome in (HANDED_BACK, LOST):
-            is_retried = could_retry and (row.cause in CORRECTIONS or row.cause == UNDECLARED_TOOL)
+            is_retried = could_retry and row.cause in CORRECTIONS
             fix = row.fix or _MORE_ROOM.get(row.cause) or ("RETRIES=2" if is_retried else None)
         add(shown, row._replace(tool=_bounded(name_of(row.tool)), fix=fix), calls, _MAX_ROWS)
     counts = calls_by_outcome(rows)

@@ -10,7 +10,16 @@ from typing import Any
 
 import anyio
 
-from guardmw.core.actions import MendedHistory, RepairedCall, Report, Retried, SentCall, UnparsedCall
+from guardmw.core.actions import (
+    MendedHistory,
+    RepairedCall,
+    Report,
+    Retried,
+    RetryEnded,
+    RetrySkipped,
+    SentCall,
+    UnparsedCall,
+)
 from guardmw.core.context import ReplyContext
 from guardmw.hook import ToolCall
 from guardmw.runtime import outcomes
@@ -25,6 +34,7 @@ from guardmw.violations import (
     MALFORMED_CALL,
     NAME_CHARACTERS,
     LogNote,
+    Reason,
     Trip,
     Unguarded,
     UnguardedCause,
@@ -146,6 +156,13 @@ class Reporter:
             logs.warning("guardmw.unparsed_call", **self.context(), looks_like=report.format, hint=hint)
         elif isinstance(report, Retried):
             self._report_retry(report)
+        elif isinstance(report, RetryEnded):
+            retry = {"reason": report.retry.fault.reason, "attempt": report.retry.attempt}
+            outcome = {"outcome": report.outcome.value, "detail": report.detail}
+            logs.warning("guardmw.retry_ended", **self.context(), **retry, **outcome)
+        elif isinstance(report, RetrySkipped):
+            fault = {"reason": report.fault.reason, "tool": _tool_name(report.fault.tool)}
+            logs.warning("guardmw.not_retried", **self.context(), **fault, detail=report.why)
         elif isinstance(report, LogNote):
             if report.event == "guardmw.malformed_call":
                 self.metrics.call_malformed(self._dialect)
@@ -222,6 +239,10 @@ class Reporter:
         }
         logs.warning("guardmw.retry", **fields)
         spans.add_event(self._span, "guardmw.retry", fields)
+
+    def report_replaced_error(self, attempt: int, error: Exception) -> None:
+        fields = self._error_fields(violation_from(Reason.INTERNAL_ERROR, error))
+        logs.error("guardmw.attempt_raised", **self.context(), attempt=attempt, **fields)
 
     def _report_trip(self, violation: Violation, attempt: int) -> None:
         trip = Trip(

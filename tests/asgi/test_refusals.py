@@ -114,7 +114,7 @@ def test_a_timeout_of_the_mended_request_is_a_timeout():
     async def silent(scope, receive, send):
         await receive()
 
-    exchange = guard(in_turn(REFUSE, silent), BROKEN, retries=1, first_token_timeout=0.1)
+    exchange = guard(in_turn(REFUSE, silent, silent), BROKEN, retries=1, first_token_timeout=0.1)
     assert (exchange.status, exchange.reasons) == (504, ["first_token_timeout"])
 
 

@@ -14,7 +14,7 @@ from guardmw import GuardMiddleware
 from guardmw.testing import Call, RunAway, Stall, Think
 from guardmw.wire.decoding import TooManyValues
 from tests.harness import CHAT, Exchange, event, hermes, sending, sending_json
-from tests.recovering import GOOD, ask, asking, attempts, both_forms, every_dialect, request_for
+from tests.recovering import GOOD, ask, asking, attempts, both_forms, every_dialect, in_turn, request_for
 from tests.reliability.readers import read, whole_calls
 from tests.reliability.streams import PATHS, perform
 
@@ -31,15 +31,6 @@ SETTINGS = {"deny_tools": "rm*,x", "max_tool_call_bytes": 200}
 
 class Crashed(Exception):
     pass
-
-
-def in_turn(*apps):
-    apps = list(apps)
-
-    async def app(scope, receive, send):
-        await apps.pop(0)(scope, receive, send)
-
-    return app
 
 
 async def crash(scope, receive, send):
@@ -96,8 +87,8 @@ def test_a_timeout_before_a_later_attempt_begins_keeps_the_usage_so_far(dialect)
 
     request, script = request_for(dialect, stream_options={"include_usage": True}), ["Hm. ", Call("rm", {})]
     app = in_turn(attempts(script), wait_for_disconnect)
-    outcome = ask(dialect, app, request, retries=1, deny_tools="rm", first_token_timeout=0.1, ending="finish")
-    assert outcome.exchange.reasons == ["first_token_timeout"]
+    outcome = ask(dialect, app, request, retries=1, deny_tools="rm", total_timeout=0.3, ending="finish")
+    assert outcome.exchange.reasons == ["total_timeout"]
     assert outcome.usage == ask(dialect, attempts(script), request).usage
 
 
@@ -285,8 +276,8 @@ async def test_headers_describe_the_new_body():
 async def test_attempts_in_worker_threads_and_large_requests(dialect, stream):
     request = request_for(dialect, stream, metadata={"padding": "x" * 100_000})
     model = attempts(["Hm. " + MALFORMED], ["Hm. ", Call("rm", {})], ["Hm. " + hermes(*GOOD)])
-    outcome = await asking(dialect, model, request, retries=2, offload="thread", deny_tools="x")
-    assert (outcome.text, outcome.calls) == ("Hm. ", [("rm", {})])
+    outcome = await asking(dialect, model, request, retries=2, offload="thread")
+    assert (outcome.text, outcome.calls) == ("Hm. ", [GOOD])
 
 
 @pytest.fixture

@@ -77,6 +77,7 @@ def conversation(dialect, *turns):
 
 
 SAME = [(*GOOD, "empty")]
+OTHER, THIRD = [("rm", {}, "busy")], [("ls", {"path": "/"}, "tmp")]
 
 
 @every_dialect
@@ -101,6 +102,24 @@ def test_a_call_that_keeps_getting_the_same_result_is_stopped(dialect, call, tur
     request = conversation(dialect, *turns)
     outcome = ask(dialect, attempts([call(*GOOD)]), request, max_repeated_turns=3, ending="finish")
     assert outcome.summary == (("", [], "error", ["repeated_turns"]) if trips else ("", [GOOD], "normal", []))
+
+
+@pytest.mark.parametrize(
+    ("turns", "limit", "trips"),
+    [
+        ([SAME, OTHER] * 3, 3, True),
+        ([SAME, OTHER, THIRD] * 3, 3, True),
+        ([SAME, OTHER] * 2, 1, True),
+        ([SAME, OTHER], 1, False),
+        ([SAME, OTHER] * 2, 3, False),
+        ([OTHER, SAME] * 3, 3, False),
+        ([SAME, OTHER, SAME, THIRD, SAME, [("rm", {}, "done")]], 3, False),
+        ([SAME, OTHER, THIRD, THIRD] * 3, 3, False),
+    ],
+)
+def test_a_call_that_begins_yet_another_round_of_a_cycle_is_stopped(turns, limit, trips):
+    outcome = ask("chat", attempts([Call(*GOOD)]), conversation("chat", *turns), max_repeated_turns=limit)
+    assert outcome.exchange.reasons == (["repeated_turns"] if trips else [])
 
 
 @with_calls_in_pieces
@@ -146,10 +165,10 @@ def test_junk_in_the_conversation_is_no_turn(dialect):
     assert ask(dialect, attempts([Call(*GOOD)]), request, max_repeated_turns=1).calls == [GOOD]
 
 
-def asked_again(dialect, messages):
+def asked_again(dialect, messages, **settings):
     member = history_member(dialect)
     model = attempts([Call("rm", {})], ["Fine."])
-    ask(dialect, model, request_for(dialect, **{member: messages}), retries=1, deny_tools="rm")
+    ask(dialect, model, request_for(dialect, **{member: messages}), retries=1, deny_tools="rm", **settings)
     return model.replies[1].request[member]
 
 
@@ -162,11 +181,50 @@ def test_the_note_joins_the_users_last_message(dialect):
     assert "rm" in last["content"][1]["text"]
 
 
-@pytest.mark.parametrize("dialect", ["chat", "responses", "ollama"])
-def test_after_a_result_the_note_is_a_message_of_its_own(dialect):
-    messages = [USER, *turn(dialect, *SAME)]
-    *earlier, note = asked_again(dialect, messages)
-    assert earlier == messages and note["role"] == "user" and "rm" in note["content"]
+NOTE = (
+    "Note: your previous reply was discarded. "
+    "Your call to rm was refused. Do not make it again; find another way."
+)
+
+
+@pytest.mark.parametrize("dialect", ["chat", "responses", "messages", "ollama", "interactions"])
+def test_the_note_goes_at_the_end_of_the_last_result(dialect):
+    def ending_in(result):
+        return conversation(dialect, SAME, [*OTHER, (*GOOD, result)])[history_member(dialect)]
+
+    assert asked_again(dialect, ending_in("a.txt")) == ending_in(f"a.txt\n\n{NOTE}")
+
+
+@pytest.mark.parametrize(
+    ("response", "noted"),
+    [
+        ({"output": "a.txt"}, {"output": f"a.txt\n\n{NOTE}"}),
+        ({"error": {"code": 2}}, {"error": {"code": 2, "guardmw_note": NOTE}}),
+        ({"path": "a.txt"}, {"path": "a.txt", "guardmw_note": NOTE}),
+    ],
+)
+def test_the_note_goes_into_what_gemini_takes_for_the_result(response, noted):
+    def ending_in(response):
+        result = {"function_response": {"name": "ls", "response": response}}
+        return [*conversation("gemini", SAME)["contents"][:-1], {"role": "user", "parts": [result]}]
+
+    assert asked_again("gemini", ending_in(response)) == ending_in(noted)
+
+
+def test_a_system_message_at_the_end_stays_as_it_is():
+    system = {"role": "system", "content": "Be brief."}
+    assert asked_again("messages", [USER, system]) == [USER | {"content": f"Hi\n\n{NOTE}"}, system]
+
+
+def test_an_output_that_is_no_text_takes_no_note():
+    screenshot = {"type": "computer_call_output", "call_id": "c", "output": {"image_url": "data:"}}
+    assert asked_again("responses", [USER, screenshot]) == [USER | {"content": f"Hi\n\n{NOTE}"}, screenshot]
+
+
+@pytest.mark.parametrize("dialect", ["chat", "responses", "messages", "gemini", "ollama"])
+def test_a_result_that_has_become_text_still_ends_in_its_tag(dialect):
+    messages = conversation(dialect, SAME)[history_member(dialect)]
+    assert f'{NOTE}\\n</tool_response>"' in json.dumps(asked_again(dialect, messages, backend="prompt")[-1])
 
 
 @with_calls_in_pieces

@@ -1,6 +1,7 @@
 """BACKEND=prompt: what a server that knows no tools gets, and what its client gets."""
 
 import json
+import re
 
 import pytest
 from starlette.requests import Request
@@ -335,14 +336,13 @@ def test_a_slip_is_repaired_and_a_cut_call_is_handed_back():
 
 
 @every_dialect
-def test_a_retry_has_its_note_after_the_result(dialect):
+def test_a_retry_has_its_note_at_the_end_of_the_result(dialect):
     model = attempts([hermes("ls", '{"path": "a"b"}')], [hermes(*GOOD)])
     request = request_with(dialect, *called(dialect, "", A), answered(dialect, "ls", "a.txt"))
     assert ask(dialect, knowing_no_tools(model), request, backend="prompt", retries=1).calls == [GOOD]
     first, second = (turns_of(reply.request) for reply in model.replies)
-    assert (
-        first[:-1] == second[:-1] and "discarded" in json.dumps(second[-1]).partition("</tool_response>")[2]
-    )
+    assert first[:-1] == second[:-1]
+    assert re.search(r"a\.txt.*discarded.*</tool_response>", json.dumps(second[-1]))
 
 
 def test_repeated_turns_are_stopped():

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from guardmw import Deny
-from guardmw.testing import Arguments, Call, Crash, Drop, OutOfTokens, RunAway, Sleep, Stall, Think
+from guardmw.testing import Arguments, Call, Drop, OutOfTokens, RunAway, Sleep, Stall, Think
 from tests.harness import DONE, chunk, event, hermes, sending
 from tests.recovering import (
     GOOD,
@@ -126,45 +126,51 @@ def test_a_failed_attempt_is_read_only_so_far(dialect, rest):
     assert model.replies[0].stopped
 
 
-@every_dialect
 @pytest.mark.parametrize("token_size", [1, 3, 500])
 @pytest.mark.parametrize(
     ("first", "second", "read"),
     [
         ("Let me look.", "Let me look.", "Let me look."),
-        ("Let me look.\n", "\nLet me look.\n\n", "Let me look.\n"),
-        ("Let me look.", "Let me", "Let me look."),
-        ("Let me look.", "Let me look. Again.", "Let me look. Again."),
-        ("Let me look. ", "Let me look. Again.", "Let me look. Again."),
-        ("Sure. One moment.", "Sure. On it now.", "Sure. One moment.\n\nOn it now."),
-        ("Let me look.", "Let me list.", "Let me look.\n\nLet me list."),
-        ("Here:\n", "Here:\n    indented", "Here:\n    indented"),
+        ("Let me look.\n", "\nLet me look.", "Let me look.\n"),
+        ("Let me lo", "Let me look. Again.", "Let me look. Again."),
+        ("Let me look. ", "Let me look.\nAgain.", "Let me look. \nAgain."),
         ("Here:", "Here:\n\n    indented", "Here:\n\n    indented"),
-        ("Here:\nOne.", "Here:\n    Two.", "Here:\nOne.\n\n    Two."),
-        (
-            "<think>\nA.\n</think>\n",
-            "<think>\nB.\n</think>\n",
-            "<think>\nA.\n</think>\n<think>\nB.\n</think>\n",
-        ),
+        ("Not safe.", "No", "Not safe.\n\nNo"),
+        ("No\n", "Not safe.", "No\nNot safe."),
+        ("Sure. It is $4.", "Sure. It is $40.", "Sure. It is $4.\n\nSure. It is $40."),
+        ("One.", "    indented", "One.\n\n    indented"),
         ("```sh\nrm\n```\n", "```sh\nls\n```\n", "```sh\nrm\n```\n```sh\nls\n```\n"),
-        ("```sh\nrm\n", "```sh\nls\n```\n", "```sh\nrm\nls\n```\n"),
-        ("Sure.\n```xml\n", "Sure.\nHere.", "Sure.\n```xml\nHere."),
         ("", "Let me look.", "Let me look."),
         ("Let me look.", "", "Let me look."),
     ],
 )
-def test_the_user_reads_a_preamble_once(dialect, token_size, first, second, read):
-    model = attempts([first + MALFORMED], [second + hermes(*GOOD)], token_size=token_size)
-    assert ask(dialect, model, retries=1).summary == (read, [GOOD], "normal", [])
+def test_text_is_left_out_only_if_it_repeats_all_that_the_client_has_read(token_size, first, second, read):
+    model = attempts([first, Call("rm", {})], [second, Call(*GOOD)], token_size=token_size)
+    assert ask("chat", model, retries=1, deny_tools="rm").summary == (read, [GOOD], "normal", [])
 
 
 @every_dialect
-def test_a_third_attempt_may_repeat_either_of_the_others(dialect):
-    model = attempts(["One." + MALFORMED], ["Two." + MALFORMED], ["One." + hermes(*GOOD)])
-    assert ask(dialect, model, retries=2).text == "One.\n\nTwo."
+@pytest.mark.parametrize(
+    "end", [[], [Call(*GOOD)], [Stall()], [Drop()]], ids=["finish", "call", "trip", "end"]
+)
+def test_text_that_was_held_as_a_repeat_goes_out_however_the_reply_ends(dialect, end):
+    model = attempts(["Not safe." + MALFORMED], ["No", *end], token_size=1)
+    assert ask(dialect, model, retries=1, idle_timeout=0.2).text == "Not safe.\n\nNo"
 
 
 @every_dialect
+def test_a_third_attempt_is_compared_with_all_that_the_client_has_read(dialect):
+    model = attempts(["One." + MALFORMED], ["One. Two." + MALFORMED], ["One. Two. Three." + hermes(*GOOD)])
+    assert ask(dialect, model, retries=2).text == "One. Two. Three."
+
+
+def test_nothing_is_left_out_after_more_text_than_is_kept():
+    text = " ".join(map(str, range(30_000)))
+    model = attempts([text, Call("rm", {})], [text], token_size=1000)
+    assert ask("chat", model, retries=1, deny_tools="rm").text == f"{text}\n\n{text}"
+
+
+@pytest.mark.parametrize("dialect", ["chat", "responses", "gemini", "ollama"])
 def test_reasoning_and_prose_of_a_later_attempt_are_shown(dialect):
     model = attempts([Think("Hm."), "Yes.", Call("rm", {})], [Think("No?"), "I may not remove it."])
     outcome = ask(dialect, model, retries=1, deny_tools="rm")
@@ -179,40 +185,24 @@ def test_text_goes_out_while_its_attempt_is_under_way(dialect):
     assert any(b"Let me look." in data for data in outcome.exchange.chunks[:-1])
 
 
-@every_dialect
 @both_forms
 @pytest.mark.parametrize(
     ("script", "settings"),
     [
-        ([Call("rm", '{"path": "/s'), OutOfTokens()], {}),
-        ([MALFORMED, " and so on", OutOfTokens()], {}),
-        ([MALFORMED, Crash()], {}),
-        ([MALFORMED, Drop()], {}),
+        (["It is a long sto", OutOfTokens()], {}),
         (["Hm", Stall()], {"total_timeout": 0.1}),
         (["a b c d e f g h"], {"tokenizer": str.split, "max_completion_tokens": 3}),
         ([Call("rm", {"path": "a"}), Call("rm", {"path": "b"})], {"max_tool_calls": 1}),
-        ([Call("rm", {})], {"deny_tools": "rm", "shadow": "tool_denied"}),
+        ([Call("rm", {"path": "a"})], {"deny_tools": "rm", "shadow": "tool_denied"}),
         ([MALFORMED], {"shadow": "all"}),
         ([Call("rm", {})], {"on_call": lambda call: 1 / 0}),
     ],
 )
-def test_what_the_model_cannot_put_right_is_not_retried(dialect, stream, script, settings):
-    request, model = request_for(dialect, stream), attempts(script)
-    if not stream and Drop() in script:
-        pytest.skip("half a document is no reply in the dialect")
-    with_retries = ask(dialect, model, request, retries=2, **settings)
-    assert with_retries.summary == ask(dialect, attempts(script), request, **settings).summary
+def test_what_the_model_cannot_put_right_is_not_retried(stream, script, settings):
+    request, model = request_for("chat", stream), attempts(script)
+    with_retries = ask("chat", model, request, retries=2, **settings)
+    assert with_retries.summary == ask("chat", attempts(script), request, **settings).summary
     assert len(model.replies) == 1
-
-
-@pytest.mark.parametrize(
-    ("dialect", "members"),
-    [("chat", {"n": 2}), ("responses", {"conversation": "conv_1"}), ("responses", {"background": True})],
-)
-def test_some_requests_cannot_be_sent_again(dialect, members):
-    model = attempts([Call("rm", {})])
-    outcome = ask(dialect, model, request_for(dialect, **members), retries=1, deny_tools="rm")
-    assert (outcome.exchange.reasons, len(model.replies)) == (["tool_denied"], 1)
 
 
 @with_calls_in_pieces

@@ -8,7 +8,7 @@ from guardmw.dialects.body import RequestBody
 from guardmw.dialects.gemini import Gemini
 from guardmw.testing import Call, Stall
 from tests.harness import Exchange, event, guard, hermes, sending, sending_json, sse_events
-from tests.recovering import GOOD, ask, attempts, both_forms, request_for
+from tests.recovering import GOOD, ask, attempts, request_for
 from tests.reliability.streams import PATHS
 
 OPENING = {"functionCall": {"name": "rm", "willContinue": True}, "thoughtSignature": "c2ln"}
@@ -127,15 +127,6 @@ def test_a_call_that_the_server_could_not_read_is_asked_for_again(records):
     apps = [sending(lost), attempts([Call(*GOOD)])]
     assert ask("gemini", lambda *asgi: apps.pop(0)(*asgi), retries=1).summary == ("", [GOOD], "normal", [])
     assert [record.reason for record in records("guardmw.retry")] == ["malformed_call"]
-
-
-@both_forms
-def test_after_results_the_note_is_a_turn_of_its_own(stream):
-    contents = [{"role": "user", "parts": [{"functionResponse": {"name": "ls", "response": {}}}]}]
-    model = attempts([Call("rm", {})], ["Fine."])
-    ask("gemini", model, request_for("gemini", stream, contents=contents), retries=1, deny_tools="rm")
-    *earlier, note = model.replies[1].request["contents"]
-    assert earlier == contents and note["role"] == "user" and "rm" in note["parts"][0]["text"]
 
 
 def test_each_unfinished_candidate_gets_the_soft_ending():

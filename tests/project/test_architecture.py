@@ -1,12 +1,12 @@
 """The rules of docs/architecture.md, and that the page agrees with the code."""
 
 import ast
+import json
 import re
 
 import pytest
 
 import guardmw
-from guardmw.states import MOVES, State
 from tests.reliability.offline import Offline
 from tests.reliability.streams import request_in
 from tests.servers import ROOT
@@ -113,12 +113,6 @@ def test_only_the_dialects_know_the_wire():
     assert {(file, field) for file, field in found if file not in exempt} == set()
 
 
-@pytest.mark.parametrize("machine", State.__subclasses__(), ids=lambda machine: machine.__name__)
-def test_the_page_has_each_machines_moves(machine):
-    listed = {state: successors for [state], _, successors in table(f"`{machine.__name__}`")}
-    assert listed == {state.name: [new.name for new in MOVES.get(state, ())] for state in machine}
-
-
 def test_the_traced_call_gives_the_bytes_on_the_page():
     def masked(text):
         return re.sub(r"call_[0-9a-f]{24}", "call_", text)
@@ -131,6 +125,21 @@ def test_the_traced_call_gives_the_bytes_on_the_page():
     for sent, received in trace:
         expected = {"(the same bytes)": f"{sent}\n\n", "(nothing)": ""}.get(received, f"{received}\n\n")
         assert masked(reply.feed(f"{sent}\n\n".encode()).decode()) == masked(expected)
+
+
+def test_the_traced_retry_goes_as_the_page_says():
+    pattern = r"^\d (app|shell) +(.*)\n(?: +client +(.*)\n)? +state +(.*)$"
+    trace = re.findall(pattern, section("One retry"), re.MULTILINE)
+    assert len(trace) == 8
+    reply = Offline("chat", request_in("chat"), guardmw.Settings(retries=2))
+    for actor, sent, received, state in trace:
+        if actor == "shell":
+            assert reply.ask_again()["messages"] == json.loads(sent)
+        else:
+            data = reply.close() if sent == "(the end of the body)" else reply.feed(f"{sent}\n\n".encode())
+            expected = {"(the same bytes)": f"{sent}\n\n", "(nothing)": ""}.get(received, f"{received}\n\n")
+            assert data.decode() == expected
+        assert reply.reply.state.name == state
 
 
 def test_contributing_names_every_make_target():

@@ -3,12 +3,12 @@
 import json
 import math
 
-from guardmw.core.actions import EndEarly
+from guardmw.core.actions import AskAgain, EndEarly
 from guardmw.core.budget import Account, MemoryBudget
 from guardmw.core.deadlines import Times
 from guardmw.core.jobs import ContinueJob
 from guardmw.core.opening import AppExit
-from guardmw.core.reply import Reply
+from guardmw.core.refusals.reply import ResendingReply
 from guardmw.dialects import DIALECTS
 from guardmw.dialects.body import RequestBody
 from guardmw.violations import Violation
@@ -21,11 +21,12 @@ class Offline:
 
     def __init__(self, dialect, request, settings):
         dialect, path = DIALECTS[dialect], path_of(dialect, request)
-        request = dialect.read_request(RequestBody(json.dumps(request).encode()), math.inf)
+        body = json.dumps(request).encode()
+        request = dialect.read_request(RequestBody(body), math.inf)
         dialect.read_path(path, request)
         self.streamed, self.ended, self.violations, self._now = request.stream, False, [], 1
         budget, self.times = MemoryBudget(None, lambda change: None), Times(1)
-        self.reply = Reply(
+        self.reply = ResendingReply(
             dialect,
             request,
             settings,
@@ -36,7 +37,16 @@ class Offline:
             stopwatch=float,
         )
         media_type = dialect.stream_framing.media_type.encode() if self.streamed else b"application/json"
-        self.reply.receive_head(Head(200, [(b"content-type", media_type)]), 1)
+        self._head, self._ask = Head(200, [(b"content-type", media_type)]), None
+        if settings.retries:
+            self.reply.keep_request(body, may_resend=True)
+        self.reply.receive_head(self._head, 1)
+
+    def ask_again(self):
+        """Obey the reply's `AskAgain`, and return the new request."""
+        assert self.reply.begin_retry(self._now)
+        self.reply.receive_head(self._head, self._now)
+        return json.loads(self._ask.build_body())
 
     def feed(self, data):
         self.reply.receive(data, self._now)
@@ -64,6 +74,8 @@ class Offline:
             elif isinstance(action, EndEarly):
                 self.ended = True
                 reply.outbox += action.outputs
+            elif isinstance(action, AskAgain):
+                self._ask = action
             elif isinstance(action, Violation):
                 self.violations.append(action)
         written = [output.data if isinstance(output, End) else output for output in reply.outbox]

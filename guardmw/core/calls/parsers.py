@@ -5,13 +5,13 @@ from guardmw.core.calls.queue import CallQueue
 from guardmw.core.calls.text import BuiltInCalls, CustomCalls, ReasoningCalls, TextCalls
 from guardmw.core.context import ReplyContext
 from guardmw.core.jobs import CustomParsers
-from guardmw.core.tally import UNPARSED_CALL
 from guardmw.parsers.engine import FormatParser
 from guardmw.parsers.identify import FormatSpotter
 from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.parsers.rows import Format
 from guardmw.request import Request
 from guardmw.settings import Settings, parser_for
+from guardmw.violations import UNPARSED_CALL
 
 
 class Parsers:
@@ -54,14 +54,16 @@ class Parsers:
     def spotter(self, context: ReplyContext) -> FormatSpotter | None:
         return FormatSpotter() if self._may_miss_calls or context.formats_seen is not None else None
 
-    def report_format(self, spotter: FormatSpotter, queue: CallQueue) -> None:
-        """A choice is over. If it has no call, but its text has one in another format, report that."""
+    def report_format(self, spotter: FormatSpotter, queue: CallQueue) -> Format | None:
+        """A choice is over. If it has no call, but its text has one in another format, report that format."""
         context = queue.context
         if not queue.opened and (format := spotter.best_format(self._schemas, unless=self._format)):
             context.note(UnparsedCall(format.name))
             context.tally.fail(UNPARSED_CALL, hint=f"FORMAT={format.name}")
-        elif context.formats_seen is not None and (format := spotter.best_format(self._schemas)):
+            return format
+        if context.formats_seen is not None and (format := spotter.best_format(self._schemas)):
             context.formats_seen.add(format.name)
+        return None
 
     def for_reasoning(self, queue: CallQueue) -> ReasoningCalls | None:
         if not (self._finds_calls and self._format) or self._format.always_splits:

@@ -23,6 +23,7 @@ from guardmw.core.calls.held import (
     HeldCall,
 )
 from guardmw.core.context import ReplyContext
+from guardmw.core.retry import faults
 from guardmw.core.stand_ins import HandBack, Malformed
 from guardmw.core.steps import Obstacles, Steps
 from guardmw.dialects.base import Dialect
@@ -227,11 +228,14 @@ class CallQueue:
             return
         if held.repairs:
             repairs.report(held)
+        tool = call.tool
         yield from checks.check_whole_call(held)
         if held.fault is None:
+            if context.attempts.wants_faults:
+                yield from faults.in_call(held, tool)
             self._approve(held)
         elif context.hands_back(held.fault):
-            if context.attempts.may_retry:
+            if context.attempts.wants_faults:
                 yield Fault.of(held.fault, is_resumable=True)
             self._replace(held, held.fault)
         else:

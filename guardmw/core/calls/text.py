@@ -156,7 +156,7 @@ class TextCalls(ABC):
         self._context.note(LogNote("guardmw.malformed_call", tool, detail, utf8_size(malformed.text)))
         self._queue.note_malformed(call, malformed.cause, malformed.text, self._hint)
         self._open = self._hint = None
-        if self._context.attempts.may_retry:
+        if self._context.attempts.wants_faults:
             self._steps.wait_for(Fault(MALFORMED_CALL, tool, malformed.cause))
         self._steps.then(self._apply, Text(malformed.text))
 

@@ -1,5 +1,6 @@
 """The app's answer to a request that it refuses, and what is to be done about it."""
 
+import re
 import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -21,6 +22,7 @@ from guardmw.wire.http import Head
 from guardmw.wire.inflating import Inflater
 
 _ERROR_BYTES = 2048  # an error gives its cause first, and may go on to quote the request
+_find_codes = re.compile(r'"(?:type|code|status)": ?"([\w.]{1,64})"').findall
 
 
 class Refusal:
@@ -40,6 +42,11 @@ class Refusal:
             with suppress(zlib.error):
                 start = next(Inflater().feed(start), b"")
         return start[:_ERROR_BYTES].decode(errors="replace")
+
+    def describe(self, with_values: bool) -> str:
+        """For the log. A message may quote the request or the model, and a code does not."""
+        text = self.text() if with_values else ", ".join(dict.fromkeys(_find_codes(self.text())[:3]))
+        return f"the server answered {self.head.status}" + (f": {text}" if text else "")
 
 
 class Verdict(NamedTuple):

@@ -3,17 +3,21 @@
     UNDECIDED -> REFUSED -> RESEND_REQUESTED -> UNDECIDED
 
 The client has had nothing meanwhile. If the new request gets no reply either, it gets the first refusal.
+Where the refusal is the server's own parser failing, the new request is a retry. The refusal of a later
+attempt is kept too, while the reply is RETRYING, to tell why that could not start.
 """
 
-from guardmw.core.actions import AskAgain, EndEarly, Signal
+from guardmw.core.actions import AskAgain, EndEarly, RetryOutcome, Signal
 from guardmw.core.admission import INLINE_BYTES
 from guardmw.core.deadlines import Alarm
 from guardmw.core.opening import AppExit
 from guardmw.core.refusals.refusal import Refusal, RefusalJob, Remedy, bypass_vllms_parser, mend_history
-from guardmw.core.reply import FAILED, PASSTHROUGH, REFUSED, RESEND_REQUESTED, UNDECIDED
+from guardmw.core.reply import FAILED, PASSTHROUGH, REFUSED, RESEND_REQUESTED, RETRYING, UNDECIDED
 from guardmw.core.retry.reply import RetryingReply
+from guardmw.core.retry.retries import CannotStart
+from guardmw.dialects.parser_errors import is_parser_error
 from guardmw.states import ReplyState
-from guardmw.violations import Reason, UnguardedCause, Violation, violation_from
+from guardmw.violations import PARSER_FAILED, Fault, Reason, UnguardedCause, Violation, violation_from
 from guardmw.wire.http import End, Head
 
 # A refusal that is larger than this, or takes longer, goes to the client unjudged.
@@ -50,18 +54,23 @@ class ResendingReply(RetryingReply):
     # UNDECIDED -> REFUSED
 
     def receive_head(self, head: Head, now: float) -> None:
-        if self.state is not UNDECIDED or not self._request:
+        if self.state is RETRYING and head.status >= 400:
+            self._keep_refusal(head, now)
+        elif self.state is not UNDECIDED or not self._request:
             super().receive_head(head, now)
-        elif head.status in Refusal.STATUSES and self._remedies:
-            self.state, self._refusal = UNDECIDED.to(REFUSED), Refusal(head)
-            self._times.now, self._deadlines.drains_until = now, now + _MAX_SECONDS
-            self.actions.append(Signal.DEADLINE_MOVED)
+        elif head.status in Refusal.STATUSES:
+            self.state = UNDECIDED.to(REFUSED)
+            self._keep_refusal(head, now)
         else:
             if 200 <= head.status < 300:
                 self._request, self._first_refusal = b"", None
                 if self._may_resend:
                     self._account.charge(self.held_bytes)
             super().receive_head(head, now)
+
+    def _keep_refusal(self, head: Head, now: float) -> None:
+        self._refusal, self._times.now, self._deadlines.drains_until = Refusal(head), now, now + _MAX_SECONDS
+        self.actions.append(Signal.DEADLINE_MOVED)
 
     def _receive_without_attempt(self, data: bytes, app_exit: AppExit | None) -> None:
         if self._refusal:
@@ -75,7 +84,7 @@ class ResendingReply(RetryingReply):
             super()._receive_without_attempt(data, app_exit)
 
     def _take_alarm(self, alarm: Alarm) -> None:
-        if self.state is REFUSED:
+        if self._refusal and alarm is Alarm.STOP_DRAINING:
             self._pass_through()
         else:
             super()._take_alarm(alarm)
@@ -84,6 +93,29 @@ class ResendingReply(RetryingReply):
 
     def _judge(self, refusal: Refusal) -> None:
         self._deadlines.drains_until = None
+        if self.state is RETRYING:
+            self._pass_through()
+        elif fault := self._fault_in(refusal):
+            self._retry(refusal, fault)
+        else:
+            self._try_remedies(refusal)
+
+    def _fault_in(self, refusal: Refusal) -> Fault | None:
+        is_wanted = self.context.attempts.wants_faults and self.context.request.expects_calls
+        return Fault(PARSER_FAILED) if is_wanted and is_parser_error(refusal.text()) else None
+
+    def _retry(self, refusal: Refusal, fault: Fault) -> None:
+        if self._retries.takes(fault):
+            self.state, self._refusal = REFUSED.to(RESEND_REQUESTED), None
+            self._first_refusal = self._first_refusal or refusal
+            self.actions.append(self._retries.ask(fault, app_has_finished=True))
+            self._retries.count_attempt()
+            return
+        if first := self._first_refusal:  # or the SDKs would have all these attempts made twice more
+            first.head = Head(first.head.status, [*first.head.headers, (b"x-should-retry", b"false")])
+        self._pass_through()
+
+    def _try_remedies(self, refusal: Refusal) -> None:
         self.job = job = RefusalJob(self._remedies, refusal, self._request, self._dialect, self.context)
         self._times.job_began = self._times.now
         if len(self._request) > INLINE_BYTES:
@@ -134,15 +166,22 @@ class ResendingReply(RetryingReply):
     # The client gets a refusal.
 
     def _handle(self, cause: Exception) -> None:
-        if self.state is not REFUSED:
+        if self.state is not REFUSED and not (
+            self.state is RESEND_REQUESTED and isinstance(cause, CannotStart)
+        ):
             super()._handle(cause)
             return
-        if not isinstance(cause, Violation):
+        if not isinstance(cause, Violation | CannotStart):
             self.context.report_trip(violation_from(Reason.INTERNAL_ERROR, cause))
         self._pass_through()  # the server's own error says more than one of ours
 
     def _pass_through(self, cause: UnguardedCause | None = None) -> None:
-        if first := self._first_refusal:
+        latest = self._refusal or (self._opening and Refusal(self._opening.head))
+        why = latest.describe(self.context.settings.log_arguments) if latest else None
+        if self._refusal and why and self.state is RETRYING:
+            self._could_not_start(why, self._fault_in(self._refusal))
+        elif (first := self._first_refusal) and self.state is not RETRYING:
+            self._retries.report_outcome(RetryOutcome.NOT_STARTED, why)
             self.actions.append(EndEarly([first.head, End(bytes(first.body))], self._app_has_finished))
             self._leave(FAILED)
         elif refusal := self._refusal:
@@ -151,6 +190,10 @@ class ResendingReply(RetryingReply):
             self._leave(PASSTHROUGH)
         else:
             super()._pass_through(cause)
+
+    def _could_not_start(self, why: str, fault: Fault | None = None) -> None:
+        self._refusal = self._deadlines.drains_until = None
+        super()._could_not_start(why, fault)
 
     def _leave(self, state: ReplyState) -> None:
         self._request, self._refusal, self._first_refusal = b"", None, None

@@ -1,23 +1,15 @@
-"""The one answer to "may the model still be asked again?"."""
+"""What the parts of a reply may know of its retries."""
+
+from guardmw.core.retry.preamble import Preamble
 
 
 class Attempts:
-    """Counts a reply's attempts. Any part of the reply may read `may_retry`, or make this one the last."""
+    """While it `wants_faults`, the guard stops at each one. `Retries` then decides whether to ask again."""
 
     def __init__(self) -> None:
         self.number = 1  # of the latest attempt that has begun
-        self._retries_left = 0
-
-    @property
-    def may_retry(self) -> bool:
-        return self._retries_left > 0
-
-    def allow(self, retries: int) -> None:
-        self._retries_left = retries
-
-    def begin_next(self) -> None:
-        self.number += 1
-        self._retries_left -= 1
+        self.wants_faults = False
+        self.preamble: Preamble | None = None  # which has the attempt's text, if the request may be retried
 
     def make_last(self) -> None:
-        self._retries_left = 0
+        self.wants_faults = False

@@ -1,93 +1,83 @@
 """Keeps the user from reading the same words again when the model is asked again."""
 
-import re
 from io import StringIO
 from os.path import commonprefix
 
-from guardmw.events import Event, TextDelta
+from guardmw.events import Activity, Event, ReasoningDelta, TextDelta
 
-_MAX_CHARACTERS = 16384  # of each attempt's text, which is all that a later one is compared with
-_MAX_INDENTATION = 128
-_WHOLE_SENTENCES = re.compile(r".*(?:[.!?:]\s|[\n。！？])", re.DOTALL)
-_THINK_TAG = re.compile(r"[<\[]/?[\w:|]{0,16}think[\w:|]{0,16}[>\]]", re.IGNORECASE)
+_MAX_CHARACTERS = 128 * 1024  # that are kept of one attempt's text
 
 
 class Preamble:
-    """Leaves out the start of an attempt's text, as far as the user has read it in an earlier attempt."""
+    """Leaves out the start of an attempt's text if that repeats all that the client has read.
+
+    While it may yet do so, the text is held. If it then differs or ends, all of it goes out.
+    """
 
     def __init__(self) -> None:
-        self._earlier: list[str] = []
-        self._shown = StringIO(newline="")  # this attempt's text after the first new piece
+        self._read = ""  # by the client, apart from `_rest`
+        self._start = StringIO(newline="")  # of this attempt's text: all that was held
+        self._rest = StringIO(newline="")
         self._room = _MAX_CHARACTERS
-        self._text = ""  # this attempt's text up to and including that piece
-        self._may_be_a_repeat = False  # while true, text is held back
-        self._last_shown = ""
+        self._matched = 0  # characters of `_read` that this attempt has repeated
+        self._is_holding = False
 
     @property
     def held_bytes(self) -> int:
-        return len(self._text) + self._shown.tell() + sum(map(len, self._earlier))
+        return len(self._read) + self._start.tell() + self._rest.tell()
+
+    @property
+    def text(self) -> str | None:
+        """Of this attempt, so far. None if it is too long to keep."""
+        return self._start.getvalue() + self._rest.getvalue() if self._room > 0 else None
+
+    @property
+    def has_shown_text(self) -> bool:
+        return bool(self._read or self._rest.getvalue().strip())
 
     def start_over(self) -> None:
-        whole = self._text + self._shown.getvalue()
-        if not self._may_be_a_repeat and (text := whole[:_MAX_CHARACTERS].strip()):
-            self._earlier.append(text)
-        self._shown, self._room = StringIO(newline=""), _MAX_CHARACTERS
-        self._text, self._may_be_a_repeat = "", bool(self._earlier)
+        self._read = (self._read + self._rest.getvalue()).lstrip()
+        if self._room <= 0:  # so the client has read more, which no text may be taken to repeat
+            self._read = "\0"
+        self._start, self._rest = StringIO(newline=""), StringIO(newline="")
+        self._room, self._matched, self._is_holding = _MAX_CHARACTERS, 0, bool(self._read)
 
-    def edit(self, events: list[Event]) -> None:
+    def edit(self, events: list[Event], is_last: bool) -> None:
         """Change, in place, the events that are about to be written."""
-        if self._may_be_a_repeat:
-            events[:] = filter(None, map(self._without_repeat, events))
+        if self._is_holding:
+            events[:] = self._without_repeat(events, is_last)
             return
         for event in events:
+            if type(event) is TextDelta and self._room > 0:
+                self._room -= self._rest.write(event.text)
+
+    def _without_repeat(self, events: list[Event], is_last: bool) -> list[Event]:
+        kept: list[Event] = []
+        for at, event in enumerate(events):
             if type(event) is TextDelta:
-                self._last_shown = text = event.text
-                if self._room > 0:
-                    self._room -= self._shown.write(text)
+                kept += self._compare(event.text)
+            elif isinstance(event, ReasoningDelta | Activity):
+                kept.append(event)
+            else:  # a call or an ending, so the text is over
+                kept += [*self._stop_holding(), event]
+            if not self._is_holding:
+                self.edit(rest := events[at + 1 :], is_last)
+                return kept + rest
+        return kept + self._stop_holding() if is_last else kept
 
-    def _without_repeat(self, event: Event) -> Event | None:
-        if type(event) is not TextDelta:
-            return event
-        self._text += event.text
-        text = self._new_text() if self._may_be_a_repeat else event.text
-        if not text:
-            return None
-        self._may_be_a_repeat, self._last_shown = False, text
-        return TextDelta(event.choice, text)
+    def _compare(self, text: str) -> list[Event]:
+        self._room -= self._start.write(text)
+        text = text if self._matched else text.lstrip()
+        same = len(commonprefix([text, self._read[self._matched : self._matched + len(text)]]))  # noqa: RUF071
+        self._matched += same
+        return self._stop_holding(text[same:]) if text[same:] or self._room <= 0 else []
 
-    def _new_text(self) -> str:
-        """What follows the repeat, set off from what the user has read. Nothing, until there is some."""
-        text = self._text = self._text.lstrip()
-        repeated = max(_repeated(text, earlier) for earlier in self._earlier)
-        if not (new := text[repeated:].lstrip()):
-            self._text = text[:repeated] + _shortened(text[repeated:])
-            return ""
-        line_so_far = text.removesuffix(new).rpartition("\n")[2]
-        indented = line_so_far + new if line_so_far.isspace() else new
-        if self._last_shown.endswith("\n"):
-            return indented
-        if self._last_shown[-1:].isspace():
-            return new
-        return text[repeated:] if text[:repeated] == self._earlier[-1] else "\n\n" + indented
-
-
-def _shortened(whitespace: str) -> str:
-    """A blank line is enough, and the indentation after it."""
-    return "\n" * min(whitespace.count("\n"), 2) + whitespace.rpartition("\n")[2][:_MAX_INDENTATION]
-
-
-def _repeated(text: str, earlier: str) -> int:
-    """How much of `text` repeats `earlier`. Where the two part, only whole sentences count."""
-    if text.startswith(earlier) or earlier.startswith(text):
-        return min(len(text), len(earlier))
-    sentences = _WHOLE_SENTENCES.match(commonprefix([text, earlier]))  # noqa: RUF071  (not paths)
-    if not sentences or _open_blocks(sentences[0]) - _open_blocks(earlier):
-        return 0  # keep the repeat, or an opening fence or `<think>` would be lost
-    return sentences.end()
-
-
-def _open_blocks(text: str) -> set[str]:
-    """The kinds of block inside which the text ends."""
-    tags = _THINK_TAG.findall(text)
-    is_open = {"fence": text.count("```") % 2 == 1, "think": bool(tags) and "/" not in tags[-1]}
-    return {kind for kind in is_open if is_open[kind]}
+    def _stop_holding(self, new: str = "") -> list[Event]:
+        """`new` is the text from where it differs. Only whitespace at the end need not be repeated."""
+        unmatched = self._read[self._matched :]
+        if unmatched.strip() or (unmatched and new[:1].strip()):
+            whole = self._start.getvalue().lstrip("\n")
+            new = whole.strip() and (whole if self._read.endswith("\n") else f"\n\n{whole}")
+        self._read += new
+        self._is_holding = False
+        return [TextDelta(0, new)] if new else []

@@ -2,31 +2,46 @@
 
     ACTIVE -> DRAINING -> RETRY_REQUESTED -> RETRYING -> ACTIVE
 
+A stall or a lost upstream may also come while the reply is UNDECIDED, and again while it is RETRYING.
 The failed attempt is kept until the next one has begun. If none can, `_cancel_retry` goes back to it.
 """
 
 from collections.abc import Callable
 
-from guardmw.core.actions import Signal, StopApp
+from guardmw.core.actions import RetryOutcome, Signal, StopApp
 from guardmw.core.attempt import Attempt
 from guardmw.core.budget import Account
 from guardmw.core.context import GetRequestId
 from guardmw.core.deadlines import Alarm, Times
 from guardmw.core.opening import AppExit, BodyKind, Opening
-from guardmw.core.reply import ACTIVE, DRAINING, RETRY_REQUESTED, RETRYING, Reply
-from guardmw.core.retry.retries import DRAIN_SECONDS, CannotStart, FailedAttempt, Retries
+from guardmw.core.reply import ABANDONED, ACTIVE, DRAINING, RETRY_REQUESTED, RETRYING, UNDECIDED, Reply
+from guardmw.core.retry.failed import DRAIN_SECONDS, FailedAttempt
+from guardmw.core.retry.retries import CannotStart, Retries
 from guardmw.core.steps import Obstacle
 from guardmw.dialects.base import Dialect
+from guardmw.dialects.parser_errors import has_parser_error
+from guardmw.events import Finish, StreamEnd
 from guardmw.request import Request
 from guardmw.settings import Settings
-from guardmw.violations import Fault, UnguardedCause
+from guardmw.states import ReplyState
+from guardmw.violations import (
+    APP_ERROR,
+    PARSER_FAILED,
+    STALLS,
+    UPSTREAM_LOST,
+    Fault,
+    UnguardedCause,
+    Violation,
+)
 from guardmw.wire.framing import NotOneDocument
+from guardmw.wire.http import Head
 
 _BETWEEN_ATTEMPTS = (RETRY_REQUESTED, RETRYING)
+_NO_REPLY = "the app gave no reply in the dialect"
 
 
 class RetryingReply(Reply):
-    """For a shell that obeys `AskAgain`. Until `_allow_retries` it is a plain `Reply`."""
+    """For a shell that obeys `AskAgain`. Until `_allow_retries` it only reports that it cannot retry."""
 
     def __init__(
         self,
@@ -52,10 +67,11 @@ class RetryingReply(Reply):
         )
         self._retries = Retries(dialect, self.context)
         self._failed: FailedAttempt | None = None  # from DRAINING until the next attempt begins
+        self.context.attempts.wants_faults = bool(settings.retries) and not self._shadows_all
 
     def _allow_retries(self, body: bytes) -> None:
         self._retries.body = body
-        self.context.attempts.allow(self.context.settings.retries or 0)
+        self.context.attempts.preamble = self._retries.preamble
         self._shared = self._shared._replace(retry_hooks=self._retries)
 
     @property
@@ -70,20 +86,49 @@ class RetryingReply(Reply):
     # ACTIVE -> DRAINING. A fault comes as an obstacle in the attempt's steps, or as a violation.
 
     def _stop_at(self, attempt: Attempt, obstacle: Obstacle) -> None:
-        if isinstance(obstacle, Fault):
+        if not isinstance(obstacle, Fault):
+            super()._stop_at(attempt, obstacle)
+        elif self.state is RETRYING:
+            self._could_not_start(_NO_REPLY, obstacle)
+        elif self._is_worth_a_retry(attempt, obstacle) and self._retries.takes(obstacle):
             self._start_draining(attempt, obstacle)
         else:
-            super()._stop_at(attempt, obstacle)
+            self.context.attempts.make_last()
+            self._advance(attempt)
+
+    def _is_worth_a_retry(self, attempt: Attempt, fault: Fault) -> bool:
+        """The server's other errors are for the client to retry, which waits before it does."""
+        if fault.reason == PARSER_FAILED:
+            return has_parser_error(self._dialect, attempt.unwritten)
+        return self.context.attempts.wants_faults and not attempt.is_unrecognised
 
     def _trip(self, cause: Exception) -> None:
-        if self.state is ACTIVE and self._attempt and (fault := self._retries.fault_in(cause)):
-            self._start_draining(self._attempt, fault)
+        fault = self._retries.fault_in(cause)
+        has_begun = self.state is ACTIVE or (self.state is UNDECIDED and fault and fault.reason in STALLS)
+        if fault and has_begun and self._retries.takes(fault):
+            head = self._opening.head if self._opening else Head(200, [])
+            self._start_draining(self._attempt or Attempt(self._shared, head, True, None), fault)
         else:
+            if isinstance(cause, Violation):
+                self._retries.report_outcome(RetryOutcome.FAILED, cause.reason.value)
             super()._trip(cause)
+
+    def _conclude(self, attempt: Attempt) -> None:
+        context = self.context
+        if self.state is RETRYING:
+            is_whole = attempt.exit is AppExit.ENDED and self._opening and self._opening.first_bytes.strip()
+            self._could_not_start(_NO_REPLY, None if is_whole else Fault(UPSTREAM_LOST))
+        elif attempt.was_broken_off and context.attempts.wants_faults and context.request.expects_calls:
+            self._stop_at(
+                attempt, Fault(UPSTREAM_LOST)
+            )  # half a document, of which the guard has seen nothing
+        else:
+            super()._conclude(attempt)
 
     def _start_draining(self, attempt: Attempt, fault: Fault) -> None:
         attempt.write_text_before_fault()
-        self.state, self._attempt, self._failed = self.state.to(DRAINING), None, FailedAttempt(attempt, fault)
+        self.state, self._attempt = self.state.to(DRAINING), None
+        self._failed = FailedAttempt(attempt, fault, self._opening)
         self._deadlines.drains_until = self._times.now + DRAIN_SECONDS
         self.actions.append(Signal.DEADLINE_MOVED)
         self._receive_without_attempt(b"", attempt.exit)
@@ -106,7 +151,7 @@ class RetryingReply(Reply):
     def _ask_again(self) -> None:
         assert self._failed
         self._deadlines.drains_until = None
-        if ask := self._retries.ask_again(self._failed):
+        if ask := self._retries.ask_after(self._failed):
             self.state = DRAINING.to(RETRY_REQUESTED)
             self.actions.append(ask)
         else:
@@ -120,6 +165,8 @@ class RetryingReply(Reply):
             self.state, self._opening, self._app_has_finished = self.state.to(RETRYING), None, False
             self._times.now = self._times.idle_since = now
             self._times.has_token = False  # the server queues and reads the prompt again
+            self._deadlines.watch_for_stalls_again()
+            self.actions.append(Signal.DEADLINE_MOVED)
         return self.state is RETRYING
 
     def _note_recognition(self, attempt: Attempt) -> None:
@@ -131,29 +178,48 @@ class RetryingReply(Reply):
 
     def _pass_through(self, cause: UnguardedCause | None = None) -> None:
         if self.state is RETRYING:
-            self._cancel_retry()
+            self._could_not_start(_NO_REPLY)
         else:
             super()._pass_through(cause)
 
     def _take_opening(self, opening: Opening, kind: BodyKind) -> None:
         if self._earlier and (kind is BodyKind.STREAM) != self._earlier.streamed:
-            self._cancel_retry()
+            self._could_not_start(_NO_REPLY)
         else:
             super()._take_opening(opening, kind)
 
-    def _conclude(self, attempt: Attempt) -> None:
-        if self.state is RETRYING:
-            self._cancel_retry()
-        else:
-            super()._conclude(attempt)
+    def _time_out(self, violation: Violation) -> None:
+        if not (self._failed and violation.reason in STALLS and self.context.enforces(violation.reason)):
+            super()._time_out(violation)
+        elif self.state is DRAINING:
+            self._ask_again()
+        elif self.state is RETRYING:
+            self._could_not_start(violation.reason.value, Fault.of(violation))
 
     def _handle(self, cause: Exception) -> None:
-        if self._attempt:
-            self._note_recognition(self._attempt)
-        if self.state in _BETWEEN_ATTEMPTS and isinstance(cause, CannotStart | NotOneDocument):
-            self._cancel_retry()
-        else:
+        if attempt := self._attempt:
+            self._note_recognition(attempt)
+        if self.state not in _BETWEEN_ATTEMPTS or not isinstance(cause, CannotStart | NotOneDocument):
             super()._handle(cause)
+        elif attempt is None:
+            self._could_not_start("the request is too large to build")
+        elif isinstance(cause, NotOneDocument):
+            self._could_not_start(_NO_REPLY)
+        else:
+            is_parsers = has_parser_error(self._dialect, attempt.unwritten)
+            self._could_not_start(
+                "the reply opens with an error", Fault(PARSER_FAILED) if is_parsers else None
+            )
+
+    def _could_not_start(self, why: str, fault: Fault | None = None) -> None:
+        """With a `fault`, yet another retry may do better."""
+        self._retries.report_outcome(RetryOutcome.NOT_STARTED, why)
+        if fault and self.context.request.expects_calls and self._retries.takes(fault):
+            self._drop_attempt()
+            self.state = RETRYING.to(RETRY_REQUESTED)
+            self.actions.append(self._retries.ask(fault, self._app_has_finished))
+        else:
+            self._cancel_retry()
 
     def _cancel_retry(self) -> None:
         """Go back to the failed attempt, and end the reply as that would have."""
@@ -161,6 +227,8 @@ class RetryingReply(Reply):
         assert failed
         self._drop_attempt()
         self.state, self._attempt, self._failed = self.state.to(ACTIVE), failed.attempt, None
+        self._opening = failed.opening
+        self._deadlines.watch_for_stalls_again()
         self.context.attempts.make_last()
         if failed.fault.violation:
             self._trip(failed.fault.violation)
@@ -170,7 +238,16 @@ class RetryingReply(Reply):
         failed.resume(was_stopped)
         self._advance(failed.attempt)
 
-    # The reply ends between two attempts.
+    # The reply ends.
+
+    def _leave(self, state: ReplyState) -> None:
+        super()._leave(state)
+        if isinstance(self.final_event, Finish | StreamEnd) and not self.context.tally.trips:
+            self._retries.report_outcome(RetryOutcome.SUCCEEDED)
+        elif state is ABANDONED:
+            self._retries.report_outcome(RetryOutcome.ABANDONED)
+        else:
+            self._retries.report_outcome(RetryOutcome.FAILED, None if self.context.tally.trips else APP_ERROR)
 
     def _attempt_to_end(self) -> Attempt | None:
         if not (self._earlier and self._outbox.has_head):

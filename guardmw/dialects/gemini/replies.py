@@ -111,20 +111,18 @@ class CandidatesReader(Reader[Choices]):
         self._in_pieces: dict[int, _CallInPieces] = {}
         self._placeholders = Placeholders(request)
         self._has_run_tool = False
-        self._signed_frame: Frame[Choices] | None = None  # the first with a signature that is not a call's
-        self._frame: Frame[Choices] | None = None
+        self._has_sent_signature = False
 
     def binding(self) -> Binding | None:
         if self._has_run_tool:
             return Binding.SERVER_TOOL
-        has_gone_out = self._signed_frame and self._signed_frame is not self._frame
-        return Binding.SIGNED_REASONING if has_gone_out else None
+        return Binding.SIGNED_REASONING if self._has_sent_signature else None
 
     def read(self, frame: Frame[Choices]) -> list[Event] | None:
         frame.value = reply = load_event(frame.data)
         if type(reply) is not dict:
             return None
-        self._frame, frame.notes = frame, {}
+        frame.notes = {}
         candidates = reply.get("candidates")
         events: list[Event] = []
         if type(candidates) is not list:
@@ -166,8 +164,8 @@ class CandidatesReader(Reader[Choices]):
             else:  # the guard has no rule for this part, which the event keeps among the text and calls
                 events.append(Activity(index, is_answer="text" not in part, about=part))
                 self._has_run_tool |= any(get(part, name) for name in _SERVER_TOOL_KEYS)
-                if get(part, _SIGNATURE):
-                    self._signed_frame = self._signed_frame or self._frame
+                # An event with the finish does not go out if its attempt is retried.
+                self._has_sent_signature |= self._streamed and not reason and bool(get(part, _SIGNATURE))
         if reason and reason != _UNSPECIFIED:
             self._in_pieces.pop(index, None)
             cut, lost_call = _is_cut(reason), reason in _MALFORMED

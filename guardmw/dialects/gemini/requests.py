@@ -7,8 +7,8 @@ from typing import Any
 from msgspec import Raw
 
 from guardmw.dialects.body import RequestBody
-from guardmw.dialects.gemini.spelling import enum_name, get, spellings
-from guardmw.dialects.history import Entry, PastCall, PastResult, Speaker
+from guardmw.dialects.gemini.spelling import enum_name, get, key_in, spellings
+from guardmw.dialects.history import Entry, PastCall, PastResult, Speaker, append_note
 from guardmw.request import Declaration, Request, Tool
 from guardmw.wire.jsonio import (
     JSON,
@@ -21,6 +21,7 @@ from guardmw.wire.jsonio import (
     load_event,
 )
 
+_NOTE_MEMBER = "guardmw_note"
 _MAX_CANDIDATES = 8  # the API's own limit
 _LIMITS = frozenset({"minItems", "maxItems", "minLength", "maxLength", "minProperties", "maxProperties"})
 _MODES = ("MODE_UNSPECIFIED", "AUTO", "ANY", "NONE")  # by number, as are the types
@@ -137,11 +138,31 @@ def ends_with_user(body: RequestBody) -> bool:
 
 
 def with_note(body: RequestBody, note: str) -> bytes:
-    """A turn of results may hold nothing else, so after one the note is a turn of its own."""
+    """As `history.with_note`. A turn of results may hold nothing else, so there the note goes in the last."""
     contents = body.values("contents")
-    last = as_object(contents[-1]) if contents else {}
-    if last and next(read_content(last)) is Speaker.USER:
-        contents[-1] = {**last, "parts": [*as_list(last.get("parts")), {"text": note}]}
-    else:
-        contents.append({"role": "user", "parts": [{"text": note}]})
+    for at in reversed(range(len(contents))):
+        content = as_object(contents[at])
+        if (parts := as_objects(as_list(content.get("parts")))) and content.get("role") != "model":
+            contents[at] = {**content, "parts": _parts_with_note(parts, note)}
+            break
     return body.replace(contents=contents)
+
+
+def _parts_with_note(parts: list[JSON], note: str) -> list[JSON]:
+    last, key = parts[-1], key_in(parts[-1], "functionResponse")
+    if result := as_object(last.get(key)):
+        response = _response_with_note(as_object(result.get("response")), note)
+        return [*parts[:-1], {**last, key: {**result, "response": response}}]
+    if isinstance(last.get("text"), str):
+        return [*parts[:-1], {**last, "text": append_note(last["text"], note)}]
+    return [*parts, {"text": note}]
+
+
+def _response_with_note(response: JSON, note: str) -> JSON:
+    """Where a response has `error` or `output`, the API takes that member for the whole result."""
+    for key in ("error", "output"):
+        if isinstance(value := response.get(key), str):
+            return {**response, key: append_note(value, note)}
+        if isinstance(value, dict):
+            return {**response, key: {**value, _NOTE_MEMBER: note}}
+    return {**response, _NOTE_MEMBER: note}

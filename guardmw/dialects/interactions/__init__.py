@@ -126,6 +126,10 @@ class Interactions(Dialect):
     def last_turns(self, body: RequestBody) -> Iterator[Turn]:
         return history.last_turns(body, "input", _read_step)
 
+    def ends_with_user(self, body: RequestBody) -> bool:
+        last = body.values("input")[-1:]
+        return bool(last) and as_object(last[0]).get("type") not in ("function_result", "model_output")
+
     def with_note(self, body: RequestBody, note: str) -> bytes:
         """`input` is a text, some contents, or steps."""
         if (text := body.text("input")) is not None:

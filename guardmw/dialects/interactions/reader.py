@@ -1,5 +1,6 @@
 """Reads an Interactions reply, whose blocks are called steps."""
 
+from guardmw.dialects.base import Binding
 from guardmw.dialects.blocks.reader import CLOSING, IN_ORDER, OPENING, Block, BlockCall, BlockReader
 from guardmw.dialects.kept import DeltaMembers
 from guardmw.events import (
@@ -40,6 +41,14 @@ class InteractionsReader(BlockReader):
         self._steps: dict[int | None, Step] = {}
         self._calls: dict[str | None, Step] = {}  # by id
         self._unclosed_calls: dict[Step, Call] = {}
+        self._has_run_tool = False
+        self._has_thought = False
+
+    def binding(self) -> Binding | None:
+        """A thought must come back with its signature, which is the last of it."""
+        if self._has_run_tool:
+            return Binding.SERVER_TOOL
+        return Binding.SIGNED_REASONING if self._has_thought and self._streamed else None
 
     def recognises(self, kind: str) -> bool:
         return kind in _KINDS
@@ -118,6 +127,8 @@ class InteractionsReader(BlockReader):
             summary = "".join(as_text(content.get("text")) for content in as_objects(body.get("summary")))
             work = Activity(text=summary, begins=True, is_answer=kind.endswith("_call"))
             self.add_after_guard(START, data, step, work)
+            self._has_run_tool |= work.is_answer
+            self._has_thought |= kind == "thought"
             self.events += [ReasoningDelta(0, "")] if kind == "thought" else []
         return step
 

@@ -5,7 +5,7 @@ from typing import Any
 from guardmw.dialects.base import DETAILS_KEY, new_id
 from guardmw.dialects.blocks.indexed import IndexedBuilder, decode_arguments
 from guardmw.dialects.blocks.reader import Block, Part, block_of
-from guardmw.dialects.messages.reader import DELTA, NORMAL_STOPS, START, STOP, ContentBlock
+from guardmw.dialects.messages.reader import DELTA, NORMAL_STOPS, START, STOP, ContentBlock, is_signed
 from guardmw.events import Call, CallDelta, Ending, Event, Finish
 from guardmw.request import Request
 from guardmw.wire.jsonio import JSON, as_index, as_object
@@ -39,6 +39,8 @@ class MessagesBuilder(IndexedBuilder):
         self._message: JSON = {}  # from `message_start`, whose count of output is a stub
         self._with_input: set[Call] = set()
         self._stop: JSON | None = None  # what the client was told of the stop, once it has been
+        self._has_shown_thinking = False  # which was not signed, if the reply is retried after it
+        self._left_out: set[Block] = set()
 
     def note(self, part: Part) -> None:
         if part.kind == "message_start":
@@ -47,6 +49,24 @@ class MessagesBuilder(IndexedBuilder):
                 self._usage = as_object(self._message.get("usage")) or self._usage
         elif part.kind == "message_delta":
             self._usage = as_object(part.data.get("usage")) or self._usage
+
+    def forward(self, part: Part, event: Event | None = None) -> None:
+        if part.kind == START and self._is_signed_over_note(as_object(part.data.get("content_block"))):
+            self._left_out.add(part.block)
+            self.rewriting = True
+        if part.block not in self._left_out:
+            super().forward(part, event)
+
+    def _is_signed_over_note(self, content: JSON) -> bool:
+        """Claude would refuse such thinking in the client's next request, which lacks the retry's note.
+
+        In a stream the signature comes last, so it is expected unless the server has given none before.
+        """
+        if content.get("type") not in ("thinking", "redacted_thinking"):
+            return False
+        self._has_shown_thinking |= not self.request.has_note
+        may_be_signed = is_signed(content) or (self.request.stream and not self._has_shown_thinking)
+        return self.request.has_note and may_be_signed
 
     def _forward_lifecycle(self, part: Part, event: Event | None) -> None:
         changes: JSON = {}
