@@ -10,6 +10,7 @@ from guardmw.events import Call
 from guardmw.request import Request
 from guardmw.states import CallState
 from guardmw.violations import (
+    APP_ERROR,
     CUT_CALL,
     MALFORMED_CALL,
     NAME_CHARACTERS,
@@ -20,8 +21,8 @@ from guardmw.violations import (
     Violation,
 )
 
-_MAX_KEPT = 256  # different rows, and malformed calls. A model can write any number of either
-_find_setting = re.compile(r"\b(?:REPAIR|FORMAT)=[\w,]+").search
+_MAX_KEPT = 16  # rows with a tool's name, and malformed calls. A model can write any number of either
+_find_setting = re.compile(r"\b(?:REPAIR|FORMAT|RETRIES)=[\w,]+").search
 # Only a call has these faults, though it may not have got as far as its name.
 _OF_A_CALL = {
     CUT_CALL,
@@ -71,7 +72,9 @@ class Tally:
         self._unsent: dict[Call, tuple[int, Row | None]] = {}  # each with its attempt and its own fault
         self._faults: dict[tuple[int, str], Row] = {}  # of whole attempts, by their number and cause
         self._blamed: set[tuple[int, str | None]] = set()  # the keys of those that a call accounts for
+        self._malformed = 0
         self._last_right: Call | None = None
+        self._history: Row | None = None
 
     def open(self, call: Call) -> None:
         self._unsent[call] = self._attempts.number, None
@@ -89,13 +92,21 @@ class Tally:
     def malformed(self, call: Call, hint: str | None) -> None:
         self.blame(call, MALFORMED_CALL, hint)
         self.blame(call, Reason.INVALID_ARGUMENTS, hint)  # the reason of its trip, if it gets one
-        if len(self._unsent) > _MAX_KEPT:
+        self._malformed += 1
+        if self._malformed > _MAX_KEPT:
             self.forget(call)
             add(self._rows, _lost(call.tool, MALFORMED_CALL, hint))
 
     def fail(self, cause: str, tool: str | None = None, hint: str | None = None) -> None:
         """The attempt has failed, and with it each of its calls that is not sent."""
-        self._faults[self._attempts.number, cause] = _lost(tool, cause, hint)
+        fault = _lost(tool, cause, hint)
+        if self._history and cause == APP_ERROR:
+            fault, self._history = self._history, None
+        self._faults[self._attempts.number, cause] = fault
+
+    def refused_history(self, hint: str | None = None) -> None:
+        """The conversation has a defect. That is the cause if the app's last answer is an error too."""
+        self._history = _lost(None, "history", hint)
 
     def trip(self, violation: Violation) -> None:
         self.trips += 1
@@ -141,15 +152,17 @@ class Tally:
             if key not in blamed:
                 failed.append((key[0], fault, int(fault.cause in _OF_A_CALL)))
         rows = {row: calls for row, calls in self._rows.items() if calls}
+        if self._history:
+            rows[self._history._replace(outcome=REPAIRED, fix=None)] = 0
         outcome = LOST if any(attempt == last for attempt, _, _ in failed) else ASKED_AGAIN
         for _, fault, calls in failed:
             add(rows, fault._replace(outcome=outcome), calls)
         return rows
 
 
-def add(rows: Rows, row: Row, calls: int = 1, most: int = _MAX_KEPT) -> None:
-    """Past `most` rows, calls are counted without their tool's name."""
-    if row not in rows and (len(rows) >= most or len(row.tool or "") > NAME_CHARACTERS):
+def add(rows: Rows, row: Row, calls: int = 1) -> None:
+    """Past `_MAX_KEPT` rows, calls are counted without their tool's name."""
+    if row not in rows and (len(rows) >= _MAX_KEPT or len(row.tool or "") > NAME_CHARACTERS):
         row = row._replace(tool=None)
     rows[row] = rows.get(row, 0) + calls
 

@@ -9,7 +9,6 @@ from guardmw.core.tally import HANDED_BACK, LOST, RIGHT, Outcome, Rows, add
 from guardmw.violations import NAME_CHARACTERS, TIMEOUTS, Reason, printable
 from guardmw.wire.http import Headers, header
 
-_MAX_ROWS = 16  # with a tool's name. Docker splits a line of over 16 KiB
 _CONVERSATION_IDS = (
     *(b"session-id", b"session_id", b"x-session-id", b"x-claude-code-session-id"),
     *(b"conversation-id", b"conversation_id", b"x-conversation-id", b"thread-id", b"x-thread-id"),
@@ -44,7 +43,7 @@ def fields_of(rows: Rows, name_of: Callable[[str | None], str | None], could_ret
         if row.outcome in (HANDED_BACK, LOST):
             is_retried = could_retry and row.cause in CORRECTIONS
             fix = row.fix or _MORE_ROOM.get(row.cause) or ("RETRIES=2" if is_retried else None)
-        add(shown, row._replace(tool=_bounded(name_of(row.tool)), fix=fix), calls, _MAX_ROWS)
+        add(shown, row._replace(tool=_bounded(name_of(row.tool)), fix=fix), calls)
     counts = calls_by_outcome(rows)
     return {
         "outcome": worst(rows).value,

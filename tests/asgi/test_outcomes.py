@@ -7,8 +7,11 @@ from prometheus_client import REGISTRY
 
 from guardmw.telemetry.metrics import MAX_MODELS, ModelLabels
 from guardmw.testing import Call, Crash, OutOfTokens, ScriptedModel, Sleep
+from tests.conversations import Server, request_with
 from tests.harness import Exchange, chat_request, chunk, guard, hermes, piece, sending, sending_json
 from tests.recovering import ask, attempts, every_dialect
+from tests.servers import serve
+from tests.transport.ways import WAYS
 
 LS, BROKEN = Call("ls", {"path": "/secret"}), Call("rm", '{"path": "/secret" "a": }')
 MALFORMED = '<tool_call>{"name": "rm", "arguments": /secret}</tool_call>'
@@ -40,6 +43,14 @@ def test_a_healthy_reply_has_a_record(dialect, reply):
     facts = {"levelname": "INFO", "dialect": dialect, "outcome": "right", "tools": ["ls", "rm"], "calls": 2}
     facts |= {"from_text": 1, "attempts": 1, "trips": 0, "user_agent": "codex/1.0", "conversation_id": "s1"}
     assert facts.items() <= vars(reply()).items()
+
+
+@pytest.mark.parametrize("way", WAYS, ids=str)
+def test_the_transport_writes_it_too(way, reply):
+    with serve(ScriptedModel(LS, BROKEN)) as url, way.connect(url) as connection:
+        connection.post()
+    assert (reply().calls, reply().handed_back, reply().client_left) == (2, 1, False)
+    assert reply().user_agent.startswith("python-httpx")
 
 
 CASES = {
@@ -127,6 +138,19 @@ def test_a_brace_that_comes_after_its_call_was_sent_counts(reply):
 def test_the_apps_own_error_is_a_lost_reply(reply):
     guard(sending_json({"error": {"message": "no such model"}}, status=404))
     assert (reply().outcome, rows(reply())) == ("lost", [(None, "lost", "app_error", None, 0)])
+
+
+@pytest.mark.parametrize(
+    ("retries", "expected"),
+    [(1, [RIGHT, (None, "repaired", "history", None, 0)]), (0, [(None, "lost", "history", "RETRIES=1", 0)])],
+)
+def test_a_refused_history_is_the_cause(retries, expected, reply):
+    guard(
+        Server(),
+        request_with("chat", [("user", "Look."), ("call", "a", "{}"), ("user", "No.")]),
+        retries=retries,
+    )
+    assert rows(reply()) == expected
 
 
 def test_a_client_that_leaves_loses_nothing(reply):

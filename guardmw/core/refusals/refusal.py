@@ -82,8 +82,10 @@ def mend_history(refusal: Refusal, body: bytes, dialect: Dialect, context: Reply
     if not defects:
         return None
     if context.settings.retries:
+        context.tally.refused_history()
         return Verdict([*map(MendedHistory, defects)], conversation.to_bytes(items))
     detail = f"{', '.join(defects)}; RETRIES=1 mends such a conversation"
+    context.tally.refused_history(detail)
     return Verdict([LogNote("guardmw.refused_history", None, detail)])
 
 
