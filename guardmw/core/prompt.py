@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 from guardmw.core.context import ReplyContext
-from guardmw.dialects.history import PastCall
-from guardmw.dialects.transcript import Message, Piece, Result, Role, Transcript, joined
+from guardmw.dialects.history import PastCall, Role
+from guardmw.dialects.transcript import Message, Piece, Result, Transcript, joined
 from guardmw.parsers.prompting import PROMPTERS, Prompter, WrittenCall, as_json, as_quoted
 from guardmw.request import Declaration, Request
 from guardmw.settings import parser_for

@@ -9,7 +9,7 @@ from guardmw.dialects.body import RequestBody
 from guardmw.dialects.chat import Chat
 from guardmw.dialects.completions import Completions
 from guardmw.dialects.gemini import Gemini
-from guardmw.dialects.gemini import requests as gemini_requests
+from guardmw.dialects.gemini.tools import read_tools as read_gemini_tools
 from guardmw.dialects.interactions import Interactions
 from guardmw.dialects.messages import Messages
 from guardmw.dialects.ollama import Ollama, OllamaGenerate
@@ -48,4 +48,5 @@ def read_any_tools(tools: Any) -> dict[str, Tool]:
     """A list of tools whose dialect is not known. Only Gemini declares them in a way of its own."""
     body, request = RequestBody(dumps({"tools": tools})), Request()
     ToolReader(request).read_list(body, "tools")
-    return request.tools | gemini_requests.read_request(body, math.inf).tools
+    read_gemini_tools(body, request, math.inf)
+    return request.tools

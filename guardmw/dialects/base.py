@@ -3,7 +3,7 @@
 import re
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from enum import StrEnum
 from typing import Any, ClassVar, Generic
 
@@ -93,16 +93,18 @@ class Writer(ABC, Generic[Notes]):
         return b""
 
 
+# Gives the document that the events make of a frame. With an ending's details, whatever has no `Finish`
+# gets the soft ending.
+Render = Callable[[Frame[Notes], Sequence[Event], JSON | None], JSON]
+
+
 class DocumentWriter(Writer[Notes]):
     """A reply that is not streamed: one frame in, and one document out at the end."""
 
-    def __init__(self) -> None:
+    def __init__(self, render: Render[Notes]) -> None:
+        self._render = render
         self._frame: Frame[Notes] = Frame(b"")
         self._events: list[Event] = []
-
-    @abstractmethod
-    def render(self, frame: Frame[Notes], events: Sequence[Event], details: JSON | None) -> JSON:
-        """The document that `events` make. With `details`, whatever has no `Finish` gets the soft ending."""
 
     def write(self, frame: Frame[Notes] | None, events: Sequence[Event]) -> bytes:
         self._frame = frame or self._frame
@@ -115,11 +117,11 @@ class DocumentWriter(Writer[Notes]):
 
     def flush(self) -> bytes:
         frame = self._frame
-        document = self.render(frame, self._events, None)
+        document = self._render(frame, self._events, None)
         return frame.raw if document == frame.value else dumps(document)
 
     def end(self, ending: Ending) -> bytes:
-        return dumps(self.render(self._frame, self._events, ending.details))
+        return dumps(self._render(self._frame, self._events, ending.details))
 
 
 class Dialect(ABC):

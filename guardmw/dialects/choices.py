@@ -2,7 +2,7 @@
 
 import time
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 from guardmw.dialects.base import (
@@ -303,18 +303,15 @@ class ChoiceDocumentReader(Reader[Choices]):
         return [*(event for events in groups for event in events), StreamEnd()]
 
 
-class ChoiceDocumentWriter(DocumentWriter[Choices]):
-    """Rebuilds a whole reply, choice by choice."""
+def document_writer(render_choice: Callable[[JSON, Sequence[Event]], JSON]) -> Writer:
+    """Rebuilds a whole reply, from each of the app's choices and the events that have passed of it."""
 
-    @abstractmethod
-    def render_choice(self, choice: JSON, events: Sequence[Event], finish: Finish | None) -> JSON: ...
-
-    def render(self, frame: Frame[Choices], events: Sequence[Event], details: JSON | None) -> JSON:
-        groups = by_choice(events)
-        choices = []
+    def render(frame: Frame[Choices], events: Sequence[Event], details: JSON | None) -> JSON:
+        groups, choices = by_choice(events), []
         for at, choice in frame.notes.items():
-            passed = groups.get(at, [])
-            finish = finish_in(passed)
-            rendered = self.render_choice(choice, passed, finish)
-            choices.append({**rendered, "finish_reason": "length"} if details and not finish else rendered)
+            rendered = render_choice(choice, passed := groups.get(at, []))
+            is_cut = details and not finish_in(passed)
+            choices.append({**rendered, "finish_reason": "length"} if is_cut else rendered)
         return {**frame.value, "choices": choices, **details_member(events, details)}
+
+    return DocumentWriter(render)

@@ -10,13 +10,13 @@ from guardmw.dialects.base import Dialect, Reader, Writer
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.choices import (
     ChoiceDocumentReader,
-    ChoiceDocumentWriter,
     ChunkReader,
     ChunkWriter,
+    document_writer,
     finish_reason,
     read_options,
 )
-from guardmw.events import Event, Finish, TextDelta, finish_in, text_in
+from guardmw.events import Event, TextDelta, finish_in, text_in
 from guardmw.request import Request
 from guardmw.wire.framing import Frame
 from guardmw.wire.jsonio import JSON, as_text
@@ -53,11 +53,9 @@ class _StreamWriter(ChunkWriter):
         return [{**replacement, "finish_reason": reason}] if events else []
 
 
-class _DocumentWriter(ChoiceDocumentWriter):
-    """Puts back as much of each `text` as has passed."""
-
-    def render_choice(self, choice: JSON, events: Sequence[Event], finish: Finish | None) -> JSON:
-        return {**choice, "text": text_in(events)} if as_text(choice.get("text")) else choice
+def _render_choice(choice: JSON, events: Sequence[Event]) -> JSON:
+    """Put back as much of its `text` as has passed."""
+    return {**choice, "text": text_in(events)} if as_text(choice.get("text")) else choice
 
 
 class Completions(Dialect):
@@ -80,4 +78,4 @@ class Completions(Dialect):
         return _StreamReader() if streamed else ChoiceDocumentReader(_StreamReader())
 
     def writer(self, request: Request, streamed: bool, parsed: bool) -> Writer:
-        return _StreamWriter(request) if streamed else _DocumentWriter()
+        return _StreamWriter(request) if streamed else document_writer(_render_choice)

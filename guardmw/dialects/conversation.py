@@ -10,7 +10,8 @@ from typing import Any, ClassVar
 import msgspec
 
 from guardmw.dialects.body import RequestBody
-from guardmw.dialects.transcript import Role, read_result
+from guardmw.dialects.history import Role
+from guardmw.dialects.transcript import read_result
 from guardmw.wire.jsonio import JSON, as_arguments, as_object, as_text, dumps
 
 _ROLES = {"system": Role.SYSTEM, "developer": Role.SYSTEM, "user": Role.USER, "assistant": Role.MODEL}

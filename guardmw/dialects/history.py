@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from guardmw.dialects.body import RequestBody
-from guardmw.wire.jsonio import JSON, as_object, as_objects, as_text
+from guardmw.wire.jsonio import JSON, as_arguments, as_object, as_objects, as_text
 
 _RESULT_CLOSER = "</tool_response>"
 
@@ -17,6 +17,10 @@ class PastCall(NamedTuple):
     name: str
     arguments: str
 
+    @classmethod
+    def of(cls, id: Any, name: Any, arguments: Any) -> Self:
+        return cls(as_text(id), as_text(name), as_arguments(arguments))
+
 
 class PastResult(NamedTuple):
     """What the client answered to the call with this id."""
@@ -25,19 +29,22 @@ class PastResult(NamedTuple):
     value: Any
 
 
-class Speaker(Enum):
-    """Stands for a message, whatever it says."""
+class Role(Enum):
+    """Whose message or item it is."""
 
+    SYSTEM = auto()
     USER = auto()
     MODEL = auto()
+    RESULT = auto()  # only in a `Conversation`
+    OTHER = auto()  # it stays as it is, and is no turn
 
 
-Entry = PastCall | PastResult | Speaker
+Entry = PastCall | PastResult | Role
 Turn = list[tuple[PastCall, Any]]  # each call with its results
 
 
-def speaker_of(message: JSON) -> Speaker:
-    return Speaker.MODEL if as_text(message.get("role")) == "assistant" else Speaker.USER
+def speaker_of(message: JSON) -> Role:
+    return Role.MODEL if as_text(message.get("role")) == "assistant" else Role.USER
 
 
 def as_result(content: Any) -> Any:
@@ -57,14 +64,14 @@ def last_turns(body: RequestBody, member: str, read: Callable[[JSON], Iterable[E
     results: dict[str, list[Any]] = {}  # one with no id counts for every call of its turn
     for message in reversed(body.values(member)):
         for entry in reversed([*read(as_object(message))]):
-            if turn and (entry is Speaker.USER or isinstance(entry, PastResult)):
+            if turn and (entry is Role.USER or isinstance(entry, PastResult)):
                 yield turn
                 turn, results = [], {}
             if isinstance(entry, PastResult):
                 results.setdefault(entry.id, []).append(entry.value)
             elif isinstance(entry, PastCall) and (found := results.get(entry.id) or results.get("")):
                 turn.append((entry, found))
-            elif entry is Speaker.MODEL and not (turn or results):  # an answer, with no call
+            elif entry is Role.MODEL and not (turn or results):  # an answer, with no call
                 return
     if turn:
         yield turn

@@ -8,9 +8,9 @@ from typing import ClassVar
 
 from guardmw.dialects.base import DETAILS_KEY, Dialect, DocumentWriter, Reader, Writer
 from guardmw.dialects.body import RequestBody
-from guardmw.dialects.history import Entry, PastCall, PastResult, speaker_of
+from guardmw.dialects.history import Entry, PastCall, PastResult, Role, speaker_of
 from guardmw.dialects.tools import ToolReader
-from guardmw.dialects.transcript import Message, Piece, Result, Role, Transcript, role_of
+from guardmw.dialects.transcript import Message, Piece, Result, Transcript, role_of
 from guardmw.dialects.whole_calls import Placeholders, WholeCall, as_member, entry_of, is_unchanged
 from guardmw.events import (
     AppError,
@@ -123,6 +123,9 @@ class _Lines:
             return {**line, "done": True, "done_reason": reason, DETAILS_KEY: details}
         return {**line, "done": True} if finish else _with({**line, "done": False}, done_reason="")
 
+    def render_document(self, frame: Frame, events: Sequence[Event], details: JSON | None) -> JSON:
+        return frame.value if frame.value.get("error") else self.render(frame.value, events, details)
+
     def _entry(self, delta: CallDelta) -> JSON:
         entry, index = entry_of(delta.call), self._calls
         self._calls += 1
@@ -188,17 +191,6 @@ class _StreamWriter(Writer):
         return dumps(self._lines.render({}, (), ending.details) | counts) + b"\n"
 
 
-class _DocumentWriter(DocumentWriter):
-    """Rebuilds the one object."""
-
-    def __init__(self, lines: _Lines) -> None:
-        super().__init__()
-        self._lines = lines
-
-    def render(self, frame: Frame, events: Sequence[Event], details: JSON | None) -> JSON:
-        return frame.value if frame.value.get("error") else self._lines.render(frame.value, events, details)
-
-
 def _read_past_calls(message: JSON) -> Iterator[PastCall]:
     for entry in as_objects(message.get("tool_calls")):
         name = as_text((function := as_object(entry.get("function"))).get("name"))
@@ -256,7 +248,7 @@ class Ollama(Dialect):
 
     def writer(self, request: Request, streamed: bool, parsed: bool) -> Writer:
         lines = _Lines(request, has_messages=self.has_calls)
-        return _StreamWriter(lines) if streamed else _DocumentWriter(lines)
+        return _StreamWriter(lines) if streamed else DocumentWriter(lines.render_document)
 
     def read_entries(self, message: JSON) -> Iterator[Entry]:
         if message.get("role") == "tool":

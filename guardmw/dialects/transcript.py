@@ -2,14 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from enum import Enum, auto
 from itertools import groupby
 from typing import Any, ClassVar, NamedTuple
 
 from msgspec import Struct
 
 from guardmw.dialects.body import RequestBody
-from guardmw.dialects.history import PastCall
+from guardmw.dialects.history import PastCall, Role
 from guardmw.violations import Reason, Violation
 from guardmw.wire.jsonio import JSON, as_arguments, as_object, as_text
 
@@ -17,16 +16,6 @@ Piece = str | JSON  # text, or a part of another kind as the dialect writes it
 
 _MEDIA = ("image", "input_image", "input_audio", "audio", "video", "file", "input_file", "document")
 _DESCRIBED_TOOLS = ("function", "custom", "namespace")
-
-
-class Role(Enum):
-    """Whose message or item it is."""
-
-    SYSTEM = auto()
-    USER = auto()
-    MODEL = auto()
-    RESULT = auto()  # only in a `Conversation`
-    OTHER = auto()  # it stays as it is, and is no turn
 
 
 class Result(NamedTuple):

@@ -14,7 +14,7 @@ from typing import Any
 from msgspec import Struct
 
 from guardmw.dialects.conversation import Conversation
-from guardmw.dialects.transcript import Role
+from guardmw.dialects.history import Role
 from guardmw.request import Request
 from guardmw.wire.jsonio import JSON, as_object, as_text
 

@@ -14,9 +14,9 @@ from guardmw.wire.jsonio import JSON
 class BlockStreamWriter(Writer[list[Part]]):
     """Sends each frame's parts through `PendingParts` to the dialect's builder."""
 
-    def __init__(self, builder: Builder, parsed: bool) -> None:
+    def __init__(self, builder: Builder, pending: PendingParts) -> None:
         self._builder = builder
-        self._pending = PendingParts(builder, parsed)
+        self._pending = pending
 
     @property
     def held_bytes(self) -> int:  # type: ignore[override]
@@ -76,24 +76,16 @@ class BlockStreamWriter(Writer[list[Part]]):
         return owed + self._pending.take_bytes()
 
 
-class BlockDocumentWriter(DocumentWriter[list[Part]]):
-    """Builds the reply as if it were streamed, and adds up the events."""
-
-    def __init__(self, builder: Builder, parsed: bool) -> None:
-        super().__init__()
-        self._builder = builder
-        self._pending = PendingParts(builder, parsed)
-
-    def render(self, frame: Frame[list[Part]], events: Sequence[Event], details: JSON | None) -> JSON:
-        builder = self._builder
-        self._pending.add(frame.notes, events)
-        self._pending.flush()
+def block_writer(builder: Builder, streamed: bool, parsed: bool) -> Writer:
+    def render(frame: Frame[list[Part]], events: Sequence[Event], details: JSON | None) -> JSON:
+        """Build a whole reply as if it were streamed, and add up the events."""
+        pending.add(frame.notes, events)
+        pending.flush()
         if not (details or builder.rewriting):
             return dict(frame.value)
         if details and not builder.ended:
             builder.write_ending(Ending(details))
         return builder.document() | details_member(events, details)
 
-
-def block_writer(builder: Builder, streamed: bool, parsed: bool) -> Writer:
-    return BlockStreamWriter(builder, parsed) if streamed else BlockDocumentWriter(builder, parsed)
+    pending = PendingParts(builder, parsed)
+    return BlockStreamWriter(builder, pending) if streamed else DocumentWriter(render)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from guardmw.dialects.base import Dialect, Reader, Writer, bypass_by_tool_choice
@@ -9,8 +10,8 @@ from guardmw.dialects.body import THINKING_MEMBERS, RequestBody
 from guardmw.dialects.chat.calls import WHOLE_MESSAGE
 from guardmw.dialects.chat.conversation import ChatConversation, ChatTranscript, read_calls
 from guardmw.dialects.chat.reader import ChatStreamReader
-from guardmw.dialects.chat.writer import ChatDocumentWriter, ChatStreamWriter
-from guardmw.dialects.choices import ChoiceDocumentReader, read_options
+from guardmw.dialects.chat.writer import ChatStreamWriter, render_choice
+from guardmw.dialects.choices import ChoiceDocumentReader, document_writer, read_options
 from guardmw.dialects.history import Entry, PastResult, as_result, speaker_of
 from guardmw.dialects.tools import ToolReader, asks_for_json
 from guardmw.request import Request
@@ -62,7 +63,7 @@ class Chat(Dialect):
         return ChoiceDocumentReader(ChatStreamReader(request, WHOLE_MESSAGE))
 
     def writer(self, request: Request, streamed: bool, parsed: bool) -> Writer:
-        return ChatStreamWriter(request) if streamed else ChatDocumentWriter(request)
+        return ChatStreamWriter(request) if streamed else document_writer(partial(render_choice, request))
 
     def read_entries(self, message: JSON) -> Iterator[Entry]:
         if message.get("role") in ("tool", "function"):

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from guardmw.dialects.conversation import Conversation, as_json_object
-from guardmw.dialects.history import PastCall
-from guardmw.dialects.transcript import Message, Role, Transcript, read_content, read_result, role_of
-from guardmw.wire.jsonio import JSON, as_arguments, as_object, as_objects, as_text, without
+from guardmw.dialects.history import PastCall, Role
+from guardmw.dialects.transcript import Message, Transcript, read_content, read_result, role_of
+from guardmw.wire.jsonio import JSON, as_object, as_objects, without
 
 
 class ChatConversation(Conversation):
@@ -47,8 +47,7 @@ class ChatConversation(Conversation):
 def read_calls(message: JSON) -> Iterator[PastCall]:
     for entry in [*as_objects(message.get("tool_calls")), {"function": message.get("function_call")}]:
         if call := as_object(entry.get("function") or entry.get("custom")):
-            arguments = as_arguments(call.get("arguments", call.get("input")))
-            yield PastCall(as_text(entry.get("id")), as_text(call.get("name")), arguments)
+            yield PastCall.of(entry.get("id"), call.get("name"), call.get("arguments", call.get("input")))
 
 
 class ChatTranscript(Transcript):

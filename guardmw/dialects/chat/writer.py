@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from guardmw.dialects.chat.calls import CALL_KEYS, CallWriter, has_values
 from guardmw.dialects.chat.reader import REASONING_KEYS, other_members
-from guardmw.dialects.choices import ChoiceDocumentWriter, ChunkWriter, finish_reason
-from guardmw.events import CallDelta, Event, Finish, ReasoningDelta, TextDelta, text_in
+from guardmw.dialects.choices import ChunkWriter, finish_reason
+from guardmw.events import CallDelta, Event, Finish, ReasoningDelta, TextDelta, finish_in, text_in
 from guardmw.request import Request
 from guardmw.wire.framing import encode_event
-from guardmw.wire.jsonio import JSON, as_object, as_text, dumps
+from guardmw.wire.jsonio import JSON, as_object, as_text, dumps, without
 
 _CHOICE_KEYS = frozenset({"index", "delta", "finish_reason"})
 _GUARDED_KEYS = frozenset({"role", "content", *CALL_KEYS})
@@ -82,36 +82,28 @@ class ChatStreamWriter(ChunkWriter):
         return b"" if index is None else encode_event(dumps({**self.envelope(), "choices": choices}))
 
 
-class ChatDocumentWriter(ChoiceDocumentWriter):
-    """Puts the text and calls that have passed into each choice's `message`."""
+def render_choice(request: Request, choice: JSON, events: Sequence[Event]) -> JSON:
+    """Put the text and calls that have passed into the `message` of a whole reply's choice."""
+    member = "delta" if choice.get("delta") and not choice.get("message") else "message"
+    original = as_object(choice.get(member))
+    message = without(original, *(key for key in CALL_KEYS if has_values(original.get(key))))
+    calls, entries = CallWriter(request), []
+    for event in events:
+        if isinstance(event, CallDelta):
+            written = calls.write(event, streamed=False)
+            entries += written.pop("tool_calls", ())
+            message |= written
+    if entries:
+        message["tool_calls"] = entries
 
-    def __init__(self, request: Request) -> None:
-        super().__init__()
-        self._request = request
+    if as_text(original.get("content")):
+        has_calls = any(isinstance(event, CallDelta) for event in events)
+        message["content"] = text_in(events) or (None if has_calls else "")
+    reasoning = text_in(events, ReasoningDelta)
+    if reasoning or any(as_text(original.get(key)) for key in REASONING_KEYS):
+        message |= _reasoning_members(original, reasoning)
 
-    def render_choice(self, choice: JSON, events: Sequence[Event], finish: Finish | None) -> JSON:
-        member = "delta" if choice.get("delta") and not choice.get("message") else "message"
-        original = as_object(choice.get(member))
-        message = {
-            key: value for key, value in original.items() if not (key in CALL_KEYS and has_values(value))
-        }
-        calls, entries = CallWriter(self._request), []
-        for event in events:
-            if isinstance(event, CallDelta):
-                written = calls.write(event, streamed=False)
-                entries += written.pop("tool_calls", ())
-                message |= written
-        if entries:
-            message["tool_calls"] = entries
-
-        if as_text(original.get("content")):
-            has_calls = any(isinstance(event, CallDelta) for event in events)
-            message["content"] = text_in(events) or (None if has_calls else "")
-        reasoning = text_in(events, ReasoningDelta)
-        if reasoning or any(as_text(original.get(key)) for key in REASONING_KEYS):
-            message |= _reasoning_members(original, reasoning)
-
-        rendered = choice if message == original else {**choice, member: message}
-        if finish:
-            return {**rendered, "finish_reason": finish_reason(choice, finish, calls.finish_reason)}
-        return rendered
+    rendered = choice if message == original else {**choice, member: message}
+    if finish := finish_in(events):
+        return {**rendered, "finish_reason": finish_reason(choice, finish, calls.finish_reason)}
+    return rendered

@@ -4,7 +4,7 @@ import re
 from enum import Enum, auto
 from json.encoder import encode_basestring
 
-from guardmw.dialects.gemini.spelling import get, spellings
+from guardmw.dialects.gemini.spelling import both_cases, get
 from guardmw.violations import Reason
 from guardmw.wire.decoding import check_name
 from guardmw.wire.jsonio import JSON, as_arguments, as_objects, as_text, dumps, load_event
@@ -43,7 +43,7 @@ def _scalar_in(piece: JSON) -> str:
         if (value := get(piece, name)) is not None:
             return dumps(value).decode()
     # On the wire `nullValue` is itself null. An SDK that writes every member gives it a word.
-    has_null, has_string = (piece.keys() & spellings(name) for name in ("nullValue", "stringValue"))
+    has_null, has_string = (piece.keys() & both_cases(name) for name in ("nullValue", "stringValue"))
     return "null" if get(piece, "nullValue") or (has_null and not has_string) else ""
 
 

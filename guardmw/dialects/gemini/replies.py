@@ -6,7 +6,6 @@ from typing import NamedTuple
 from guardmw.dialects.base import (
     DETAILS_KEY,
     Binding,
-    DocumentWriter,
     Reader,
     Writer,
     details_member,
@@ -14,7 +13,7 @@ from guardmw.dialects.base import (
 )
 from guardmw.dialects.choices import Choices
 from guardmw.dialects.gemini.partial_args import BadPiece, PartialArguments
-from guardmw.dialects.gemini.spelling import enum_name, get, key_in, spellings, without
+from guardmw.dialects.gemini.spelling import both_cases, enum_name, get, key_in, without
 from guardmw.dialects.whole_calls import Placeholders, WholeCall, as_member, entry_of, is_unchanged
 from guardmw.events import (
     Activity,
@@ -28,7 +27,6 @@ from guardmw.events import (
     ReasoningDelta,
     StreamEnd,
     TextDelta,
-    Usage,
     by_choice,
     finish_in,
 )
@@ -37,14 +35,16 @@ from guardmw.violations import Reason, Violation
 from guardmw.wire.framing import Frame, encode_event
 from guardmw.wire.jsonio import JSON, as_arguments, as_object, as_text, dumps, load_event
 
+USAGE_KEYS = ("promptTokenCount", "candidatesTokenCount", "totalTokenCount")
+
 _MAX_CANDIDATES = 128
 _STOP, _TOKEN_LIMIT = "STOP", "MAX_TOKENS"
 _MALFORMED = ("MALFORMED_FUNCTION_CALL", "MALFORMED_RESPONSE", "UNEXPECTED_TOOL_CALL")
 _UNSPECIFIED = "FINISH_REASON_UNSPECIFIED"
 _REASONS = (_UNSPECIFIED, _STOP, _TOKEN_LIMIT)  # by number; Vertex AI numbers the later ones in its own way
 _TEXT_KEYS = frozenset({"text", "thought"})
-_CANDIDATE_KEYS = frozenset({"index", "content", *spellings("finishReason"), *spellings("finishMessage")})
-_KEYS_WITHOUT_CANDIDATES = (*spellings("usageMetadata"), *spellings("promptFeedback"))
+_CANDIDATE_KEYS = frozenset({"index", "content", *both_cases("finishReason"), *both_cases("finishMessage")})
+_KEYS_WITHOUT_CANDIDATES = (*both_cases("usageMetadata"), *both_cases("promptFeedback"))
 _PIECE_KEYS = ("partialArgs", "willContinue")
 _SERVER_TOOL_KEYS = ("executableCode", "codeExecutionResult", "toolCall", "toolResponse")
 _SIGNATURE = "thoughtSignature"
@@ -57,11 +57,6 @@ def error_object(status: int, message: str, details: JSON | None) -> JSON:
     """Clients raise only if `error` is the first key."""
     error = {"code": status, "message": message, "status": _STATUSES.get(status, "INTERNAL")}
     return {"error": error} | ({DETAILS_KEY: details} if details else {})
-
-
-def token_counts(usage: Usage) -> JSON:
-    counts = {"promptTokenCount": usage.prompt, "candidatesTokenCount": usage.completion}
-    return counts | {"totalTokenCount": usage.prompt + usage.completion}
 
 
 def _is_cut(reason: object) -> bool:
@@ -273,7 +268,8 @@ def _by_candidate(events: Sequence[Event]) -> dict[int, list[Event]]:
     return by_choice(event for event in events if type(event) is not Activity or event.about)
 
 
-def _render(reply: JSON, candidates: Choices, events: Sequence[Event], details: JSON | None) -> JSON:
+def render(frame: Frame[Choices], events: Sequence[Event], details: JSON | None) -> JSON:
+    reply, candidates = as_object(frame.value), frame.notes
     groups = _by_candidate(events)
     rendered = [
         _render_candidate(candidates.get(index, {"index": index}), groups.get(index, ()), details)
@@ -314,7 +310,7 @@ class GeminiStreamWriter(Writer[Choices]):
         )
         if not (has_news or _by_candidate(events) or (frame and not candidates)):
             return b""
-        reply = _render(frame.value if frame else self._envelope(), candidates, events, None)
+        reply = render(frame or Frame(b"", value=self._envelope(), notes={}), events, None)
         return frame.raw if frame and reply == frame.value else encode_event(dumps(reply))
 
     def _envelope(self) -> JSON:
@@ -336,12 +332,5 @@ class GeminiStreamWriter(Writer[Choices]):
             return encode_event(error)
         reply = self._envelope()
         if ending.usage and "candidatesTokenCount" not in as_object(reply.get("usageMetadata")):
-            reply["usageMetadata"] = token_counts(ending.usage)
-        return encode_event(dumps(_render(reply, unfinished, (), ending.details)))
-
-
-class GeminiDocumentWriter(DocumentWriter[Choices]):
-    """Rebuilds a whole reply."""
-
-    def render(self, frame: Frame[Choices], events: Sequence[Event], details: JSON | None) -> JSON:
-        return _render(frame.value, frame.notes, events, details)
+            reply["usageMetadata"] = ending.usage.named(*USAGE_KEYS)
+        return encode_event(dumps(render(Frame(b"", value=reply, notes=unfinished), (), ending.details)))

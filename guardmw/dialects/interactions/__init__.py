@@ -4,21 +4,19 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from guardmw.dialects import history
 from guardmw.dialects.base import Dialect, Reader, Writer
 from guardmw.dialects.blocks.writer import block_writer
 from guardmw.dialects.body import RequestBody
-from guardmw.dialects.history import Entry, PastCall, PastResult, Speaker, Turn, as_result
-from guardmw.dialects.interactions.builder import InteractionsBuilder, error_members, token_counts
+from guardmw.dialects.history import Entry, PastCall, PastResult, Role, as_result
+from guardmw.dialects.interactions.builder import USAGE_KEYS, InteractionsBuilder, error_members
 from guardmw.dialects.interactions.reader import InteractionsReader
 from guardmw.dialects.prompts import message_texts
 from guardmw.dialects.tools import ToolReader, declarations
-from guardmw.events import Usage
 from guardmw.request import Request
 from guardmw.wire.jsonio import JSON, as_arguments, as_object, as_objects, as_text, dumps
 
 _PROMPT_SOURCES = ("input", "previous_interaction_id", "continuation_token")
-_SPEAKERS = {"user_input": Speaker.USER, "model_output": Speaker.MODEL}
+_SPEAKERS = {"user_input": Role.USER, "model_output": Role.MODEL}
 _TOOL_SOURCES = ("computer_use", "tool_search")  # which bring functions that the request does not list
 
 
@@ -31,18 +29,6 @@ def _client_tools(body: RequestBody) -> RequestBody:
         if tool.get("type") in (None, "function", "computer_use") or tool.get("execution") == "client"
     ]
     return RequestBody({"tools": tools})
-
-
-def _read_step(step: JSON) -> Iterator[Entry]:
-    kind = as_text(step.get("type"))
-    if kind == "function_call":
-        yield PastCall(
-            as_text(step.get("id")), as_text(step.get("name")), as_arguments(step.get("arguments"))
-        )
-    elif kind == "function_result":
-        yield PastResult(as_text(step.get("call_id")), as_result(step.get("result")))
-    elif kind in _SPEAKERS:
-        yield _SPEAKERS[kind]
 
 
 def _with_text(content: Any, note: str) -> Any:
@@ -61,6 +47,9 @@ class Interactions(Dialect):
     members = ("model", "agent", "stream", "store", "background", "cached_content", *_PROMPT_SOURCES)
     # A call opens with `{}` for its arguments, and the SDK does not raise at an error that follows.
     releases = ("call", "reply")
+    history_member = "input"
+    reply_member = "interaction"
+    usage_keys = USAGE_KEYS
     document_member = b'"steps"'
     signature = re.compile(
         rb'"event_type": ?"interaction\.created"'
@@ -123,8 +112,14 @@ class Interactions(Dialect):
     def writer(self, request: Request, streamed: bool, parsed: bool) -> Writer:
         return block_writer(InteractionsBuilder(request, parsed), streamed, parsed)
 
-    def last_turns(self, body: RequestBody) -> Iterator[Turn]:
-        return history.last_turns(body, "input", _read_step)
+    def read_entries(self, message: JSON) -> Iterator[Entry]:
+        kind = as_text(message.get("type"))
+        if kind == "function_call":
+            yield PastCall.of(message.get("id"), message.get("name"), message.get("arguments"))
+        elif kind == "function_result":
+            yield PastResult(as_text(message.get("call_id")), as_result(message.get("result")))
+        elif kind in _SPEAKERS:
+            yield _SPEAKERS[kind]
 
     def ends_with_user(self, body: RequestBody) -> bool:
         last = body.values("input")[-1:]
@@ -141,12 +136,6 @@ class Interactions(Dialect):
                 steps[place] = {**step, key: _with_text(step.get(key, []), note)}
                 return body.replace(input=steps)
         return body.replace(input=_with_text(steps, note))
-
-    def reply_in(self, event: JSON) -> JSON:
-        return as_object(event.get("interaction")) or event
-
-    def usage_of(self, counted: Usage) -> JSON:
-        return token_counts(counted)
 
     def error_body(self, status: int, code: str, message: str, details: JSON | None = None) -> bytes:
         return dumps(error_members(code, message, details))

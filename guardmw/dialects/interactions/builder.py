@@ -14,11 +14,12 @@ from guardmw.dialects.interactions.reader import (
     UPDATE,
     Step,
 )
-from guardmw.events import CallDelta, Ending, Event, Finish, Usage
+from guardmw.events import CallDelta, Ending, Event, Finish
 from guardmw.request import Request
 from guardmw.wire.framing import Frame, encode_event
 from guardmw.wire.jsonio import JSON, as_object, as_objects, as_text, without
 
+USAGE_KEYS = ("total_input_tokens", "total_output_tokens", "total_tokens")
 _IDENTITY = ("id", "model", "agent", "created", "environment_id")
 _LISTS = {"model_output": "content", "thought": "summary"}  # the member that a step's deltas add to
 _TOKEN = "continuation_token"  # with one, the SDKs ask for the rest of a reply
@@ -26,11 +27,6 @@ _TOKEN = "continuation_token"  # with one, the SDKs ask for the rest of a reply
 
 def error_members(code: str, message: str, details: JSON | None) -> JSON:
     return {"error": {"code": code, "message": message}} | ({DETAILS_KEY: details} if details else {})
-
-
-def token_counts(usage: Usage) -> JSON:
-    counts = {"total_input_tokens": usage.prompt, "total_output_tokens": usage.completion}
-    return counts | {"total_tokens": usage.prompt + usage.completion}
 
 
 class InteractionsBuilder(IndexedBuilder):
@@ -125,7 +121,7 @@ class InteractionsBuilder(IndexedBuilder):
                 self.emit(CREATED, interaction={**self._interaction, "status": "in_progress"})
             self._close_all()
         if not self._completed:
-            usage = token_counts(ending.usage) if ending.usage else self._usage
+            usage = ending.usage.named(*USAGE_KEYS) if ending.usage else self._usage
             last = {**self._interaction, "status": "failed" if ending.error else "incomplete"}
             self.emit(
                 COMPLETED, interaction=last | ({"usage": usage} if usage else {}), **{DETAILS_KEY: details}

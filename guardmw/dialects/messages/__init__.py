@@ -13,7 +13,7 @@ from guardmw.dialects.messages.conversation import MessagesConversation, Message
 from guardmw.dialects.messages.reader import MessagesReader
 from guardmw.dialects.tools import ToolReader, asks_for_json
 from guardmw.request import Request
-from guardmw.wire.jsonio import JSON, as_arguments, as_object, as_objects, as_text, dumps
+from guardmw.wire.jsonio import JSON, as_object, as_objects, as_text, dumps
 
 
 def _added_tools(body: RequestBody) -> Iterator[RequestBody]:
@@ -98,8 +98,7 @@ class Messages(Dialect):
         yield speaker_of(message)
         for block in as_objects(message.get("content")):
             if block.get("type") == "tool_use":
-                arguments = as_arguments(block.get("input"))
-                yield PastCall(as_text(block.get("id")), as_text(block.get("name")), arguments)
+                yield PastCall.of(block.get("id"), block.get("name"), block.get("input"))
             elif block.get("type") == "tool_result":
                 yield PastResult(as_text(block.get("tool_use_id")), as_result(block.get("content")))
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.conversation import Conversation
-from guardmw.dialects.history import PastCall
-from guardmw.dialects.transcript import Message, Role, Transcript, read_content, read_result, role_of
-from guardmw.wire.jsonio import JSON, as_arguments, as_object, as_objects, as_text, without
+from guardmw.dialects.history import PastCall, Role
+from guardmw.dialects.transcript import Message, Transcript, read_content, read_result, role_of
+from guardmw.wire.jsonio import JSON, as_arguments, as_object, as_objects, without
 
 _THINKING = ("thinking", "redacted_thinking")
 
@@ -79,10 +79,7 @@ class MessagesTranscript(Transcript):
         for piece in read_content(item.get("content")):
             block = as_object(piece)
             if block.get("type") == "tool_use":
-                arguments = as_arguments(block.get("input"))
-                message.calls.append(
-                    PastCall(as_text(block.get("id")), as_text(block.get("name")), arguments)
-                )
+                message.calls.append(PastCall.of(block.get("id"), block.get("name"), block.get("input")))
             elif block.get("type") == "tool_result":
                 message.results.append(read_result(block.get("tool_use_id"), block.get("content")))
                 if block.get("is_error"):

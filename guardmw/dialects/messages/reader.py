@@ -99,9 +99,8 @@ class MessagesReader(BlockReader):
         if not (is_message and isinstance(document.get("content"), list)):
             return False
         self._start_message({"message": document})
-        self._read_message_delta(
-            {"delta": {"stop_reason": document.get("stop_reason")}}, _can_resume(document)
-        )
+        stop = {"stop_reason": document.get("stop_reason")}
+        self._read_message_delta({"delta": stop}, _can_resume(document))
         self.add_after_guard("message_stop", {}, event=StreamEnd())
         return True
 
@@ -173,9 +172,8 @@ class MessagesReader(BlockReader):
         if kind == "text_delta":
             if block is None or not block.is_text:
                 self.count_record()
-                block = self._blocks[index] = ContentBlock(
-                    _opening({"type": "text", "text": ""}), is_text=True
-                )
+                opening = _opening({"type": "text", "text": ""})
+                block = self._blocks[index] = ContentBlock(opening, is_text=True)
             self.add_text(DELTA, data, block, delta.get("text"))
         elif kind == "input_json_delta" and (block is None or block.is_text or block.call):
             if block is None or block.call is None:
@@ -212,9 +210,7 @@ class MessagesReader(BlockReader):
     def _close_call(self, block: ContentBlock, cut: bool = False) -> None:
         if call := self._unclosed_calls.pop(block, None):
             if block.opening_input:
-                call.needs_normal_stop = (
-                    True  # it came as an object, which a server would close if it was cut
-                )
+                call.needs_normal_stop = True  # a server would close this object even if it was cut
                 self.events.append(ArgumentsDelta(call, block.opening_input))
                 block.opening_input = ""
             self.events.append(ArgumentsEnd(call, cut))

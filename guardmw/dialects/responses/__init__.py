@@ -17,7 +17,7 @@ from guardmw.dialects.responses.reader import ResponsesReader
 from guardmw.dialects.tools import ToolReader, asks_for_json
 from guardmw.events import Usage
 from guardmw.request import Request
-from guardmw.wire.jsonio import JSON, as_arguments, as_object, as_text
+from guardmw.wire.jsonio import JSON, as_object, as_text
 
 _PROMPT_SOURCES = ("input", "prompt", "previous_response_id", "conversation")
 
@@ -102,9 +102,7 @@ class Responses(Dialect):
     def read_entries(self, message: JSON) -> Iterator[Entry]:
         kind, call_id = as_text(message.get("type")), as_text(message.get("call_id"))
         if kind in CALL_TYPES:
-            yield PastCall(
-                call_id, as_text(message.get("name")), as_arguments(message.get(CALL_TYPES[kind][1]))
-            )
+            yield PastCall.of(call_id, message.get("name"), message.get(CALL_TYPES[kind][1]))
         elif kind.endswith("_call_output"):
             yield PastResult(call_id, as_result(message.get("output")))
         elif "role" in message:

@@ -6,17 +6,9 @@ from typing import Any, ClassVar
 
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.conversation import Conversation, as_json_object
-from guardmw.dialects.history import PastCall
+from guardmw.dialects.history import PastCall, Role
 from guardmw.dialects.responses.items import CALL_TYPES, TOOL_ITEMS
-from guardmw.dialects.transcript import (
-    Message,
-    Role,
-    Transcript,
-    is_system,
-    read_content,
-    read_result,
-    role_of,
-)
+from guardmw.dialects.transcript import Message, Transcript, is_system, read_content, read_result, role_of
 from guardmw.wire.jsonio import JSON, as_arguments, as_object, as_objects, as_text, without
 
 

@@ -1,13 +1,14 @@
-"""The conversation of a Gemini request."""
+"""The conversation in a Gemini request: to be written as text, or to be given a note."""
 
 from collections.abc import Iterator
 from typing import Any
 
-from guardmw.dialects.gemini.requests import as_list
-from guardmw.dialects.gemini.spelling import get, key_in, spellings, without
-from guardmw.dialects.history import PastCall
-from guardmw.dialects.transcript import Message, Piece, Result, Role, Transcript, joined
+from guardmw.dialects.gemini.spelling import as_list, both_cases, get, key_in, without
+from guardmw.dialects.history import PastCall, Role, append_note
+from guardmw.dialects.transcript import Message, Piece, Result, Transcript, joined
 from guardmw.wire.jsonio import JSON, as_arguments, as_object, as_objects, as_text
+
+_NOTE_MEMBER = "guardmw_note"
 
 
 def _id_of(call: JSON) -> str:
@@ -27,7 +28,7 @@ def _parts_of(content: Any) -> list[JSON]:
 
 class GeminiTranscript(Transcript):
     member = "contents"
-    tool_members = ("tools", *spellings("toolConfig"))
+    tool_members = ("tools", *both_cases("toolConfig"))
 
     def undescribed_tools(self) -> list[str]:
         groups = (without(group, "functionDeclarations") for group in as_objects(self._body.values("tools")))
@@ -37,8 +38,7 @@ class GeminiTranscript(Transcript):
         message = Message(Role.MODEL if item.get("role") == "model" else Role.USER, original=item)
         for part in _parts_of(item):
             if call := as_object(get(part, "functionCall")):
-                arguments = as_arguments(call.get("args"))
-                message.calls.append(PastCall(_id_of(call), as_text(call.get("name")), arguments))
+                message.calls.append(PastCall.of(_id_of(call), call.get("name"), call.get("args")))
             elif result := as_object(get(part, "functionResponse")):
                 message.results.append(_read_result(result))
             else:
@@ -63,3 +63,23 @@ class GeminiTranscript(Transcript):
         parts = _parts_of(given)
         parts = self._extended(parts, instructions) if parts else [self._part(instructions)]
         self._members[key] = {**as_object(given), "parts": parts}
+
+
+def parts_with_note(parts: list[JSON], note: str) -> list[JSON]:
+    last, key = parts[-1], key_in(parts[-1], "functionResponse")
+    if result := as_object(last.get(key)):
+        response = _response_with_note(as_object(result.get("response")), note)
+        return [*parts[:-1], {**last, key: {**result, "response": response}}]
+    if isinstance(last.get("text"), str):
+        return [*parts[:-1], {**last, "text": append_note(last["text"], note)}]
+    return [*parts, {"text": note}]
+
+
+def _response_with_note(response: JSON, note: str) -> JSON:
+    """Where a response has `error` or `output`, the API takes that member for the whole result."""
+    for key in ("error", "output"):
+        if isinstance(value := response.get(key), str):
+            return {**response, key: append_note(value, note)}
+        if isinstance(value, dict):
+            return {**response, key: {**value, _NOTE_MEMBER: note}}
+    return {**response, _NOTE_MEMBER: note}
