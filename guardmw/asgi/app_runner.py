@@ -36,6 +36,7 @@ class AppRunner:
     ) -> None:
         self.state = RUNNING
         self.has_responded = False  # with its head
+        self.was_refused = False  # and its request is sent again, in another form
         self._scope = anyio.CancelScope()
         self._exit: anyio.Event | None = None  # only while a task is waiting
         self._request = request

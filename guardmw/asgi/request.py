@@ -54,6 +54,11 @@ class RequestReader:
             return await self._receive()
         return None
 
+    def share_body(self, body: bytes) -> None:
+        """If the app is to read these very bytes, give it them and not a copy."""
+        if self._unread and self._unread[0].get("body") == body:
+            self._unread[0]["body"] = body
+
     def replace_body(self, body: bytes | None) -> None:
         """What the app is to read next. With None, that is whatever the server has to say."""
         self._unread.clear()

@@ -18,7 +18,7 @@ from guardmw.asgi.timer import Timer
 from guardmw.core.actions import AskAgain, EndEarly, Report, Signal, StopApp
 from guardmw.core.deadlines import Times
 from guardmw.core.opening import AppExit
-from guardmw.core.reply import DONE, DRAINING, FAILED, RETRY_REQUESTED, RETRYING
+from guardmw.core.reply import DONE, DRAINING, FAILED, RESEND_REQUESTED, RETRY_REQUESTED, RETRYING
 from guardmw.core.steps import Job
 from guardmw.runtime.captures.capture import Capture
 from guardmw.runtime.exchange import Exchange
@@ -61,6 +61,8 @@ class Responder:
     ) -> None:
         times = Times(monotonic())
         self._reruns = Reruns(scope, exchange, reader, tasks) if exchange.may_ask_again else None
+        if exchange.kept_body:
+            reader.share_body(exchange.kept_body)
         self.reply, job_runner = exchange.begin_reply(times, self.interrupt)
         self._app = app
         self.scope = scope
@@ -71,7 +73,7 @@ class Responder:
         self._tasks = tasks
         self._client = Client(send, self.reply.outbox, times)
         self._runner = self._new_runner()  # of the latest run
-        self._errors: list[tuple[int, Exception]] = []  # the app's, each with its attempt
+        self._errors: list[tuple[int, AppRunner, Exception]] = []  # the app's, with the attempt and the run
         self._jobs = Jobs(self.reply, job_runner)
         # A shielded job would not notice that the request is cancelled from outside, so the timer tells it.
         self._timer = Timer(self.reply, on_wake=self._catch_up_soon, on_cancel=self._clean_up)
@@ -93,11 +95,13 @@ class Responder:
 
     def _error_to_raise(self) -> Exception | None:
         """That of an attempt which a retry has replaced is only logged, or it would break a good reply."""
-        last = self.reply.attempt_number
-        for attempt, error in self._errors:
-            if attempt < last:
+        first = None
+        for attempt, runner, error in self._errors:
+            if attempt < self.reply.attempt_number or runner.was_refused:
                 self._reporter.report_replaced_error(attempt, error)
-        return next((error for attempt, error in self._errors if attempt >= last), None)
+            else:
+                first = first or error
+        return first
 
     def _new_runner(self) -> AppRunner:
         return AppRunner(self._reader, self._on_client_gone, self._settings.stop_grace)
@@ -105,7 +109,10 @@ class Responder:
     async def _run_app(self, runner: AppRunner, scope: Scope, attempt: int) -> None:
         send, capture = partial(self.send, runner), self._reporter.capture
         error = await runner.run(self._app, scope, _recording(capture, send) if capture else send)
-        self._errors += [(attempt, error)] if error else []
+        if error:
+            self._errors.append((attempt, runner, error))
+            if not runner.has_responded and runner is self._runner:
+                self.reply.receive_exception(error, monotonic())
         if runner is self._runner:
             await self._wait_for_job()
         if runner is self._runner:
@@ -199,6 +206,7 @@ class Responder:
         grace = None if action.app_has_finished else self._settings.stop_grace
         if self._reruns and isinstance(action, AskAgain):
             self._runner.discard_output()
+            self._runner.was_refused = self.reply.state is RESEND_REQUESTED
             self._reruns.start(partial(self._ask_again, self._reruns, action, grace))
         else:
             self._runner.disconnect(grace)

@@ -2,10 +2,12 @@
 
 import gzip
 import json
+import sys
 import threading
 
 import anyio
 import pytest
+from starlette.middleware.errors import ServerErrorMiddleware
 
 from guardmw import GuardMiddleware
 from guardmw.core.refusals import history
@@ -18,7 +20,6 @@ every_dialect = pytest.mark.parametrize("dialect", MEMBERS)
 
 STEPS = [("user", "Look."), ("call", "a", "{}"), ("user", "Stop, look elsewhere.")]
 BROKEN = request_with("chat", STEPS)
-LARGE = request_with("chat", [("user", "Look. " * 20_000), *STEPS[1:]])
 ERROR = b'{"error": {"message": "the template raised"}}'
 REFUSE = sending(ERROR[:9], ERROR[9:], content_type="text/x-error", status=400, headers=[(b"x-first", b"1")])
 
@@ -64,9 +65,8 @@ def test_a_request_that_is_taken_is_not_changed(settings):
     assert server.bodies == [body]
 
 
-@pytest.mark.parametrize("request_", [BROKEN, LARGE], ids=["small", "large"])
-def test_without_retries_a_record_names_the_defects(request_, records):
-    assert_got_the_first_refusal(guard(in_turn(REFUSE), request_))
+def test_without_retries_a_record_names_the_defects(records):
+    assert_got_the_first_refusal(guard(in_turn(REFUSE), BROKEN))
     [record] = records("guardmw.refused_history")
     assert record.detail == "call_without_result, role_order; RETRIES=1 mends such a conversation"
     assert not records("guardmw.repaired")
@@ -162,11 +162,31 @@ def test_a_retry_builds_on_the_mended_request_and_only_attempts_are_captured(tmp
     assert [file.read_text().count('"rm"') for file in tmp_path.glob("*.sse")] == [1]
 
 
-def test_a_large_request_is_mended_in_a_thread(monkeypatch):
+def test_mending_leaves_the_event_loop(monkeypatch):
     threads, mend = [], history.mend
     monkeypatch.setattr(history, "mend", lambda *a: threads.append(threading.current_thread()) or mend(*a))
-    assert all(ask("chat", Server(), request, retries=1).calls == [GOOD] for request in (BROKEN, LARGE))
-    assert [thread is threading.current_thread() for thread in threads] == [True, False]
+    assert ask("chat", Server(), BROKEN, retries=1).calls == [GOOD]
+    assert [thread is threading.current_thread() for thread in threads] == [False]
+
+
+def raising(request):
+    if message := Server().judge(request):
+        raise ValueError(message)
+
+
+@pytest.mark.parametrize("wrap", [lambda app: app, ServerErrorMiddleware], ids=["inside", "around"])
+def test_a_template_that_raises_has_refused(wrap, records):
+    """Starlette makes the 500 outside its middleware, and then raises the exception again."""
+    exchange = guard(wrap(Server(judge=raising)), BROKEN, retries=1)
+    assert (exchange.chat.finish, exchange.error) == ("tool_calls", None)
+
+    exchange = guard(wrap(Server(judge=raising)), BROKEN)
+    assert exchange.status == (500 if wrap is ServerErrorMiddleware else None)
+    assert isinstance(exchange.error, ValueError) and len(records("guardmw.refused_history")) == 1
+
+    exchange = guard(app := in_turn(wrap(crash), wrap(crash)), BROKEN, retries=1, stop_grace=0.05)
+    assert exchange.status == (500 if wrap is ServerErrorMiddleware else None)
+    assert isinstance(exchange.error, ConnectionError) and app.runs == 2
 
 
 def test_a_bug_in_a_mend_is_logged_and_the_refusal_passes(monkeypatch):
@@ -180,6 +200,20 @@ def test_a_mended_request_counts_toward_the_memory_budget():
     size = len(json.dumps(request))
     assert_got_the_first_refusal(guard(in_turn(REFUSE), request, retries=1, max_held_bytes=size + 1000))
     assert ask("chat", Server(), request, retries=1, max_held_bytes=4 * size).calls == [GOOD]
+
+
+def test_by_default_the_guard_shares_the_apps_request_and_only_until_the_head():
+    holders = []
+
+    async def app(scope, receive, send):
+        body = (await receive())["body"]
+        holders.append(sys.getrefcount(body))
+        await send({"type": "http.response.start", "status": 200, "headers": []})
+        holders.append(sys.getrefcount(body))
+
+    body = json.dumps(BROKEN).encode()
+    guard(app, Exchange([body[:9], body[9:]]))
+    assert holders == [3, 2]  # the argument and the name are two
 
 
 # BACKEND=vllm, where vLLM's flags cannot be seen

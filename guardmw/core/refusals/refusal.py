@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from guardmw.core.actions import MendedHistory, Report
 from guardmw.core.context import ReplyContext
-from guardmw.core.jobs import ContinueJob
 from guardmw.core.refusals import history
 from guardmw.core.rewriting import rewrite_for_no_parser
+from guardmw.core.steps import Job
 from guardmw.dialects import vllm
 from guardmw.dialects.base import Dialect
 from guardmw.dialects.body import RequestBody
@@ -34,6 +34,14 @@ class Refusal:
         self.head = head
         self.body = bytearray()
         self.is_whole = False
+        self.was_raised = False  # then it has nothing to send
+
+    @classmethod
+    def of_exception(cls, error: Exception) -> "Refusal":
+        refusal = cls(Head(500, []))
+        refusal.body += str(error)[:_ERROR_BYTES].encode(errors="replace")
+        refusal.was_raised = True
+        return refusal
 
     def text(self) -> str:
         """The start of the body, as far as we can read it."""
@@ -57,7 +65,7 @@ class Verdict(NamedTuple):
     keeps_refusal: bool = True  # for the client, should that request fail too
 
 
-# Takes the request that was refused. None: this is not its kind of refusal. It may run in a thread.
+# Takes the request that was refused. None: this is not its kind of refusal. It runs in a thread.
 Remedy = Callable[[Refusal, bytes, Dialect, ReplyContext], Verdict | None]
 
 
@@ -65,9 +73,9 @@ def bypass_vllms_parser(
     refusal: Refusal, body: bytes, dialect: Dialect, context: ReplyContext
 ) -> Verdict | None:
     """Each request finds this out anew, since vLLM may be restarted, or be one of several servers."""
-    rewritten = vllm.NO_PARSER in refusal.text() and rewrite_for_no_parser(
-        dialect, RequestBody(body), context
-    )
+    if vllm.NO_PARSER not in refusal.text():
+        return None
+    rewritten = rewrite_for_no_parser(dialect, RequestBody(body), context)
     # An error that the new request gets, such as one about the context's length, is the one that counts.
     return Verdict(request=rewritten, keeps_refusal=False) if rewritten else None
 
@@ -90,7 +98,7 @@ def mend_history(refusal: Refusal, body: bytes, dialect: Dialect, context: Reply
 
 
 @dataclass
-class RefusalJob(ContinueJob):
+class RefusalJob(Job):
     """Call `run`, which sets the first `verdict` that one of the remedies has, and that `remedy`."""
 
     remedies: Sequence[Remedy]
@@ -100,10 +108,6 @@ class RefusalJob(ContinueJob):
     context: ReplyContext
     remedy: Remedy | None = None
     verdict: Verdict = Verdict()  # noqa: RUF009  (it is frozen)
-
-    def step(self) -> bool:
-        self.run()
-        return False
 
     def run(self) -> None:
         with suppress(TooManyValues, RecursionError):  # what BACKEND wrote may be past a limit of ours

@@ -8,7 +8,6 @@ attempt is kept too, while the reply is RETRYING, to tell why that could not sta
 """
 
 from guardmw.core.actions import AskAgain, EndEarly, RetryOutcome, Signal
-from guardmw.core.admission import INLINE_BYTES
 from guardmw.core.deadlines import Alarm
 from guardmw.core.opening import AppExit
 from guardmw.core.refusals.refusal import Refusal, RefusalJob, Remedy, bypass_vllms_parser, mend_history
@@ -68,6 +67,13 @@ class ResendingReply(RetryingReply):
                     self._account.charge(self.held_bytes)
             super().receive_head(head, now)
 
+    def receive_exception(self, error: Exception, now: float) -> None:
+        """The app has raised before its head, as a chat template does. The server makes a 500 of that."""
+        if self.state is UNDECIDED and self._request:
+            self.state, self._refusal = UNDECIDED.to(REFUSED), Refusal.of_exception(error)
+            self._times.now, self._app_has_finished = now, True
+            self._try_remedies(self._refusal)
+
     def _keep_refusal(self, head: Head, now: float) -> None:
         self._refusal, self._times.now, self._deadlines.drains_until = Refusal(head), now, now + _MAX_SECONDS
         self.actions.append(Signal.DEADLINE_MOVED)
@@ -118,15 +124,7 @@ class ResendingReply(RetryingReply):
     def _try_remedies(self, refusal: Refusal) -> None:
         self.job = job = RefusalJob(self._remedies, refusal, self._request, self._dialect, self.context)
         self._times.job_began = self._times.now
-        if len(self._request) > INLINE_BYTES:
-            self.actions.append(job)
-            return
-        try:
-            job.run()
-        except Exception as error:
-            self.resume(self._times.now, error)
-        else:
-            self.resume(self._times.now)
+        self.actions.append(job)
 
     def resume(self, now: float, error: Exception | None = None) -> None:
         job = self.job
@@ -149,7 +147,7 @@ class ResendingReply(RetryingReply):
         if self.state is REFUSED:
             self.state, self._refusal = REFUSED.to(RESEND_REQUESTED), None
             self._remedies = tuple(remedy for remedy in self._remedies if remedy is not job.remedy)
-            if job.verdict.keeps_refusal:
+            if job.verdict.keeps_refusal and not job.refusal.was_raised:
                 self._first_refusal = self._first_refusal or job.refusal
             # The model has not been asked yet, so this is the same attempt.
             self.actions.append(AskAgain(self.attempt_number, lambda: body, size=0, app_has_finished=True))
@@ -184,6 +182,8 @@ class ResendingReply(RetryingReply):
             self._retries.report_outcome(RetryOutcome.NOT_STARTED, why)
             self.actions.append(EndEarly([first.head, End(bytes(first.body))], self._app_has_finished))
             self._leave(FAILED)
+        elif self._refusal and self._refusal.was_raised:
+            self._leave(PASSTHROUGH)
         elif refusal := self._refusal:
             self._outbox.add(refusal.head)
             self._outbox.add(End(bytes(refusal.body)) if refusal.is_whole else bytes(refusal.body))

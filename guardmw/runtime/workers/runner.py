@@ -10,6 +10,7 @@ from typing import Any
 import anyio
 
 from guardmw.core.jobs import ContinueJob, CustomParsers, HookJob, ParseJob, SchemaJob
+from guardmw.core.refusals.refusal import RefusalJob
 from guardmw.core.steps import Job
 from guardmw.hook import ToolCall
 from guardmw.runtime.workers.callbacks import run_hook
@@ -68,6 +69,8 @@ class JobRunner:
             elif isinstance(job, SchemaJob):
                 check = partial(check_arguments, job.schema, job.arguments, job.timeout)
                 job.error = await self._threads.run(Work.SCHEMA, check, abandon_on_cancel=True)
+            elif isinstance(job, RefusalJob):
+                await self._threads.run(Work.REQUEST, job.run)
             elif isinstance(job, HookJob):
                 await run_hook(job, self._settings, self._threads, self._make_call)
             elif isinstance(job, ParseJob) and self._settings.offload == "process":
