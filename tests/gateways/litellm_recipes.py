@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack, nullcontext
@@ -13,7 +14,7 @@ import openai
 import pytest
 
 from guardmw.testing import Arguments, Call, RunAway, ScriptedModel
-from tests.servers import serve, serve_command
+from tests.servers import ROOT, serve, serve_command
 
 LITELLM = [Path(os.environ["LITELLM_ENV"], "bin", "uvicorn"), "--port", "{port}"]
 SIDECAR = [sys.executable, "-m", "guardmw.cli", "serve", "--port", "{port}", "--upstream"]
@@ -116,3 +117,16 @@ def test_only_a_guard_behind_litellm_stops_a_responses_runaway(url, place):
     assert "response.incomplete" in text and "123 " not in text
     with nullcontext() if place == "behind" else pytest.raises(TimeoutError):
         assert MODEL.replies[-1].wait().stopped
+
+
+def test_instrument_reaches_its_sdk_with_each_provider():
+    model = ScriptedModel(
+        lambda request: [Call("rm" if "denied" in str(request) else "ls", {"path": "/srv"})]
+    )
+    python = Path(os.environ["LITELLM_ENV"], "bin", "python")
+    with serve(model) as url:
+        command = [python, "-m", "tests.gateways.litellm_client", url]
+        done = subprocess.run(command, cwd=ROOT, env=OFFLINE, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    results = json.loads(done.stdout.splitlines()[-1])
+    assert len(results) == 20 and results == dict.fromkeys(results, [[["ls", {"path": "/srv"}]], "denied"])
