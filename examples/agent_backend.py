@@ -1,4 +1,4 @@
-"""An agent's back end with both guards: the transport on the model's stream, the middleware on the browser's.
+"""An agent's back end with both guards: `instrument` on the model's stream, the middleware on the browser's.
 
 UPSTREAM_URL=http://127.0.0.1:8080/v1 uvicorn examples.agent_backend:app
 """
@@ -13,8 +13,7 @@ import openai
 from fastapi import FastAPI, Request
 from fastapi.responses import StreamingResponse
 
-from guardmw import Deny, GuardMiddleware, ToolCall
-from guardmw.transport import AsyncGuardTransport
+from guardmw import Deny, GuardMiddleware, ToolCall, instrument
 
 MAX_TURNS = 8
 FILES = {"/tmp/draft.txt", "/srv/app/main.py"}  # in place of a disk
@@ -33,13 +32,12 @@ def only_in_tmp(call: ToolCall) -> Deny | None:
 
 @asynccontextmanager
 async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, openai.AsyncOpenAI]]:
-    # Only this guard can stop `rm`, which runs before anything reaches the middleware.
-    transport = AsyncGuardTransport(allow_tools="declared", on_call=only_in_tmp, retries=1)
     async with openai.AsyncOpenAI(
         base_url=os.environ.get("UPSTREAM_URL", "http://127.0.0.1:8080/v1"),
         api_key=os.environ.get("OPENAI_API_KEY", "unused"),
-        http_client=openai.DefaultAsyncHttpxClient(transport=transport),
     ) as model:
+        # Only this guard can stop `rm`, which runs before anything reaches the middleware.
+        instrument(model, allow_tools="declared", on_call=only_in_tmp, retries=1)
         yield {"model": model}
 
 

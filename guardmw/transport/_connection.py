@@ -1,12 +1,12 @@
 """What httpcore has no public way to do: stop a request from outside, and give up a read without harm."""
 
-import inspect
 import math
 import socket
 import sys
 import threading
 from contextlib import suppress
 from importlib import import_module
+from types import FrameType
 from typing import Any
 
 _CANCEL = 8  # HTTP/2's error code
@@ -28,7 +28,7 @@ class Connection:
         """Take an event of the `trace` extension. What this returns is to be awaited, in an async client."""
         if event.endswith(".send_request_headers.started"):
             # The event does not name the connection, but a method of the connection sends it.
-            frame = inspect.currentframe()
+            frame: FrameType | None = sys._getframe(1)
             while frame and not hasattr(frame.f_locals.get("self"), "_network_stream"):
                 frame = frame.f_back
             with self._lock:

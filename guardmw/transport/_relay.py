@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
+from enum import IntEnum, auto
 from functools import partial
 from time import monotonic
 from typing import Any, NoReturn
@@ -14,7 +15,7 @@ import anyio
 from guardmw.core.actions import AskAgain, EndEarly, Signal, StopApp
 from guardmw.core.deadlines import Times
 from guardmw.core.opening import AppExit
-from guardmw.core.reply import DONE, PASSTHROUGH
+from guardmw.core.reply import DONE, DRAINING, PASSTHROUGH
 from guardmw.core.steps import Job
 from guardmw.dialects.base import Dialect
 from guardmw.runtime.captures.capture import Recording
@@ -30,6 +31,18 @@ from guardmw.wire.http import End, Head, Headers, Output
 _SHORTEST_WAIT = 0.002
 _LONGEST_WAIT = 3600.0  # which a socket can take as its timeout
 _FED_BYTES = 1 << 16  # at a time, so that an upload is not copied before it shows that it is not JSON
+
+
+class Stage(IntEnum):
+    """How far a `Relay` has come. It never goes back."""
+
+    ADMITTING = auto()
+    REPLYING = auto()
+    REPORTING = auto()  # the outbox has all that the reader will get
+    ENDED = auto()  # the task has returned
+
+
+ADMITTING, REPLYING, REPORTING, ENDED = Stage
 
 
 class Relay:
@@ -49,7 +62,7 @@ class Relay:
         self._headers = [(name.lower(), value) for name, value in request.headers.raw]
         self.exchange = Exchange(engine, dialect, _scope_of(request, self._headers), self._start_soon)
         self.news, self.ended = kind.bell(), kind.bell()  # for the reader
-        self.has_ended = False  # `run` has
+        self.stage = ADMITTING
         self.patience = 0.0  # how long the reader may wait for the upstream alone; zero: wait for `news`
         self._new_upstream = partial(kind, transport, on_news=self.news.ring)
         self._lock = threading.Lock()
@@ -58,8 +71,9 @@ class Relay:
         self._outbox: deque[Output] = deque()
         self._times = Times(monotonic())
         self._due = math.inf  # the reply's next deadline
-        self._has_reply = self._has_left = self._is_over = self._is_complete = False
-        self._attempt_has_begun = True
+        self._has_left = False  # the reader
+        self._is_complete = False  # the reader has had the end
+        self._attempt_has_begun = True  # false for a retry, until JSON has come
         self._eviction: Violation | None = None
         self._failure: Exception | None = None  # which the reader gets in place of an ending
         self._recording: Recording | None = None
@@ -95,13 +109,12 @@ class Relay:
                 times.write_began, times.write_ended = 0.0, now
             while True:
                 if outbox:
-                    if (output := self._take_output()) is not None:
-                        times.write_began = monotonic()
-                        return output
-                elif self._is_over:
-                    return b"" if self._is_complete else self._fail()
-                elif not self._has_reply:
-                    return None
+                    output = outbox.popleft()
+                    if news := output if type(output) is bytes else self._for_reader(output):
+                        times.write_began = now
+                        return news
+                elif self.stage is not REPLYING:
+                    return None if self.stage is ADMITTING else b"" if self._is_complete else self._fail()
                 elif not self._reply.job and (item := self.upstream.take()) is not None:
                     self._receive(item, now := monotonic())
                 elif now >= self._due:
@@ -110,15 +123,12 @@ class Relay:
                     self.patience = 0.0 if self._reply.job else self._due - now + _SHORTEST_WAIT
                     return None
 
-    def _take_output(self) -> Head | bytes | None:
-        output = self._outbox.popleft()
-        if type(output) is bytes:
-            return output or None
+    def _for_reader(self, output: Output) -> Head | bytes | None:
         if self._failure and isinstance(output, Head | End):
             self._fail()  # an SDK knows what to make of its own library's errors
         if isinstance(output, End):
             self._is_complete = True
-            return output.data or None
+            return output.data
         return output if isinstance(output, Head) else None
 
     def _fail(self) -> NoReturn:
@@ -131,7 +141,7 @@ class Relay:
             del error  # its traceback has this frame
 
     def response(self, head: Head, body: object) -> Response:
-        upstream = self.upstream.response if self._has_reply else None
+        upstream = None if self.exchange.refusal else self.upstream.response
         extensions = dict(upstream.extensions) if upstream and upstream.status_code == head.status else {}
         return library_of(self.request).Response(
             head.status, headers=head.headers, stream=body, extensions=extensions
@@ -140,7 +150,7 @@ class Relay:
     def leave(self) -> None:
         """The reader wants no more. This takes no lock, since the garbage collector may call it."""
         self._has_left = True
-        if not self._is_over:
+        if self.stage < REPORTING:
             self.call_soon(self._alarm.ring)
 
     # Driving the reply, with the lock held
@@ -167,11 +177,12 @@ class Relay:
         self._act()
 
     def _lose_upstream(self, error: Exception, now: float) -> None:
-        if self._attempt_has_begun:  # the client gets the whole calls, and then the error
-            self._failure, app_exit = error, AppExit.RETURNED
-        else:  # the reply ends as the attempt before would have
+        app_exit = AppExit.RETURNED
+        if not self._attempt_has_begun:  # the reply ends as the attempt before would have
             logs.error("guardmw.upstream_unreachable", path=self.request.url.path, cause=type(error).__name__)
             app_exit = AppExit.RAISED
+        elif self._reply.state is not DRAINING:  # the client gets the whole calls, and then the error
+            self._failure = error
         if self._reply.is_open:
             self._reply.receive_end(b"", app_exit, now)
 
@@ -207,7 +218,7 @@ class Relay:
                 self._due = due
                 self.call_soon(self._alarm.ring)
         if not (reply.is_open or reply.job or (reply.state is PASSTHROUGH and not self.upstream.is_done)):
-            self._is_over = True
+            self.stage = max(self.stage, REPORTING)
             self.call_soon(self._alarm.ring)
 
     def _soon(self, chore: Callable[[], object]) -> None:
@@ -232,11 +243,11 @@ class Relay:
                 except Exception as error:
                     self._failure, self._is_complete = error, False
                 finally:
-                    self._is_over = True
+                    self.stage = REPORTING
                     self.news.ring()
                 self._do_chores()
         finally:
-            self.has_ended = True
+            self.stage = ENDED
             self.ended.ring()
 
     async def _guard(self) -> None:
@@ -253,7 +264,7 @@ class Relay:
         try:
             with self._lock:
                 self._send(request)
-                self._outbox, self._due, self._has_reply = self._reply.outbox, self._next_deadline(), True
+                self._outbox, self._due, self.stage = self._reply.outbox, self._next_deadline(), REPLYING
             await self._attend()
             await exchange.save_capture()
         finally:
@@ -270,7 +281,7 @@ class Relay:
                     elif (now := monotonic()) >= self._due:
                         self._expire(now)
                 self._do_chores()
-                if self._is_over:
+                if self.stage is not REPLYING:
                     return
                 with anyio.move_on_after(self._due - monotonic()):
                     await self._alarm.wait()

@@ -10,7 +10,7 @@ from guardmw.runtime.unguarded import Sniffer
 from guardmw.transport._engines import ClientEngine, combine
 from guardmw.transport._library import Request, Response, library_of, with_body
 from guardmw.transport._loop import may_block, start_in_shared_loop, start_task
-from guardmw.transport._relay import Relay
+from guardmw.transport._relay import ENDED, Relay
 from guardmw.transport._unguarded import watch
 from guardmw.transport._upstream import AsyncUpstream, SyncUpstream, Upstream
 from guardmw.wire.http import Head
@@ -123,7 +123,7 @@ class _SyncBody(_Body):
     def close(self) -> None:
         relay = self._relay
         relay.leave()
-        if may_block() and not relay.has_ended:
+        if may_block() and relay.stage is not ENDED:
             relay.ended.wait(_CLOSING_SECONDS)
 
 
@@ -146,6 +146,6 @@ class _AsyncBody(_Body):
     async def aclose(self) -> None:
         relay = self._relay
         relay.leave()
-        if not relay.has_ended:
+        if relay.stage is not ENDED:
             with anyio.move_on_after(_CLOSING_SECONDS, shield=True):
                 await relay.ended.wait()

@@ -20,7 +20,7 @@ from guardmw.wire.http import End, Head
 Item = Head | bytes | End | Exception  # either of the last two ends a response
 
 _END = End(b"")
-_READ_AHEAD = 4  # chunks
+_READ_AHEAD = 8  # chunks
 _MOST_DISCARDS = 4096  # of chunks that come without a wait, after `stop`. A mock may never wait
 
 
@@ -54,27 +54,24 @@ class Upstream:
 
     def take(self) -> Item | None:
         """None if nothing has come."""
-        try:
-            item = self._take()
-        except Exception as error:  # the library's DecodingError
-            self.stop()
-            return error
-        if type(item) is not bytes and isinstance(item, End | Exception):
-            self.is_done = True
-        return item
-
-    def _take(self) -> Item | None:
+        inbox = self._inbox
         while not self.is_done:
-            if self._decoded and (piece := next(filter(None, self._decoded), None)):
-                return piece
-            if not self._inbox:
-                break
-            if len(self._inbox) >= _READ_AHEAD:
-                self._room.ring()
-            item = self._inbox.popleft()
-            if not (self._decode and type(item) is bytes):
+            try:
+                if self._decoded and (piece := next(filter(None, self._decoded), None)):
+                    return piece
+                if not inbox:
+                    break
+                if len(inbox) >= _READ_AHEAD:
+                    self._room.ring()
+                if type(item := inbox.popleft()) is not bytes:
+                    self.is_done = not isinstance(item, Head)
+                elif self._decode:
+                    self._decoded = iter(self._decode(item))
+                    continue
                 return item
-            self._decoded = iter(self._decode(item))
+            except Exception as error:  # the library's DecodingError
+                self.stop()
+                return error
         return None
 
     def _put_head(self, response: Response) -> None:

@@ -1,4 +1,4 @@
-"""Run in LiteLLM's environment by litellm_recipes.py: prints what each use of its SDK gets under `instrument()`."""
+"""Prints what each use of LiteLLM's SDK gets under `instrument()`. litellm_recipes.py runs it."""
 
 import asyncio
 import json

@@ -129,4 +129,4 @@ def test_instrument_reaches_its_sdk_with_each_provider():
         done = subprocess.run(command, cwd=ROOT, env=OFFLINE, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     results = json.loads(done.stdout.splitlines()[-1])
-    assert len(results) == 20 and results == dict.fromkeys(results, [[["ls", {"path": "/srv"}]], "denied"])
+    assert len(results) == 20 and results == {use: [[["ls", {"path": "/srv"}]], "denied"] for use in results}

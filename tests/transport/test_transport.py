@@ -5,6 +5,7 @@ import contextvars
 import gc
 import gzip
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -22,6 +23,7 @@ from starlette.responses import Response
 from guardmw import Deny, Settings, SettingsError
 from guardmw.testing import Arguments, Call, Crash, Drop, RunAway, ScriptedModel, Sleep, Stall
 from guardmw.transport import AsyncGuardTransport, GuardTransport
+from tests.asgi.custom_parsers import Commands
 from tests.harness import (
     CHAT,
     DONE,
@@ -174,6 +176,28 @@ def test_the_model_is_asked_again(connect):
     assert "was refused" in model.replies[1].request["messages"][-1]["content"]
 
 
+@pytest.mark.parametrize("loss", [Crash(), Stall()], ids=["broken", "silent"])
+def test_a_lost_upstream_is_asked_again(connect, records, loss):
+    model = attempts(["On it. ", Call("rm", "{"), loss], ["On it. ", Call("ls", {})])
+    view = ChatView(connect(model, retries=1, idle_timeout=0.3).post()[1])
+    assert (view.content, view.calls, view.finish) == ("On it. ", [("ls", {})], "tool_calls")
+    assert len(records("guardmw.retry")) == 1
+
+
+def test_an_upstream_that_breaks_each_time_is_the_clients_own_error(connect, way):
+    model = ScriptedModel("On it. ", Crash())
+    with pytest.raises(way.library.RemoteProtocolError):
+        connect(model, retries=1).post()
+    assert len(model.replies) == 2
+
+
+def test_a_reader_that_leaves_at_the_last_event_has_had_a_good_reply(connect, caplog, records):
+    caplog.set_level("INFO", "guardmw")
+    with connect(ScriptedModel(Call("ls", {}))).stream() as (_, chunks):
+        assert any(data.endswith(DONE) for data in chunks)
+    assert [record.outcome for record in records("guardmw.reply")] == ["right"]
+
+
 def test_the_hook_and_settings_for_see_the_callers_context(connect):
     user = contextvars.ContextVar("user")
 
@@ -263,6 +287,17 @@ def test_a_long_reply_is_checked_against_its_schema(connect):
     model = ScriptedModel(" ".join(map(str, range(20_000))), Call("rm", {"a": []}))
     body = connect(model, validate_arguments=True).post(chat_request(stream=False, tools=tools))[1]
     assert json.loads(body)["guardmw"]["reason"] == "schema"
+
+
+@pytest.mark.parametrize("way", [WAYS[0], WAYS[3]], ids=str)
+def test_a_custom_parser_runs_in_a_process(connect):
+    client = connect(sending(chunk(content="where"), chunk("stop"), DONE), format=Commands, offload="process")
+    assert int(ChatView(client.post()[1]).content.split()[0]) != os.getpid()
+
+
+def test_a_body_that_does_not_inflate_is_the_clients_own_error(connect, way):
+    with pytest.raises(way.library.DecodingError):
+        connect(Response(b"not gzip", headers={"content-encoding": "gzip"})).post(WHOLE)
 
 
 def test_an_error_in_settings_for_reaches_the_caller_and_nothing_is_sent(connect):
