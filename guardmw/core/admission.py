@@ -23,7 +23,8 @@ from guardmw.wire.http import End, Head, Headers
 from guardmw.wire.inflating import Inflater
 from guardmw.wire.jsonio import TooManyItems, dumps
 
-INLINE_BYTES = 32 * 1024  # skipping over this much JSON takes less than a hop to a thread
+INLINE_BYTES = 32 * 1024  # rewriting this much JSON takes less than a hop to a thread
+_INLINE_READ_BYTES = 96 * 1024  # the same for only reading it. A coding agent's first request has about 70 KB
 _MAX_MEMBERS = 4096  # of a compressed request; empty ones would cost time and never reach the size limit
 _BACKGROUND_HINT = "a background response is fetched past the guard; have clients stream it"
 _BEFORE_JSON = b" \t\r\n\0\xef\xbb\xbf\xfe\xff"  # whitespace, any BOM, and the zeros of UTF-16
@@ -77,7 +78,7 @@ class Admission:
     @property
     def is_heavy(self) -> bool:
         """Whether `read` and `admit` belong in a thread."""
-        return self.size > INLINE_BYTES or bool(self._compression)
+        return self.size > _INLINE_READ_BYTES or bool(self._compression)
 
     def check_headers(self) -> None:
         length = http.header(self._headers, b"content-length")

@@ -20,7 +20,8 @@ from guardmw.wire.jsonio import dumps
 
 Token = TextDelta | ReasoningDelta
 Check = Callable[[bytes], object]  # raises unless the bytes fit a gap
-Gap = tuple[bytes, Check]  # with the fixed bytes on its side that faces the token
+# The fixed bytes on a gap's side that faces the token, its check, and whether it is before the token.
+Gap = tuple[bytes, Check, bool]
 
 # The keys of every dialect: those that may have the token, and those that change with each token.
 _GAPS = re.compile(
@@ -49,8 +50,7 @@ class LastToken:
         self._framing, self._reader, self._writer = framing, reader, writer
         self._head = self._tail = b""
         self._size = -1  # of those two
-        self._before: list[Gap] = []  # the gaps on each side of the token, from the outside in
-        self._after: list[Gap] = []
+        self._gaps: list[Gap] = []  # all but the token's own, from the outside in
         self._repeat = Frame(b"", is_routine=True)  # the latest that has gone out
         self._unheard: str | None = None  # the text of the repeats, unless the frame was routine
         self._repeats = _ENOUGH_REPEATS  # since a frame was last remembered
@@ -62,11 +62,11 @@ class LastToken:
         if not token or len(raw) - len(rest) != self._size or _LF in rest or _CR in rest:
             return None
         try:
-            for fixed, check in self._before:
-                value, _, rest = rest.partition(fixed)
-                check(value)
-            for fixed, check in self._after:
-                rest, _, value = rest.rpartition(fixed)
+            for fixed, check, is_before in self._gaps:
+                if is_before:
+                    value, _, rest = rest.partition(fixed)
+                else:
+                    rest, _, value = rest.rpartition(fixed)
                 check(value)
                 if check is _decode_token and not rest.startswith(value):  # the reader may take either copy
                     return None
@@ -141,6 +141,6 @@ class LastToken:
             return False
         at = checks.index(_decode_token)
         self._head, self._tail, self._size = fixed[0], fixed[-1], len(fixed[0]) + len(fixed[-1])
-        self._before = [*zip(fixed[1 : at + 1], checks, strict=False)]
-        self._after = [*zip(fixed[at + 1 : -1], checks[at + 1 :], strict=True)][::-1]
+        self._gaps = [(fixed[gap + 1], checks[gap], True) for gap in range(at)]
+        self._gaps += [(fixed[gap], checks[gap], False) for gap in range(len(checks) - 1, at, -1)]
         return True

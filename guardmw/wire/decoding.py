@@ -27,6 +27,7 @@ MAX_NAME_CHARACTERS = 2048  # the longest that a provider allows is Bedrock's, f
 Data = bytes | bytearray
 
 _FEW_VALUES = 50_000  # decoding so many, bulk and all, takes a few milliseconds
+_FEW_BYTES = 2 * _FEW_VALUES  # a value takes a byte, and a comma or a bracket
 _MAX_DIGITS = 4300  # Python refuses longer integers
 _FEW_DIGITS = 256  # the time to convert an integer grows with the square of its length
 _SAMPLE_STEP = 16
@@ -99,7 +100,7 @@ def decode_verbatim(data: Any) -> Any:
 
     None if it is not JSON. Raises TooManyValues, and RecursionError if it is too deep to tell.
     """
-    if len(data) <= _FEW_VALUES:  # as a token is, which should cost no further call
+    if len(data) <= _FEW_BYTES:  # as tokens and most requests are, which should cost no further call
         try:
             return _decode_standard(data)
         except (ValueError, msgspec.DecodeError):

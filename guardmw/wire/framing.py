@@ -139,6 +139,9 @@ class EventStream(StreamFraming):
         self._searched = 0  # so that a large event in small chunks stays linear
         self._saw_id = False
         self._is_clear = True  # the next byte begins a frame
+        # Of a recent event: the bytes before its data, the number of all around its data, and its name.
+        self._opening, self._around = b"", -1
+        self._name: bytes | None = None
 
     @property
     def saw_event(self) -> bool:
@@ -150,12 +153,21 @@ class EventStream(StreamFraming):
 
     def feed(self, data: bytes) -> list[Frame]:
         # Nearly every chunk is exactly one event, which need not go through the buffer.
+        payload = data.removeprefix(self._opening).removesuffix(b"\n\n")
+        if (
+            len(data) - len(payload) == self._around
+            and self._is_clear
+            and not (_LF in payload or _CR in payload)
+        ):
+            return [Frame(data, payload, self._name)]
         lines = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if _CR in data else data
         # After a last CR, an LF that belongs to this event may be on its way.
         if self._is_clear and (event := _match_one_event(lines)) and (lines is data or data[-1] != _CR):
             name, payload = event.groups()
             if _LF not in payload:  # far faster here than in the pattern
                 self._place = _AFTER_AN_EVENT
+                if (opening := data[: -len(payload) - 2]).endswith(b" ") and lines is data:
+                    self._opening, self._around, self._name = opening, len(opening) + 2, name
                 return [Frame(data, payload, name)]
         buffer, frames = self._buffer, []
         buffer += data

@@ -62,6 +62,17 @@ def test_a_chunk_that_may_be_one_event_reads_as_it_does_in_pieces(pieces):
         assert whole == in_pieces
 
 
+@given(st.lists(st.sampled_from([b"\n", b"\r", b"\n\n", b"data: ", b"x", b"event: e\n", b" "]), max_size=5))
+def test_a_chunk_that_opens_like_the_last_reads_as_it_does_in_pieces(pieces):
+    for opening in (b"data: ", b"data:", b"event: e\ndata: "):
+        chunks = [opening + b"a\n\n", opening + b"".join(pieces) + b"\n\n", opening + b"b\n\n"]
+        whole, in_pieces = (
+            [(f.data, f.name) for f in frame(split)[0] if f.data is not None]
+            for split in (chunks, bytewise(b"".join(chunks)))
+        )
+        assert whole == in_pieces
+
+
 def test_a_comment_does_not_wait_for_a_blank_line():
     assert frame([b": ping\n"])[1] == b""
 

@@ -74,6 +74,7 @@ def count(value):
 def test_the_count_is_exact_wherever_slices_end(slice_bytes, monkeypatch):
     monkeypatch.setattr(decoding, "_SLICE_BYTES", slice_bytes)
     monkeypatch.setattr(decoding, "_FEW_VALUES", 0)
+    monkeypatch.setattr(decoding, "_FEW_BYTES", 0)
     dice = random.Random(slice_bytes)
     for _ in range(60):
         value = [random_value(dice, 4)]
@@ -91,7 +92,7 @@ def test_the_count_is_exact_wherever_slices_end(slice_bytes, monkeypatch):
 
 @pytest.mark.parametrize("logprobs", [b"[]", MANY], ids=["few values", "many values"])
 def test_long_integers_in_large_json_are_not_converted(logprobs):
-    data = b'{"a":[7,%b],"logprobs":%b}' % (b",".join([b"-" + b"38" * 200] * 200), logprobs)
+    data = b'{"a":[7,%b],"logprobs":%b}' % (b",".join([b"-" + b"38" * 200] * 400), logprobs)
     assert dumps(value := decode_verbatim(data)) == data
     assert list(map(type, value["a"][:2])) == [int, Raw]
     assert list(map(type, decoding.decode_schema(data)["a"][:2])) == [int, float]

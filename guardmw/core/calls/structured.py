@@ -10,9 +10,9 @@ or word that it is void may still follow.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
-from typing import NamedTuple
 
 from guardmw.buffer import utf8_size
 from guardmw.core.calls import repairs
@@ -35,7 +35,8 @@ class FinishKind(Enum):
     CUT = auto()
 
 
-class _Incoming(NamedTuple):
+@dataclass(slots=True)
+class _Incoming:
     """A held call, and what its fragments pass through."""
 
     held: HeldCall
@@ -64,7 +65,7 @@ class StructuredCalls:
     @property
     def awaits_silence(self) -> bool:
         """Whether silence would release a call. Not before its end event, which may mark it as cut."""
-        call = self.closed_call and self.closed_call.held.call
+        call = self.closed_call.held.call if self.closed_call else None
         return call is not None and (not call.has_end_event or call in self._ended)
 
     def take(self, event: ArgumentsDelta) -> None:
@@ -82,7 +83,7 @@ class StructuredCalls:
             self.settle()
             self._steps.then(self.take, event)
             return
-        held, resends, monitor = incoming
+        held = incoming.held
         if call.state is WITHHELD:
             return
         if call.state is OPEN or (call.name, call.namespace) != held.checked_as:
@@ -90,16 +91,16 @@ class StructuredCalls:
         if call.free_text:  # which a reader may learn only from the arguments
             held.scanner = None
         if held.previewed and text:
-            incoming = self._calls[call] = self._after_preview(incoming)
-            monitor = incoming.monitor
-        text = resends.new_part(text) if text else ""
-        if len(text) <= monitor.slice_size:
+            self._after_preview(incoming)
+        text = incoming.resends.new_part(text) if text else ""
+        if len(text) <= incoming.monitor.slice_size:
             self._add(incoming, text)
         else:
-            monitor.in_slices(text, partial(self._add, incoming), self._steps)
+            incoming.monitor.in_slices(text, partial(self._add, incoming), self._steps)
 
     def take_preview(self, event: ArgumentsPreview) -> None:
-        held, _, monitor = self._calls[event.call]
+        incoming = self._calls[event.call]
+        held, monitor = incoming.held, incoming.monitor
         held.previewed += utf8_size(event.text)
         if held.previewed > held.size_limit:
             held.context.check(Reason.TOOL_CALL_BYTES, held.previewed, held.size_limit, held.call.tool)
@@ -120,11 +121,11 @@ class StructuredCalls:
             same.clear()
         return same
 
-    def _after_preview(self, incoming: _Incoming) -> _Incoming:
+    def _after_preview(self, incoming: _Incoming) -> None:
         """The same text comes again, and its tokens have been counted."""
         incoming.monitor.close()
         incoming.held.previewed = 0
-        return incoming._replace(monitor=TextMonitor(self._queue.context, None))
+        incoming.monitor = TextMonitor(self._queue.context, None)
 
     def _check_name(self, held: HeldCall, has_arguments: bool) -> None:
         # A few servers send a name in pieces, and the first piece must not be judged by itself.
@@ -134,17 +135,17 @@ class StructuredCalls:
             self._queue.start_sending(held)
 
     def _add(self, incoming: _Incoming, text: str) -> None:
-        held, resends, monitor = incoming
+        held = incoming.held
         call = held.call
         if text and call.state is not NAMED:
             text = self._take_late_text(held, text)
         if text:
-            monitor.feed(text)
+            incoming.monitor.feed(text)
             text = held.scan(text)
             # In any other state, that was whitespace after its end.
             if held.partly_sent and call.state in (NAMED, COMPLETE):
                 self._queue.send_piece(held, text)
-        if held.scanner and (held.scanner.done or resends.saw_placeholder) and call.state is NAMED:
+        if held.scanner and (held.scanner.done or incoming.resends.saw_placeholder) and call.state is NAMED:
             call.needs_normal_stop |= held.is_empty
             held.move(COMPLETE)
             self._wait(incoming)
@@ -173,7 +174,8 @@ class StructuredCalls:
 
     def end_arguments(self, event: ArgumentsEnd) -> None:
         call = event.call
-        held, resends, _ = incoming = self._calls[call]
+        incoming = self._calls[call]
+        held, resends = incoming.held, incoming.resends
         if call.state in (SENT, WITHHELD):
             return
         self._ended.add(call)

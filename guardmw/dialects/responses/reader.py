@@ -56,6 +56,7 @@ from guardmw.wire.jsonio import (
 _CALL_EVENTS = {
     f"{stem}.{step}": kind for kind, (stem, _) in CALL_TYPES.items() for step in ("delta", "done")
 }
+_CALL_ENDS = frozenset(kind for kind in _CALL_EVENTS if kind.endswith(".done"))
 _CONTENT_EVENTS = {
     **dict.fromkeys((TEXT_DELTA, TEXT_DONE, "response.output_text.annotation.added"), "output_text"),
     **dict.fromkeys(("response.refusal.delta", "response.refusal.done"), "refusal"),
@@ -325,7 +326,7 @@ class ResponsesReader(BlockReader):
     def _read_arguments(self, kind: str, data: JSON) -> None:
         item_type = _CALL_EVENTS[kind]
         item = self._items.find(data, item_type) or self._unannounced(data, {"type": item_type})
-        if kind.endswith(".done"):
+        if kind in _CALL_ENDS:
             item.latest[kind] = data
             self.count_record()
             self._read_copy_of_call(item, data)
@@ -335,9 +336,9 @@ class ResponsesReader(BlockReader):
             return
         self.held_bytes += item.delta_members.add(data)
         if item.call and (delta := as_arguments(data.get("delta"))):
-            self.events.append(
-                ArgumentsDelta(item.call, delta if _is_placeholder(item, delta) else item.record_delta(delta))
-            )
+            if item.streamed or not _is_placeholder(item, delta):
+                item.record_delta(delta)
+            self.events.append(ArgumentsDelta(item.call, delta))
 
     def _read_copy_of_call(self, item: AppItem, copy: JSON) -> None:
         """Take what `copy` adds to a call's name and arguments. What the guard has seen is never replaced."""
