@@ -4,7 +4,7 @@ BIN = .venv/bin
 # Ray, LiteLLM and coding agents reach for outside addresses, so they get a network namespace with no route out. Linux only.
 OFFLINE = unshare --user --map-root-user --net --pid --fork --mount-proc --kill-child sh -c
 
-.PHONY: demo test lint bench bench-peers bench-accuracy bench-model bench-sidecar bench-templates soak fuzz test-oldest test-install test-js test-agents test-litellm test-model test-ray test-vllm
+.PHONY: demo test lint bench bench-peers bench-accuracy bench-model bench-sidecar bench-vllm bench-templates soak fuzz test-oldest test-install test-js test-agents test-litellm test-model test-ray test-vllm
 
 define install
 	$(PYTHON) -m venv $(@D)
@@ -34,10 +34,17 @@ lint: .venv/ready
 # The rest run outside CI.
 
 bench: .venv/ready
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks $(ARGS)
 
-bench-sidecar: .venv/ready
-	$(BIN)/python -m benchmarks.sidecar
+# forge needs Python 3.12, which PYTHON can name.
+.venv-forge/ready:
+	$(call install,forge-guardrails==0.10.0)
+
+bench-sidecar: .venv/ready .venv-forge/ready .venv-litellm/ready
+	$(OFFLINE) 'ip link set lo up && FORGE_ENV=.venv-forge LITELLM_ENV=.venv-litellm $(BIN)/python -m benchmarks.sidecar'
+
+bench-vllm: .venv-vllm/ready
+	$(OFFLINE) 'ip link set lo up && .venv-vllm/bin/python -m benchmarks.in_vllm'
 
 bench-templates: .venv/ready
 	$(BIN)/python -m benchmarks.templates $(ARGS)

@@ -10,7 +10,8 @@ import openai
 
 import guardmw
 from benchmarks import workloads
-from benchmarks.streams import KIB, require, verdict
+from benchmarks.streams import KIB
+from benchmarks.tables import Tables, require
 from guardmw.testing import ScriptedModel
 from guardmw.transport import GuardTransport
 from tests.harness import chat_request
@@ -46,23 +47,24 @@ async def microseconds_each(sdk):
     return spent / len(events) * 1e6
 
 
-async def compare(title, url, clients):
+async def compare(url, clients):
     kind = openai.OpenAI if isinstance(clients[0], httpx2.Client) else openai.AsyncOpenAI
     sdks = [kind(base_url=f"{url}/v1", api_key="unused", http_client=client) for client in clients]
     _warm_up, *rounds = [[await microseconds_each(sdk) for sdk in sdks] for _ in range(ROUNDS + 1)]
-    costs = "".join(f"{median(column):10.0f}" for column in zip(*rounds, strict=True))
-    ratio = median(guarded / bare for bare, guarded in rounds)
-    print(f"{title:30}{costs}{ratio:8.2f}", verdict(ratio, TARGET), flush=True)
-    return ratio <= TARGET
+    costs = [f"{median(column):.0f}" for column in zip(*rounds, strict=True)]
+    return costs, median(guarded / bare for bare, guarded in rounds)
 
 
 def main():
     server = [sys.executable, "-m", "uvicorn", "benchmarks.clients:model", "--port", "{port}"]
     with serve_command(*server, "--lifespan", "off", "--log-level", "warning") as served:
-        print(f"µs of CPU for each event, with one every {PACE * 1000:g} ms.")
-        print(f"{'':30}{'bare':>10}{'guarded':>10}{'ratio':>8}")
-        met = [asyncio.run(compare(title, served.url, [new() for new in way])) for title, way in WAYS.items()]
-    sys.exit(not all(met))
+        rows = {
+            title: asyncio.run(compare(served.url, [new() for new in way])) for title, way in WAYS.items()
+        }
+    with Tables() as tables:
+        tables.header("The openai SDK", "µs for an event, bare", "Guarded", "Ratio", "Target")
+        for title, (costs, ratio) in rows.items():
+            tables.row(title, *costs, *tables.judged(ratio, TARGET))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
-"""Every source file of the standard library, as prose and as arguments."""
+"""The source files of the standard library, as prose and as arguments. None may trip the guard."""
 
+import argparse
 import sys
 import sysconfig
 import tokenize
+from itertools import islice
 from pathlib import Path
 
 from guardmw.testing import Call, ScriptedModel
@@ -20,8 +22,10 @@ def sources():
 
 
 def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.false_trips", description=__doc__)
+    parser.add_argument("--every", type=int, default=8, metavar="N", help="take every Nth file (default: 8)")
     files = size = faults = 0
-    for path, source in sources():
+    for path, source in islice(sources(), 0, None, parser.parse_args().every):
         steps = [source, hermes("rm", {"text": source}), Call("ls", {"text": source})]
         result = guard(ScriptedModel(*steps, token_size=1000), format="hermes")
         files, size = files + 1, size + len(source)

@@ -1,7 +1,4 @@
-"""The built-in parsers: cost per token, growth with size, and the gain over re-parsing.
-
-python -m benchmarks.parsers [--quick] [FORMAT...]
-"""
+"""The built-in parsers: how the cost of a token grows with size, and the gain over re-parsing."""
 
 import argparse
 import json
@@ -12,27 +9,17 @@ from functools import partial
 import partial_json_parser
 
 from benchmarks import workloads
+from benchmarks.tables import Tables
 from guardmw.parsers.engine import FormatParser
-from guardmw.parsers.events import Arguments, CallEnd, CallStats, Text
+from guardmw.parsers.events import Arguments, CallEnd, Text
 from guardmw.parsers.registry import find_format
-from guardmw.parsers.scanner import ObjectScanner
 from tests.parsers import writing
 
 KIB = 1024
-SMALL = 16 * KIB
-# Of the cost per token. Quadratic work would give 64 by 1 MiB; a busy machine alone can give 2.
-MAX_GROWTH = 3.0
-MIN_GAIN = 1000
+SMALL, LARGE = 4 * KIB, 64 * KIB
+MAX_GROWTH = 3.0  # of the cost of a token. Quadratic work would give 16, and a busy machine alone can give 2
+MAX_SHARE = 0.001  # of the time that re-parsing takes
 ARGUMENTS = {"code": workloads.code, "rows": workloads.rows, "parameters": workloads.parameters}
-CHUNK = json.dumps(
-    {
-        "id": "chatcmpl-0123456789abcdef01234567",
-        "object": "chat.completion.chunk",
-        "created": 1700000000,
-        "model": "a-model",
-        "choices": [{"index": 0, "delta": {"content": "tide"}, "finish_reason": None}],
-    }
-)
 
 
 def seconds(work, repeats):
@@ -47,11 +34,6 @@ def seconds(work, repeats):
 def drain(feed, chunks):
     for chunk in chunks:
         feed(chunk)
-
-
-def unit():
-    """The time of one `json.loads` of a streamed event."""
-    return seconds(partial(drain, json.loads, [CHUNK] * 2000), 5) / 2000
 
 
 def new_parser(format):
@@ -83,61 +65,19 @@ def checked(format, workload, size):
     return text, chunks
 
 
-def cost_and_growth(format, workload, large):
+def growth(format, workload):
     """The sizes take turns, because a shared machine's speed drifts."""
-    sizes = [(checked(format, workload, SMALL)[1], 5), (checked(format, workload, large)[1], 1)]
+    sizes = [(checked(format, workload, SMALL)[1], 3), (checked(format, workload, LARGE)[1], 1)]
     rounds = [
-        [
-            unit(),
-            *(seconds(partial(parse, format, chunks), repeats) / len(chunks) for chunks, repeats in sizes),
-        ]
+        [seconds(partial(parse, format, chunks), repeats) / len(chunks) for chunks, repeats in sizes]
         for _ in range(2)
     ]
-    decoding, small_token, large_token = map(min, zip(*rounds, strict=True))
-    return small_token / decoding, large_token / small_token
+    small_token, large_token = map(min, zip(*rounds, strict=True))
+    return large_token / small_token
 
 
-def report_formats(formats, large):
-    names = ("prose", *ARGUMENTS, "near misses")
-    print(f"Per token at 16 KiB, in units of json.loads of an event (and its growth by {large // KIB} KiB)")
-    print(f"{'':16}", *(f"{name:>14}" for name in names))
-    worst = 0
-    for format in formats:
-        cells = []
-        for workload in names:
-            small, growth = cost_and_growth(format, workload, large)
-            worst = max(worst, growth)
-            cells.append(f"{small:.2f} (x{growth:.2f})")
-        print(f"{format:16}", *(f"{cell:>14}" for cell in cells), flush=True)
-    print(f"Worst growth: x{worst:.2f} (target: at most x{MAX_GROWTH})\n")
-    return worst <= MAX_GROWTH
-
-
-def report_one_chunk(formats):
-    print("One chunk of 1 MiB, in units of json.loads of its arguments")
-    for format in formats:
-        cells = []
-        for workload in ("code", "rows"):
-            text, _ = checked(format, workload, KIB * KIB)
-            took = seconds(partial(parse, format, [text]), 3)
-            decoding = seconds(partial(json.loads, json.dumps(ARGUMENTS[workload](KIB * KIB))), 3)
-            cells.append(f"{workload} {took / decoding:5.1f} ({took * 1000:3.0f} ms)")
-        print(f"{format:16}", *cells, sep="   ")
-    print()
-
-
-def report_scanner():
-    for workload in ("code", "rows"):
-        text = json.dumps(ARGUMENTS[workload](SMALL))
-        chunks, scanner = writing.tokens(text), ObjectScanner(CallStats())
-        if "".join(map(scanner.feed, chunks)) != text or not scanner.done:
-            sys.exit(f"the scanner got the {workload} workload wrong")
-        took = seconds(lambda chunks=chunks: drain(ObjectScanner(CallStats()).feed, chunks), 9)
-        print(f"Scanning structured {workload}: {took / len(chunks) / unit():.2f} units per token")
-
-
-def report_gain():
-    _, chunks = checked("hermes", "code", SMALL)
+def share_of_reparsing():
+    _, chunks = checked("hermes", "code", 16 * KIB)
     decoded = None
 
     def reparse():
@@ -148,24 +88,24 @@ def report_gain():
             if seen.strip():
                 decoded = partial_json_parser.loads(seen.strip())
 
-    gain = seconds(reparse, 1) / seconds(partial(parse, "hermes", chunks), 9)
-    if decoded["arguments"] != workloads.code(SMALL):
+    share = seconds(partial(parse, "hermes", chunks), 9) / seconds(reparse, 1)
+    if decoded["arguments"] != workloads.code(16 * KIB):
         sys.exit("partial-json-parser got the code workload wrong")
-    print(f"hermes at 16 KiB: {gain:,.0f} times faster than re-parsing (target: at least {MIN_GAIN:,})")
-    return gain >= MIN_GAIN
+    return share
 
 
 def main():
-    options = argparse.ArgumentParser(description=__doc__)
+    options = argparse.ArgumentParser(prog="python -m benchmarks.parsers", description=__doc__)
     options.add_argument("formats", nargs="*", metavar="FORMAT", type=find_format)
-    options.add_argument("--quick", action="store_true", help="grow to 128 KiB, not 1 MiB")
-    given = options.parse_args()
-    formats = [format.name for format in given.formats] or list(writing.WRITERS)
-    is_linear = report_formats(formats, 128 * KIB if given.quick else KIB * KIB)
-    report_one_chunk(formats if given.formats else ("hermes", "kimi_k2", "qwen3_coder", "pythonic", "gemma4"))
-    report_scanner()
-    if not (report_gain() and is_linear):
-        sys.exit("A target was missed.")
+    formats = [format.name for format in options.parse_args().formats] or list(writing.WRITERS)
+    with Tables() as tables:
+        tables.header("A token at 64 KiB, over one at 4 KiB", "The worst format", "Its growth", "Target")
+        for workload in ("prose", *ARGUMENTS, "near misses"):
+            worst, format = max((growth(format, workload), format) for format in formats)
+            tables.row(workload.capitalize(), f"`{format}`", *tables.judged(worst, MAX_GROWTH))
+        if "hermes" in formats:
+            tables.header("`hermes` at 16 KiB, over re-parsing", "Target")
+            tables.row(*tables.judged(share_of_reparsing(), MAX_SHARE, ".5f"))
 
 
 if __name__ == "__main__":

@@ -1,20 +1,19 @@
-"""The server that benchmarks.load measures: it plays recorded streams, behind the guard or bare."""
+"""The server that benchmarks.load measures: healthy and hostile streams, behind the guard."""
 
 import asyncio
 import gc
 import json
 import sys
 from functools import cache
-from time import monotonic, process_time
+from time import monotonic
 
 import uvicorn
 from starlette.applications import Starlette
-from starlette.responses import JSONResponse, StreamingResponse
-from starlette.routing import Mount, Route
+from starlette.responses import StreamingResponse
+from starlette.routing import Route
 
 from benchmarks import workloads
-from benchmarks.recovery import EVERYTHING
-from benchmarks.streams import KIB, Stream
+from benchmarks.streams import KIB
 from guardmw import GuardMiddleware
 from tests.parsers import writing
 
@@ -47,17 +46,7 @@ def hostile_reply(kind):
 
 
 HOSTILE = ("megabyte chunks", "megabytes of events", "near-miss markers", "deep nesting", "4 MiB requests")
-RECORDED = {}
-SHORT = [chunk("Hello"), chunk("", "stop") + b"data: [DONE]\n\n"]
 STAMPED = chunk("%.4f ")  # encoding each token anew would add to the load that is being measured
-
-
-async def paced(events, offset):
-    due = monotonic() + offset
-    for event in events:
-        due += PACE
-        await asyncio.sleep(due - monotonic())
-        yield event
 
 
 async def stamped(count, offset):
@@ -81,34 +70,16 @@ async def chat(request):
     async for _ in request.stream():
         pass
     kind, offset = request.query_params["kind"], float(request.query_params.get("offset", 0))
-    if kind in RECORDED:
-        events = paced(RECORDED[kind].events, offset)
-    elif kind == "short":
-        events = at_once(SHORT)
-    elif kind in HOSTILE:
-        events = at_once(hostile_reply(kind))
-    else:
-        events = stamped(int(kind), offset)
+    events = at_once(hostile_reply(kind)) if kind in HOSTILE else stamped(int(kind), offset)
     return StreamingResponse(events, media_type="text/event-stream")
 
 
-def recordings():
-    return {kind: Stream(kind, 2 * KIB) for kind in ("prose", "raw code", "structured code")}
-
-
 def main():
-    RECORDED.update(recordings())
     for kind in HOSTILE:
         hostile_reply(kind)
     model = Starlette(routes=[Route(CHAT, chat, methods=["POST"])])
-    routes = [
-        Route("/cpu", lambda request: JSONResponse(process_time())),
-        Mount("/bare", model),
-        Mount("/guarded", GuardMiddleware(model, format="hermes")),
-        Mount("/recovering", GuardMiddleware(model, format="hermes", **EVERYTHING)),
-    ]
-    gc.freeze()  # or each full collection would walk the recordings
-    uvicorn.run(Starlette(routes=routes), port=int(sys.argv[1]), log_level="warning", backlog=4096)
+    gc.freeze()  # or each full collection would walk the replies
+    uvicorn.run(GuardMiddleware(model, format="hermes"), port=int(sys.argv[1]), log_level="warning")
 
 
 if __name__ == "__main__":

@@ -1,13 +1,15 @@
 """Recorded streams of the workloads, and a way to play them through the middleware with no server."""
 
 import json
-import sys
+import random
+from functools import partial
 
 import anyio
 
-from benchmarks import shapes, workloads
+from benchmarks import workloads
+from benchmarks.tables import require
 from benchmarks.traffic.reading import read
-from guardmw.testing import Call, ScriptedModel
+from guardmw.testing import Call, ScriptedModel, Think
 from tests.parsers import writing
 from tests.reliability.streams import PATHS
 
@@ -19,29 +21,33 @@ REQUESTS = {
     "chat": {"messages": [], "tools": [{"type": "function", "function": FUNCTION}]},
     "messages": {"messages": [], "tools": [{"name": workloads.TOOL, "input_schema": workloads.SCHEMA}]},
     "responses": {"input": "", "tools": [{"type": "function", **FUNCTION}]},
-    "gemini": {"contents": [], "tools": [{"functionDeclarations": [FUNCTION]}]},
-    "ollama": {"messages": [], "tools": [{"type": "function", "function": FUNCTION}]},
-    "vercel": {"messages": []},
-    "ag-ui": {"messages": [], "tools": [FUNCTION]},
 }
 COMMON = {"model": "a-model", "stream": True, "max_tokens": 1}
 REQUEST = COMMON | REQUESTS["chat"]
 
 
-def require(condition, complaint):
-    if not condition:
-        sys.exit(f"Wrong output: {complaint}")
+def _padded(dialect, pick, event):
+    """Anthropic puts spaces before the closing brace, and OpenAI a member of random length."""
+    size = pick.randint(0, 15)
+    padding = (
+        b" " * size
+        if dialect == "messages"
+        else b',"obfuscation":"%b"' % pick.randbytes(8).hex()[:size].encode()
+    )
+    return event.removesuffix(b"}\n\n") + padding + b"}\n\n" if b'"delta"' in event else event
 
 
 class Stream:
-    """`workload` is prose, or code or rows that are raw (hermes text) or structured. `shape` is in SHAPES."""
+    """`workload` is prose, reasoning, or code or rows that are raw (hermes text) or structured."""
 
-    def __init__(self, workload, size, dialect="chat", shape="plain"):
+    def __init__(self, workload, size, dialect="chat", padded=False):
         self.path = PATHS[dialect]
-        self.request = COMMON | REQUESTS[dialect] | ({"n": shapes.CHOICES} if shape == "choices" else {})
+        self.request = COMMON | REQUESTS[dialect]
         self.arguments = None
         if workload == "prose":
             step = workloads.prose(size)
+        elif workload == "reasoning":
+            step = Think(workloads.prose(size))
         else:
             form, _, kind = workload.partition(" ")
             values = getattr(workloads, kind)(size)
@@ -49,8 +55,8 @@ class Stream:
             raw = writing.render("hermes", [(workloads.TOOL, values)])
             step = raw if form == "raw" else Call(workloads.TOOL, self.arguments)
         self.events = anyio.run(self._record, step)
-        for change in shapes.SHAPES[dialect][shape]:
-            self.events = change(self.events)
+        if padded:
+            self.events = list(map(partial(_padded, dialect, random.Random(0)), self.events))
 
     async def _record(self, step):
         distinct = {}  # so that millions of events fit in memory
@@ -60,12 +66,11 @@ class Stream:
         if self.arguments is None:
             require(output == b"".join(self.events), "prose was changed")
             return
-        got, choices = read(output), range(self.request.get("n", 1))
-        expected = [(choice, workloads.TOOL, self.arguments) for choice in choices]
+        got, expected = read(output), [(0, workloads.TOOL, self.arguments)]
         calls = [(call.choice, call.name, call.arguments) for call in got.calls]
         require(calls == expected, "the call did not arrive whole")
         require(not any(got.text.values()), "part of the call arrived as text")
-        require(all(map(got.stopped_normally, choices)) and not got.error, "the reply did not end normally")
+        require(got.stopped_normally(0) and not got.error, "the reply did not end normally")
 
     async def app(self, scope, receive, send):
         await send(START)
@@ -86,6 +91,7 @@ class Stream:
 
         await app({"type": "http", "method": "POST", "path": self.path, "headers": []}, receive, send)
 
-
-def verdict(figure, target):
-    return f"(target: at most {target:g}{'' if figure <= target else ', MISSED'})"
+    async def play_and_check(self, app):
+        output = []
+        await self.play(app, output.append)
+        self.check(b"".join(output))

@@ -1,5 +1,7 @@
 """The prose and the arguments that the benchmarks have a model write."""
 
+import json
+
 from tests.parsers.writing import render, tokens
 
 TOOL = "write_file"
@@ -55,6 +57,27 @@ def rows(size):
 def parameters(size):
     """Many short parameters."""
     return {f"key_{n:06}": f"value {n:06}" for n in range(size // 30)}
+
+
+def agent_request():
+    """70 KB, as a coding agent sends on every turn: long instructions, many tools, and its calls so far."""
+
+    def tool(number):
+        properties = {
+            f"option_{at}": {"type": kind, "description": prose(140)}
+            for at, kind in enumerate(("string", "string", "integer", "boolean", "string"))
+        }
+        parameters = {"type": "object", "properties": properties}
+        function = {"name": f"tool_{number}", "description": prose(1000), "parameters": parameters}
+        return {"type": "function", "function": function}
+
+    messages = [{"role": "system", "content": prose(15_000)}, {"role": "user", "content": "Mend the tests."}]
+    for number in range(6):
+        function = {"name": f"tool_{number}", "arguments": json.dumps({"option_0": f"orders_{number}.py"})}
+        call = {"id": f"call_{number}", "type": "function", "function": function}
+        messages.append({"role": "assistant", "content": "I will read it.", "tool_calls": [call]})
+        messages.append({"role": "tool", "tool_call_id": call["id"], "content": code(1700)["content"]})
+    return {"model": "a-model", "stream": True, "messages": messages, "tools": list(map(tool, range(20)))}
 
 
 def call_tokens(format, arguments):

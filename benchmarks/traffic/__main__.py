@@ -71,8 +71,7 @@ async def run(player, recorded, options, parses_text):
             costs = await cost.measure(player, timed)
         finally:
             gc.unfreeze()
-        if not cost.report(costs, with_targets=bool(options.files)):
-            failures.append("A target was missed.")
+        cost.print_table(costs)
     return failures
 
 
@@ -85,7 +84,7 @@ def main(arguments=None):
         print(error, file=sys.stderr)
         return 2
     if not options.files:
-        print("No file was given, so these are the project's own captures, and no cost targets apply.\n")
+        print("No file was given, so these are the project's own captures.\n")
         recorded = exchanges.captures()
     parses_text = (settings.format, settings.reasoning) != (defaults.format, defaults.reasoning)
     failures = asyncio.run(run(player, recorded, options, parses_text))

@@ -108,7 +108,7 @@ def _logging_to(records):
     logger = logging.getLogger("guardmw")
     handlers, propagate, level = logger.handlers, logger.propagate, logger.level
     logger.handlers, logger.propagate = [_Collector(records)], False
-    logger.setLevel(logging.INFO)
+    logger.setLevel(logging.WARNING)  # below that is only the record that every reply gets
     try:
         yield
     finally:

@@ -13,7 +13,7 @@ LOGPROB = b'{"token":"a","logprob":-1.5,"bytes":[97]}'
 
 
 def array(item, size):
-    return b"[%b]" % b",".join([item] * (size // (len(item) + 1)))
+    return b"[%b]" % ((item + b",") * (size // (len(item) + 1)))[:-1]  # `join` takes 80 bytes an item
 
 
 def swollen(data, bulk):

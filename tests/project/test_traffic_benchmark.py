@@ -6,10 +6,11 @@ import gzip
 import json
 import logging
 import re
+from contextlib import nullcontext
 
 import pytest
 
-from benchmarks.traffic import cost
+from benchmarks.tables import Tables
 from benchmarks.traffic.__main__ import main
 from benchmarks.traffic.exchanges import BadFile, load, parse
 from benchmarks.traffic.harm import examine
@@ -174,26 +175,15 @@ def test_without_a_file_it_plays_the_captures(capsys):
     assert main([]) == 0
     output = capsys.readouterr().out
     assert "the project's own captures" in output
-    assert re.search(r"captures chat +5 ", output)
-    assert "(target" not in output
+    assert "| captures chat | 5 |" in output
 
 
 @pytest.mark.parametrize(
-    ("costs", "met"),
-    [
-        ([("a", 1000, 1.9, 49)], True),
-        ([("a", 1000, 2.1, 49)], False),
-        ([("a", 1000, 1.9, 51)], False),
-        ([("a", 9000, 1.0, 49), ("b", 1000, 3.6, 49)], False),
-        ([("a", 9000, 1.0, 49), ("b", 999, 3.6, 49)], True),
-        ([("a", 999, 9.0, 99)], True),
-    ],
+    ("figure", "target", "cell"), [(0.7, 0.65, "**0.70**"), (0.65, 0.65, "0.65"), (9, None, "9.00")]
 )
-def test_the_targets(costs, met):
-    # With one second to decode an event, seconds and units are the same.
-    costs = [cost.Cost(group, events, events, units * events, fixed) for group, events, units, fixed in costs]
-    assert cost.report(costs, with_targets=True) is met
-    assert cost.report(costs, with_targets=False)
+def test_only_a_missed_target_fails_a_benchmark(figure, target, cell):
+    with pytest.raises(SystemExit, match="missed") if "*" in cell else nullcontext(), Tables() as tables:
+        assert tables.judged(figure, target)[0] == cell
 
 
 LINE = {"id": "é", "path": CHAT, "request": {"model": "m"}, "response": 'data: {"a": "\u2028"}\n\n'}
