@@ -259,12 +259,17 @@ class Relay:
                 self._is_complete = True
             return
         request = self._request_with(*exchange.rewritten) if exchange.rewritten else self.request
+        if isinstance(request.stream, library_of(request).ByteStream):
+            for content in request.stream:  # the reply keeps the client's own bytes, and no copy
+                exchange.kept_body = content if content == exchange.kept_body else exchange.kept_body
         self._times = Times(monotonic())
         self._reply, self._jobs = exchange.begin_reply(self._times, self._evict)
         try:
             with self._lock:
                 self._send(request)
                 self._outbox, self._due, self.stage = self._reply.outbox, self._next_deadline(), REPLYING
+                if exchange.may_ask_again:  # so that the kept request counts as held from the start
+                    self._expire(monotonic())
             await self._attend()
             await exchange.save_capture()
         finally:

@@ -1,5 +1,10 @@
 """The transport sends a refused request again, as the middleware does."""
 
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import anyio
 import pytest
 
 from tests.conversations import Server, request_with
@@ -32,3 +37,23 @@ def test_a_request_is_rewritten_and_mended(way, url):
     with way.connect(url) as connection:
         response, body = connection.post(BROKEN)
         assert response.status_code == 400 and b"--enable-auto-tool-choice" in body
+
+
+def test_a_kept_request_counts_as_held_before_its_head():
+    has_arrived, may_answer, server = threading.Event(), threading.Event(), Server(judge=lambda _: None)
+
+    async def app(scope, receive, send):
+        if not has_arrived.is_set():
+            has_arrived.set()
+            await anyio.to_thread.run_sync(may_answer.wait, 10)
+        await server(scope, receive, send)
+
+    large, smaller = (request_with("chat", [("user", "x" * size)]) for size in (30_000, 20_000))
+    options = {"retries": 1, "max_held_bytes": len(json.dumps(large)) + 10_000}
+    with serve(app, lifespan="off") as url, WAYS[0].connect(url, **options) as connection:
+        with ThreadPoolExecutor() as pool:
+            first = pool.submit(connection.post, large)
+            has_arrived.wait(10)
+            connection.post(smaller)
+            may_answer.set()
+        assert b"held_bytes" in first.result()[1]
