@@ -1,9 +1,10 @@
 """Renders a retry's request with each chat template in a folder. The prompt must only gain the note."""
 
 import argparse
-import json
+import logging
 import sys
 from collections import Counter
+from itertools import chain
 from os.path import commonprefix
 from pathlib import Path
 
@@ -17,21 +18,20 @@ from guardmw.core.retry.notes import OPENING
 from guardmw.testing import Call, ScriptedModel
 
 THOUGHTS = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), "WORD-THOUGHT")
-LOOP = [SYSTEM, FIRST, call() | THOUGHTS, result(), call("abcdef002") | THOUGHTS, result("abcdef002")]
+LAST, IN_PARTS = {"content": "WORD-LAST"}, {"content": [{"type": "text", "text": "WORD-LAST"}]}
+LOOP = [SYSTEM, FIRST, call() | THOUGHTS, result(), call("abcdef002") | THOUGHTS, result("abcdef002") | LAST]
 BOTH = call() | {"tool_calls": call()["tool_calls"] + call("abcdef002")["tool_calls"]}
 CASES = {
-    "a question": ([SYSTEM, FIRST], {}),
-    "a later question": ([*LOOP, ANSWER, NEXT], {}),
-    "a question in parts": ([SYSTEM, say("user", [{"type": "text", "text": "WORD-FIRST"}])], {}),
+    "a question": ([SYSTEM, FIRST | LAST], {}),
+    "a later question": ([SYSTEM, FIRST, call() | THOUGHTS, result(), ANSWER, NEXT | LAST], {}),
+    "a question in parts": ([SYSTEM, FIRST | IN_PARTS], {}),
     "a result": (LOOP, {}),
-    "two results": ([SYSTEM, FIRST, BOTH, result(), result("abcdef002")], {}),
-    "a result in parts": (
-        [*LOOP[:-1], LOOP[-1] | {"content": [{"type": "text", "text": "WORD-RESULT"}]}],
-        {},
-    ),
+    "two results": ([SYSTEM, FIRST, BOTH, result(), LOOP[-1]], {}),
+    "a result in parts": ([*LOOP[:-1], LOOP[-1] | IN_PARTS], {}),
     "a result, then the system": ([*LOOP, say("system", "Be briefer.")], {}),
     "a result as text": (LOOP, {"backend": "prompt"}),
 }
+CONTROL = "a result, if the note were a new turn"
 KEPT, RAISES, CHANGED, HIDDEN = "only gain the note", "raise", "change otherwise", "hide the note"
 
 
@@ -41,15 +41,17 @@ async def ask_twice(messages, settings):
     transport = httpx.ASGITransport(GuardMiddleware(model, retries=1, **settings))
     async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as client:
         await client.post("/v1/chat/completions", json={"model": "m", "messages": messages, "tools": TOOLS})
-    first, second = (json.loads(json.dumps(reply.request["messages"])) for reply in model.replies)
+    first, second = (reply.request["messages"] for reply in model.replies)
     return first, second
 
 
-def judge(before, after):
+def judge(before, after, is_a_turn):
     if after is None:
         return RAISES
     if OPENING not in after:
         return HIDDEN
+    if is_a_turn:  # which has markers of its own, so only the prompt's beginning is compared
+        return KEPT if after.startswith(before.rpartition(LAST["content"])[0]) else CHANGED
     start = len(commonprefix([before, after]))  # noqa: RUF071  (not paths)
     is_insertion = after.endswith(before[start:]) and after[start:].lstrip("\n \\n").startswith(OPENING)
     return KEPT if is_insertion else CHANGED
@@ -58,25 +60,24 @@ def judge(before, after):
 def main():
     options = argparse.ArgumentParser("python -m benchmarks.notes", description=__doc__)
     options.add_argument("folder", type=Path, help="searched for *.jinja, at any depth")
-    folder, counts = options.parse_known_args()[0].folder, {case: Counter() for case in CASES}
+    folder = options.parse_known_args()[0].folder
     if not (paths := sorted(folder.rglob("*.jinja"))):
         sys.exit(f"There is no *.jinja in {folder}.")
-    pairs = [anyio.run(ask_twice, *case) for case in CASES.values()]
+    logging.getLogger("guardmw").disabled = True
+    pairs = {case: anyio.run(ask_twice, *CASES[case]) for case in CASES}
+    pairs[CONTROL] = LOOP, [*LOOP, say("user", OPENING)]
+    counts = {case: Counter() for case in pairs}
     for path in paths:
-        prompts = [prompt for prompt, _ in by_template(path, [one for pair in pairs for one in pair])]
-        for case, (messages, _), before, after in zip(CASES, pairs, prompts[::2], prompts[1::2], strict=True):
-            # A template that leaves out the last message, as one without tools does, cannot serve the case.
-            last_word = json.dumps(messages).rpartition("WORD-")[2].partition('"')[0].partition("\\")[0]
-            if f"WORD-{last_word}" in (before or ""):
-                counts[case][outcome := judge(before, after)] += 1
-                if outcome != KEPT:
+        prompts = [prompt for prompt, _ in by_template(path, [*chain(*pairs.values())])]
+        for case, before, after in zip(pairs, prompts[::2], prompts[1::2], strict=True):
+            if LAST["content"] in (before or ""):
+                counts[case][outcome := judge(before, after, is_a_turn=case == CONTROL)] += 1
+                if outcome != KEPT and case != CONTROL:
                     print(f"{path.stem}, after {case}: {outcome}", flush=True)
-    print(f"\nOf the {len(paths)} templates, those that render the first attempt:")
+    print(f"\nOf the {len(paths)} templates, those that show the first attempt's last message:")
     for case, outcomes in counts.items():
-        print(
-            f"  after {case}:", ", ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common())
-        )
-    if any(outcomes.keys() - {KEPT} for outcomes in counts.values()):
+        print(f"  after {case}:", ", ".join(f"{n} {outcome}" for outcome, n in outcomes.most_common()))
+    if any(counts[case].keys() - {KEPT} for case in CASES):
         sys.exit("A retry harms a prompt.")
 
 

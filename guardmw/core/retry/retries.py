@@ -27,7 +27,6 @@ class Retries:
 
     def __init__(self, dialect: Dialect, context: ReplyContext) -> None:
         self._dialect = dialect
-        self._usage_marker = dialect.usage_marker
         self._context = context
         self.body = b""  # the request that the app took; empty if it may not be asked again
         self.preamble = Preamble()
@@ -74,7 +73,7 @@ class Retries:
         attempt = failed.attempt
         failed.scan_tail(self._dialect, self._continuation)
         why = failed.why_not_again()
-        if self._context.request.wants_json and self.preamble.has_shown_text:
+        if self._context.request.wants_json and self.preamble.read_by_client():
             why = "part of a JSON answer has gone out"
         if why:
             self._skip(failed.fault, why)
@@ -115,10 +114,7 @@ class Retries:
         return earlier.writer.start_over(self._continuation.earlier_usage)
 
     def edit(self, frame: Frame | None, events: list[Event], streamed: bool, is_last: bool = False) -> None:
-        if frame and not (
-            self._continuation.needs_only_usage
-            and (frame.is_routine or frame.raw.find(self._usage_marker) < 0)  # `in` is slow on bytes
-        ):
+        if frame and (not frame.is_routine or self._continuation.is_later):
             self._continuation.edit(frame)
         if streamed and (events or is_last):
             self.preamble.edit(events, is_last)
