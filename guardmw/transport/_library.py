@@ -38,6 +38,8 @@ def can_decode(library: Library, coding: str) -> bool:
 
 def new_decoder(library: Library, response: Response) -> Callable[[bytes], Iterable[bytes]]:
     """Undoes the codings of one body as the client will. Empty bytes end it. Raises DecodingError."""
+    if "content-encoding" not in response.headers:
+        return lambda chunk: [chunk]
     decoder = library.Response(200, headers=response.headers)._get_content_decoder()
 
     def decode(chunk: bytes) -> Iterable[bytes]:
