@@ -10,6 +10,7 @@ from guardmw.testing import Call, ScriptedModel
 from tests.harness import Exchange, event, guarded, hermes
 from tests.reliability.readers import read, split_frames, whole_calls
 from tests.reliability.streams import (
+    OF_MODELS,
     ROUTES,
     WITH_STRUCTURED_CALLS,
     WITH_WHOLE_CALLS,
@@ -32,7 +33,7 @@ _USAGE_KEYS = [
     ("prompt_eval_count", "eval_count"),
 ]
 
-every_dialect = pytest.mark.parametrize("dialect", [*WITH_STRUCTURED_CALLS, *WITH_WHOLE_CALLS])
+every_dialect = pytest.mark.parametrize("dialect", OF_MODELS)
 with_calls_in_pieces = pytest.mark.parametrize("dialect", WITH_STRUCTURED_CALLS)
 both_forms = pytest.mark.parametrize("stream", [True, False], ids=["streamed", "whole"])
 both_kinds_of_call = pytest.mark.parametrize("call", [hermes, Call], ids=["raw", "structured"])

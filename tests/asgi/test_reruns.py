@@ -17,8 +17,9 @@ from tests.harness import CHAT, Exchange, event, hermes, sending, sending_json
 from tests.recovering import GOOD, ask, asking, attempts, both_forms, every_dialect, in_turn, request_for
 from tests.reliability.readers import read, whole_calls
 from tests.reliability.streams import PATHS, perform
+from tests.thinning import thinned
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, thinned("dialect", "stream")]
 
 MALFORMED = hermes("rm", "{]")
 FIRST_ATTEMPTS = {
@@ -115,6 +116,7 @@ def test_a_stopped_attempt_that_cannot_be_replaced_is_cut_short(dialect):
     ("fault", "ending"),
     [("raise", "finish"), *((fault, "auto") for fault in ("raise", "end", "return", "stall", "leave"))],
 )
+@thinned("dialect", "fault", "ending")
 async def test_a_fault_at_every_event_of_a_second_attempt(dialect, second_call, fault, ending):
     request = request_for(dialect, stream_options={"include_usage": True})
     first = list(perform(dialect, request, ["So. ", Call("ls", {"path": "old"}), Call("rm", {})], 9))

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from guardmw.testing import Call
-from tests.core.test_history import USER, turn
+from tests.core.conversations import USER, turn
 from tests.harness import (
     DONE,
     Exchange,

@@ -222,6 +222,7 @@ ASKS_FOR_JSON = {
     "responses": {"text": {"format": {"type": "json_schema"}}},
     "messages": {"output_config": {"format": {"type": "json_schema"}}},
     "gemini": {"generationConfig": {"responseMimeType": "application/json"}},
+    "interactions": {"response_format": {"type": "text", "mime_type": "application/json"}},
     "ollama": {"format": "json"},
 }
 

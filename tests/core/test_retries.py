@@ -18,6 +18,9 @@ from tests.recovering import (
     with_calls_in_pieces,
 )
 from tests.reliability.streams import WITH_WHOLE_CALLS, history_member
+from tests.thinning import thinned
+
+pytestmark = thinned("dialect", "stream")
 
 MALFORMED = hermes("rm", "{]")
 REQUIRED = {"chat": "required", "responses": "required", "messages": {"type": "any"}}

@@ -12,6 +12,9 @@ from tests.harness import DONE, ChatView, Exchange, chunk, event, guard, hermes,
 from tests.recovering import GOOD, ask, attempts, both_forms, every_dialect, in_turn, request_for
 from tests.reliability.readers import read, whole_calls
 from tests.reliability.streams import PATHS, media_type_of, perform
+from tests.thinning import thinned
+
+pytestmark = thinned("dialect", "stream")
 
 USER = {"role": "user", "content": "Hi"}
 PAST_CALL = {"id": "c", "function": {"name": "ls", "arguments": "{}"}}
