@@ -13,10 +13,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from guardmw.cli.terminal import tolerant_stdout
-from guardmw.settings import NAMES, SettingsError, Sources, variable
+from guardmw.settings import NAMES, SettingsError, Sources, spell, variable
 from guardmw.settings.file import heading
 from guardmw.settings.profiles import Profile, Profiles
-from guardmw.settings.spelling import spell
 from guardmw.settings.values import without_secrets
 from guardmw.violations import printable
 

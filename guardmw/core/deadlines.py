@@ -77,13 +77,8 @@ class Deadlines:
         settings = self._settings
         waits = [limit - elapsed for _, limit, elapsed in self._running(now, is_open, awaits_silence)]
         # Never sleep longer than the shortest limit, so that a timer that starts meanwhile needs no wake-up.
-        context = (
-            settings.first_token_timeout,
-            settings.idle_timeout,
-            settings.send_timeout,
-            settings.heartbeat,
-        )
-        return now + min([*waits, *filter(None, context)], default=math.inf)
+        limits = settings.first_token_timeout, settings.idle_timeout, settings.send_timeout
+        return now + min([*waits, *filter(None, (*limits, settings.heartbeat))], default=math.inf)
 
     def _running(
         self, now: float, is_open: bool, awaits_silence: bool
@@ -91,19 +86,15 @@ class Deadlines:
         """Each timer that applies, with its limit and the time on it."""
         settings, times = self._settings, self._times
         idle = (times.job_began or times.write_began or now) - times.idle_since
-        expects_tokens = is_open and self.expects_tokens
-        context = [
+        awaits_first = is_open and self.expects_tokens and not times.has_token
+        awaits_more = is_open and self.expects_tokens and times.has_token
+        timers = [
             (self.streaming, Reason.SEND_TIMEOUT, settings.send_timeout, now - (times.write_began or now)),
             (is_open, Reason.TOTAL_TIMEOUT, settings.total_timeout, now - self._began),
-            (
-                expects_tokens and not times.has_token,
-                Reason.FIRST_TOKEN_TIMEOUT,
-                settings.first_token_timeout,
-                idle,
-            ),
-            (expects_tokens and times.has_token, Reason.IDLE_TIMEOUT, settings.idle_timeout, idle),
+            (awaits_first, Reason.FIRST_TOKEN_TIMEOUT, settings.first_token_timeout, idle),
+            (awaits_more, Reason.IDLE_TIMEOUT, settings.idle_timeout, idle),
         ]
-        for applies, reason, limit, elapsed in context:
+        for applies, reason, limit, elapsed in timers:
             if applies and limit is not None and reason not in self._expired:
                 yield reason, limit, elapsed
         if is_open and self.drains_until is not None:

@@ -84,6 +84,10 @@ class Reply:
         self._attempt: Attempt | None = None
         self._app_has_finished = False
         self._interruption: Exception | None = None
+        self._set_up()
+
+    def _set_up(self) -> None:
+        """A subclass adds its own state here."""
 
     @property
     def is_open(self) -> bool:

@@ -27,7 +27,7 @@ from guardmw.runtime.captures.capture import Capture
 from guardmw.runtime.workers.callbacks import call_back
 from guardmw.runtime.workers.threads import Threads, Work
 from guardmw.settings import Settings, parser_for, shadows_all, variable
-from guardmw.settings.spelling import spell_parser
+from guardmw.settings.values import spell_parser
 from guardmw.telemetry import logs, spans
 from guardmw.telemetry.metrics import Metrics
 from guardmw.violations import (

@@ -269,6 +269,10 @@ NAMES = tuple(setting.name for setting in fields(Settings))
 _READERS = {setting.name: setting.metadata["read"] for setting in fields(Settings)}
 
 
+def spell(name: str, value: Any) -> str:
+    return values.spell(_READERS[name], value)
+
+
 @dataclass(frozen=True)
 class Sources:
     """What the environment and the file say, as plain values."""

@@ -1,15 +1,17 @@
 """Readers for the values of settings.
 
 Each takes the text of a variable or a Python value, its own result included, and raises ValueError
-with what it accepts.
+with what it accepts. Beside a reader stands its speller, which writes the value as a user would.
 """
 
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
+from decimal import Decimal
 from difflib import get_close_matches
 from fractions import Fraction
+from functools import partial
 from pkgutil import resolve_name
 from typing import Any, TypeVar
 from unicodedata import category
@@ -27,6 +29,8 @@ T = TypeVar("T")
 Reader = Callable[[Any], T]
 ParserSpec = Format | type | None
 
+_spellers: dict[Reader[Any], Callable[[Any], str]] = {}
+
 _QUANTITY = re.compile(r"([0-9]+(?:\.[0-9]+)?|\.[0-9]+)\s*([a-z]*)")
 _LARGEST = 2**63
 # As in `write_*=1,5MiB`, which would be one byte for that tool and 5 MiB for the rest.
@@ -38,7 +42,8 @@ _ALTERNATIVES = re.compile(r"([\w.-]*)[{(]([\w.*-]+(?:[,|][\w.*-]+)+)[})]([\w.*-
 _URL_CREDENTIALS = re.compile(r"(?<=:/)(/?)\S*@")  # a `Path` leaves one slash of the two
 _URL_QUERY = re.compile(r"""(:/[^\s?#]*[?#])[^\s'"]+""")
 _LIBRARY = re.compile(r"(tiktoken|hf)\s*:\s*", re.IGNORECASE)
-_BYTES = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
+_SIZES = {"GiB": 2**30, "MiB": 2**20, "KiB": 2**10, "GB": 10**9, "MB": 10**6, "KB": 10**3}
+_BYTES = {"": 1, "b": 1} | {unit.lower(): size for unit, size in _SIZES.items()}
 _SECONDS: dict[str, int | Fraction] = {
     "": 1,
     "ms": Fraction(1, 1000),
@@ -49,6 +54,19 @@ _SECONDS: dict[str, int | Fraction] = {
     "h": 3600,
 }
 _FLAGS = dict.fromkeys(["true", "1", "yes", "on"], True) | dict.fromkeys(["false", "0", "no", "off"], False)
+
+
+def _spelt_by(speller: Callable[[Any], str]) -> Callable[[Reader[T]], Reader[T]]:
+    def register(read: Reader[T]) -> Reader[T]:
+        _spellers[read] = speller
+        return read
+
+    return register
+
+
+def spell(read: Reader[T], value: T) -> str:
+    """Text that `read` turns into this value."""
+    return "off" if value is None else _spellers.get(read, str)(value)
 
 
 def clean(text: str) -> str:
@@ -90,6 +108,13 @@ def _quantity(value: Any, units: Mapping[str, int | Fraction], accepts: str, who
     return Fraction(value)
 
 
+def _spell_size(size: int) -> str:
+    exact = [(size // unit, name) for name, unit in _SIZES.items() if size % unit == 0]
+    number, name = min(exact, default=(size, ""))
+    return f"{number}{name}"
+
+
+@_spelt_by(_spell_size)
 def size(value: Any) -> int | None:
     accepts = "a size above zero, such as 131072, 128KiB or 1 MB"
     return None if _is_off(value) else int(_quantity(value, _BYTES, accepts, whole=True))
@@ -111,6 +136,15 @@ def workers(value: Any) -> int:
         raise ValueError("expected a whole number above zero") from None
 
 
+def _spell_duration(seconds: float) -> str:
+    for name in "hms":
+        if seconds % _SECONDS[name] == 0:
+            return f"{int(seconds) // _SECONDS[name]}{name}"
+    exact = Decimal(repr(seconds))
+    return f"{exact.scaleb(3):f}ms" if seconds < 1 else f"{exact:f}s"
+
+
+@_spelt_by(_spell_duration)
 def duration(value: Any) -> float | None:
     if isinstance(value, timedelta):
         value = value.total_seconds()
@@ -118,6 +152,7 @@ def duration(value: Any) -> float | None:
     return None if _is_off(value) else float(_quantity(value, _SECONDS, accepts, whole=False))
 
 
+@_spelt_by(lambda value: str(value).lower())
 def flag(value: Any) -> bool:
     try:
         return _FLAGS[clean(str(value)).lower()]
@@ -202,7 +237,14 @@ def _rules(value: Any, read: Reader[T]) -> tuple[tuple[str, T], ...]:
     return tuple(sorted(rules, key=lambda rule: rule[0] == "*"))
 
 
+def _spell_rules(spell_value: Callable[[Any], str], rules: Iterable[tuple[str, Any]]) -> str:
+    spelt = {pattern: spell_value(value) for pattern, value in rules}
+    default = [spelt.pop("*")] if "*" in spelt else []
+    return ",".join([*default, *map("=".join, spelt.items())])
+
+
 def sizes_by_tool(default: int) -> Reader[tuple[tuple[str, int | None], ...]]:
+    @_spelt_by(partial(_spell_rules, partial(spell, size)))
     def read(value: Any) -> tuple[tuple[str, int | None], ...]:
         try:
             if isinstance(value, str) and _COMMA_IN_NUMBER.search(value):
@@ -223,6 +265,11 @@ def _imported(name: str) -> Any:
         raise ValueError(f"cannot import {name}: {type(error).__name__}: {error}") from error
 
 
+def _import_name(value: Any) -> str:
+    return f"{value.__module__}:{value.__qualname__}" if hasattr(value, "__qualname__") else repr(value)
+
+
+@_spelt_by(_import_name)
 def function(value: Any) -> Callable[..., Any] | None:
     if _is_off(value):
         return None
@@ -247,6 +294,11 @@ def _parser(value: Any) -> ParserSpec:
     return value
 
 
+def spell_parser(parser: ParserSpec) -> str:
+    return _import_name(parser) if isinstance(parser, type) else parser.name if parser else "none"
+
+
+@_spelt_by(partial(_spell_rules, spell_parser))
 def parsers_by_model(value: Any) -> tuple[tuple[str, ParserSpec], ...]:
     return _rules(value, _parser)
 
@@ -259,6 +311,7 @@ def _dialect(value: Any) -> str:
     return name
 
 
+@_spelt_by(partial(_spell_rules, str))
 def routes(value: Any) -> tuple[tuple[str, str], ...]:
     rules = _rules(value, _dialect) if value else ()
     if not all(path.startswith("/") for path, _ in rules):
@@ -268,6 +321,7 @@ def routes(value: Any) -> tuple[tuple[str, str], ...]:
     return rules
 
 
+@_spelt_by(",".join)
 def globs(value: Any) -> tuple[str, ...] | None:
     if _is_off(value):
         return None
@@ -302,6 +356,12 @@ def advice_on_list(glob: str) -> str | None:
     return f"is one glob, in which only *, ? and [] are special; write one for each name{names}"
 
 
+def _spell_repairs(kinds: frozenset[RepairKind]) -> str:
+    names = [kind for kind in RepairKind if kind in kinds]
+    return "on" if len(names) == len(RepairKind) else ",".join(names) or "off"
+
+
+@_spelt_by(_spell_repairs)
 def repair_kinds(value: Any) -> frozenset[RepairKind]:
     words = {clean(str(item)).lower() for item in _items(value)}
     if words <= {"none"} or (len(words) == 1 and words <= _FLAGS.keys()):
@@ -312,6 +372,7 @@ def repair_kinds(value: Any) -> frozenset[RepairKind]:
     return frozenset(map(RepairKind, words))
 
 
+@_spelt_by(lambda value: "all" if len(value) == len(Reason) else ",".join(sorted(value)) or "none")
 def reasons(value: Any) -> frozenset[Reason]:
     words = {clean(str(item)).lower() for item in _items(value)}
     if words in ({"all"}, set(Reason)):

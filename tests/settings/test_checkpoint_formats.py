@@ -5,8 +5,7 @@ import json
 import pytest
 
 from guardmw import CallStart, Settings, SettingsError, create_parser
-from guardmw.settings import parser_for
-from guardmw.settings.spelling import spell
+from guardmw.settings import parser_for, spell
 from tests.parsers.reading import read
 
 CALLS = {"open": "\n<do>", "close": ["</do>", "<done>"], "content": "json", "repeats": True}

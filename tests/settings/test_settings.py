@@ -15,8 +15,7 @@ from starlette.testclient import TestClient
 
 from guardmw import GuardMiddleware, Reason, Settings, SettingsError
 from guardmw.parsers.registry import find_format
-from guardmw.settings import NAMES, parser_for, shadows_all, variable
-from guardmw.settings.spelling import spell
+from guardmw.settings import NAMES, parser_for, shadows_all, spell, variable
 from guardmw.testing import ScriptedModel
 from guardmw.tokens import Tokenizer
 from guardmw.violations import FATAL

@@ -5,7 +5,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from guardmw import Reason, Settings
-from guardmw.settings.spelling import spell
+from guardmw.settings import spell
 
 PAGE = Path(__file__).parents[2] / "docs" / "settings.md"
 TABLES = re.compile(

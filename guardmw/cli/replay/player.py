@@ -25,7 +25,7 @@ from guardmw.events import AppError, Finish
 from guardmw.request import Request
 from guardmw.runtime.workers.runner import JobRunner, Workers
 from guardmw.settings import Settings, parser_for, shadows_all, with_hook
-from guardmw.settings.spelling import spell_parser
+from guardmw.settings.values import spell_parser
 from guardmw.violations import LogNote, Reason, Violation
 from guardmw.wire.framing import encode_event
 from guardmw.wire.http import Head

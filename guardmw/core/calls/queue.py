@@ -9,7 +9,7 @@ from enum import Enum, auto
 from guardmw.core import policy, stand_ins
 from guardmw.core.actions import SentCall
 from guardmw.core.calls import checks, repairs
-from guardmw.core.calls.duplicates import Duplicates
+from guardmw.core.calls.duplicates import EarlierCalls
 from guardmw.core.calls.held import (
     APPROVED,
     CHECKING,
@@ -29,11 +29,10 @@ from guardmw.core.steps import Obstacles, Steps
 from guardmw.dialects.base import Dialect
 from guardmw.events import RECORD_BYTES, Call, CallDelta, Event
 from guardmw.parsers.fingerprint import fingerprint
-from guardmw.parsers.repair.echoes import Echoes
 from guardmw.settings import Settings
 from guardmw.states import CallState
 from guardmw.violations import Fault, Reason, Violation
-from guardmw.wire.jsonio import loads
+from guardmw.wire.jsonio import load_text
 
 _MAX_MALFORMED = 8
 
@@ -80,11 +79,7 @@ class CallQueue:
         self._queue: deque[HeldCall] = deque()
         self._approved_bytes = 0  # of the calls in the queue
         self._unapproved: dict[HeldCall, None] = {}
-        self._duplicates = Duplicates()
-        self._echoes = Echoes()
-        self._has_exclusive = False
-        self._last_fingerprint = b""
-        self._identical = 0
+        self._earlier = EarlierCalls()
 
     @property
     def held_bytes(self) -> int:
@@ -136,7 +131,7 @@ class CallQueue:
         if held.fault:
             return
         is_converted = call.free_text and call.is_from_text
-        if not (is_converted or self._duplicates.may_repeat(call) or (call.exclusive and self.opened > 1)):
+        if not (is_converted or self._earlier.may_repeat(call) or (call.exclusive and self.opened > 1)):
             held.partly_sent = True
             self.passed.append(CallDelta(call, held.arguments.read(), first=True, last=False))
 
@@ -223,7 +218,7 @@ class CallQueue:
         held.fingerprint = fingerprint(call.name, held.arguments.read())
         if context.settings.repair:
             yield from repairs.repair_values(held)
-        if cause := self._cause_to_leave_out(held):
+        if cause := self._earlier.add(held):
             self.leave_out(held, cause)
             return
         if held.repairs:
@@ -240,27 +235,6 @@ class CallQueue:
             self._replace(held, held.fault)
         else:
             raise held.fault
-
-    def _cause_to_leave_out(self, held: HeldCall) -> str | None:
-        """Compare a call with the earlier ones."""
-        call = held.call
-        as_repaired = fingerprint(call.tool, held.arguments.read()) if held.repairs else held.fingerprint
-        in_namespace = fingerprint(call.namespace, "") + as_repaired if call.namespace else as_repaired
-        if cause := self._duplicates.add(held, as_repaired) or self._echoes.add(in_namespace, held.repairs):
-            return cause
-        self._count_identical(in_namespace, call.tool)
-        if call.exclusive and self._has_exclusive:
-            self.context.check(Reason.TOOL_CALLS, seen=2, limit=1, tool=call.tool)
-            return "the reply has room for one call only"  # clients would join their names
-        self._has_exclusive |= call.exclusive
-        return None
-
-    def _count_identical(self, fingerprint: bytes, tool: str) -> None:
-        self._identical = self._identical + 1 if fingerprint == self._last_fingerprint else 1
-        self._last_fingerprint = fingerprint
-        self.context.check(
-            Reason.IDENTICAL_CALLS, self._identical, self.context.settings.max_identical_calls, tool
-        )
 
     def _replace(self, held: HeldCall, fault: Violation) -> None:
         fault.withheld, fault.arguments = (held.call.tool,), held.arguments.head(PARTIAL_BYTES)
@@ -331,12 +305,9 @@ class CallQueue:
         self.context.tally.send(call, held.repairs)
         self._approved_bytes -= held.arguments.size
         held.arguments.clear()
-        self.passed.append(
-            CallDelta(call, "" if held.partly_sent else arguments, not held.partly_sent, last=True)
-        )
-        self.context.emit(
-            SentCall(call.choice, call.tool, arguments, held.stats.size, bool(call.stands_in_for))
-        )
+        is_first, is_stand_in = not held.partly_sent, bool(call.stands_in_for)
+        self.passed.append(CallDelta(call, arguments if is_first else "", is_first, last=True))
+        self.context.emit(SentCall(call.choice, call.tool, arguments, held.stats.size, is_stand_in))
 
     def free(self) -> None:
         for held in self._queue:
@@ -345,7 +316,7 @@ class CallQueue:
 
 def _unwrap_free_text(held: HeldCall) -> None:
     """A model writes a custom tool's call like any other, with the text as its only argument."""
-    arguments = loads(held.arguments.read().encode(errors="backslashreplace"))
+    arguments = load_text(held.arguments.read())
     values = list(arguments.values()) if isinstance(arguments, dict) else []
     if len(values) == 1 and isinstance(values[0], str):
         held.replace_arguments(values[0])

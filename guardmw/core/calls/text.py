@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import partial
+from itertools import takewhile
 
 from guardmw.buffer import utf8_size
 from guardmw.core import policy
@@ -250,13 +251,9 @@ class CustomCalls(TextCalls):
         self._context.check_parse_budget()
         events = job.events
         if cut:  # the parser cannot know that, and may have repaired the call
-            events = events[
-                : next((at for at, event in enumerate(events) if isinstance(event, CallEnd)), None)
-            ]
-        if any(
-            isinstance(event, CallEnd) or (isinstance(event, Text | Reasoning) and event.text)
-            for event in events
-        ):
+            events = list(takewhile(lambda event: not isinstance(event, CallEnd), events))
+        texts = (event.text for event in events if isinstance(event, Text | Reasoning))
+        if any(texts) or any(isinstance(event, CallEnd) for event in events):
             self._buffered_bytes = 0
         self.apply_all(events)
         self._steps.then(self._check, CallStats(size=self._buffered_bytes))

@@ -6,23 +6,16 @@ A stall or a lost upstream may also come while the reply is UNDECIDED, and again
 The failed attempt is kept until the next one has begun. If none can, `_cancel_retry` goes back to it.
 """
 
-from collections.abc import Callable
-
 from guardmw.core.actions import RetryOutcome, Signal, StopApp
 from guardmw.core.attempt import Attempt
-from guardmw.core.budget import Account
-from guardmw.core.context import GetRequestId
-from guardmw.core.deadlines import Alarm, Times
+from guardmw.core.deadlines import Alarm
 from guardmw.core.opening import AppExit, BodyKind, Opening
 from guardmw.core.reply import ABANDONED, ACTIVE, DRAINING, RETRY_REQUESTED, RETRYING, UNDECIDED, Reply
 from guardmw.core.retry.failed import DRAIN_SECONDS, FailedAttempt
 from guardmw.core.retry.retries import CannotStart, Retries
 from guardmw.core.steps import Obstacle
-from guardmw.dialects.base import Dialect
 from guardmw.dialects.parser_errors import has_parser_error
 from guardmw.events import Finish, StreamEnd
-from guardmw.request import Request
-from guardmw.settings import Settings
 from guardmw.states import ReplyState
 from guardmw.violations import (
     APP_ERROR,
@@ -43,31 +36,10 @@ _NO_REPLY = "the app gave no reply in the dialect"
 class RetryingReply(Reply):
     """For a shell that obeys `AskAgain`. Until `_allow_retries` it only reports that it cannot retry."""
 
-    def __init__(
-        self,
-        dialect: Dialect,
-        request: Request,
-        settings: Settings,
-        *,
-        account: Account,
-        times: Times,
-        began: float,
-        stopwatch: Callable[[], float],
-        request_id: GetRequestId,
-    ) -> None:
-        super().__init__(
-            dialect,
-            request,
-            settings,
-            account=account,
-            times=times,
-            began=began,
-            stopwatch=stopwatch,
-            request_id=request_id,
-        )
-        self._retries = Retries(dialect, self.context)
+    def _set_up(self) -> None:
+        self._retries = Retries(self._dialect, self.context)
         self._failed: FailedAttempt | None = None  # from DRAINING until the next attempt begins
-        self.context.attempts.wants_faults = bool(settings.retries) and not self._shadows_all
+        self.context.attempts.wants_faults = bool(self.context.settings.retries) and not self._shadows_all
 
     def _allow_retries(self, body: bytes) -> None:
         self._retries.body = body

@@ -15,11 +15,10 @@ from guardmw.parsers.events import (
     Slip,
     TakeBack,
 )
-from guardmw.parsers.fingerprint import fingerprint
+from guardmw.parsers.fingerprint import Respellings, fingerprint
 from guardmw.parsers.names import id_for_name
 from guardmw.parsers.parameters import Tools
 from guardmw.parsers.repair.arguments import repair_arguments
-from guardmw.parsers.repair.echoes import Echoes
 from guardmw.parsers.repair.kinds import RepairKind
 
 
@@ -32,7 +31,7 @@ class RepairingParser:
         self._parser = parser
         self._tools = Tools(schemas, repairs_names=RepairKind.NAMES in kinds)
         self._kinds = kinds
-        self._echoes = Echoes()
+        self._respellings = Respellings()
         self._start = CallStart("")
         self._repairs: set[RepairKind] = set()
         self._arguments = TextBuffer()
@@ -67,5 +66,5 @@ class RepairingParser:
         schema = self._tools.parameters(name).root
         arguments, kinds = repair_arguments(self._arguments.read(), schema, self._kinds, name)
         self._arguments.clear()
-        if not self._echoes.add(fingerprint(name, arguments), self._repairs | kinds):
+        if not self._respellings.add(fingerprint(name, arguments), self._repairs | kinds):
             yield from (CallStart(name, id), Arguments(arguments), CallEnd())
