@@ -190,6 +190,18 @@ def test_a_decoy_is_not_taken_for_the_token(habit, both_ways):
     both_ways(lambda: fed("chat", events, format="hermes", max_repetition_bytes=64))
 
 
+def test_a_gap_is_never_part_of_a_number(both_ways):
+    events = [event.replace(b"{", b'{"timestamp":5.5,', 1) for event in events_of("chat", PROSE)]
+    events[9] = events[9].replace(b"5.5", b"5 .5")
+    assert both_ways(lambda: fed("chat", events, on_unknown="refuse"))
+
+
+@pytest.mark.parametrize("dialect", DIALECTS[:3])
+def test_a_repeat_that_trips_keeps_its_other_members(dialect, both_ways):
+    events = [HABITS["a copy"](event, None) for event in events_of(dialect, "ab" * 100)]
+    assert both_ways(lambda: fed(dialect, events, max_repetition_bytes=64))
+
+
 @pytest.mark.parametrize("step", [str, Think])
 @pytest.mark.parametrize("dialect", DIALECTS[:3] + DIALECTS[4:])
 def test_nearly_all_tokens_of_a_long_text_are_repeats(dialect, step, both_ways):
