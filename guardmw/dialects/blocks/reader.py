@@ -7,11 +7,13 @@ from typing import Any, ClassVar, TypeVar
 from msgspec import Struct
 
 from guardmw.dialects.base import DONE, Reader
+from guardmw.dialects.kept import DeltaMembers
 from guardmw.events import (
     RECORD_BYTES,
     Activity,
     AppError,
     ArgumentsDelta,
+    ArgumentsEnd,
     Call,
     Event,
     StreamEnd,
@@ -19,7 +21,7 @@ from guardmw.events import (
     TextDelta,
 )
 from guardmw.wire.framing import Frame
-from guardmw.wire.jsonio import JSON, load_event
+from guardmw.wire.jsonio import JSON, as_arguments, load_event
 
 DONE_KIND = DONE.decode()  # not part of either API, but gateways add it and clients stop at it
 _ACTIVITY = Activity()
@@ -46,6 +48,14 @@ class Block(Struct, eq=False):
     is_text: bool = False
     call: Call | None = None
     held_parts: list["Part"] = []  # other events about its call, which are sent with the call
+
+
+class IndexedBlock(Block):
+    """A block of Messages, or a step of Interactions."""
+
+    has_arguments: bool = False
+    opening_arguments: str = ""  # that its call opened with. They count only if no delta brings any
+    unknown: tuple[DeltaMembers, DeltaMembers] | None = None  # of its call's events, and of their `delta`
 
 
 class BlockCall(StructuredCall):
@@ -165,3 +175,44 @@ class BlockReader(Reader[list[Part]]):
         is_new = self._streamed and self._counted_frame is not self.frame
         self.held_bytes += RECORD_BYTES + (len(self.frame.raw) if is_new else 0)
         self._counted_frame = self.frame
+
+
+class IndexedReader(BlockReader):
+    """Follows the app's blocks by their `index`."""
+
+    kinds: ClassVar[frozenset[str]]  # of the events that it recognises
+    delta_members: ClassVar[tuple[str, ...]]  # the known ones of a call's `delta`
+
+    def __init__(self, streamed: bool) -> None:
+        super().__init__(streamed)
+        self._blocks: dict[int | None, IndexedBlock] = {}
+        self._unclosed_calls: dict[IndexedBlock, Call] = {}
+
+    def recognises(self, kind: str) -> bool:
+        return kind in self.kinds
+
+    def _open_call(self, block: IndexedBlock, call: BlockCall, arguments: Any = None) -> None:
+        block.opening_arguments = as_arguments(arguments or None)
+        self._unclosed_calls[block] = call
+        self.add_call(block, call)
+
+    def _keep_unknown(self, block: IndexedBlock, data: JSON, delta: JSON) -> None:
+        block.unknown = of_event, of_delta = block.unknown or (
+            DeltaMembers(self.type_member, "index", "delta"),
+            DeltaMembers(*self.delta_members),
+        )
+        self.held_bytes += of_event.add(data) + of_delta.add(delta)
+
+    def _close_call(self, block: IndexedBlock, cut: bool = False, is_proven: bool = False) -> None:
+        """`is_proven`: the reply's status is known, so `cut` can be relied on."""
+        if call := self._unclosed_calls.pop(block, None):
+            if block.opening_arguments and not block.has_arguments:
+                # A server would close this object even if it was cut.
+                block.has_arguments, call.needs_normal_stop = True, not is_proven
+                self.events.append(ArgumentsDelta(call, block.opening_arguments))
+            block.opening_arguments = ""
+            self.events.append(ArgumentsEnd(call, cut))
+
+    def _close_calls(self) -> None:
+        for block in list(self._unclosed_calls):
+            self._close_call(block)

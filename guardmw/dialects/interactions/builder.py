@@ -2,7 +2,7 @@
 
 from guardmw.dialects.base import DETAILS_KEY, DONE
 from guardmw.dialects.blocks.indexed import IndexedBuilder, decode_arguments
-from guardmw.dialects.blocks.reader import DONE_KIND, Block, Part, block_of
+from guardmw.dialects.blocks.reader import DONE_KIND, Block, IndexedBlock, Part, block_of
 from guardmw.dialects.interactions.reader import (
     COMPLETED,
     CREATED,
@@ -12,7 +12,6 @@ from guardmw.dialects.interactions.reader import (
     START,
     STOP,
     UPDATE,
-    Step,
 )
 from guardmw.events import CallDelta, Ending, Event, Finish
 from guardmw.request import Request
@@ -95,10 +94,12 @@ class InteractionsBuilder(IndexedBuilder):
         return {"type": "thought_summary", "content": {"type": "text", "text": text}}
 
     def write_call(self, delta: CallDelta) -> None:
-        call, step, id = delta.call, block_of(delta.call, Step), self.request.id_for(delta.call)
+        call, step, id = delta.call, block_of(delta.call, IndexedBlock), self.request.id_for(delta.call)
         members = {"type": "function_call", "id": id, "name": call.tool, "arguments": {}}
         # Gemini refuses a history in which a call lacks its signature, so a stand-in keeps that.
-        if (withheld := block_of(call.stands_in_for, Step)) and "signature" in withheld.opening["step"]:
+        if (withheld := block_of(call.stands_in_for, IndexedBlock)) and "signature" in withheld.opening[
+            "step"
+        ]:
             members["signature"] = withheld.opening["step"]["signature"]
         self._calls[id] = self._open_call(call, step, members), delta.arguments
         self.held_bytes += len(delta.arguments)

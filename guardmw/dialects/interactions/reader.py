@@ -1,14 +1,11 @@
 """Reads an Interactions reply, whose blocks are called steps."""
 
 from guardmw.dialects.base import Binding
-from guardmw.dialects.blocks.reader import CLOSING, IN_ORDER, OPENING, Block, BlockCall, BlockReader
-from guardmw.dialects.kept import DeltaMembers
+from guardmw.dialects.blocks.reader import CLOSING, IN_ORDER, OPENING, BlockCall, IndexedBlock, IndexedReader
 from guardmw.events import (
     Activity,
     AppError,
     ArgumentsDelta,
-    ArgumentsEnd,
-    Call,
     Finish,
     ReasoningDelta,
     StreamEnd,
@@ -17,30 +14,21 @@ from guardmw.wire.jsonio import JSON, as_arguments, as_index, as_object, as_obje
 
 CREATED, UPDATE, COMPLETED = "interaction.created", "interaction.status_update", "interaction.completed"
 START, DELTA, STOP = "step.start", "step.delta", "step.stop"
-# Without UPDATE, which the API's first schema has too. A reply in that schema is reported as unguarded.
-_KINDS = frozenset({CREATED, COMPLETED, START, DELTA, STOP, "error"})
 NORMAL_STATUSES = ("completed", "requires_action", "idle")  # any other may have cut a call
 PAUSED = "requires_continuation"  # the SDKs ask for the rest by themselves
 
 
-class Step(Block):
-    """One of the app's `steps`."""
-
-    has_arguments: bool = False
-    whole_arguments: str = ""  # that its call opened with. They count only if no delta brings any
-    unknown: tuple[DeltaMembers, DeltaMembers] | None = None  # of its call's events, and of their `delta`
-
-
-class InteractionsReader(BlockReader):
+class InteractionsReader(IndexedReader):
     """Follows the app's steps by their index."""
 
     type_member = "event_type"
+    # Without UPDATE, which the API's first schema has too. A reply in that schema is reported as unguarded.
+    kinds = frozenset({CREATED, COMPLETED, START, DELTA, STOP, "error"})
+    delta_members = ("type", "arguments", "name", "id")
 
     def __init__(self, streamed: bool) -> None:
         super().__init__(streamed)
-        self._steps: dict[int | None, Step] = {}
-        self._calls: dict[str | None, Step] = {}  # by id
-        self._unclosed_calls: dict[Step, Call] = {}
+        self._calls: dict[str | None, IndexedBlock] = {}  # by id
         self._has_run_tool = False
         self._has_thought = False
 
@@ -50,9 +38,6 @@ class InteractionsReader(BlockReader):
             return Binding.SERVER_TOOL
         return Binding.SIGNED_REASONING if self._has_thought and self._streamed else None
 
-    def recognises(self, kind: str) -> bool:
-        return kind in _KINDS
-
     def read_event(self, kind: str, data: JSON) -> None:
         index = as_index(data.get("index"))
         if kind == DELTA:
@@ -60,7 +45,7 @@ class InteractionsReader(BlockReader):
         elif kind == START:
             self._start(data, index)
         elif kind == STOP:
-            self._stop(data, self._steps.get(index))
+            self._stop(data, self._blocks.get(index))
         elif kind == CREATED:
             self.add(kind, data)
             self._read_steps(as_object(data.get("interaction")))
@@ -85,8 +70,7 @@ class InteractionsReader(BlockReader):
     def _complete(self, data: JSON) -> None:
         interaction = as_object(data.get("interaction"))
         self._read_steps(interaction)
-        for step in list(self._unclosed_calls):
-            self._close_call(step)
+        self._close_calls()
         status = as_text(interaction.get("status")) or "completed"
         cut = status not in NORMAL_STATUSES
         finish = Finish(0, cut, bool(self._calls), is_refusal=cut and status not in ("incomplete", PAUSED))
@@ -94,31 +78,30 @@ class InteractionsReader(BlockReader):
 
     def _read_steps(self, interaction: JSON) -> None:
         """Read the steps that came whole, except those that have been streamed."""
-        steps, streamed, known = as_objects(interaction.get("steps")), len(self._steps), dict(self._calls)
+        steps, streamed, known = as_objects(interaction.get("steps")), len(self._blocks), dict(self._calls)
         ends_in_cut = (interaction.get("status") or "completed") not in (*NORMAL_STATUSES, PAUSED)
         for place, body in enumerate(steps):
             is_call = body.get("type") == "function_call"
             step = known.get(as_text(body.get("id")) or None) if is_call else None
             if step is None and (is_call or place >= streamed):
-                step = self._start({"index": None, "step": body}, len(self._steps))
+                step = self._start({"index": None, "step": body}, len(self._blocks))
                 if not is_call:
                     self._stop({}, step)
             if step and step.call and not step.has_arguments:
-                step.whole_arguments = as_arguments(body.get("arguments") or None)
+                step.opening_arguments = as_arguments(body.get("arguments") or None)
                 self._unclosed_calls[step] = step.call
                 # A server closes the JSON of a call that it cut, so only the status shows that.
                 self._close_call(step, cut=ends_in_cut and place == len(steps) - 1, is_proven=True)
 
-    def _start(self, data: JSON, index: int | None) -> Step:
+    def _start(self, data: JSON, index: int | None) -> IndexedBlock:
         self.count_record()
         body = as_object(data.get("step"))
         kind = as_text(body.get("type"))
-        step = self._steps[index] = Step(data, is_text=kind == "model_output")
+        step = self._blocks[index] = IndexedBlock(data, is_text=kind == "model_output")
         if kind == "function_call":
             call = BlockCall(0, as_text(body.get("name")), as_text(body.get("id")) or None)
-            step.whole_arguments = as_arguments(body.get("arguments") or None)
-            self._calls[call.id], self._unclosed_calls[step] = step, call
-            self.add_call(step, call)
+            self._calls[call.id] = step
+            self._open_call(step, call, body.get("arguments"))
         elif step.is_text:
             self.add(START, data, OPENING, step)
             for content in as_objects(body.get("content")):
@@ -133,7 +116,7 @@ class InteractionsReader(BlockReader):
         return step
 
     def _read_delta(self, data: JSON, index: int | None) -> None:
-        delta, step = as_object(data.get("delta")), self._steps.get(index)
+        delta, step = as_object(data.get("delta")), self._blocks.get(index)
         kind = delta.get("type")
         if kind == "text":
             if step is None or not step.is_text:
@@ -142,31 +125,16 @@ class InteractionsReader(BlockReader):
         elif kind in ("arguments_delta", "function_call") and (step is None or step.is_text or step.call):
             if step is None or step.call is None:
                 step = self._start({"index": index, "step": {"type": "function_call"}}, index)
-            self._read_arguments(step, data, delta)
+            self._keep_unknown(step, data, delta)
+            if step.call and (arguments := as_arguments(delta.get("arguments"))):
+                step.has_arguments = True
+                self.events.append(ArgumentsDelta(step.call, arguments))
         elif kind == "thought_summary" and (text := as_text(as_object(delta.get("content")).get("text"))):
             self.add_after_guard(DELTA, data, step, ReasoningDelta(0, text))
         else:
             self.add_after_guard(DELTA, data, step)
 
-    def _read_arguments(self, step: Step, data: JSON, delta: JSON) -> None:
-        step.unknown = of_event, of_delta = step.unknown or (
-            DeltaMembers("event_type", "index", "delta"),
-            DeltaMembers("type", "arguments", "name", "id"),
-        )
-        self.held_bytes += of_event.add(data) + of_delta.add(delta)
-        if step.call and (arguments := as_arguments(delta.get("arguments"))):
-            step.has_arguments = True
-            self.events.append(ArgumentsDelta(step.call, arguments))
-
-    def _stop(self, data: JSON, step: Step | None) -> None:
+    def _stop(self, data: JSON, step: IndexedBlock | None) -> None:
         if step:
             self._close_call(step)
         self.add(STOP, data, CLOSING if step and step.is_text else IN_ORDER, step)
-
-    def _close_call(self, step: Step, cut: bool = False, is_proven: bool = False) -> None:
-        """`is_proven`: the reply's status is known, so `cut` can be relied on."""
-        if call := self._unclosed_calls.pop(step, None):
-            if step.whole_arguments and not step.has_arguments:
-                step.has_arguments, call.needs_normal_stop = True, not is_proven
-                self.events.append(ArgumentsDelta(call, step.whole_arguments))
-            self.events.append(ArgumentsEnd(call, cut))

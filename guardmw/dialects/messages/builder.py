@@ -4,8 +4,8 @@ from typing import Any
 
 from guardmw.dialects.base import DETAILS_KEY, new_id
 from guardmw.dialects.blocks.indexed import IndexedBuilder, decode_arguments
-from guardmw.dialects.blocks.reader import Block, Part, block_of
-from guardmw.dialects.messages.reader import DELTA, NORMAL_STOPS, START, STOP, ContentBlock, is_signed
+from guardmw.dialects.blocks.reader import Block, IndexedBlock, Part, block_of
+from guardmw.dialects.messages.reader import DELTA, NORMAL_STOPS, START, STOP, is_signed
 from guardmw.events import Call, CallDelta, Ending, Event, Finish
 from guardmw.request import Request
 from guardmw.wire.jsonio import JSON, as_index, as_object
@@ -99,7 +99,7 @@ class MessagesBuilder(IndexedBuilder):
         return {"type": "thinking_delta", "thinking": text}
 
     def write_call(self, delta: CallDelta) -> None:
-        call, block = delta.call, block_of(delta.call, ContentBlock)
+        call, block = delta.call, block_of(delta.call, IndexedBlock)
         if delta.first:
             id = self.request.id_for(call)
             self._open_call(call, block, {"type": "tool_use", "id": id, "name": call.tool, "input": {}})

@@ -1,8 +1,7 @@
 """Reads a Messages reply."""
 
 from guardmw.dialects.base import Binding
-from guardmw.dialects.blocks.reader import CLOSING, IN_ORDER, OPENING, Block, BlockCall, BlockReader
-from guardmw.dialects.kept import DeltaMembers
+from guardmw.dialects.blocks.reader import CLOSING, IN_ORDER, OPENING, BlockCall, IndexedBlock, IndexedReader
 from guardmw.dialects.whole_calls import end_of_calls
 from guardmw.events import (
     Activity,
@@ -18,20 +17,10 @@ from guardmw.events import (
 from guardmw.wire.jsonio import JSON, as_arguments, as_index, as_object, as_objects, as_text
 
 START, DELTA, STOP = "content_block_start", "content_block_delta", "content_block_stop"
-_KINDS = frozenset({"message_start", START, DELTA, STOP, "message_delta", "message_stop", "ping", "error"})
 
 CALL_STOPS = frozenset({"tool_use", "tool_calls"})
 # Anything else, known (`max_tokens`, `refusal`) or not, may have cut a call.
 NORMAL_STOPS = CALL_STOPS | {"end_turn", "stop_sequence", "pause_turn", "stop"}
-
-
-class ContentBlock(Block):
-    """A block of `content`."""
-
-    # The `input` that a call's block opened with. Deltas replace it, so it counts only if none come.
-    opening_input: str = ""
-    # Of a call, once a delta has unknown members: those of the events, and those of the `delta` in them.
-    unknown: tuple[DeltaMembers, DeltaMembers] | None = None
 
 
 def _opening(content: JSON) -> JSON:
@@ -48,28 +37,26 @@ def _can_resume(stop: JSON) -> bool:
     return bool(stop.get("incomplete_content") or resumption.get("token"))
 
 
-class MessagesReader(BlockReader):
-    """Follows the app's blocks by their index."""
+class MessagesReader(IndexedReader):
+    """Follows the app's blocks of `content`."""
+
+    kinds = frozenset({"message_start", START, DELTA, STOP, "message_delta", "message_stop", "ping", "error"})
+    delta_members = ("type", "partial_json")
 
     def __init__(self, streamed: bool) -> None:
         super().__init__(streamed)
-        self._blocks: dict[int | None, ContentBlock] = {}
-        self._unclosed_calls: dict[ContentBlock, Call] = {}
         self._incomplete_calls: list[Call] = []
         self._has_other_tool = False  # such as `server_tool_use`, which `stop_reason` may be about
         self._finished = False
         self._has_tool_result = False  # of a server's tool that an earlier turn had called
         self._is_signed = False
-        self._open_thinking: ContentBlock | None = None  # whose signature may be yet to come
+        self._open_thinking: IndexedBlock | None = None  # whose signature may be yet to come
 
     def binding(self) -> Binding | None:
         """Even in a whole reply: the next attempt's thinking would be signed over a note."""
         if self._has_other_tool or self._has_tool_result:
             return Binding.SERVER_TOOL
         return Binding.SIGNED_REASONING if self._is_signed or self._open_thinking else None
-
-    def recognises(self, kind: str) -> bool:
-        return kind in _KINDS
 
     def read_event(self, kind: str, data: JSON) -> None:
         if kind == DELTA:
@@ -115,7 +102,7 @@ class MessagesReader(BlockReader):
             cut = ends_in_cut and index == len(contents) - 1
             self._blocks[index] = self._spell_out(content, cut, void=index < max(fallbacks[-1:], default=0))
 
-    def _spell_out(self, content: JSON, cut: bool, void: bool) -> ContentBlock:
+    def _spell_out(self, content: JSON, cut: bool, void: bool) -> IndexedBlock:
         """Read a block that came whole. `void`: a fallback follows it."""
         reasoning = as_text(content.get("thinking")) if content.get("type") == "thinking" else ""
         block = self._start(_opening({**content, "thinking": ""} if reasoning else content))
@@ -133,16 +120,15 @@ class MessagesReader(BlockReader):
             self._stop({}, block)
         return block
 
-    def _start(self, data: JSON) -> ContentBlock:
+    def _start(self, data: JSON) -> IndexedBlock:
         self.count_record()
         content = as_object(data.get("content_block"))
         kind = as_text(content.get("type"))
-        block = ContentBlock(data, is_text=kind == "text")
+        block = IndexedBlock(data, is_text=kind == "text")
         if kind == "tool_use":
-            block.opening_input = as_arguments(content.get("input") or None)
             call = BlockCall(0, as_text(content.get("name")), as_text(content.get("id")) or None)
             call.namespace = as_text(content.get("toolset_name")) or None
-            self._open_call(block, call)
+            self._open_call(block, call, content.get("input"))
         elif block.is_text:
             self.add(START, data, OPENING, block)
             if text := as_text(content.get("text")):
@@ -160,10 +146,6 @@ class MessagesReader(BlockReader):
                 self._is_signed |= is_signed(content)
         return block
 
-    def _open_call(self, block: ContentBlock, call: BlockCall) -> None:
-        self._unclosed_calls[block] = call
-        self.add_call(block, call)
-
     def _read_delta(self, data: JSON) -> None:
         delta, index = data.get("delta"), data.get("index")
         if type(delta) is not dict or type(index) is not int:
@@ -173,16 +155,16 @@ class MessagesReader(BlockReader):
             if block is None or not block.is_text:
                 self.count_record()
                 opening = _opening({"type": "text", "text": ""})
-                block = self._blocks[index] = ContentBlock(opening, is_text=True)
+                block = self._blocks[index] = IndexedBlock(opening, is_text=True)
             self.add_text(DELTA, data, block, delta.get("text"))
         elif kind == "input_json_delta" and (block is None or block.is_text or block.call):
             if block is None or block.call is None:
-                block = self._blocks[index] = ContentBlock(_opening({"type": "tool_use"}))
+                block = self._blocks[index] = IndexedBlock(_opening({"type": "tool_use"}))
                 self._open_call(block, BlockCall(0))
             if len(data) > 3 or len(delta) > 2:
                 self._keep_unknown(block, data, delta)
             if block.call and (arguments := as_arguments(delta.get("partial_json"))):
-                block.opening_input = ""
+                block.has_arguments = True
                 self.events.append(ArgumentsDelta(block.call, arguments))
         elif kind == "thinking_delta" and (reasoning := as_text(delta.get("thinking"))):
             self.add_after_guard(DELTA, data, block, ReasoningDelta(0, reasoning))
@@ -192,33 +174,15 @@ class MessagesReader(BlockReader):
         else:
             self.add_after_guard(DELTA, data, block)
 
-    def _keep_unknown(self, block: ContentBlock, data: JSON, delta: JSON) -> None:
-        block.unknown = of_event, of_delta = block.unknown or (
-            DeltaMembers("type", "index", "delta"),
-            DeltaMembers("type", "partial_json"),
-        )
-        self.held_bytes += of_event.add(data) + of_delta.add(delta)
-
-    def _stop(self, data: JSON, block: ContentBlock | None) -> None:
+    def _stop(self, data: JSON, block: IndexedBlock | None) -> None:
         if block and block.call:
-            self._close_call(block, cut=bool(data.get("incomplete")))
+            if cut := bool(data.get("incomplete")) and block in self._unclosed_calls:
+                self._incomplete_calls.append(block.call)
+            self._close_call(block, cut)
             self.add(STOP, data, block=block)
         else:
             self._open_thinking = None
             self.add(STOP, data, CLOSING if block and block.is_text else IN_ORDER, block)
-
-    def _close_call(self, block: ContentBlock, cut: bool = False) -> None:
-        if call := self._unclosed_calls.pop(block, None):
-            if block.opening_input:
-                call.needs_normal_stop = True  # a server would close this object even if it was cut
-                self.events.append(ArgumentsDelta(call, block.opening_input))
-                block.opening_input = ""
-            self.events.append(ArgumentsEnd(call, cut))
-            self._incomplete_calls += [call] if cut else []
-
-    def _close_calls(self) -> None:
-        for block in list(self._unclosed_calls):
-            self._close_call(block)
 
     def _read_message_delta(self, data: JSON, can_resume: bool) -> None:
         reason = as_text(as_object(data.get("delta")).get("stop_reason"))

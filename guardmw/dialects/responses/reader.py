@@ -51,6 +51,7 @@ from guardmw.wire.jsonio import (
     as_text,
     dumps,
     is_placeholder,
+    without,
 )
 
 _CALL_EVENTS = {
@@ -63,15 +64,11 @@ _CONTENT_EVENTS = {
 }
 _PINGS = frozenset({"keepalive", "ping", "response.keep_alive"})
 _MAX_SEPARATE_DELTAS = 256
-_ADDRESS_KEYS = frozenset({"id", "call_id", "status", "item_id", "output_index", "sequence_number"})
+_ADDRESS_KEYS = ("id", "call_id", "status", "item_id", "output_index", "sequence_number")
 
 
 def is_responses_event(kind: str) -> bool:
     return kind.startswith("response.") or kind == "error"
-
-
-def _without_address(copy: JSON) -> JSON:
-    return {key: value for key, value in copy.items() if key not in _ADDRESS_KEYS}
 
 
 def _name_of(call: JSON) -> str:
@@ -242,7 +239,7 @@ class ResponsesReader(BlockReader):
             self.add(kind, data, block=item)
         else:
             if item and is_built_in:
-                self._measure_built_in(item, {key: value for key, value in data.items() if key != "type"})
+                self._measure_built_in(item, without(data, "type"))
             self.add_after_guard(kind, data, item)
 
     # Items
@@ -371,13 +368,13 @@ class ResponsesReader(BlockReader):
 
     def _read_built_in(self, item: AppItem, body: JSON) -> None:
         if item.call and item.type not in CALL_TYPES:
-            item.call.item = _without_address({**item.body, **body})
+            item.call.item = without({**item.body, **body}, *_ADDRESS_KEYS)
             self._measure_built_in(item, body)
 
     def _measure_built_in(self, item: AppItem, copy: JSON) -> None:
         """Any copy of a built-in call may reach the client, so the largest counts toward the size cap."""
         if item.call and item.type not in CALL_TYPES:
-            text = dumps(_without_address(copy)).decode()
+            text = dumps(without(copy, *_ADDRESS_KEYS)).decode()
             if len(text) > item.measured:
                 self.events.append(ArgumentsDelta(item.call, text[item.measured :]))
                 item.measured = len(text)
