@@ -78,6 +78,10 @@ class Conversation(ABC):
     def is_signed(self, item: JSON) -> bool:
         """Whether it has reasoning that a server may have bound to all that comes before it."""
 
+    def drop_foreign_ids(self, error: str) -> bool:
+        """If `error` is about an item's own id, leave out those that another server gave. False if none."""
+        return False
+
     def says_something(self, item: JSON) -> bool:
         """Whether an item of the model's has more than reasoning."""
         return bool(item.get("content") or self.calls_in(item))

@@ -174,6 +174,15 @@ def test_ids_change_if_the_error_says_so(dialect, error, form):
     assert all(re.fullmatch(form, id) for id in ids)
 
 
+def test_another_servers_item_ids_are_left_out():
+    own = {"type": "message", "id": "msg_1", "role": "assistant", "content": "Looking."}
+    call = {"type": "function_call", "call_id": "a", "name": "ls", "arguments": "{}"}
+    steps = [FIRST, own, call | {"id": "call_1"}, RESULT]
+    error = "Invalid 'input[2].id': 'call_1'. Expected an ID that begins with 'fc'."
+    assert mended("responses", steps, error)["input"][1:3] == [own, call]
+    assert mended("responses", steps) is None
+
+
 def test_an_error_that_only_mentions_ids_changes_none():
     error = "`tool_use` ids were found without `tool_result` blocks. Each `tool_use` block must have one."
     assert steps_of(mended("messages", [FIRST, CALL], error)) == [FIRST, CALL, FAILED]
@@ -203,7 +212,7 @@ def test_what_comes_before_signed_thinking_changes_only_if_the_error_asks():
     assert after["messages"][:5] == request_with("messages", start)["messages"]
     assert [block["type"] for block in after["messages"][6]["content"]] == ["tool_result", "text"]
     assert after["messages"][6]["content"][0]["is_error"] is True
-    assert mended("messages", start, "Internal server error") is None
+    assert mended("messages", start, "The system encountered an unexpected error") is None
     assert (
         mended("messages", start, "System message must be at the beginning.")["messages"][2]["role"] == "user"
     )

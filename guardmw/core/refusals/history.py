@@ -37,7 +37,7 @@ _A_FORM = re.compile(
     r"(?i)pattern|length|charact|alphanum|too long|unique|duplicate|a-z|format|invalid \S* ?id"
 )
 _ALTERNATION = re.compile(r"(?i)alternat|after role")
-_SYSTEM_ROLE = re.compile(r"(?i)system|developer|message role")
+_SYSTEM_ROLE = re.compile(r"(?i)system\W{1,3}(message|role|prompt)|role\W{1,6}system|developer|message role")
 
 # These models' own servers take roles in any order. Most other models have a template, which may not.
 _HOSTED = re.compile(r"(?i)claude|gpt-\d")
@@ -58,7 +58,7 @@ class Defect(StrEnum):
     EMPTY_TURN = auto()
     LATE_SYSTEM_MESSAGE = auto()
     ROLE_ORDER = auto()
-    CALL_ID = auto()
+    INVALID_ID = auto()
 
 
 class _Turn(Struct):
@@ -73,7 +73,8 @@ class _Turn(Struct):
 def mend(conversation: Conversation, request: Request, error: str) -> tuple[list[Any], list[Defect]]:
     """The mended items, and the defects that they had. There are none if `error` gives another cause."""
     wants_other_ids = bool(_AN_ID.search(error) and _A_FORM.search(error))
-    if _ANOTHER_CAUSE.search(error) and not wants_other_ids:
+    had_foreign_ids = conversation.drop_foreign_ids(error)
+    if _ANOTHER_CAUSE.search(error) and not (wants_other_ids or had_foreign_ids):
         return [], []
     is_signed = any(conversation.is_signed(as_object(item)) for item in conversation.items)
     # A needless change would void the signatures after it, so there roles change only if the error asks.
@@ -86,11 +87,13 @@ def mend(conversation: Conversation, request: Request, error: str) -> tuple[list
     mender.answer_calls()
     mender.fill_silent_turns()
     if must_alternate or _SYSTEM_ROLE.search(error):
-        mender.move_system_messages(is_asked=bool(_SYSTEM_ROLE.search(error)))
+        mender.move_system_messages(is_asked="role" in error or bool(_SYSTEM_ROLE.search(error)))
     if must_alternate:
         mender.alternate()
     if wants_other_ids or (is_mistral and mender.found):
         mender.rename_calls(_HOSTED_ID if is_hosted and not is_mistral else _MISTRAL_ID)
+    if had_foreign_ids:
+        mender.found.add(Defect.INVALID_ID)
     items: list[Any] = []
     for turn in mender.turns:
         items += *turn.items, *(turn.results[place] for place in range(len(turn.calls)))
@@ -174,7 +177,7 @@ class _Mender:
             for place, call in enumerate(turn.calls):
                 id = as_text(call.get(conversation.call_id))
                 while id in taken or not form.fullmatch(id):
-                    self.found.add(Defect.CALL_ID)
+                    self.found.add(Defect.INVALID_ID)
                     id = sha256(f"{len(taken)} {id}".encode(errors="replace")).hexdigest()[:9]
                 call[conversation.call_id] = turn.results[place][conversation.result_id] = id
                 taken.add(id)

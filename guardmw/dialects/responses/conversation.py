@@ -1,5 +1,6 @@
 """The conversation in a Responses request: to be written as text, or to be mended."""
 
+import re
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Any, ClassVar
@@ -10,6 +11,9 @@ from guardmw.dialects.history import PastCall, Role
 from guardmw.dialects.responses.items import CALL_TYPES, TOOL_ITEMS
 from guardmw.dialects.transcript import Message, Transcript, is_system, read_content, read_result, role_of
 from guardmw.wire.jsonio import JSON, as_arguments, as_object, as_objects, as_text, without
+
+_ABOUT_AN_ITEMS_ID = re.compile(r"input\[\d+\]\.id\b")
+_OPENAI_ID = re.compile(r"(msg|fc|ctc)_\w{1,58}")
 
 
 class ResponsesConversation(Conversation):
@@ -50,6 +54,14 @@ class ResponsesConversation(Conversation):
 
     def is_signed(self, item: JSON) -> bool:
         return bool(item.get("encrypted_content"))
+
+    def drop_foreign_ids(self, error: str) -> bool:
+        items = as_objects(self.items) if _ABOUT_AN_ITEMS_ID.search(error) else []
+        needing_none = (item for item in items if "id" in item and ("role" in item or self.calls_in(item)))
+        foreign = [item for item in needing_none if not _OPENAI_ID.fullmatch(as_text(item["id"]))]
+        for item in foreign:
+            del item["id"]
+        return bool(foreign)
 
     def says_something(self, item: JSON) -> bool:
         return bool(item.get("content")) if "role" in item else item.get("type") != "reasoning"
