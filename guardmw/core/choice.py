@@ -140,6 +140,16 @@ class Choice:
                 queue.context, text, has_thought=has_thought, looks_like=self._looks_like, cut=finish.cut
             )
 
+    def count_missing_answer(self, cut: bool) -> None:
+        """For a closed choice that is not asked again. An agent takes no answer for its task's end."""
+        context, text = self.queue.context, None if self._has_text else ""
+        if context.request.expects_calls and not self.queue.opened:
+            for fault in faults.in_answer(
+                context, text, has_thought=self._has_reasoning, looks_like=None, cut=cut
+            ):
+                assert isinstance(fault, Fault)
+                context.tally.fail_unless_explained(fault.reason)
+
     def _close_text(self, cut: bool) -> None:
         if self.text_calls:
             self.text_calls.close(cut)

@@ -158,6 +158,8 @@ class Guard:
             violation, _ = self._withhold_unfinished([choice], whole=False)
         else:
             violation = self._close_queue(choice, whole=not finish.cut)
+            if not (violation or self._has_other_answer):
+                choice.count_missing_answer(finish.cut)
         if violation and self.is_error(violation):
             raise violation
         # The app is ending by itself. Reading on keeps its usage, and any other choices.

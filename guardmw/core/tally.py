@@ -104,6 +104,11 @@ class Tally:
             fault, self._history = self._history, None
         self._faults[self._attempts.number, cause] = fault
 
+    def fail_unless_explained(self, cause: str) -> None:
+        """For a reply that lacks an answer, which may be only the effect of another fault."""
+        if all(attempt < self._attempts.number for attempt, _ in (*self._blamed, *self._faults)):
+            self.fail(cause)
+
     def refused_history(self, hint: str | None = None) -> None:
         """The conversation has a defect. That is the cause if the app's last answer is an error too."""
         self._history = _lost(None, "history", hint)
@@ -148,13 +153,16 @@ class Tally:
             if (fault := own_fault or endings.get(attempt)) and not is_made_again:  # or the client has left
                 blamed.add((attempt, fault.cause))
                 failed.append((attempt, fault._replace(tool=call.tool), 1))
-        for key, fault in self._faults.items():
-            if key not in blamed:
-                failed.append((key[0], fault, int(fault.cause in _OF_A_CALL)))
+        for (attempt, cause), fault in self._faults.items():
+            is_of_a_call = cause in _OF_A_CALL  # which a retry and a trip may give different names
+            if not any(one == attempt and (is_of_a_call or its == cause) for one, its in blamed):
+                blamed.add((attempt, cause))
+                failed.append((attempt, fault, int(is_of_a_call)))
         rows = {row: calls for row, calls in self._rows.items() if calls}
         if self._history:
             rows[self._history._replace(outcome=REPAIRED, fix=None)] = 0
-        outcome = LOST if any(attempt == last for attempt, _, _ in failed) else ASKED_AGAIN
+        is_lost = any(attempt == last for attempt, _, _ in failed) or any(row.outcome is LOST for row in rows)
+        outcome = LOST if is_lost else ASKED_AGAIN
         for _, fault, calls in failed:
             add(rows, fault._replace(outcome=outcome), calls)
         return rows

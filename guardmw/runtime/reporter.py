@@ -179,7 +179,9 @@ class Reporter:
             return
         rows = tally.rows()
         calls = outcomes.calls_by_outcome(rows)
-        self.metrics.count_outcomes(self.model, was_answered, outcomes.worst(rows).value, calls)
+        self.metrics.count_outcomes(
+            self.model, was_answered or calls.total() > 0, outcomes.worst(rows).value, calls
+        )
         if is_heard:
             could_retry = reply.request.may_be_retried and not settings.retries
             logs.info(

@@ -6,7 +6,7 @@ import pytest
 from prometheus_client import REGISTRY
 
 from guardmw.telemetry.metrics import MAX_MODELS, ModelLabels
-from guardmw.testing import Call, Crash, OutOfTokens, ScriptedModel, Sleep
+from guardmw.testing import Call, Crash, OutOfTokens, ScriptedModel, Sleep, Think
 from tests.conversations import Server, request_with
 from tests.harness import Exchange, chat_request, chunk, guard, hermes, piece, sending, sending_json
 from tests.recovering import ask, attempts, every_dialect
@@ -105,6 +105,9 @@ CASES = {
         {"idle_timeout": 0.05},
         [(None, "lost", "idle_timeout", "a longer IDLE_TIMEOUT", 0)],
     ),
+    "only reasoning": ([[Think("Hm")]], {}, [(None, "lost", "only_reasoning", "RETRIES=2", 0)]),
+    "only reasoning twice": ([[Think("Hm")]], {"retries": 1}, [(None, "lost", "only_reasoning", None, 0)]),
+    "reasoning and an answer": ([[Think("Hm"), "Hello"]], {}, []),
     "a crash": ([["Hm", Crash()]], {}, [(None, "lost", "app_error", None, 0)]),
     "refused": (
         [[LS]],
@@ -133,6 +136,17 @@ def test_a_slip_after_the_arguments_counts(step, release, reply):
 def test_a_brace_that_comes_after_its_call_was_sent_counts(reply):
     guard(sending(piece('{"a": 1}', "ls"), chunk(content="Done."), piece("}"), chunk("tool_calls")))
     assert rows(reply()) == [("ls", "repaired", "syntax", None, 1)]
+
+
+def test_a_call_that_stays_faulty_after_the_last_retry_is_lost(reply):
+    ask("chat", ScriptedModel(Call("ls", {"depth": 1})), retries=1)
+    assert rows(reply()) == [("ls", "lost", "missing_member", None, 2)]
+
+
+def test_a_call_counts_once_if_its_retry_cannot_start(reply):
+    apps = [ScriptedModel(Call("rm", '{"a": '), OutOfTokens()), sending_json({}, status=503)]
+    guard(lambda *arguments: apps.pop(0)(*arguments), retries=1)
+    assert (apps, rows(reply())) == ([], [("rm", "handed_back", "incomplete_call", None, 1)])
 
 
 def test_the_apps_own_error_is_a_lost_reply(reply):

@@ -227,7 +227,10 @@ class CallQueue:
         yield from checks.check_whole_call(held)
         if held.fault is None:
             if context.attempts.wants_faults:
-                yield from faults.in_call(held, tool)
+                for obstacle in faults.in_call(held, tool):
+                    if isinstance(obstacle, Fault):
+                        context.tally.blame(call, obstacle.reason, None)
+                    yield obstacle
             self._approve(held)
         elif context.hands_back(held.fault):
             if context.attempts.wants_faults:
