@@ -13,12 +13,14 @@ from guardmw.dialects.history import PastCall, Role
 from guardmw.dialects.transcript import Message, Piece, Result, Transcript, joined
 from guardmw.parsers.prompting import PROMPTERS, Prompter, WrittenCall, as_json, as_quoted
 from guardmw.request import Declaration, Request
-from guardmw.settings import parser_for
+from guardmw.settings import format_given, parser_for
 from guardmw.violations import NAME_CHARACTERS, LogNote, Reason, Violation, printable
 from guardmw.wire.decoding import decode_schema
 from guardmw.wire.jsonio import JSON, as_text, dumps
 
 _INPUT = "input"  # the one parameter of a tool that takes free text
+# A small model that was not trained on the tags of a result copies a message that begins with one.
+_BEFORE_RESULTS = "Your call returned:"
 _NO_RESULT = Result("", ["This call has no result."])
 
 
@@ -33,7 +35,8 @@ def with_tools_in_prompt(transcript: Transcript, context: ReplyContext) -> JSON 
         raise _refusal("cannot read the calls of a background response unless it is streamed")
     tools = _offered_tools(transcript, context)
     prompter = PROMPTERS[parser_for(context.settings, request.model)](request.schemas)
-    messages = list(_as_text(messages, prompter, request))
+    heading = "" if format_given(context.settings, request.model) else _BEFORE_RESULTS
+    messages = list(_as_text(messages, prompter, request, heading))
     if not tools:
         return transcript.write(messages, "")
     if choice := _choice(request, tools):
@@ -110,7 +113,9 @@ def _add_to_last_words(messages: list[Message], text: str) -> None:
 # Earlier turns
 
 
-def _as_text(messages: list[Message], prompter: Prompter, request: Request) -> Iterator[Message]:
+def _as_text(
+    messages: list[Message], prompter: Prompter, request: Request, heading: str
+) -> Iterator[Message]:
     """Messages of one role in a row become one, if they have calls or results. So roles still alternate."""
     calls: list[PastCall] = []
     for role, run in _runs(messages):
@@ -120,7 +125,8 @@ def _as_text(messages: list[Message], prompter: Prompter, request: Request) -> I
             yield from run
             continue
         said = [message for message in run if message.role is role]
-        content = [piece for result in _in_order(calls, results) for piece in _write_result(result, prompter)]
+        content: list[Piece] = [heading] if results else []
+        content += (piece for one in _in_order(calls, results) for piece in _write_result(one, prompter))
         content += (piece for message in said for piece in message.content)
         if calls := own_calls:
             text = prompter.calls([_as_written(call, request) for call in calls])

@@ -62,8 +62,8 @@ class Prompter:
         return (
             "# Tools\n\nYou can call these functions. Each line has one, with the schema of its arguments.\n"
             f"<tools>\n{lines}</tools>\n\n{self._rule}\n{self._write(_EXAMPLE)}\n\n"
-            "Write nothing after your calls. Their results come in the next message, in order, each inside "
-            "<tool_response></tool_response>. When you need no function, answer in plain words."
+            "Write nothing after your calls. The next message has their results, in order. "
+            "When you have what you need, or need no function, answer the user in plain words."
         )
 
     def calls(self, calls: Sequence[WrittenCall]) -> str:

@@ -347,9 +347,12 @@ def find_variables(environment: Mapping[str, str]) -> dict[str, str]:
     return found
 
 
+def format_given(settings: Settings, model: str | None) -> ParserSpec:
+    return next((parser for pattern, parser in settings.format if matches(model or "", pattern)), None)
+
+
 def parser_for(settings: Settings, model: str | None) -> ParserSpec:
-    parser = next((parser for pattern, parser in settings.format if matches(model or "", pattern)), None)
-    return parser or (find_format("hermes") if settings.backend == "prompt" else None)
+    return format_given(settings, model) or (find_format("hermes") if settings.backend == "prompt" else None)
 
 
 def tokenizer_for(settings: Settings) -> Tokenizer | None:

@@ -292,9 +292,9 @@ def refusing_auto(model):
             {"FORMAT": "k2_horizon", "STARTS_IN_REASONING": "true"},
             "is off",
         ),
-        (knowing_no_tools(ScriptedModel(HERMES)), {"FORMAT": "hermes", "BACKEND": "prompt"}, "refuses tools"),
+        (knowing_no_tools(ScriptedModel(HERMES)), {"BACKEND": "prompt"}, "refuses tools"),
         (knowing_no_tools(ScriptedModel("Hi."), TRITON), {"BACKEND": "prompt"}, "Warning: No format reads"),
-        (ScriptedModel(if_prompted(HERMES)), {"FORMAT": "hermes", "BACKEND": "prompt"}, "in its prompt"),
+        (ScriptedModel(if_prompted(HERMES)), {"BACKEND": "prompt"}, "in its prompt"),
         (
             ScriptedModel(if_prompted(render("glm45", [ASKED]))),
             {"FORMAT": "glm47", "BACKEND": "prompt"},

@@ -72,7 +72,7 @@ def request_with(dialect, *turns, **members):
 def exchange(dialect, request, *steps, **settings):
     """What the client makes of the reply, and the request that the model got."""
     model = ScriptedModel(*steps or ["Done."])
-    outcome = ask(dialect, knowing_no_tools(model), request, backend="prompt", **{"format": ""} | settings)
+    outcome = ask(dialect, knowing_no_tools(model), request, backend="prompt", **settings)
     assert outcome.exchange.status == 200, outcome.exchange.body
     return outcome, model.replies[0].request
 
@@ -186,6 +186,16 @@ def test_a_broken_history_is_written_whole():
     assert prompt("chat", turn, answered("chat", "rm", "gone"))[2:] == [
         ("assistant", render("hermes", [("ls", {"input": '{"path": "/'}), B])),
         ("user", wrapped("This call has no result.", "gone")),
+    ]
+
+
+def test_with_no_format_the_model_writes_hermes_and_is_told_what_a_result_is():
+    request = request_with("chat", *called("chat", "", A), answered("chat", "ls", "a.txt"))
+    outcome, sent = exchange("chat", request, hermes(*B), format="")
+    assert outcome.calls == [B]
+    assert turns_of(sent) == [
+        *turns_of(exchange("chat", request)[1])[:-1],
+        ("user", "Your call returned:\n" + wrapped("a.txt")),
     ]
 
 

@@ -144,6 +144,8 @@ def _by_prompt(server: Server, model: str, plain: _Answer) -> Finding:
     habit = f"The server refuses tools, with {plain.refusal}" if plain.refusal else _IGNORES_TOOLS
     if prompted.fit:
         finding = _for_our_parser(prompted, habit)
+        if finding.settings["format"] == "hermes":  # it has followed the prompt, which shows no training
+            del finding.settings["format"]
     elif plain.refusal:
         finding = Finding(notes=[habit], warnings=[_why_no_call(prompted)])
     else:
