@@ -17,6 +17,7 @@ from guardmw.core.deadlines import Times
 from guardmw.core.guard import Guard
 from guardmw.core.large_chunks import LARGE_FRAME_BYTES, LargeChunks, largest_small_chunk
 from guardmw.core.opening import AppExit
+from guardmw.core.retry.preamble import Preamble
 from guardmw.core.steps import PAUSE, Steps
 from guardmw.core.token_budget import TokenBudget
 from guardmw.core.unknown import UnknownFrames
@@ -30,6 +31,8 @@ from guardmw.wire.http import End, Head, Output, for_another_body
 
 class RetryHooks(Protocol):
     """Joins the attempts of a reply that may be retried. `Retries` does it, and imports this module."""
+
+    preamble: Preamble
 
     def begin(self, earlier: "Attempt", events: Sequence[Event]) -> bytes:
         """The first frame in the dialect has come after `earlier` failed. Return what must precede it."""
@@ -188,8 +191,9 @@ class Attempt:
             self.unwritten = last.read_in_full(raw)
             self._write_later(self.unwritten, events)
         else:
-            frame = last.pass_on(raw, token) if self._passed == events else last.read_in_full(raw)
-            self._write_frame(frame, events)
+            hooks = self._retry_hooks
+            is_unchanged = self._passed == events and not (hooks and hooks.preamble.is_holding)
+            self._write_frame(last.pass_on(raw, token) if is_unchanged else last.read_in_full(raw), events)
 
     def begin(self, events: list[Event]) -> None:
         """From its first `events` in the dialect on, this attempt is the reply."""
@@ -209,8 +213,11 @@ class Attempt:
         """Return whether the guard has left the frame as it was."""
         self.unwritten = None
         passed = self._passed
-        if self._retry_hooks:
-            self._retry_hooks.edit(frame, passed, self.streamed)
+        if hooks := self._retry_hooks:
+            if frame.is_routine and self._is_first and not hooks.preamble.is_holding:
+                hooks.preamble.keep(passed)
+            else:
+                hooks.edit(frame, passed, self.streamed)
         if is_unchanged := passed == events or (len(passed) > 1 and merge_adjacent(passed) == events):
             data = frame.raw if frame.is_routine else self.writer.forward(frame, events)
         else:

@@ -37,7 +37,7 @@ class Continuation:
         self._usage: JSON = {}  # of this attempt
         self._identity: JSON | None = None  # that the client has had
         self._unread: Frame | None = None  # the latest with usage, which some servers give with each token
-        self.is_later = False  # until then, a frame that `is_routine` need not be shown to `edit`
+        self._is_later = False
 
     def note_usage(self, frame: Frame | None) -> None:
         """Messages gives its usage in two parts, so a later figure replaces only its namesake."""
@@ -49,7 +49,7 @@ class Continuation:
     def edit(self, frame: Frame) -> None:
         """Take a frame that is about to be written."""
         dialect = self._dialect
-        if self._identity and not self.is_later:
+        if self._identity and not self._is_later:
             if frame.raw.find(dialect.usage_marker) >= 0:  # `in` is slow on bytes
                 self._unread = frame
             return
@@ -57,7 +57,7 @@ class Continuation:
         reply = self._dialect.reply_in(as_object(frame.value))
         if self._identity is None and reply.get(dialect.identity_members[0]) and not frame.is_document:
             self._identity = {key: reply[key] for key in dialect.identity_members if key in reply}
-        if self.is_later:
+        if self._is_later:
             changes = {key: value for key, value in (self._identity or {}).items() if key in reply}
             if self.earlier_usage and dialect.usage_in(reply):
                 changes |= dialect.usage_members(_add(self.earlier_usage, self._usage))
@@ -68,7 +68,7 @@ class Continuation:
     def start_over(self, counted: Usage | None) -> None:
         """Another attempt begins. `counted` is our own count so far, if the app gave no last figure."""
         self.note_usage(None)
-        self.earlier_usage, self._usage, self.is_later = _add(self.earlier_usage, self._usage), {}, True
+        self.earlier_usage, self._usage, self._is_later = _add(self.earlier_usage, self._usage), {}, True
         for key, ours in self._dialect.usage_of(counted).items() if counted else ():
             theirs = _as_number(self.earlier_usage.get(key))
             if self.earlier_usage.get(key) is None or (theirs is not None and theirs < ours):

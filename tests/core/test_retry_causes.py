@@ -168,6 +168,25 @@ def test_a_server_that_is_silent_before_its_headers_is_asked_twice_more():
     assert app.runs == 3
 
 
+ROUND = "Let me check the file first. "
+
+
+@every_dialect
+def test_the_client_reads_only_the_first_rounds_of_a_loop_that_is_retried(dialect):
+    model = attempts([RunAway(ROUND)], ["On it.", Call(*GOOD)])
+    outcome = ask(dialect, model, retries=1, max_repetition_bytes=2048)
+    assert outcome.calls == [GOOD] and outcome.text.endswith("\n\nOn it.")
+    assert 4 <= outcome.text.count(ROUND) <= 7
+
+
+@every_dialect
+@pytest.mark.parametrize("rest", [["Done."], [Call(*GOOD)], [OutOfTokens()], [RunAway(ROUND)]], ids=repr)
+def test_rounds_that_were_held_go_out_unless_the_attempt_is_retried(dialect, rest):
+    script, limit = ["É" + ROUND * 12, *rest], {"max_repetition_bytes": 1024}
+    outcome = ask(dialect, in_turn(attempts(script), JSONResponse({}, 429)), retries=1, **limit)
+    assert outcome.summary == ask(dialect, attempts(script), **limit).summary
+
+
 def test_an_accident_gets_no_note():
     assert note_after(["So", Drop()]) == "Hi"
 

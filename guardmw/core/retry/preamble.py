@@ -1,10 +1,20 @@
-"""Keeps the user from reading the same words again when the model is asked again."""
+"""Keeps the user from reading the same words again when the model is asked again.
+
+Text is held in two cases, and all of it goes out as soon as it proves to be neither:
+
+- The start of a later attempt, which is left out if it repeats all that the client has read.
+- More rounds of a loop, which are left out if the attempt is retried. Gemini CLI gives up at the tenth round,
+  long before `repetition` trips, and any agent would keep the loop in its history for the model to copy.
+"""
 
 from os.path import commonprefix
 
 from guardmw.events import Activity, Event, ReasoningDelta, TextDelta
 
 _MAX_BYTES = 128 * 1024  # that are kept of one attempt's text
+_LOOK_BYTES = 64  # between two looks for a loop
+_LOOP_ROUNDS = 4
+_MIN_PERIOD, _MAX_PERIOD = 16, 256  # about a sentence
 _UNKNOWN_TEXT = "\uffff"  # a noncharacter, so no model's text begins with it
 
 
@@ -13,17 +23,18 @@ def _decode(data: bytearray) -> str:
 
 
 class Preamble:
-    """Leaves out the start of an attempt's text if that repeats all that the client has read.
-
-    While it may yet do so, the text is held. If it then differs or ends, all of it goes out.
-    """
+    """Follows the text of each attempt, and what the client has read of it."""
 
     def __init__(self) -> None:
         self._read = ""  # by the client, apart from what this attempt has written since `_shown_from`
         self._written = bytearray()  # this attempt's text; a list of tokens would take 15 times their size
         self._shown_from = 0  # what comes before it was held
         self._matched = 0  # characters of `_read` that this attempt has repeated
-        self._is_holding = False
+        self._period = 0  # of the loop that is being held
+        self._shown_until: int | None = None  # while there is such a loop
+        self._next_look = _LOOK_BYTES
+        self.holds_loops = False
+        self.is_holding = False
 
     @property
     def held_bytes(self) -> int:
@@ -35,36 +46,70 @@ class Preamble:
         return _decode(self._written) if len(self._written) < _MAX_BYTES else None
 
     def read_by_client(self) -> str:
-        return (self._read + _decode(self._written[self._shown_from :])).lstrip()
+        return (self._read + _decode(self._written[self._shown_from : self._shown_until])).lstrip()
 
     def start_over(self) -> None:
         # If the client has read more than was kept, no text can be known to repeat it.
         self._read = self.read_by_client() if len(self._written) < _MAX_BYTES else _UNKNOWN_TEXT
         self._written, self._shown_from, self._matched = bytearray(), 0, 0
-        self._is_holding = bool(self._read)
+        self._shown_until, self._next_look = None, _LOOK_BYTES
+        self.is_holding = bool(self._read)
 
     def edit(self, events: list[Event], is_last: bool) -> None:
         """Change, in place, the events that are about to be written."""
-        if self._is_holding:
-            events[:] = self._without_repeat(events, is_last)
-            return
-        for event in events:
-            if type(event) is TextDelta and len(self._written) < _MAX_BYTES:
-                self._written += event.text.encode("utf-8", "surrogatepass")
+        if self.is_holding:
+            events[:] = self._without_held(events, is_last)
+        else:
+            self.keep(events)
 
-    def _without_repeat(self, events: list[Event], is_last: bool) -> list[Event]:
+    def keep(self, events: list[Event]) -> None:
+        """All that `edit` does while no text is held."""
+        written = self._written
+        for event in events:
+            if type(event) is TextDelta and len(written) < _MAX_BYTES:
+                try:
+                    written += event.text.encode()  # which is much faster without arguments
+                except UnicodeEncodeError:
+                    written += event.text.encode("utf-8", "surrogatepass")
+        if len(written) >= self._next_look:
+            self._look_for_loop()
+
+    def _look_for_loop(self) -> None:
+        written = self._written
+        self._next_look = len(written) + _LOOK_BYTES
+        end = written[-2 * _MIN_PERIOD :]
+        earlier = written.rfind(end, -_MAX_PERIOD - len(end), -1)
+        if earlier >= 0 and self.holds_loops and len(written) < _MAX_BYTES:
+            period = len(written) - len(end) - earlier
+            if period >= _MIN_PERIOD and written.endswith(written[-period:] * _LOOP_ROUNDS):
+                self.is_holding, self._period, self._shown_until = True, period, len(written)
+
+    def _without_held(self, events: list[Event], is_last: bool) -> list[Event]:
+        is_loop = self._shown_until is not None
+        take, let_go = (self._follow_loop, self._end_loop) if is_loop else (self._compare, self._end_repeat)
         kept: list[Event] = []
         for at, event in enumerate(events):
             if type(event) is TextDelta:
-                kept += self._compare(event.text)
-            elif isinstance(event, ReasoningDelta | Activity):
+                kept += take(event.text)
+            elif isinstance(event, ReasoningDelta | Activity) and not is_loop:
                 kept.append(event)
-            else:  # a call or an ending, so the text is over
-                kept += [*self._stop_holding(), event]
-            if not self._is_holding:
-                self.edit(rest := events[at + 1 :], is_last)
+            else:
+                kept += [*let_go(), event]
+            if not self.is_holding:
+                self.keep(rest := events[at + 1 :])
                 return kept + rest
-        return kept + self._stop_holding() if is_last else kept
+        return kept + let_go() if is_last else kept
+
+    def _follow_loop(self, text: str) -> list[Event]:
+        written, new = self._written, text.encode("utf-8", "surrogatepass")
+        written += new
+        goes_on = written.endswith(new, 0, len(written) - self._period) and len(written) < _MAX_BYTES
+        return [] if goes_on else self._end_loop()
+
+    def _end_loop(self) -> list[Event]:
+        held = _decode(self._written[self._shown_until :])
+        self.is_holding, self._shown_until = False, None
+        return [TextDelta(0, held)] if held else []
 
     def _compare(self, text: str) -> list[Event]:
         self._written += text.encode("utf-8", "surrogatepass")
@@ -72,14 +117,14 @@ class Preamble:
         text = text if self._matched else text.lstrip()
         same = len(commonprefix([text, self._read[self._matched : self._matched + len(text)]]))  # noqa: RUF071
         self._matched += same
-        return self._stop_holding(text[same:]) if text[same:] or self._shown_from >= _MAX_BYTES else []
+        return self._end_repeat(text[same:]) if text[same:] or self._shown_from >= _MAX_BYTES else []
 
-    def _stop_holding(self, new: str = "") -> list[Event]:
+    def _end_repeat(self, new: str = "") -> list[Event]:
         """`new` is the text from where it differs. Only whitespace at the end need not be repeated."""
         unmatched = self._read[self._matched :]
         if unmatched.strip() or (unmatched and new[:1].strip()):
             whole = _decode(self._written).lstrip("\n")
             new = whole.strip() and (whole if self._read.endswith("\n") else f"\n\n{whole}")
         self._read += new
-        self._is_holding = False
+        self.is_holding = False
         return [TextDelta(0, new)] if new else []

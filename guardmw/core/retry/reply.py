@@ -42,8 +42,7 @@ class RetryingReply(Reply):
         self.context.attempts.wants_faults = bool(self.context.settings.retries) and not self._shadows_all
 
     def _allow_retries(self, body: bytes) -> None:
-        self._retries.body = body
-        self.context.attempts.preamble = self._retries.preamble
+        self._retries.allow(body)
         self._shared = self._shared._replace(retry_hooks=self._retries)
 
     @property

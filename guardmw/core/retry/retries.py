@@ -13,7 +13,7 @@ from guardmw.dialects.base import Dialect
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.continuation import Continuation
 from guardmw.events import AppError, Event, Usage
-from guardmw.violations import STALLS, Fault, Violation
+from guardmw.violations import STALLS, Fault, Reason, Violation
 from guardmw.wire.decoding import TooManyValues
 from guardmw.wire.framing import Frame
 
@@ -38,6 +38,12 @@ class Retries:
     @property
     def held_bytes(self) -> int:
         return len(self.body) + self.preamble.held_bytes
+
+    def allow(self, body: bytes) -> None:
+        context = self._context
+        self.body, context.attempts.preamble = body, self.preamble
+        stops_loops = context.settings.max_repetition_bytes and context.enforces(Reason.REPETITION)
+        self.preamble.holds_loops = bool(stops_loops and context.request.expects_calls)
 
     def fault_in(self, cause: Exception) -> Fault | None:
         """For a trip that a retry may avoid."""
@@ -114,7 +120,7 @@ class Retries:
         return earlier.writer.start_over(self._continuation.earlier_usage)
 
     def edit(self, frame: Frame | None, events: list[Event], streamed: bool, is_last: bool = False) -> None:
-        if frame and (not frame.is_routine or self._continuation.is_later):
+        if frame:
             self._continuation.edit(frame)
         if streamed and (events or is_last):
             self.preamble.edit(events, is_last)

@@ -1,0 +1,50 @@
+"""Asking again where the upstream is a real server, and how many generations a real SDK then costs."""
+
+import openai
+import pytest
+from starlette.responses import JSONResponse
+
+from guardmw import GuardMiddleware
+from guardmw.testing import Call, Crash, Stall
+from tests.harness import ChatView
+from tests.recovering import GOOD, attempts, in_turn, request_for
+from tests.servers import serve
+from tests.transport.ways import WAYS
+
+PARSER_ERROR = JSONResponse({"error": {"message": "Failed to parse input at pos 12"}}, 500)
+HALF = Call("rm", '{"path": "/srv')
+
+
+class Upstream:
+    app = None
+
+    async def __call__(self, scope, receive, send):
+        await self.app(scope, receive, send)
+
+
+@pytest.fixture(scope="module")
+def upstream():
+    upstream = Upstream()
+    with serve(upstream, lifespan="off") as upstream.url:
+        yield upstream
+
+
+@pytest.mark.parametrize("way", WAYS, ids=str)
+def test_a_transport_recovers_from_a_lost_upstream_a_stall_and_a_parser_error(upstream, way):
+    lost, stalled = attempts(["On it.", HALF, Crash()]), attempts(["On", Stall()])
+    upstream.app = in_turn(PARSER_ERROR, lost, stalled, attempts(["On it.", Call(*GOOD)]))
+    with way.connect(upstream.url, retries=3, idle_timeout=0.3) as connection:
+        reply = ChatView(connection.post(request_for("chat"))[1])
+    assert (reply.content, reply.calls, reply.done, upstream.app.runs) == ("On it.", [GOOD], True, 4)
+
+
+@pytest.mark.parametrize("stream", [True, False], ids=["streamed", "whole"])
+@pytest.mark.parametrize("app", [attempts([Call("rm", {})]), PARSER_ERROR], ids=["denied", "parser"])
+def test_the_sdks_retries_do_not_multiply_the_guards(upstream, app, stream):
+    upstream.app = GuardMiddleware(counted := in_turn(app), retries=2, deny_tools="rm")
+    with (
+        openai.OpenAI(base_url=f"{upstream.url}/v1", api_key="unused") as client,
+        pytest.raises(openai.APIError),
+    ):
+        list(client.chat.completions.create(**request_for("chat", stream)))
+    assert counted.runs == 3
