@@ -185,6 +185,10 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
 
 
+def printable_name(name: str | None) -> str:
+    return printable((name or "")[:NAME_CHARACTERS])[:NAME_CHARACTERS]
+
+
 def wire_details(reason: str, request_id: str | None, **facts: Any) -> dict[str, Any]:
     details = {"reason": reason, "limit": None, "seen": None, "tool": None, **facts}
     return details | {"request_id": request_id} if request_id else details

@@ -4,15 +4,15 @@ from functools import partial
 
 import anyio
 from anyio.abc import TaskGroup
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from guardmw.asgi import vllm
 from guardmw.asgi.client import as_message
 from guardmw.asgi.request import RequestReader
 from guardmw.asgi.responder import Responder
-from guardmw.asgi.unguarded import watching
 from guardmw.runtime.engine import Engine
 from guardmw.runtime.exchange import Exchange
+from guardmw.runtime.unguarded import Sniffer
 from guardmw.settings import shadows_all
 from guardmw.wire import http
 
@@ -23,7 +23,7 @@ async def serve(engine: Engine, app: ASGIApp, scope: Scope, receive: Receive, se
     dialect = engine.dialect_for(scope["method"], scope["path"])
     if dialect is None:
         if sniffer := engine.sniffer_for(scope["method"], scope["path"]):
-            send = watching(sniffer, send)
+            send = _watching(sniffer, send)
         return await app(scope, receive, send)
     error: Exception | None = None
     async with anyio.create_task_group() as tasks:
@@ -50,7 +50,7 @@ async def _guard(
             await send(as_message(output, {}))
         return None
     if exchange.request is None:
-        await app(scope, reader.receive, watching(exchange.sniffer, send) if exchange.sniffer else send)
+        await app(scope, reader.receive, _watching(exchange.sniffer, send) if exchange.sniffer else send)
         return None
 
     inner = scope
@@ -70,6 +70,19 @@ async def _guard(
         exchange.end_reply()
         if inner is not scope:  # outer middleware reads what the router leaves there, such as the route
             scope.update({key: value for key, value in inner.items() if key not in ("asgi", "headers")})
+
+
+def _watching(sniffer: Sniffer, send: Send) -> Send:
+    """A `send` that changes nothing."""
+
+    async def sniff_and_send(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            sniffer.begin(message["status"], message.get("headers", ()))
+        elif sniffer.is_looking and (body := message.get("body")):
+            sniffer.feed(body)
+        await send(message)
+
+    return sniff_and_send
 
 
 def _asking_for_no_compression(scope: Scope) -> Scope:

@@ -9,11 +9,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from guardmw.asgi import vllm
 from guardmw.asgi.exchange import serve
-from guardmw.asgi.unguarded import notice_websocket
 from guardmw.runtime.engine import Engine
 from guardmw.settings import SettingsError, Sources
 from guardmw.settings.profiles import Profiles
 from guardmw.telemetry import logs
+from guardmw.violations import Unguarded, UnguardedCause
 
 
 class GuardMiddleware:
@@ -49,8 +49,16 @@ class GuardMiddleware:
             await serve(self._engine, self.app, scope, receive, send)
         else:
             if scope["type"] == "websocket":
-                notice_websocket(self._engine, scope["path"])
+                _notice_websocket(self._engine, scope["path"])
             await self.app(scope, receive, send)
+
+
+def _notice_websocket(engine: Engine, path: str) -> None:
+    """Of the dialects, only Responses has a WebSocket form. A chat app's `/messages` is no model's."""
+    dialect = engine.dialect_for("POST", path)
+    if dialect and dialect.name == "responses":
+        hint = "Responses over a WebSocket cannot be guarded; have the client use HTTP"
+        engine.unguarded.report(path, Unguarded(UnguardedCause.UNKNOWN_REQUEST, hint=hint))
 
 
 def _in_event_loop() -> bool:

@@ -306,8 +306,7 @@ class Responder:
         for action in reply.actions.copy():
             if isinstance(action, Report):
                 reply.actions.remove(action)
-                if (
-                    action is not self._jobs.cancellation
-                ):  # the whole request was cancelled, which is no fault
+                # That the whole request was cancelled is no fault.
+                if action is not self._jobs.cancellation:
                     self._reporter.report(action, reply.attempt_number)
         self._jobs.close_if_over()

@@ -18,7 +18,7 @@ def size_limit(settings: Settings, call: Call | None = None) -> float:
         return rules[0][1] or math.inf
     if call is None:
         return max([or_infinity(limit) for _, limit in rules])
-    names = [name[:NAME_CHARACTERS] for name in _spellings(call.tool, call.namespace)]
+    names = [name[:NAME_CHARACTERS] for name in _names_for(call.tool, call.namespace)]
     return or_infinity(next(limit for pattern, limit in rules if _matches_any(names, pattern)))
 
 
@@ -69,13 +69,13 @@ def report_unseen(settings: Settings, request: Request) -> list[Unguarded]:
 
 
 def _is_listed(request: Request, name: str, namespace: str | None, patterns: tuple[str, ...]) -> bool:
-    names, is_declared = _spellings(name, namespace), request.declares(name, namespace)
+    names, is_declared = _names_for(name, namespace), request.declares(name, namespace)
     return any(
         is_declared if pattern.lower() == "declared" else _matches_any(names, pattern) for pattern in patterns
     )
 
 
-def _spellings(name: str, namespace: str | None) -> list[str]:
+def _names_for(name: str, namespace: str | None) -> list[str]:
     return [name, namespace, f"{namespace}.{name}", f"{namespace}__{name}"] if namespace else [name]
 
 

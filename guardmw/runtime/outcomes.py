@@ -6,7 +6,7 @@ from typing import Any
 
 from guardmw.core.retry.notes import CORRECTIONS
 from guardmw.core.tally import HANDED_BACK, LOST, RIGHT, Outcome, Rows, add
-from guardmw.violations import NAME_CHARACTERS, TIMEOUTS, Reason, printable
+from guardmw.violations import TIMEOUTS, Reason, printable_name
 from guardmw.wire.http import Headers, header
 
 _CONVERSATION_IDS = (
@@ -43,7 +43,7 @@ def fields_of(rows: Rows, name_of: Callable[[str | None], str | None], could_ret
         if row.outcome in (HANDED_BACK, LOST):
             is_retried = could_retry and row.cause in CORRECTIONS
             fix = row.fix or _MORE_ROOM.get(row.cause) or ("RETRIES=2" if is_retried else None)
-        add(shown, row._replace(tool=_bounded(name_of(row.tool)), fix=fix), calls)
+        add(shown, row._replace(tool=printable_name(name_of(row.tool)) or None, fix=fix), calls)
     counts = calls_by_outcome(rows)
     return {
         "outcome": worst(rows).value,
@@ -56,8 +56,5 @@ def fields_of(rows: Rows, name_of: Callable[[str | None], str | None], could_ret
 
 def client_of(headers: Headers) -> dict[str, str | None]:
     conversation = next(filter(None, (header(headers, name) for name in _CONVERSATION_IDS)), None)
-    return {"user_agent": _bounded(header(headers, b"user-agent")), "conversation_id": _bounded(conversation)}
-
-
-def _bounded(text: str | None) -> str | None:
-    return printable(text[:NAME_CHARACTERS])[:NAME_CHARACTERS] if text else None
+    names = {"user_agent": header(headers, b"user-agent"), "conversation_id": conversation}
+    return {key: printable_name(name) or None for key, name in names.items()}

@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from guardmw.telemetry import logs
-from guardmw.violations import NAME_CHARACTERS, printable
+from guardmw.violations import printable_name
 
 MAX_MODELS = 128
 _MAX_CANDIDATES = 1024
@@ -54,7 +54,7 @@ class ModelLabels:
         self._lock = threading.Lock()
 
     def label_for(self, model: str | None, was_answered: bool) -> str:
-        name = printable((model or "")[:NAME_CHARACTERS])[:NAME_CHARACTERS]
+        name = printable_name(model)
         with self._lock:
             if name and was_answered and name not in self._labels and len(self._labels) < MAX_MODELS:
                 self._candidates[name] += 1

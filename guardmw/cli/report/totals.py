@@ -5,7 +5,7 @@ from typing import Any
 
 from guardmw.cli.report.reading import Record
 from guardmw.core.tally import HANDED_BACK, LOST, RIGHT, Outcome
-from guardmw.violations import NAME_CHARACTERS, printable
+from guardmw.violations import NAME_CHARACTERS, printable, printable_name
 
 OTHERS = "(others)"
 _NO_NAME = "(no name)"
@@ -21,7 +21,7 @@ class Table:
         self.rows: dict[str, Counter[str]] = {}
 
     def __getitem__(self, name: str | None) -> Counter[str]:
-        name = printable(name[:NAME_CHARACTERS])[:NAME_CHARACTERS] if name else _NO_NAME
+        name = printable_name(name) or _NO_NAME
         if name not in self.rows:
             if len(self.rows) >= _MAX_NAMES:
                 self._merge_rare_names()

@@ -164,9 +164,8 @@ class ResendingReply(RetryingReply):
     # The client gets a refusal.
 
     def _handle(self, cause: Exception) -> None:
-        if self.state is not REFUSED and not (
-            self.state is RESEND_REQUESTED and isinstance(cause, CannotStart)
-        ):
+        cannot_resend = self.state is RESEND_REQUESTED and isinstance(cause, CannotStart)
+        if self.state is not REFUSED and not cannot_resend:
             super()._handle(cause)
             return
         if not isinstance(cause, Violation | CannotStart):
