@@ -16,12 +16,12 @@ from guardmw.core.context import ReplyContext
 from guardmw.core.deadlines import Times
 from guardmw.core.guard import Guard
 from guardmw.core.large_chunks import LARGE_FRAME_BYTES, LargeChunks, largest_small_chunk
+from guardmw.core.monitor import TokenBudget
 from guardmw.core.opening import AppExit
 from guardmw.core.retry.preamble import Preamble
 from guardmw.core.steps import PAUSE, Steps
-from guardmw.core.token_budget import TokenBudget
 from guardmw.core.unknown import UnknownFrames
-from guardmw.dialects.base import Binding, Dialect, Writer
+from guardmw.dialects.base import Dialect, Writer
 from guardmw.dialects.last_token import LastToken, Token
 from guardmw.events import Ending, Event, StreamEnd, TextDelta, merge_adjacent
 from guardmw.violations import Reason, Violation
@@ -70,7 +70,7 @@ class Attempt:
             if streamed
             else Document(dialect.document_member if request.stream else None)
         )
-        self._reader = dialect.reader(request, streamed)
+        self.reader = dialect.reader(request, streamed)
         release = release_for(settings, dialect, streamed, bool(self._retry_hooks) or request.may_fall_back)
         self.guard = Guard(context, self.steps, parsers, tokens, release, on_wait)
         self.writer: Writer = (
@@ -94,7 +94,7 @@ class Attempt:
         self._document = b""  # the app's own, once it has all come
         self._last_frame: Frame | None = None  # what was left when the body ended
         self._cut_event = b""  # the last frame, if it was cut short; sent only if we write no ending
-        self._last_token = LastToken(self.framing, self._reader, self.writer)
+        self._last_token = LastToken(self.framing, self.reader, self.writer)
         self._is_first = earlier is None  # a later attempt's frames are edited, so all of them must be read
         self._small_bytes = largest_small_chunk(settings)
 
@@ -102,17 +102,10 @@ class Attempt:
     def held_bytes(self) -> int:
         return (
             self.framing.pending_bytes
-            + self._reader.held_bytes
+            + self.reader.held_bytes
             + self.guard.held_bytes
             + self.writer.held_bytes
         )
-
-    @property
-    def awaits_tool(self) -> bool:
-        return self._reader.awaits_tool
-
-    def binding(self) -> Binding | None:
-        return self._reader.binding()
 
     @property
     def is_unrecognised(self) -> bool:
@@ -162,7 +155,7 @@ class Attempt:
                     continue
                 self._last_token.forget()
             try:
-                events = self._reader.read(frame) if frame.data is not None else None
+                events = self.reader.read(frame) if frame.data is not None else None
             except RecursionError:  # the frame may hold a call that a client can decode
                 self.context.violate(Violation(Reason.DEPTH, detail="an event is nested too deeply to read"))
                 events = None
@@ -301,7 +294,7 @@ class Attempt:
     def _take_end(self, orderly: bool) -> None:
         # Until it is recognised, a later attempt leaves the writer to the one that failed.
         if self.recognised or (self.streamed and not self._earlier):
-            self.guard.take(self._reader.read_end() if orderly else [])
+            self.guard.take(self.reader.read_end() if orderly else [])
             breaks_off = not orderly and self.context.ending == "auto"
             if breaks_off:
                 # The half event may be part of a withheld call, and no client could use it.

@@ -6,10 +6,9 @@ from guardmw.core.calls.parsers import Parsers
 from guardmw.core.calls.queue import CallQueue
 from guardmw.core.calls.structured import FinishKind, StructuredCalls
 from guardmw.core.calls.text import ReasoningCalls
-from guardmw.core.monitor import TextMonitor
+from guardmw.core.monitor import TextMonitor, TokenBudget
 from guardmw.core.retry import faults
 from guardmw.core.steps import PARSER_SLICE, SLICE, Obstacles
-from guardmw.core.token_budget import TokenBudget
 from guardmw.events import Finish, ReasoningDelta, TextDelta, text_in
 from guardmw.parsers.identify import FormatSpotter
 from guardmw.parsers.rows import Format

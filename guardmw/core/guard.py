@@ -9,9 +9,9 @@ from guardmw.core.calls.structured import FinishKind, StructuredCalls
 from guardmw.core.calls.text import CustomCalls
 from guardmw.core.choice import Choice, Choices
 from guardmw.core.context import ReplyContext
+from guardmw.core.monitor import TokenBudget
 from guardmw.core.stand_ins import HandBack, is_mistake
 from guardmw.core.steps import MANY_EVENTS, PAUSE, Steps
-from guardmw.core.token_budget import TokenBudget
 from guardmw.events import (
     Activity,
     AppError,

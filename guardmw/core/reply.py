@@ -21,10 +21,10 @@ from guardmw.core.context import GetRequestId, ReplyContext
 from guardmw.core.deadlines import Alarm, Deadlines, Times
 from guardmw.core.endings import EarlyEnding
 from guardmw.core.jobs import ContinueJob
+from guardmw.core.monitor import TokenBudget
 from guardmw.core.opening import AppExit, BodyKind, Opening
 from guardmw.core.outbox import Outbox
 from guardmw.core.steps import PAUSE, Job, Obstacle
-from guardmw.core.token_budget import TokenBudget
 from guardmw.dialects.base import Dialect
 from guardmw.dialects.routes import SIGNATURE_BYTES, identify_reply
 from guardmw.events import AppError, Finish, StreamEnd
@@ -285,7 +285,7 @@ class Reply:
     def expire(self, now: float) -> None:
         """Act on the timers that have run out."""
         self._times.now = now
-        if self._attempt and self._attempt.awaits_tool and not self._awaits_silence:
+        if self._attempt and self._attempt.reader.awaits_tool and not self._awaits_silence:
             self._times.idle_since = now
         while (self.is_open or self.state is DONE) and not self._interruption:
             due = self._deadlines.take_due(now, self.is_open, self._awaits_silence)

@@ -10,12 +10,9 @@ from typing import Any, ClassVar
 import msgspec
 
 from guardmw.dialects.body import RequestBody
-from guardmw.dialects.history import Role
-from guardmw.dialects.transcript import read_result
+from guardmw.dialects.history import ROLES, Role
+from guardmw.dialects.transcript import TEXT_TYPES, read_result
 from guardmw.wire.jsonio import JSON, as_arguments, as_object, as_text, dumps
-
-_ROLES = {"system": Role.SYSTEM, "developer": Role.SYSTEM, "user": Role.USER, "assistant": Role.MODEL}
-_TEXT_TYPES = ("text", "input_text", "output_text")
 
 
 def is_json_object(text: str) -> bool:
@@ -27,16 +24,21 @@ def is_json_object(text: str) -> bool:
     return text.lstrip().startswith("{")
 
 
-def as_json_object(arguments: Any) -> str:
-    """Arguments that are no object become the only member of one, so the model still sees what it wrote."""
-    text = as_arguments(arguments)
+def make_object(function: JSON) -> bool:
+    """Make the text of its `arguments` a JSON object. False if it was one.
+
+    Any other text becomes the only member of one, so the model still sees what it wrote.
+    """
+    before = function.get("arguments")
+    text = as_arguments(before)
     if text.strip() in ("", "null"):
-        return "{}"
-    return text if is_json_object(text) else dumps({"invalid_arguments": text}).decode()
+        text = "{}"
+    function["arguments"] = text if is_json_object(text) else dumps({"invalid_arguments": text}).decode()
+    return bool(function["arguments"] != before)
 
 
 def _is_blank(part: Any) -> bool:
-    return as_object(part).get("type") in _TEXT_TYPES and not as_text(part.get("text")).strip()
+    return as_object(part).get("type") in TEXT_TYPES and not as_text(part.get("text")).strip()
 
 
 class Conversation(ABC):
@@ -60,7 +62,7 @@ class Conversation(ABC):
         return self._body.replace(**{self.member: items})
 
     def role_of(self, item: JSON) -> Role:
-        role = _ROLES.get(as_text(item.get("role")), Role.OTHER)
+        role = ROLES.get(as_text(item.get("role")), Role.OTHER)
         return Role.OTHER if role is Role.SYSTEM and item.get("content") is None else role
 
     @abstractmethod
@@ -100,7 +102,7 @@ class Conversation(ABC):
 
     def message(self, role: Role, *contents: Any) -> JSON:
         """A message of these texts and lists of parts."""
-        name = next(name for name in _ROLES if _ROLES[name] is role)
+        name = next(name for name in ROLES if ROLES[name] is role)
         contents = tuple(content for content in contents if content)
         if all(isinstance(content, str) for content in contents):
             return {"role": name, "content": "\n\n".join(contents)}

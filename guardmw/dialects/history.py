@@ -5,7 +5,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple, Self
 
 from guardmw.dialects.body import RequestBody
-from guardmw.wire.jsonio import JSON, as_arguments, as_object, as_objects, as_text
+from guardmw.wire.jsonio import JSON, as_arguments, as_object, as_objects, as_text, without
 
 _RESULT_CLOSER = "</tool_response>"
 
@@ -39,6 +39,7 @@ class Role(Enum):
     OTHER = auto()  # it stays as it is, and is no turn
 
 
+ROLES = {"system": Role.SYSTEM, "developer": Role.SYSTEM, "user": Role.USER, "assistant": Role.MODEL}
 Entry = PastCall | PastResult | Role
 Turn = list[tuple[PastCall, Any]]  # each call with its results
 
@@ -49,7 +50,7 @@ def speaker_of(message: JSON) -> Role:
 
 def as_result(content: Any) -> Any:
     """Clients move `cache_control` to the latest result, and may wrap its text in a part to carry that."""
-    parts = [{key: part[key] for key in part if key != "cache_control"} for part in as_objects(content)]
+    parts = [without(part, "cache_control") for part in as_objects(content)]
     if len(parts) == 1 and parts[0].keys() == {"type", "text"}:
         return parts[0]["text"]
     return parts or content

@@ -21,7 +21,7 @@ from guardmw.events import (
 )
 from guardmw.request import Request
 from guardmw.wire.framing import PING_NAMES, Frame, encode_event
-from guardmw.wire.jsonio import dumps, load_event
+from guardmw.wire.jsonio import decode_arguments, dumps, load_event
 
 # The keys that lead from an event's JSON to its token. Empty if that JSON is the token, as a string.
 _Path = tuple[str, ...]
@@ -164,10 +164,8 @@ class _TokenWriter(Writer[_Path | None]):
         self._arguments.setdefault(call, TextBuffer()).write(delta.arguments)
         if not delta.last:
             return b""
-        text = self._arguments.pop(call).read()
-        arguments = load_event(text.encode(errors="backslashreplace"))
-        event = {"id": call.id or new_id("call_"), "name": call.tool}
-        event["arguments"] = text if arguments is None else arguments
+        arguments = decode_arguments(self._arguments.pop(call).read())
+        event = {"id": call.id or new_id("call_"), "name": call.tool, "arguments": arguments}
         return encode_event(dumps(event), b"tool_call")
 
     def end(self, ending: Ending) -> bytes:

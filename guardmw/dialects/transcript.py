@@ -8,12 +8,13 @@ from typing import Any, ClassVar, NamedTuple
 from msgspec import Struct
 
 from guardmw.dialects.body import RequestBody
-from guardmw.dialects.history import PastCall, Role
+from guardmw.dialects.history import ROLES, PastCall, Role
 from guardmw.violations import Reason, Violation
-from guardmw.wire.jsonio import JSON, as_arguments, as_object, as_text
+from guardmw.wire.jsonio import JSON, as_arguments, as_object, as_text, without
 
 Piece = str | JSON  # text, or a part of another kind as the dialect writes it
 
+TEXT_TYPES = ("text", "input_text", "output_text")
 _MEDIA = ("image", "input_image", "input_audio", "audio", "video", "file", "input_file", "document")
 _DESCRIBED_TOOLS = ("function", "custom", "namespace")
 
@@ -42,6 +43,7 @@ class Transcript(ABC):
     member: ClassVar[str] = "messages"
     tool_members: ClassVar[tuple[str, ...]] = ("tools", "tool_choice", "parallel_tool_calls")
     text_type: ClassVar[str] = "text"
+    format_member: ClassVar[str]  # whose `format` may demand an answer in JSON
 
     def __init__(self, body: RequestBody) -> None:
         self._body = body
@@ -67,9 +69,11 @@ class Transcript(ABC):
     @abstractmethod
     def _read(self, item: JSON) -> Iterator[Message]: ...
 
-    @abstractmethod
     def take_answer_format(self) -> Any:
         """Remove the demand for an answer in JSON, and return its schema or None."""
+        options = self._members[self.format_member]
+        self._members[self.format_member] = without(options, "format")
+        return options["format"].get("schema")
 
     def write(self, messages: Iterable[Message], instructions: str) -> JSON:
         """The messages must have no calls or results left. `instructions` end the system prompt."""
@@ -111,7 +115,7 @@ def is_system(item: Any) -> bool:
 
 
 def role_of(item: JSON) -> Role:
-    return {"user": Role.USER, "assistant": Role.MODEL}.get(as_text(item.get("role")), Role.SYSTEM)
+    return ROLES.get(as_text(item.get("role")), Role.SYSTEM)
 
 
 def read_content(content: Any) -> list[Piece]:
@@ -123,8 +127,7 @@ def read_content(content: Any) -> list[Piece]:
 def _read_part(part: Any) -> Piece:
     if not (isinstance(part, dict) and "type" in part):
         return as_arguments(part)
-    is_text = part["type"] in ("text", "input_text", "output_text")
-    return as_text(part.get("text")) if is_text else part
+    return as_text(part.get("text")) if part["type"] in TEXT_TYPES else part
 
 
 def read_result(id: Any, content: Any) -> Result:

@@ -84,6 +84,12 @@ def as_arguments(value: Any) -> str:
     return "" if value is None else dumps(value).decode(errors="replace")
 
 
+def decode_arguments(arguments: str) -> Any:
+    """Arguments that are not JSON get this far only while `invalid_arguments` is shadowed."""
+    value = load_event(arguments.encode(errors="backslashreplace"))
+    return arguments if value is None else value
+
+
 def is_placeholder(arguments: str) -> bool:
     """Whether this may be what a server sends until the real arguments come."""
     return arguments.strip() in ("{}", "null")

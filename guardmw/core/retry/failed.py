@@ -70,7 +70,7 @@ class FailedAttempt:
         """After `scan_tail`."""
         if self._has_failed_otherwise and not self.fault.violation:  # the fault may be only an effect of that
             return "the server has refused or failed"
-        return Binding.SERVER_TOOL if self._has_run_tool else self.attempt.binding()
+        return Binding.SERVER_TOOL if self._has_run_tool else self.attempt.reader.binding()
 
     def resume(self, was_stopped: bool) -> None:
         """Let the attempt go on from its fault. `was_stopped`: nothing more of it will come."""

@@ -90,9 +90,8 @@ class RetryingReply(Reply):
             is_whole = attempt.exit is AppExit.ENDED and self._opening and self._opening.first_bytes.strip()
             self._could_not_start(_NO_REPLY, None if is_whole else Fault(UPSTREAM_LOST))
         elif attempt.was_broken_off and context.attempts.wants_faults and context.request.expects_calls:
-            self._stop_at(
-                attempt, Fault(UPSTREAM_LOST)
-            )  # half a document, of which the guard has seen nothing
+            # Half a document, of which the guard has seen nothing.
+            self._stop_at(attempt, Fault(UPSTREAM_LOST))
         else:
             super()._conclude(attempt)
 

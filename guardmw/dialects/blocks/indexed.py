@@ -1,19 +1,13 @@
 """The client's side of an API whose blocks each have a start, deltas and a stop, all with an `index`."""
 
 from abc import abstractmethod
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from guardmw.dialects.blocks.builder import Builder
 from guardmw.dialects.blocks.reader import Block, Part
 from guardmw.events import Call, Event, ReasoningDelta
 from guardmw.request import Request
-from guardmw.wire.jsonio import JSON, as_object, load_event
-
-
-def decode_arguments(arguments: str) -> Any:
-    """Arguments that are not JSON get this far only while `invalid_arguments` is shadowed."""
-    value = load_event(arguments.encode(errors="backslashreplace"))
-    return arguments if value is None else value
+from guardmw.wire.jsonio import JSON, as_object
 
 
 class IndexedBuilder(Builder):

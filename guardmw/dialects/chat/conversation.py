@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from guardmw.dialects.conversation import Conversation, as_json_object
+from guardmw.dialects.conversation import Conversation, make_object
 from guardmw.dialects.history import PastCall, Role
 from guardmw.dialects.transcript import Message, Transcript, read_content, read_result, role_of
 from guardmw.wire.jsonio import JSON, as_object, as_objects, without
@@ -22,11 +22,8 @@ class ChatConversation(Conversation):
         return as_objects(item.get("tool_calls"))
 
     def mend_arguments(self, call: JSON) -> bool:
-        if not (function := as_object(call.get("function"))):  # a custom tool takes any text
-            return False
-        before = function.get("arguments")
-        function["arguments"] = as_json_object(before)
-        return bool(function["arguments"] != before)
+        function = as_object(call.get("function"))
+        return bool(function) and make_object(function)  # a custom tool takes any text
 
     def failed_result(self, call: JSON, text: str) -> JSON:
         return {"role": "tool", "tool_call_id": call.get("id"), "content": text}

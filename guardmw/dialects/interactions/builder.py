@@ -1,7 +1,7 @@
 """Builds the client's side of an Interactions reply."""
 
 from guardmw.dialects.base import DETAILS_KEY, DONE
-from guardmw.dialects.blocks.indexed import IndexedBuilder, decode_arguments
+from guardmw.dialects.blocks.indexed import IndexedBuilder
 from guardmw.dialects.blocks.reader import DONE_KIND, Block, IndexedBlock, Part, block_of
 from guardmw.dialects.interactions.reader import (
     COMPLETED,
@@ -16,7 +16,7 @@ from guardmw.dialects.interactions.reader import (
 from guardmw.events import CallDelta, Ending, Event, Finish
 from guardmw.request import Request
 from guardmw.wire.framing import Frame, encode_event
-from guardmw.wire.jsonio import JSON, as_object, as_objects, as_text, without
+from guardmw.wire.jsonio import JSON, as_object, as_objects, as_text, decode_arguments, without
 
 USAGE_KEYS = ("total_input_tokens", "total_output_tokens", "total_tokens")
 _IDENTITY = ("id", "model", "agent", "created", "environment_id")

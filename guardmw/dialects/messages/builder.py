@@ -3,12 +3,12 @@
 from typing import Any
 
 from guardmw.dialects.base import DETAILS_KEY, new_id
-from guardmw.dialects.blocks.indexed import IndexedBuilder, decode_arguments
+from guardmw.dialects.blocks.indexed import IndexedBuilder
 from guardmw.dialects.blocks.reader import Block, IndexedBlock, Part, block_of
 from guardmw.dialects.messages.reader import DELTA, NORMAL_STOPS, START, STOP, is_signed
 from guardmw.events import Call, CallDelta, Ending, Event, Finish
 from guardmw.request import Request
-from guardmw.wire.jsonio import JSON, as_index, as_object
+from guardmw.wire.jsonio import JSON, as_index, as_object, decode_arguments
 
 _ERROR_TYPES = {400: "invalid_request_error", 413: "request_too_large", 504: "timeout_error"}
 _CUT = {"stop_reason": "max_tokens", "stop_sequence": None}

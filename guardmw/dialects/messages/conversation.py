@@ -8,7 +8,7 @@ from guardmw.dialects.body import RequestBody
 from guardmw.dialects.conversation import Conversation
 from guardmw.dialects.history import PastCall, Role
 from guardmw.dialects.transcript import Message, Transcript, read_content, read_result, role_of
-from guardmw.wire.jsonio import JSON, as_arguments, as_object, as_objects, without
+from guardmw.wire.jsonio import JSON, as_arguments, as_object, as_objects
 
 _THINKING = ("thinking", "redacted_thinking")
 
@@ -74,6 +74,8 @@ class MessagesConversation(Conversation):
 
 
 class MessagesTranscript(Transcript):
+    format_member = "output_config"
+
     def _read(self, item: JSON) -> Iterator[Message]:
         message = Message(role_of(item), members=item, original=item)
         for piece in read_content(item.get("content")):
@@ -90,11 +92,6 @@ class MessagesTranscript(Transcript):
                 message.content.append(piece)
         if message.original or message.content or message.calls or message.results:
             yield message
-
-    def take_answer_format(self) -> Any:
-        config = self._members["output_config"]
-        self._members["output_config"] = without(config, "format")
-        return config["format"].get("schema")
 
     def _instruct(self, items: list[Any], instructions: str) -> None:
         self._members["system"] = self._extended(self._body.option("system"), instructions)

@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any, ClassVar
 
 from guardmw.dialects.body import RequestBody
-from guardmw.dialects.conversation import Conversation, as_json_object
+from guardmw.dialects.conversation import Conversation, make_object
 from guardmw.dialects.history import PastCall, Role
 from guardmw.dialects.responses.items import CALL_TYPES, TOOL_ITEMS
 from guardmw.dialects.transcript import Message, Transcript, is_system, read_content, read_result, role_of
@@ -43,11 +43,7 @@ class ResponsesConversation(Conversation):
         return [item] if as_text(item.get("type")) in CALL_TYPES else []
 
     def mend_arguments(self, call: JSON) -> bool:
-        if call["type"] != "function_call":
-            return False
-        before = call.get("arguments")
-        call["arguments"] = as_json_object(before)
-        return bool(call["arguments"] != before)
+        return call["type"] == "function_call" and make_object(call)
 
     def failed_result(self, call: JSON, text: str) -> JSON:
         return {"type": f"{call['type']}_output", "call_id": call.get("call_id"), "output": text}
@@ -82,6 +78,7 @@ class ResponsesTranscript(Transcript):
     member = "input"
     tool_members = (*Transcript.tool_members, "max_tool_calls")
     text_type = "input_text"
+    format_member = "text"
 
     def messages(self) -> Iterator[Message]:
         text = self._body.text("input")
@@ -104,11 +101,6 @@ class ResponsesTranscript(Transcript):
             yield Message(
                 role, read_content(item.get("content")), [], [], without(item, "id", "status"), item
             )
-
-    def take_answer_format(self) -> Any:
-        text = self._members["text"]
-        self._members["text"] = without(text, "format")
-        return text["format"].get("schema")
 
     def _write(self, message: Message) -> JSON:
         if message.role is Role.MODEL:  # whose only other kind of part is a refusal
