@@ -13,6 +13,7 @@ from guardmw import GuardMiddleware
 
 ROUNDS = 9
 MAX_GROWTH = 12
+MAX_WITH_RETRIES = 1.1
 
 
 async def allow(call):
@@ -44,8 +45,8 @@ async def growth(small, large):
     return long / short
 
 
-async def cost_of_recovery(stream):
-    apps = guarded(stream.app, **RECOVERY), guarded(stream.app)
+async def cost_with(settings, stream):
+    apps = guarded(stream.app, **settings), guarded(stream.app)
     await stream.play_and_check(apps[0])
     rounds = [[await seconds(stream, app) for app in apps] for _ in range(ROUNDS)]
     on, off = map(min, zip(*rounds, strict=True))
@@ -53,12 +54,14 @@ async def cost_of_recovery(stream):
 
 
 def print_cpu(tables, largest):
-    tables.header("Chat", "CPU for ten times the input", "Target", "With recovery on, over the defaults")
+    columns = "With `RETRIES`, over the defaults", "Target", "With all recovery"
+    tables.header("Chat", "CPU for ten times the input", "Target", *columns)
     for workload in ("prose", "raw code", "structured rows"):
         small, large = Stream(workload, largest // 10), Stream(workload, largest)
         ratio = anyio.run(growth, small, large)
-        recovery = anyio.run(cost_of_recovery, small)
-        tables.row(workload.capitalize(), *tables.judged(ratio, MAX_GROWTH, ".1f"), f"{recovery:.2f}")
+        retries = tables.judged(anyio.run(cost_with, {"retries": 2}, small), MAX_WITH_RETRIES)
+        recovery = f"{anyio.run(cost_with, RECOVERY, small):.2f}"
+        tables.row(workload.capitalize(), *tables.judged(ratio, MAX_GROWTH, ".1f"), *retries, recovery)
 
 
 async def bytes_per_stream(stream, count):

@@ -142,7 +142,6 @@ class Dialect(ABC):
     reply_member: ClassVar[str] = ""  # of an event that wraps the reply
     usage_keys: ClassVar[tuple[str, ...]] = ("prompt_tokens", "completion_tokens", "total_tokens")
     usage_member: ClassVar[str] = "usage"
-    usage_marker: ClassVar[bytes] = b'"usage"'  # in every frame that has usage
     document_member: ClassVar[bytes | None] = None  # a key of every unstreamed reply; None if all stream
     conversation: ClassVar[type[Conversation] | None] = None  # if a refused one can be mended
     # What to do if its reply cannot be read. `{route}` is filled in.

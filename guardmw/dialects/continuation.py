@@ -36,7 +36,7 @@ class Continuation:
         self._dialect = dialect
         self._usage: JSON = {}  # of this attempt
         self._identity: JSON | None = None  # that the client has had
-        self._unread: Frame | None = None  # the latest with usage, which some servers give with each token
+        self._unread: Frame | None = None  # the latest. Usage comes first, last, or in every frame
         self._is_later = False
 
     def note_usage(self, frame: Frame | None) -> None:
@@ -48,11 +48,10 @@ class Continuation:
 
     def edit(self, frame: Frame) -> None:
         """Take a frame that is about to be written."""
-        dialect = self._dialect
         if self._identity and not self._is_later:
-            if frame.raw.find(dialect.usage_marker) >= 0:  # `in` is slow on bytes
-                self._unread = frame
+            self._unread = frame
             return
+        dialect = self._dialect
         self.note_usage(frame)
         reply = self._dialect.reply_in(as_object(frame.value))
         if self._identity is None and reply.get(dialect.identity_members[0]) and not frame.is_document:

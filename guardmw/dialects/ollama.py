@@ -230,7 +230,6 @@ class Ollama(Dialect):
     releases = ("call", "reply")
     document_member = b'"done"'
     usage_keys = _COUNTS
-    usage_marker = b'"eval_count"'
     signature = re.compile(rb'\A\s*\{"model": ?"[^\n]{0,512}?"message": ?\{[^\n]*?"done": ?(?:true|false)')
 
     def read_request(self, body: RequestBody, max_tools: float) -> Request | None:

@@ -104,6 +104,8 @@ def in_answer(
 
 def _is_think_block(text: str) -> bool:
     """The template may have opened it, and the token limit may have left it open."""
+    if not (_match_think_opener(text) or text.rstrip().endswith((">", "]"))):  # spares prose the search
+        return False
     closer = _find_think_closer(text)
     return not text[closer.end() :].strip() if closer else bool(_match_think_opener(text))
 

@@ -12,7 +12,7 @@ from os.path import commonprefix
 from guardmw.events import Activity, Event, ReasoningDelta, TextDelta
 
 _MAX_BYTES = 128 * 1024  # that are kept of one attempt's text
-_LOOK_BYTES = 64  # between two looks for a loop
+_BATCH_CHARACTERS = 64  # that are stored at once, with a look for a loop
 _LOOP_ROUNDS = 4
 _MIN_PERIOD, _MAX_PERIOD = 16, 256  # about a sentence
 _UNKNOWN_TEXT = "\uffff"  # a noncharacter, so no model's text begins with it
@@ -32,7 +32,7 @@ class Preamble:
         self._matched = 0  # characters of `_read` that this attempt has repeated
         self._period = 0  # of the loop that is being held
         self._shown_until: int | None = None  # while there is such a loop
-        self._next_look = _LOOK_BYTES
+        self._batch = ""  # what has gone out since `_written` last grew
         self.holds_loops = False
         self.is_holding = False
 
@@ -43,40 +43,33 @@ class Preamble:
     @property
     def text(self) -> str | None:
         """Of this attempt, so far. None if it is too long to keep."""
-        return _decode(self._written) if len(self._written) < _MAX_BYTES else None
+        return _decode(self._written) + self._batch if len(self._written) < _MAX_BYTES else None
 
     def read_by_client(self) -> str:
-        return (self._read + _decode(self._written[self._shown_from : self._shown_until])).lstrip()
+        return (
+            self._read + _decode(self._written[self._shown_from : self._shown_until]) + self._batch
+        ).lstrip()
 
     def start_over(self) -> None:
         # If the client has read more than was kept, no text can be known to repeat it.
         self._read = self.read_by_client() if len(self._written) < _MAX_BYTES else _UNKNOWN_TEXT
         self._written, self._shown_from, self._matched = bytearray(), 0, 0
-        self._shown_until, self._next_look = None, _LOOK_BYTES
+        self._shown_until, self._batch = None, ""
         self.is_holding = bool(self._read)
 
-    def edit(self, events: list[Event], is_last: bool) -> None:
-        """Change, in place, the events that are about to be written."""
-        if self.is_holding:
-            events[:] = self._without_held(events, is_last)
-        else:
-            self.keep(events)
-
     def keep(self, events: list[Event]) -> None:
-        """All that `edit` does while no text is held."""
-        written = self._written
+        """Take the events that are about to be written, unless it `is_holding`."""
         for event in events:
-            if type(event) is TextDelta and len(written) < _MAX_BYTES:
-                try:
-                    written += event.text.encode()  # which is much faster without arguments
-                except UnicodeEncodeError:
-                    written += event.text.encode("utf-8", "surrogatepass")
-        if len(written) >= self._next_look:
-            self._look_for_loop()
+            if type(event) is TextDelta:
+                self._batch += event.text
+        if len(self._batch) >= _BATCH_CHARACTERS:
+            if len(self._written) < _MAX_BYTES:
+                self._written += self._batch.encode("utf-8", "surrogatepass")
+                self._look_for_loop()
+            self._batch = ""
 
     def _look_for_loop(self) -> None:
         written = self._written
-        self._next_look = len(written) + _LOOK_BYTES
         end = written[-2 * _MIN_PERIOD :]
         earlier = written.rfind(end, -_MAX_PERIOD - len(end), -1)
         if earlier >= 0 and self.holds_loops and len(written) < _MAX_BYTES:
@@ -84,7 +77,8 @@ class Preamble:
             if period >= _MIN_PERIOD and written.endswith(written[-period:] * _LOOP_ROUNDS):
                 self.is_holding, self._period, self._shown_until = True, period, len(written)
 
-    def _without_held(self, events: list[Event], is_last: bool) -> list[Event]:
+    def without_held(self, events: list[Event], is_last: bool) -> list[Event]:
+        """In place of `keep`, while it `is_holding`. Return what may be written."""
         is_loop = self._shown_until is not None
         take, let_go = (self._follow_loop, self._end_loop) if is_loop else (self._compare, self._end_repeat)
         kept: list[Event] = []

@@ -122,8 +122,10 @@ class Retries:
     def edit(self, frame: Frame | None, events: list[Event], streamed: bool, is_last: bool = False) -> None:
         if frame:
             self._continuation.edit(frame)
-        if streamed and (events or is_last):
-            self.preamble.edit(events, is_last)
+        if self.preamble.is_holding:
+            events[:] = self.preamble.without_held(events, is_last)
+        elif events and streamed:
+            self.preamble.keep(events)
 
     def free(self) -> None:
         self.body = b""

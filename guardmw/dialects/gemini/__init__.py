@@ -46,7 +46,6 @@ class Gemini(Dialect):
     identity_members = ("responseId",)
     usage_keys = replies.USAGE_KEYS
     usage_member = "usageMetadata"
-    usage_marker = b'"usageMetadata"'
     unknown_hint = "have clients ask for a stream with ?alt=sse"
     signature = re.compile(rb'"candidates": ?\[\s*\{[^{]{0,200}"content":')
 
