@@ -8,6 +8,7 @@ from os.path import isfile
 from pathlib import Path
 from typing import Any
 
+from guardmw.cli.replay.result import TIMERS
 from guardmw.cli.replay.saved import STDIN, Unreadable, open_saved
 from guardmw.dialects import DIALECTS, find_dialect, read_any_tools
 from guardmw.dialects.base import Dialect
@@ -17,10 +18,7 @@ from guardmw.violations import Reason, Violation
 from guardmw.wire.jsonio import JSON, as_object, as_text, dumps
 
 _PROMPTS = ("messages", "input", "prompt", "previous_response_id", "previous_interaction_id", "conversation")
-_NOT_IN_THE_BYTES = (
-    *(Reason.FIRST_TOKEN_TIMEOUT, Reason.IDLE_TIMEOUT, Reason.TOTAL_TIMEOUT, Reason.SEND_TIMEOUT),
-    *(Reason.HELD_BYTES, Reason.SHUTDOWN),
-)
+_NOT_IN_THE_BYTES = (*TIMERS, Reason.HELD_BYTES, Reason.SHUTDOWN)
 _REPLIES = ("choices", "output", "content", "candidates", "steps", "done")
 
 

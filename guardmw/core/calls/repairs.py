@@ -1,4 +1,4 @@
-"""Applies REPAIR to held calls, however they came. The parsers mend the syntax of calls in text."""
+"""Applies REPAIR to held calls, however they came. The parsers repair the syntax of calls in text."""
 
 from guardmw.core.actions import RepairedCall
 from guardmw.core.calls.checks import replace_checked
@@ -82,7 +82,7 @@ def repair_syntax(held: HeldCall) -> Obstacles:
         yield from replace_checked(held, repaired)
 
 
-def is_whole_once_mended(held: HeldCall) -> bool:
+def is_whole_once_repaired(held: HeldCall) -> bool:
     """False also for arguments that are too long to try on the event loop."""
     is_short = held.arguments.size <= INLINE_REPAIR_BYTES
     return bool(held.syntax_error and is_short and syntax.repair_json(held.arguments.read()))

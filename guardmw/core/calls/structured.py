@@ -246,7 +246,7 @@ class StructuredCalls:
         has_closed = incoming.resends.saw_placeholder or bool(scanner and scanner.done)
         is_whole = (call.state is COMPLETE or has_closed) and not call.needs_normal_stop
         # A call with a slip has no scanner to show its end, but the model may have gone on to another.
-        is_whole |= call is not next(reversed(self._calls)) and repairs.is_whole_once_mended(held)
+        is_whole |= call is not next(reversed(self._calls)) and repairs.is_whole_once_repaired(held)
         is_whole |= stop is FinishKind.UNSTATED and has_closed and held.is_empty
         if is_whole or stop is FinishKind.NORMAL:
             self._begin_checks(incoming)
