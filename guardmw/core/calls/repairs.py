@@ -72,7 +72,7 @@ def _call_inside_name(held: HeldCall) -> syntax.InnerCall | None:
 
 def repair_syntax(held: HeldCall) -> Obstacles:
     """For finished arguments that are not JSON."""
-    yield from _move_off_the_loop_if_large(held)
+    yield from leave_the_loop_if_large(held)
     cause, held.syntax_error = held.syntax_error or "", None
     repaired = syntax.repair_json(held.arguments.read())
     if repaired is None:
@@ -124,7 +124,7 @@ def _check_values(held: HeldCall) -> Obstacles:
     is_quick = held.arguments.size + len(schema) <= _INLINE_CHECK_BYTES
     if is_quick and not arguments.may_need_repair(held.arguments.read(), decode_schema(schema)):
         return
-    yield from _move_off_the_loop_if_large(held, len(schema))
+    yield from leave_the_loop_if_large(held, len(schema))
     text, allowed = held.arguments.read(), held.context.settings.repair
     repaired, kinds = arguments.repair_arguments(text, decode_schema(schema), allowed, call.tool)
     if kinds:
@@ -138,6 +138,6 @@ def report(held: HeldCall) -> None:
             held.context.emit(RepairedCall(held.call.tool, kind))
 
 
-def _move_off_the_loop_if_large(held: HeldCall, schema_bytes: int = 0) -> Obstacles:
+def leave_the_loop_if_large(held: HeldCall, schema_bytes: int = 0) -> Obstacles:
     if held.arguments.size + schema_bytes // 16 > INLINE_REPAIR_BYTES:  # a schema is only decoded
         yield PAUSE

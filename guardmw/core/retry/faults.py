@@ -10,7 +10,8 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from guardmw.core.calls.held import INLINE_REPAIR_BYTES, HeldCall
+from guardmw.core.calls.held import HeldCall
+from guardmw.core.calls.repairs import leave_the_loop_if_large
 from guardmw.core.context import ReplyContext
 from guardmw.core.stand_ins import is_stand_in
 from guardmw.core.steps import PARSER_SLICE, PAUSE, Obstacles
@@ -47,8 +48,7 @@ def in_call(held: HeldCall, tool_before_hook: str) -> Obstacles:
     if call.tool == tool_before_hook and not request.declares(call.tool, call.namespace):
         yield Fault(OTHER_TOOL if call.tool in request.tools else UNDECLARED_TOOL, call.tool)
     elif b'"required"' in (schema := request.schema_of(call.tool, call.namespace)):
-        if held.arguments.size + len(schema) // 16 > INLINE_REPAIR_BYTES:
-            yield PAUSE
+        yield from leave_the_loop_if_large(held, len(schema))
         if not call.free_text and (names := _missing_members(held.arguments.read(), decode_schema(schema))):
             yield Fault(MISSING_MEMBER, call.tool, f"it lacks the required {', '.join(names)}")
 
