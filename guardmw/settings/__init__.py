@@ -164,7 +164,9 @@ class Settings:
         flag, "false", "Check each call against its tool's JSON Schema. Needs the `schema` extra."
     )
     max_repeated_turns: int | None = _setting(
-        count, "off", "Stop a call that each of the request's last N turns made, with the same result."
+        count,
+        "off",
+        "Stop a call that had the same result in the last N turns, or N rounds of two or three turns.",
     )
     on_call: Callable[..., Any] | None = _setting(
         values.function, None, "A hook that may allow, deny or change each call: `package.module:function`."
@@ -178,7 +180,9 @@ class Settings:
         "Under `RELEASE=stream` the default is `off`.",
     )
     retries: int | None = _setting(
-        values.retries, "off", "How often to ask the model again, within one reply, when a call fails."
+        values.retries,
+        "off",
+        "How often to ask the model again within one reply, after a faulty call, no answer or a stall.",
     )
 
     tokenizer: TokenizerSpec | None = _setting(
