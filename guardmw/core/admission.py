@@ -27,7 +27,6 @@ INLINE_BYTES = 32 * 1024  # rewriting this much JSON takes less than a hop to a 
 _INLINE_READ_BYTES = 96 * 1024  # the same for only reading it. A coding agent's first request has about 70 KB
 _MAX_MEMBERS = 4096  # of a compressed request; empty ones would cost time and never reach the size limit
 _BACKGROUND_HINT = "a background response is fetched past the guard; have clients stream it"
-_BEFORE_JSON = b" \t\r\n\0\xef\xbb\xbf\xfe\xff"  # whitespace, any BOM, and the zeros of UTF-16
 _ZEROS = bytes(4)
 
 
@@ -90,7 +89,7 @@ class Admission:
         self.data += chunk
         self.size = len(self.data)
         # Four zeros in a row are in no encoding of JSON, but begin many files.
-        if not self._is_json and ((start := chunk.lstrip(_BEFORE_JSON)) or _ZEROS in chunk):
+        if not self._is_json and ((start := chunk.lstrip(http.BEFORE_JSON)) or _ZEROS in chunk):
             self._is_json = start.startswith(b"{")
             if not self._is_json:
                 return False

@@ -16,18 +16,18 @@ from guardmw.settings import Settings, Sources, with_denials_of, with_hook
 from guardmw.settings.profiles import Profiles, enforces_policy
 from guardmw.violations import Trip
 
-# An inner guard does not take these keywords from an outer one. Each guard's policy is added by itself.
+# An inner guard takes none of these from an outer one, because `choose_settings` applies each one's policy.
 _NOT_INHERITED = ("allow_tools", "deny_tools", "on_call", "shadow", "settings_for", "config")
 
 _shared: dict[tuple[object, ...], Any] = {}  # budgets and workers, by process and size
 
 
 class ClientEngine(Engine):
-    """Two are equal if they were given the same settings."""
+    """The engine of one `instrument` call or transport. Two are equal if given the same settings."""
 
     def __init__(self, keywords: dict[str, Any], sources: Sources | None = None) -> None:
         self.keywords, self.sources = keywords, sources or Sources.read(os.environ, keywords)
-        self.combined: _Combined | None = None  # the latest in which this is the innermost
+        self.combined: _Combined | None = None  # a cache: this engine with its latest outer ones
         # The reader is the program itself, which may rightly pause in mid-stream for as long as it likes.
         super().__init__(Profiles.load(self.sources, {"send_timeout": None} | self.sources.merged(keywords)))
 
@@ -38,7 +38,7 @@ class ClientEngine(Engine):
         )
 
     def share_with_process(self) -> None:
-        """Use the budget and the workers of all other clients with these limits, and never a parent's."""
+        """Share a budget and workers with all engines that have the same limits. A fork gets new ones."""
         process, settings = (os.getpid(), self.settings.metrics), self.settings
         budget, workers = (
             ("budget", settings.max_held_bytes, process),
@@ -82,11 +82,11 @@ class _Combined(ClientEngine):
             has_policy = outer.deny_tools or outer.allow_tools is not None or outer.on_call
             if not (enforces_policy(outer) and (has_policy or not settings.enabled)):
                 continue
-            if not enforces_policy(settings):
+            if not enforces_policy(settings):  # the inner guard is off or in shadow, so the outer one decides
                 settings, hooks = outer, []
             elif outer.allow_tools is not None:
                 request.outer_allow_tools.append(outer.allow_tools)
-            if outer.on_call and settings.release == "stream":  # or a call would go out before the hook's no
+            if outer.on_call and settings.release == "stream":  # the hook must see a call before it goes out
                 settings = replace(settings, release=outer.release)
             settings = with_denials_of(outer, settings)
             hooks.append(outer.on_call)
@@ -95,7 +95,7 @@ class _Combined(ClientEngine):
 
     def _in_turn(self, hooks: list[Callable[..., Any]]) -> Callable[..., Any]:
         async def ask_each(call: ToolCall) -> object:
-            for hook in hooks:  # each gets a copy, since a change that a hook does not return is not made
+            for hook in hooks:  # each gets a copy, since only a change that a hook returns counts
                 answer = await call_back(self.workers.threads, Work.HOOK, hook, deepcopy(call))
                 if isinstance(answer, ToolCall):
                     call = answer

@@ -20,7 +20,7 @@ from guardmw.violations import Unguarded, UnguardedCause
 _OWN_GUARDS = "_guardmw"  # the attribute of a client that has been instrumented by itself
 _AIOHTTP_HINT = "this google-genai client sends async requests with aiohttp; give it an httpx_async_client"
 
-_guards: list["Instrumentation"] = []  # of every client
+_guards: list["Instrumentation"] = []  # those that apply to every client in the process
 
 
 class Instrumentation:
@@ -91,7 +91,10 @@ def _guarded_by(kind: type[SyncGuarded | AsyncGuarded]) -> Callable[[Any, Any], 
 
 
 def _reach_google_genai(client: Any = None, transport: Any = None) -> Any:
-    """Importing that SDK takes seconds, so it is patched only once loaded. Each of its clients makes ours."""
+    """Patch google-genai if the program has imported it. Importing it here would take seconds.
+
+    This also runs whenever an `AsyncClient` is made, since each google-genai client makes one.
+    """
     sdk_client = getattr(sys.modules.get("google.genai._api_client"), "BaseApiClient", None)
     if sdk_client and hasattr(sdk_client, "_use_aiohttp"):
         _wrap(sdk_client, "_use_aiohttp", _keeps_aiohttp)
@@ -99,8 +102,9 @@ def _reach_google_genai(client: Any = None, transport: Any = None) -> Any:
 
 
 def _keeps_aiohttp(sdk: Any, prefers_aiohttp: bool) -> bool:
-    """google-genai prefers aiohttp, if installed, to its async httpx client. Only the latter is guarded."""
-    is_built = hasattr(sdk, "_async_client_session_request_args")  # which it needs again after `uninstrument`
+    """google-genai prefers aiohttp, if installed, to its async httpx client. Only httpx is guarded."""
+    # Its constructor must get the true answer, or it skips a set-up that it needs after `uninstrument`.
+    is_built = hasattr(sdk, "_async_client_session_request_args")
     engines = [guard._engine for guard in _guards if guard._engine.settings.enabled]
     if not (prefers_aiohttp and is_built and engines):
         return prefers_aiohttp

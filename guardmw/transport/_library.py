@@ -1,7 +1,8 @@
 """httpx2 and httpx have the same API but separate classes. Each request says which one is in use."""
 
 import sys
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
+from copy import copy
 from functools import cache
 from typing import Any, TypeVar, cast
 
@@ -22,7 +23,7 @@ def library_of(request: Request) -> Library:
 
 
 def check_same_library(inner: object, request: Request) -> None:
-    """Each library's transports assert that a request is their own, and say no more."""
+    """Name the mistake, since a transport that gets the other library's request only fails an assertion."""
     library = library_of(request)
     for other in filter(None, map(sys.modules.get, LIBRARIES)):
         if other is not library and isinstance(inner, other.BaseTransport | other.AsyncBaseTransport):
@@ -31,13 +32,20 @@ def check_same_library(inner: object, request: Request) -> None:
             )
 
 
+def with_extension(request: Request, name: str, value: object) -> Request:
+    """A copy, since the caller may send its request again."""
+    copied = copy(request)  # which has neither stream nor extensions
+    copied.stream, copied.extensions = request.stream, {**request.extensions, name: value}
+    return copied
+
+
 def can_decode(library: Library, coding: str) -> bool:
     """A library skips any content coding for which no decoder is installed."""
     return coding.lower() in library._decoders.SUPPORTED_DECODERS.keys() - {"identity"}
 
 
 def new_decoder(library: Library, response: Response) -> Callable[[bytes], Iterable[bytes]]:
-    """Undoes the codings of one body as the client will. Empty bytes end it. Raises DecodingError."""
+    """A function that inflates a body as the client would. Empty bytes flush it. Raises DecodingError."""
     if "content-encoding" not in response.headers:
         return lambda chunk: [chunk]
     decoder = library.Response(200, headers=response.headers)._get_content_decoder()
@@ -50,7 +58,7 @@ def new_decoder(library: Library, response: Response) -> Callable[[bytes], Itera
 
 
 def with_body(library: Library, body: type[Body]) -> type[Body]:
-    """A client takes only bodies that descend from its own library's classes."""
+    """The class `body` with the library's stream classes as bases, since a client takes no other body."""
     return cast(type[Body], _subclass(library, cast(type, body)))
 
 
@@ -58,20 +66,3 @@ def with_body(library: Library, body: type[Body]) -> type[Body]:
 def _subclass(library: Library, body: type) -> type:
     bases = {"__iter__": library.SyncByteStream, "__aiter__": library.AsyncByteStream}
     return type(body.__name__, (body, *(base for method, base in bases.items() if hasattr(body, method))), {})
-
-
-class ResumedBody:
-    """A request's body of which the `first` chunks have been read. It is sync or async, as the `rest` is."""
-
-    def __init__(self, first: list[bytes], rest: Any) -> None:
-        self._first, self._rest = first, rest
-
-    def __iter__(self) -> Iterator[bytes]:
-        yield from self._first
-        yield from self._rest
-
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        for chunk in self._first:
-            yield chunk
-        async for chunk in self._rest:
-            yield chunk

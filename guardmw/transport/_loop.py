@@ -48,27 +48,35 @@ class ThreadBell:
         self._event.clear()
 
 
-def start_task(function: Callable[[], Coroutine[Any, Any, None]]) -> CallSoon:
-    """Start a task that outlives its caller. Return a way for any thread to call into its event loop."""
+def start_task(function: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    """Start a task that outlives its caller."""
     if anyio.get_cancelled_exc_class() is asyncio.CancelledError:
         _start_in_asyncio(function)
-        return partial(_call_soon, asyncio.get_running_loop().call_soon_threadsafe)
-    trio = import_module("trio.lowlevel")
-    trio.spawn_system_task(function, context=contextvars.copy_context())
-    return partial(_call_soon, trio.current_trio_token().run_sync_soon)
+    else:
+        import_module("trio.lowlevel").spawn_system_task(function, context=contextvars.copy_context())
 
 
-def start_in_shared_loop(function: Callable[[], Coroutine[Any, Any, None]]) -> CallSoon:
-    """The same for a sync client. `function` sees the caller's context variables."""
+def start_in_shared_loop(function: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    """Like `start_task`, for a sync client. `function` sees the caller's context variables."""
 
     def start() -> None:
-        if sniffio := sys.modules.get("sniffio"):  # the caller may be inside another kind of loop
+        if sniffio := sys.modules.get("sniffio"):  # the caller's context may say that this is trio
             sniffio.current_async_library_cvar.set(None)
         _start_in_asyncio(function)
 
-    loop = _shared_loop(os.getpid())
-    loop.call_soon_threadsafe(start)
-    return partial(_call_soon, loop.call_soon_threadsafe)
+    _shared_loop(os.getpid()).call_soon_threadsafe(start)
+
+
+def call_soon_here() -> CallSoon:
+    """A function with which any thread can schedule a callback on the running event loop."""
+    if anyio.get_cancelled_exc_class() is asyncio.CancelledError:
+        return partial(_call_soon, asyncio.get_running_loop().call_soon_threadsafe)
+    return partial(_call_soon, import_module("trio.lowlevel").current_trio_token().run_sync_soon)
+
+
+def task_endings() -> tuple[type[BaseException], ...]:
+    """The exceptions that a task must let pass. Any other is for the reader, even `SystemExit`."""
+    return anyio.get_cancelled_exc_class(), GeneratorExit
 
 
 def _start_in_asyncio(function: Callable[[], Coroutine[Any, Any, None]]) -> None:
@@ -82,7 +90,7 @@ def _call_soon(schedule: Callable[..., object], callback: Callable[[], None]) ->
 
 
 def _shared_loop(process: int) -> asyncio.AbstractEventLoop:
-    """One for each process, since its thread does not survive a fork."""
+    """Each process has its own, since the loop's thread does not survive a fork."""
     if process not in _loops:
         if _loops.setdefault(process, loop := asyncio.new_event_loop()) is loop:
             threading.Thread(target=loop.run_forever, name=_THREAD, daemon=True).start()
@@ -92,5 +100,9 @@ def _shared_loop(process: int) -> asyncio.AbstractEventLoop:
 
 
 def may_block() -> bool:
-    """Whether this thread may wait for the shared loop. The garbage collector closes things in any thread."""
+    """Whether this thread may wait for the shared loop.
+
+    The loop's own thread may not, and the garbage collector can close a response there. Nor may any thread
+    once the interpreter is exiting, because the loop no longer runs.
+    """
     return threading.current_thread().name != _THREAD and not sys.is_finalizing()

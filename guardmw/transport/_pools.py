@@ -22,7 +22,7 @@ _KEEP_ALIVE = [
 
 
 def _caller_trusts_env(library: Library) -> bool:
-    """The `trust_env` of the client that is sending. Only the stack has it: a transport is told nothing."""
+    """The `trust_env` of the client that is sending. A transport is not told, so look up the stack."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         if isinstance(caller := frame.f_locals.get("self"), library.Client | library.AsyncClient):
@@ -48,7 +48,7 @@ class Pools:
 
     def __init__(self, is_async: bool) -> None:
         self._is_async = is_async
-        self._clients: dict[tuple[int, Library, bool], Any] = {}  # a child must not use its parent's
+        self._clients: dict[tuple[int, Library, bool], Any] = {}  # by process, since a fork shares sockets
 
     def pool_for(self, request: Request) -> Any:
         """Call this on the stack of the client that sends the request."""

@@ -22,15 +22,15 @@ from guardmw.runtime.captures.capture import Recording
 from guardmw.runtime.engine import Engine
 from guardmw.runtime.exchange import Exchange
 from guardmw.telemetry import logs
-from guardmw.transport._library import Request, Response, ResumedBody, library_of, with_body
-from guardmw.transport._loop import Bell, CallSoon
+from guardmw.transport._library import Request, Response, library_of
+from guardmw.transport._loop import Bell, CallSoon, call_soon_here, task_endings
+from guardmw.transport._upload import Upload
 from guardmw.transport._upstream import Item, Upstream
 from guardmw.violations import Violation
 from guardmw.wire.http import End, Head, Headers, Output
 
-_SHORTEST_WAIT = 0.002
-_LONGEST_WAIT = 3600.0  # which a socket can take as its timeout
-_FED_BYTES = 1 << 16  # at a time, so that an upload is not copied before it shows that it is not JSON
+_SHORTEST_WAIT = 0.002  # seconds. A timer that wakes slightly early must not spin
+_LONGEST_WAIT = 3600.0  # a socket cannot take infinity as its timeout
 
 
 class Stage(IntEnum):
@@ -52,59 +52,48 @@ class Relay:
     client that task is in another thread, so whoever touches the reply holds the lock.
     """
 
-    call_soon: CallSoon  # into the event loop of `run`
-    upstream: Upstream  # of the latest attempt
+    upstream: Upstream  # the latest attempt's request and response
 
     def __init__(
         self, engine: Engine, dialect: Dialect, request: Request, kind: type[Upstream], transport: Any
     ) -> None:
-        self.request = request
+        self.request, self.library = request, library_of(request)
+        self._dialect = dialect
         self._headers = [(name.lower(), value) for name, value in request.headers.raw]
         self.exchange = Exchange(engine, dialect, _scope_of(request, self._headers), self._start_soon)
-        self.news, self.ended = kind.bell(), kind.bell()  # for the reader
         self.stage = ADMITTING
-        self.patience = 0.0  # how long the reader may wait for the upstream alone; zero: wait for `news`
-        self._new_upstream = partial(kind, transport, on_news=self.news.ring)
+        self.news = kind.bell()  # wakes the reader when `next_output` may have something
+        self.ended = kind.bell()  # wakes the reader when `run` has returned
+        # How long a sync reader may block on the socket before a deadline. At zero it waits for `news`.
+        self.patience = 0.0
+        self._new_upstream = partial(kind, transport, self.library, self.news.ring)
         self._lock = threading.Lock()
-        self._alarm = Bell()  # for `run`
+        self._alarm = Bell()  # wakes `run`
+        self._call_soon: CallSoon | None = None  # on the event loop of `run`, once that has started
         self._chores: deque[Callable[[], object]] = deque()  # what `run` is to do on its event loop
         self._outbox: deque[Output] = deque()
         self._times = Times(monotonic())
         self._due = math.inf  # the reply's next deadline
-        self._has_left = False  # the reader
-        self._is_complete = False  # the reader has had the end
-        self._attempt_has_begun = True  # false for a retry, until JSON has come
+        self._reader_has_left = False
+        self._is_complete = False  # the reader has had the end of the body
+        self._retry_is_silent = False  # a retry has been sent, and no JSON has come back yet
         self._eviction: Violation | None = None
-        self._failure: Exception | None = None  # which the reader gets in place of an ending
+        self._failure: BaseException | None = None  # the reader gets this in place of an ending
         self._recording: Recording | None = None
 
     # The reader's side
 
-    @contextmanager
-    def reading_request(self, rest: Any) -> Iterator[Callable[[bytes], bool]]:
-        """Gives a function that takes a chunk of the body, which is `rest`, and says if more is wanted."""
-        exchange, library, chunks = self.exchange, library_of(self.request), []
-
-        def feed(chunk: bytes) -> bool:
-            chunks.append(chunk)
-            for at in range(0, len(chunk), _FED_BYTES):
-                if exchange.wants_body:
-                    exchange.feed(chunk[at : at + _FED_BYTES])
-            return exchange.wants_body or is_in_memory
-
-        if not (is_in_memory := isinstance(self.request.stream, library.ByteStream)):
-            self.request.stream = with_body(library, ResumedBody)(chunks, rest)
-        try:
-            yield feed
-        except BaseException:
-            exchange.free_request()
-            raise
+    def upload(self, chunks: Any) -> Upload:
+        return Upload(self.exchange, self._dialect, self.request, chunks)
 
     def next_output(self) -> Head | bytes | None:
-        """None: wait. Empty bytes: the end, which in place of the head says to send the request unguarded."""
+        """The head, then the chunks of the body, then empty bytes. None if the reader has to wait.
+
+        Empty bytes in place of the head mean that the request is to be sent unguarded.
+        """
         with self._lock:
             times, outbox, now = self._times, self._outbox, monotonic()
-            if times.write_began:  # the time that the reader was away counts as a write
+            if times.write_began:  # the reader was away, like a slow client, so the model was not idle
                 times.idle_since += now - times.write_began
                 times.write_began, times.write_ended = 0.0, now
             while True:
@@ -114,7 +103,9 @@ class Relay:
                         times.write_began = now
                         return news
                 elif self.stage is not REPLYING:
-                    return None if self.stage is ADMITTING else b"" if self._is_complete else self._fail()
+                    if self.stage is ADMITTING:
+                        return None
+                    return b"" if self._is_complete else self._fail()
                 elif not self._reply.job and (item := self.upstream.take()) is not None:
                     self._receive(item, now := monotonic())
                 elif now >= self._due:
@@ -132,34 +123,32 @@ class Relay:
         return output if isinstance(output, Head) else None
 
     def _fail(self) -> NoReturn:
-        error = self._failure or library_of(self.request).ReadError("guardmw stopped reading this reply")
+        error = self._failure or self.library.ReadError("guardmw stopped reading this reply")
         self._failure = None
         self._outbox.clear()
         try:
             raise error
         finally:
-            del error  # its traceback has this frame
+            del error  # the traceback holds this frame, so the name would make a cycle
 
     def response(self, head: Head, body: object) -> Response:
-        upstream = None if self.exchange.refusal else self.upstream.response
-        extensions = dict(upstream.extensions) if upstream and upstream.status_code == head.status else {}
-        return library_of(self.request).Response(
-            head.status, headers=head.headers, stream=body, extensions=extensions
-        )
+        is_upstreams = not self.exchange.refusal and self.upstream.status == head.status
+        extensions = self.upstream.extensions if is_upstreams else {}
+        return self.library.Response(head.status, headers=head.headers, stream=body, extensions=extensions)
 
     def leave(self) -> None:
         """The reader wants no more. This takes no lock, since the garbage collector may call it."""
-        self._has_left = True
+        self._reader_has_left = True
         if self.stage < REPORTING:
-            self.call_soon(self._alarm.ring)
+            self._wake_task()
 
     # Driving the reply, with the lock held
 
     def _receive(self, item: Item, now: float) -> None:
         reply = self._reply
         if type(item) is bytes:
-            if not self._attempt_has_begun and b"{" in item:
-                self._attempt_has_begun, self._failure = True, None
+            if self._retry_is_silent and b"{" in item:
+                self._retry_is_silent, self._failure = False, None
             if self._recording:
                 self._recording.add(item)
             reply.receive(item, now)
@@ -172,13 +161,13 @@ class Relay:
         elif isinstance(item, End):
             if reply.state is not DONE:
                 reply.receive_end(b"", AppExit.ENDED, now)
-        elif isinstance(item, Exception):
+        elif isinstance(item, BaseException):
             self._lose_upstream(item, now)
         self._act()
 
-    def _lose_upstream(self, error: Exception, now: float) -> None:
+    def _lose_upstream(self, error: BaseException, now: float) -> None:
         app_exit = AppExit.RETURNED
-        if not self._attempt_has_begun:  # the reply ends as the attempt before would have
+        if self._retry_is_silent:  # the reply ends as the attempt before would have
             logs.error("guardmw.upstream_unreachable", path=self.request.url.path, cause=type(error).__name__)
             app_exit = AppExit.RAISED
         elif self._reply.state is not DRAINING:  # the client gets the whole calls, and then the error
@@ -216,14 +205,18 @@ class Relay:
                 self.exchange.reporter.report(action, reply.attempt_number)
             elif action is Signal.DEADLINE_MOVED and (due := self._next_deadline()) < self._due:
                 self._due = due
-                self.call_soon(self._alarm.ring)
+                self._wake_task()
         if not (reply.is_open or reply.job or (reply.state is PASSTHROUGH and not self.upstream.is_done)):
             self.stage = max(self.stage, REPORTING)
-            self.call_soon(self._alarm.ring)
+            self._wake_task()
+
+    def _wake_task(self) -> None:
+        if self._call_soon:
+            self._call_soon(self._alarm.ring)
 
     def _soon(self, chore: Callable[[], object]) -> None:
         self._chores.append(chore)
-        self.call_soon(self._alarm.ring)
+        self._wake_task()
 
     def _start_soon(self, function: Callable[[], Coroutine[Any, Any, None]]) -> None:
         self._soon(lambda: self._tasks.start_soon(function))
@@ -231,16 +224,19 @@ class Relay:
     def _evict(self, violation: Violation) -> None:
         """The memory budget calls this from any thread, with or without the lock."""
         self._eviction = violation
-        self.call_soon(self._alarm.ring)
+        self._wake_task()
 
     # The task's side
 
     async def run(self) -> None:
+        self._call_soon, endings = call_soon_here(), task_endings()
         try:
             async with anyio.create_task_group() as self._tasks:
                 try:
                     await self._guard()
-                except Exception as error:
+                except endings:
+                    raise
+                except BaseException as error:
                     self._failure, self._is_complete = error, False
                 finally:
                     self.stage = REPORTING
@@ -253,14 +249,14 @@ class Relay:
     async def _guard(self) -> None:
         exchange = self.exchange
         await exchange.admit()
-        if exchange.refusal or not exchange.request or self._has_left:
+        if exchange.refusal or not exchange.request or self._reader_has_left:
             with self._lock:
                 self._outbox += exchange.refusal or ()
                 self._is_complete = True
             return
         request = self._request_with(*exchange.rewritten) if exchange.rewritten else self.request
-        if isinstance(request.stream, library_of(request).ByteStream):
-            for content in request.stream:  # the reply keeps the client's own bytes, and no copy
+        if isinstance(request.stream, self.library.ByteStream):
+            for content in request.stream:  # keep the client's own bytes in place of an equal copy
                 exchange.kept_body = content if content == exchange.kept_body else exchange.kept_body
         self._times = Times(monotonic())
         self._reply, self._jobs = exchange.begin_reply(self._times, self._evict)
@@ -275,13 +271,14 @@ class Relay:
         finally:
             self._jobs.close()
             exchange.end_reply()
+            del self.request  # it may be large, and only the garbage collector frees a relay
 
     async def _attend(self) -> None:
         """Do the chores and watch the time, until the reply is over."""
         try:
             while True:
                 with self._driving():
-                    if self._has_left:
+                    if self._reader_has_left:
                         self._abandon()
                     elif (now := monotonic()) >= self._due:
                         self._expire(now)
@@ -301,6 +298,7 @@ class Relay:
 
     @contextmanager
     def _driving(self) -> Iterator[None]:
+        """Let the task change the reply. Then do the reply's actions, and wake the reader."""
         with self._lock:
             yield
             self._act()
@@ -313,11 +311,11 @@ class Relay:
     def _send(self, request: Request) -> None:
         capture = self.exchange.reporter.capture
         self._recording = capture.next_recording() if capture else None
-        self.upstream = self._new_upstream(request)
-        self.upstream.start(self._tasks)
+        self.upstream = self._new_upstream()
+        self.upstream.start(request, self._tasks)
 
     def _request_with(self, body: bytes, headers: Headers) -> Request:
-        first, library = self.request, library_of(self.request)
+        first, library = self.request, self.library
         stream = library.ByteStream(body)
         request = library.Request(
             first.method, first.url, headers=headers, stream=stream, extensions=first.extensions
@@ -327,15 +325,15 @@ class Relay:
 
     async def _ask_again(self, ask: AskAgain) -> None:
         try:
-            request = self._request_with(*await self.exchange.next_request(ask, self._headers))
+            body, headers = await self.exchange.next_request(ask, self._headers)
         except Exception as error:
             with self._driving():
                 self._reply.interrupt(error)
             return
         with self._driving():
             if self._reply.begin_retry(monotonic()):
-                self._attempt_has_begun = False
-                self._send(request)
+                self._retry_is_silent = True
+                self._send(self._request_with(body, headers))
 
     def _start_job(self, job: Job) -> None:
         self._job = anyio.CancelScope()
@@ -349,7 +347,7 @@ class Relay:
             is_cancelled = False
         finally:
             with self._driving():
-                if is_cancelled:  # with the whole event loop, so the job's text is lost
+                if is_cancelled:  # the event loop is shutting down, and the job's text is lost
                     self._abandon()
                 self._reply.resume(monotonic(), error)
 

@@ -1,23 +1,25 @@
-"""A request's way through a guarded client, sync and async. `Relay` has all that does not wait."""
+"""A request's way through a guarded client, sync and async. What the two have in common is in `Relay`."""
 
 from collections.abc import AsyncIterator, Iterator
-from copy import copy
 from typing import Any
 
 import anyio
 
 from guardmw.runtime.unguarded import Sniffer
 from guardmw.transport._engines import ClientEngine, combine
-from guardmw.transport._library import Request, Response, library_of, with_body
+from guardmw.transport._library import Request, Response, with_body, with_extension
 from guardmw.transport._loop import may_block, start_in_shared_loop, start_task
 from guardmw.transport._relay import ENDED, Relay
 from guardmw.transport._unguarded import watch
+from guardmw.transport._upload import is_for_another_api
 from guardmw.transport._upstream import AsyncUpstream, SyncUpstream, Upstream
+from guardmw.violations import UnguardedCause
 from guardmw.wire.http import Head
 
 # Closing waits this long for the upstream to close and for `on_trip`, since the program may be about to exit.
 _CLOSING_SECONDS = 1.0
-# In a guarded request's extensions. A guard that is hidden in an inner transport finds the others there.
+# This extension of a request lists the engines that guard it. A guard that is hidden inside someone else's
+# transport reads the list, so as not to do their work again.
 _GUARDED_BY = "guardmw.engines"
 
 
@@ -32,7 +34,10 @@ class Guarded:
         return self._inner
 
     def _route(self, request: Request, kind: type[Upstream]) -> tuple[Any, Relay | None, Sniffer | None]:
-        """The transport beneath all the guards, and what is to guard or else to watch the request."""
+        """The transport beneath all the guards, and a relay if the request is to be guarded.
+
+        If the request goes unguarded, the sniffer logs a response that proves to be a model's.
+        """
         transport, engines = self, []
         while isinstance(transport, Guarded):
             engines += transport._engines
@@ -44,13 +49,12 @@ class Guarded:
         engine, method, path = combine(engines), request.method, request.url.path
         if not (dialect := engine.dialect_for(method, path)):
             return transport, None, engine.sniffer_for(method, path)
+        sniffer = Sniffer(engine.unguarded, path, UnguardedCause.UNKNOWN_REQUEST)
+        if is_for_another_api(dialect, request):
+            return transport, None, sniffer
         engine.share_with_process()
-        onward = copy(request)
-        onward.stream, onward.extensions = (
-            request.stream,
-            {**request.extensions, _GUARDED_BY: applied + engines},
-        )
-        return transport, Relay(engine, dialect, onward, kind, transport), None
+        onward = with_extension(request, _GUARDED_BY, applied + engines)
+        return transport, Relay(engine, dialect, onward, kind, transport), sniffer
 
 
 class SyncGuarded(Guarded):
@@ -59,22 +63,27 @@ class SyncGuarded(Guarded):
     def handle_request(self, request: Request) -> Response:
         transport, relay, sniffer = self._route(request, SyncUpstream)
         if relay:
-            if not may_block():
-                raise RuntimeError("an async callback of a sync client cannot use one; make it a plain def")
-            with relay.reading_request(rest := iter(request.stream)) as feed:
-                for chunk in rest:
-                    if not feed(chunk):
+            with relay.upload(chunks := iter(request.stream)) as upload:
+                for chunk in chunks:
+                    if not upload.feed(chunk):
                         break
-            relay.call_soon = start_in_shared_loop(relay.run)
-            body = with_body(library_of(request), _SyncBody)(relay)
-            try:
-                if isinstance(head := body.read(), Head):
-                    return relay.response(head, body)
-            except BaseException:
-                body.close()
-                raise
-            request, sniffer = relay.request, relay.exchange.sniffer
+            if not upload.is_for_another_api and (response := self._respond(relay)):
+                return response
+            request, sniffer = relay.request, sniffer if upload.is_for_another_api else relay.exchange.sniffer
         return watch(sniffer, request, transport.handle_request(request))
+
+    def _respond(self, relay: Relay) -> Response | None:
+        """None if admission leaves the request unguarded."""
+        if not may_block():
+            relay.exchange.free_request()
+            raise RuntimeError("an async callback of a sync client cannot ask a model; make it a plain def")
+        start_in_shared_loop(relay.run)
+        body = with_body(relay.library, _SyncBody)(relay)
+        try:
+            return relay.response(head, body) if isinstance(head := body.read(), Head) else None
+        except BaseException:
+            body.close()
+            raise
 
 
 class AsyncGuarded(Guarded):
@@ -83,20 +92,24 @@ class AsyncGuarded(Guarded):
     async def handle_async_request(self, request: Request) -> Response:
         transport, relay, sniffer = self._route(request, AsyncUpstream)
         if relay:
-            with relay.reading_request(rest := aiter(request.stream)) as feed:
-                async for chunk in rest:
-                    if not feed(chunk):
+            with relay.upload(chunks := aiter(request.stream)) as upload:
+                async for chunk in chunks:
+                    if not upload.feed(chunk):
                         break
-            relay.call_soon = start_task(relay.run)
-            body = with_body(library_of(request), _AsyncBody)(relay)
-            try:
-                if isinstance(head := await body.read(), Head):
-                    return relay.response(head, body)
-            except BaseException:
-                await body.aclose()
-                raise
-            request, sniffer = relay.request, relay.exchange.sniffer
+            if not upload.is_for_another_api and (response := await self._respond(relay)):
+                return response
+            request, sniffer = relay.request, sniffer if upload.is_for_another_api else relay.exchange.sniffer
         return watch(sniffer, request, await transport.handle_async_request(request))
+
+    async def _respond(self, relay: Relay) -> Response | None:
+        """None if admission leaves the request unguarded."""
+        start_task(relay.run)
+        body = with_body(relay.library, _AsyncBody)(relay)
+        try:
+            return relay.response(head, body) if isinstance(head := await body.read(), Head) else None
+        except BaseException:
+            await body.aclose()
+            raise
 
 
 class _Body:
@@ -118,7 +131,10 @@ class _SyncBody(_Body):
         return output
 
     def __iter__(self) -> Iterator[bytes]:
-        return iter(self.read, b"")
+        try:
+            yield from iter(self.read, b"")
+        finally:  # a reader that drops its iterator frees the connection, as it does without the guard
+            self._relay.leave()
 
     def close(self) -> None:
         relay = self._relay
@@ -128,7 +144,7 @@ class _SyncBody(_Body):
 
 
 class _AsyncBody(_Body):
-    """It is no generator, which would have to be closed in its own task."""
+    """This is no async generator, since a reader that stops early would leave one unclosed."""
 
     async def read(self) -> Any:
         while (output := self._relay.next_output()) is None:

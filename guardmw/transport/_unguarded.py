@@ -1,6 +1,6 @@
 """Notices a model's reply to a request that is not guarded, as the client reads it."""
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import suppress
 from itertools import takewhile
 
@@ -28,7 +28,7 @@ class _WatchedBody:
 
     def _look_at(self, chunk: bytes) -> bytes:
         if self._sniffer.is_looking and chunk:
-            with suppress(self._decoding_error):  # the client raises its own
+            with suppress(self._decoding_error):  # the client will raise this too, when it inflates
                 for piece in takewhile(lambda _: self._sniffer.is_looking, self._decode(chunk)):
                     self._sniffer.feed(piece)
         return chunk
@@ -36,12 +36,14 @@ class _WatchedBody:
     def __iter__(self) -> Iterator[bytes]:
         return map(self._look_at, self._body)
 
-    def __aiter__(self) -> AsyncIterator[bytes]:
-        self._chunks: AsyncIterator[bytes] = aiter(self._body)
-        return self
-
-    async def __anext__(self) -> bytes:
-        return self._look_at(await anext(self._chunks))
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        chunks = aiter(self._body)
+        try:
+            async for chunk in chunks:
+                yield self._look_at(chunk)
+        finally:
+            if isinstance(chunks, AsyncGenerator):  # as httpx2 does when a reader stops early
+                await chunks.aclose()
 
     def close(self) -> None:
         self._body.close()

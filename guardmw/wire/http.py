@@ -10,6 +10,7 @@ from guardmw.wire.framing import StreamFraming
 Headers = list[tuple[bytes, bytes]]
 
 EVENT_STREAM = "text/event-stream"
+BEFORE_JSON = b" \t\r\n\0\xef\xbb\xbf\xfe\xff"  # whitespace, any BOM, and the zeros of UTF-16
 INFLATABLE = ("gzip", "x-gzip", "deflate")
 
 _REQUEST_IDS = (b"x-request-id", b"request-id")  # the second is Anthropic's
