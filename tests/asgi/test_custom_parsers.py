@@ -9,8 +9,9 @@ from guardmw import GuardMiddleware
 from guardmw.testing import OutOfTokens, RunAway, ScriptedModel, Sleep
 from tests.asgi import custom_parsers
 from tests.harness import Exchange, chat_request, guarded, hermes
+from tests.thinning import thinned
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, thinned]
 
 COMMANDS = "tests.asgi.custom_parsers:Commands"
 everywhere = pytest.mark.parametrize("offload", ["auto", "process"])

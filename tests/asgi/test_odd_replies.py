@@ -7,6 +7,9 @@ import pytest
 from guardmw import Settings, SettingsError
 from tests.dialects.apis import CHAT, Calls, Says, each_api, either_form, wire
 from tests.harness import event, guard, sending
+from tests.thinning import thinned
+
+pytestmark = thinned
 
 RM = Calls("rm", '{"path": "/secret"}')
 QUEUED = event({"status": "queued"})

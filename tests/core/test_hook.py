@@ -24,6 +24,9 @@ from tests.recovering import (
     request_for,
 )
 from tests.reliability.streams import PATHS
+from tests.thinning import thinned
+
+pytestmark = thinned("dialect", "stream")
 
 
 def deny_all(call):

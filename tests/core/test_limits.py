@@ -56,6 +56,7 @@ def run(*steps, request=None, token_size=4, **settings):
         ('{"a": "', "abcd", {"parse_budget": "0.2ms"}, "parse_budget"),
     ],
 )
+@thinned
 def test_a_runaway_call_gets_the_soft_ending(write, opening, more, settings, reason, offload, records):
     steps = ["Text. ", write.call("ls", {}), write.begin("rm", opening), RunAway(write.more(more))]
     if reason == "parse_budget":

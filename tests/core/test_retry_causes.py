@@ -10,6 +10,7 @@ from guardmw import GuardMiddleware, ToolCall
 from guardmw.testing import Call, Crash, Drop, OutOfTokens, RunAway, Stall, Think
 from tests.harness import DONE, ChatView, Exchange, chunk, event, guard, hermes, sending
 from tests.recovering import GOOD, ask, attempts, both_forms, every_dialect, in_turn, request_for
+from tests.reliability.clock import Clock
 from tests.reliability.readers import read, whole_calls
 from tests.reliability.streams import PATHS, media_type_of, perform
 from tests.thinning import thinned
@@ -81,7 +82,7 @@ def test_a_retry_that_does_not_help_leaves_the_reply_as_it_would_have_been(reaso
     assert app.runs == (3 if later == "fails too" else 2)
 
 
-@pytest.mark.parametrize("reason", CAUSES.keys() - {"repetition"})
+@pytest.mark.parametrize("reason", sorted(CAUSES.keys() - {"repetition"}))
 def test_a_request_without_tools_has_none_of_these_faults(reason):
     assert not is_retried(CAUSES[reason], request_for("chat") | {"tools": []}, **SETTINGS)
 
@@ -109,9 +110,10 @@ def breaking_off(chunks, fault, dialect):
 
 def play(dialect, app, fault):
     exchange = Exchange(request_for(dialect), PATHS[dialect])
-    timers = {"idle_timeout": 0.02, "first_token_timeout": 0.02} if fault == "stall" else {}
+    timers = {"idle_timeout": 0.14, "first_token_timeout": 0.14} if fault == "stall" else {}
     middleware = GuardMiddleware(app, format="hermes", retries=1, max_repetition_bytes=256, **timers)
-    anyio.run(exchange.run, middleware)
+    with pytest.MonkeyPatch.context() as patch:
+        Clock("asyncio", patch).run(lambda: exchange.run(middleware))  # which passes over such short waits
     assert middleware._engine.budget.total == 0
     return exchange.body
 
@@ -130,7 +132,7 @@ def test_a_fault_at_every_event_of_a_first_attempt_is_recovered_from(dialect, fa
             assert (view.first.text, whole_calls(view), view.first.stop) == ("On it. ", [GOOD], "normal"), at
 
 
-@pytest.mark.parametrize("reason", CAUSES.keys() - {"idle_timeout", "repetition"})
+@pytest.mark.parametrize("reason", sorted(CAUSES.keys() - {"idle_timeout", "repetition"}))
 @pytest.mark.parametrize("fault", ["raise", "end", "stall", "parser"])
 def test_a_fault_at_every_event_of_the_retry_lets_no_half_call_out(reason, fault):
     alone = ask("chat", attempts(CAUSES[reason])).calls

@@ -15,6 +15,8 @@ from tests.recovering import GOOD, ask, attempts, both_forms, every_dialect, req
 from tests.reliability.streams import PATHS, history_member
 from tests.thinning import thinned
 
+pytestmark = thinned("dialect", "stream")
+
 BROKEN, CUT = '{"path": "/srv/"secret""}', '{"path": "/srv/secret'
 CUT_IN_TEXT = hermes("rm", CUT)[: -len("}</tool_call>")]
 DEEP = {"path": [[[["secret"]]]]}

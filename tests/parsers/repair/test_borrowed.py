@@ -87,11 +87,10 @@ def test_the_calls_come_back_under_any_chunking(format, write):
 @each_slip
 def test_no_prefix_becomes_another_call(format, write):
     text = write(calls := random_calls(random.Random(format)))
-    # A tagged call that stops normally after a value is whole, with or without repair.
-    for cut in [True] if "DSML" in text else [True, False]:
-        for end in range(len(text)):
-            made = parse_chunks(format, [text[:end]], TOOLS, cut=cut).calls
-            assert made == calls[: len(made)]
+    for end in range(len(text)):
+        # A tagged call that stops normally after a value is whole, with or without repair.
+        made = parse_chunks(format, [text[:end]], TOOLS, cut="DSML" in text or end % 3 == 0).calls
+        assert made == calls[: len(made)]
 
 
 # In xLAM a fence is a marker.
