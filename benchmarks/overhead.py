@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import sys
 import tracemalloc
 from time import process_time
 
@@ -86,6 +87,7 @@ async def bytes_per_stream(stream, count):
                 tasks.start_soon(stream.play, app)
             while waiting < count:
                 await anyio.sleep(0.01)
+            sys._clear_type_cache()  # which keeps a string for each `finditer`, and belongs to no stream
             used = tracemalloc.get_traced_memory()[0] - before
             tasks.cancel_scope.cancel()
         return used / count
