@@ -2,13 +2,14 @@
 
 import json
 import math
+import random
 
 import pytest
 
 from guardmw.cli import main
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.interactions import Interactions
-from guardmw.testing import Call, Stall
+from guardmw.testing import Call, Stall, Think
 from tests.harness import Exchange, event, guard, hermes, sending, sending_json, sse_events
 from tests.recovering import GOOD, ask, attempts, both_forms, request_for
 from tests.reliability.streams import PATHS, perform
@@ -384,3 +385,25 @@ def test_a_capture_has_no_prompt_and_reads_as_its_request_does():
     assert "SECRET" not in json.dumps(kept) and "RESULT" not in json.dumps(kept)
     assert dialect.read_request(RequestBody(kept), math.inf) == dialect.read_request(body, math.inf)
     assert "RESULT" in "".join(dialect.prompt_texts(body))
+
+
+def garbled(rng, value):
+    """A copy in which about one value in twelve is junk."""
+    if rng.random() < 0.08:
+        return rng.choice([None, 7, "text", [], [1], {}, {"type": []}, {"type": "function_call"}])
+    if isinstance(value, dict):
+        return {key: garbled(rng, member) for key, member in value.items()}
+    return [garbled(rng, item) for item in value] if isinstance(value, list) else value
+
+
+@both_forms
+def test_garbled_events_cause_no_internal_error(stream):
+    rng, request = random.Random(0), request_for("interactions", stream)
+    script = [Think("Hm."), f"<think>So.</think>A{hermes(*GOOD)}B", Call("rm", {"path": "/home/7"}), "C"]
+    sent = [each.rpartition(b"data: ")[2] for each in perform("interactions", request, script, 99)]
+    for _ in range(40):
+        events = [garbled(rng, json.loads(each)) for each in sent if not each.startswith(b"[")]
+        app = sending(*map(event, events), DONE) if stream else sending_json(events[0])
+        settings = rng.choice([{"deny_tools": "rm"}, {"allow_tools": "ls"}, {"max_tool_call_bytes": 18}, {}])
+        result = guard(app, exchange(stream), format="hermes", reasoning="split", **settings)
+        assert "internal_error" not in result.reasons, events
