@@ -2,7 +2,7 @@
 
 from fuzz.dice import Dice
 from fuzz.scanner import decoded
-from guardmw.parsers.repair.kinds import RepairKind
+from guardmw.parsers.events import RepairKind
 from guardmw.parsers.table import FORMATS
 from tests.parsers.reading import CASES, TOOLS, read_chunks
 from tests.parsers.repair.cases import CASES as SLIPS

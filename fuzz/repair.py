@@ -2,9 +2,9 @@
 
 from fuzz.dice import Dice
 from fuzz.scanner import decoded
+from guardmw.parsers.events import RepairKind
 from guardmw.parsers.parameters import Parameters
 from guardmw.parsers.repair.arguments import repair_arguments
-from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.parsers.repair.syntax import repair_json
 from tests.parsers.repair.broken_json import MENDED, REFUSED
 

@@ -6,7 +6,7 @@ from enum import Enum, StrEnum, auto
 from msgspec import Struct
 
 from guardmw.core.steps import Job
-from guardmw.parsers.repair.kinds import RepairKind
+from guardmw.parsers.events import RepairKind
 from guardmw.violations import Fault, LogNote, Unguarded, Violation
 from guardmw.wire.http import Output
 

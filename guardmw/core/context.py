@@ -9,9 +9,8 @@ from guardmw.core.actions import Report, UnparsedCall
 from guardmw.core.retry.attempts import Attempts
 from guardmw.core.stand_ins import HandBack
 from guardmw.core.tally import Tally
-from guardmw.parsers.events import CallStats
+from guardmw.parsers.events import CallStats, RepairKind
 from guardmw.parsers.names import DeclaredNames
-from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.request import Request
 from guardmw.settings import Settings, or_infinity, shadows_all
 from guardmw.violations import FATAL, LogNote, Reason, Violation

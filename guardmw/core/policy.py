@@ -5,7 +5,7 @@ import math
 from guardmw.core.context import ReplyContext, hint_for
 from guardmw.core.stand_ins import is_stand_in
 from guardmw.events import Call
-from guardmw.parsers.repair.kinds import RepairKind
+from guardmw.parsers.events import RepairKind
 from guardmw.request import Request
 from guardmw.settings import Settings, matches, or_infinity, parser_for, variable
 from guardmw.violations import NAME_CHARACTERS, Reason, Unguarded, UnguardedCause, Violation

@@ -4,9 +4,9 @@ from functools import cache
 from weakref import WeakKeyDictionary
 
 from guardmw.parsers.cursor import Markers
+from guardmw.parsers.events import RepairKind
 from guardmw.parsers.overrun import Overrun
 from guardmw.parsers.repair.forms import borrowed_forms, misspelt_forms, unmarked_forms
-from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.parsers.rows import AutoFormat, Form, Format, MessageFormat, spellings
 
 

@@ -16,6 +16,7 @@ from guardmw.parsers.events import (
     MalformedCall,
     MeasuredEvent,
     Reasoning,
+    RepairKind,
     Slip,
     TakeBack,
     Text,
@@ -25,7 +26,6 @@ from guardmw.parsers.names import NAME_RUN, IdRule, Ids, is_plausible, split_kim
 from guardmw.parsers.parameters import Parameters, Tools
 from guardmw.parsers.quotations import Markup
 from guardmw.parsers.repair.arguments import can_be_valid
-from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.parsers.scanner import SPACE_RUN
 
 

@@ -8,10 +8,9 @@ from guardmw.buffer import utf8_size
 from guardmw.parsers.compiled import compile_format
 from guardmw.parsers.cursor import LOOKAHEAD_CHARACTERS, Cursor, Ended, Mismatch, Shortcut, ThinkingEnded
 from guardmw.parsers.emitter import Emitter
-from guardmw.parsers.events import CallStats, MeasuredEvent, Text
+from guardmw.parsers.events import CallStats, MeasuredEvent, RepairKind, Text
 from guardmw.parsers.grammar import read_reply
 from guardmw.parsers.parameters import Tools
-from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.parsers.rows import Format
 
 # Long text is read in slices, so short that a lookahead cannot both begin and run out within one.

@@ -1,11 +1,10 @@
 """What a parser reports. Custom parsers return these too."""
 
 from collections.abc import Iterable, Iterator
+from enum import StrEnum, auto
 from typing import Protocol
 
 from msgspec import Struct
-
-from guardmw.parsers.repair.kinds import RepairKind
 
 
 class Text(Struct, frozen=True, gc=False):
@@ -78,6 +77,15 @@ class CallStats(Struct, gc=False):
     size: int = 0  # UTF-8 bytes of the call's text
     depth: int = 0  # `{}` is 1
     whitespace: int = 0  # the longest run outside strings and raw values
+
+
+class RepairKind(StrEnum):
+    """What a repair puts right. These are the values of REPAIR."""
+
+    SYNTAX = auto()
+    TYPES = auto()
+    NAMES = auto()
+    UNMARKED = auto()
 
 
 class Slip(Struct, frozen=True, gc=False):

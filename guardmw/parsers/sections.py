@@ -6,10 +6,9 @@ from guardmw.parsers.bodies.json_values import FENCE
 from guardmw.parsers.compiled import CompiledFormat
 from guardmw.parsers.cursor import MAX_NAME_CHARACTERS, Cursor, Ended, Mismatch, Reading, ThinkingEnded
 from guardmw.parsers.emitter import CallCandidate, Emitter
-from guardmw.parsers.events import CallStats
+from guardmw.parsers.events import CallStats, RepairKind
 from guardmw.parsers.lookahead import WORD, Lookahead, Scout
 from guardmw.parsers.repair.forms import DECLARED_CALL
-from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.parsers.rows import Form, Format, MessageFormat, spellings
 from guardmw.parsers.scanner import WHITESPACE, ValueScanner
 from guardmw.parsers.value_ends import refuse_quoted_end

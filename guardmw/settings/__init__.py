@@ -11,9 +11,9 @@ from importlib import import_module
 from typing import Any, Self, TypeVar, cast
 
 from guardmw import checkpoints
+from guardmw.parsers.events import RepairKind
 from guardmw.parsers.prompting import PROMPTERS
 from guardmw.parsers.registry import find_format
-from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.settings import values
 from guardmw.settings.file import ConfigFile, parse_config
 from guardmw.settings.formats import OF_THE_TOKENIZER, format_of_checkpoint

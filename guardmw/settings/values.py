@@ -19,7 +19,7 @@ from urllib.parse import urlsplit
 
 from guardmw.dialects import DIALECTS, find_dialect
 from guardmw.dialects.routes import compile_route
-from guardmw.parsers.repair.kinds import RepairKind
+from guardmw.parsers.events import RepairKind
 from guardmw.parsers.rows import Format
 from guardmw.settings.formats import OF_THE_TOKENIZER, load_format, names_a_checkpoint
 from guardmw.tokens import Tokenizer

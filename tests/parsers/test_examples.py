@@ -2,9 +2,8 @@
 
 import pytest
 
-from guardmw.parsers.events import CallEnd, MalformedCall, Text
+from guardmw.parsers.events import CallEnd, MalformedCall, RepairKind, Text
 from guardmw.parsers.registry import find_format
-from guardmw.parsers.repair.kinds import RepairKind
 from tests.parsers.reading import parser_for, read
 from tests.parsers.writing import WRITERS, render
 

@@ -4,8 +4,7 @@ import random
 
 import pytest
 
-from guardmw.parsers.events import CallEnd, IncompleteCall, MalformedCall, TakeBack, Text
-from guardmw.parsers.repair.kinds import RepairKind
+from guardmw.parsers.events import CallEnd, IncompleteCall, MalformedCall, RepairKind, TakeBack, Text
 from tests.parsers.random_calls import random_chunks
 from tests.parsers.reading import TOOLS, parser_for, read, read_chunks
 from tests.parsers.writing import render

@@ -3,8 +3,7 @@
 import pytest
 
 from guardmw.formats import Form, Format, TaggedValues
-from guardmw.parsers.events import MalformedCall
-from guardmw.parsers.repair.kinds import RepairKind
+from guardmw.parsers.events import MalformedCall, RepairKind
 from tests.parsers.reading import read
 from tests.parsers.writing import render
 

@@ -8,10 +8,9 @@ from guardmw.core.jobs import HookJob, SchemaJob
 from guardmw.core.stand_ins import is_stand_in
 from guardmw.core.steps import PAUSE, SLICE, Obstacles
 from guardmw.events import Call
-from guardmw.parsers.events import CallStats
+from guardmw.parsers.events import CallStats, RepairKind
 from guardmw.parsers.fingerprint import fingerprint
 from guardmw.parsers.repair.arguments import repair_arguments
-from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.parsers.scanner import InvalidJSON, ObjectScanner
 from guardmw.request import Request
 from guardmw.violations import Reason, Violation

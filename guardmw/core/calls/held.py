@@ -5,8 +5,7 @@ from guardmw.core import policy
 from guardmw.core.actions import RepairedCall
 from guardmw.core.context import ReplyContext, hint_for
 from guardmw.events import Call
-from guardmw.parsers.events import CallStats
-from guardmw.parsers.repair.kinds import RepairKind
+from guardmw.parsers.events import CallStats, RepairKind
 from guardmw.parsers.repair.syntax import could_repair_json
 from guardmw.parsers.scanner import InvalidJSON, ObjectScanner
 from guardmw.states import CallState

@@ -6,8 +6,8 @@ from guardmw.core.calls.text import BuiltInCalls, CustomCalls, ReasoningCalls, T
 from guardmw.core.context import ReplyContext
 from guardmw.core.jobs import CustomParsers
 from guardmw.parsers.engine import FormatParser
+from guardmw.parsers.events import RepairKind
 from guardmw.parsers.identify import FormatSpotter
-from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.parsers.rows import Format
 from guardmw.request import Request
 from guardmw.settings import Settings, parser_for

@@ -6,9 +6,9 @@ from guardmw.core.calls.held import INLINE_REPAIR_BYTES, HeldCall
 from guardmw.core.context import ReplyContext
 from guardmw.core.steps import PAUSE, Obstacles
 from guardmw.events import Call
+from guardmw.parsers.events import RepairKind
 from guardmw.parsers.names import DeclaredNames, id_for_name
 from guardmw.parsers.repair import arguments, syntax
-from guardmw.parsers.repair.kinds import OF_ARGUMENTS, RepairKind
 from guardmw.request import Request
 from guardmw.wire.decoding import decode_schema
 
@@ -100,7 +100,7 @@ def repair_values(held: HeldCall) -> Obstacles:
     """Mend the keys and types of a whole call. Afterwards `held.repairs` has every kind that it needed."""
     if held.call.renamed_to:
         yield from _finish_renaming(held)
-    if not held.context.settings.repair.isdisjoint(OF_ARGUMENTS):
+    if not held.context.settings.repair.isdisjoint(arguments.OF_ARGUMENTS):
         yield from _check_values(held)
 
 

@@ -23,11 +23,11 @@ from guardmw.parsers.events import (
     MalformedCall,
     MeasuredEvent,
     Reasoning,
+    RepairKind,
     Slip,
     TakeBack,
     Text,
 )
-from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.violations import MALFORMED_CALL, Fault, LogNote, Reason, Violation, violation_from
 
 _REASONING_BATCH = 64  # characters

@@ -8,9 +8,9 @@ from guardmw.parsers import headers
 from guardmw.parsers.bodies.tag_slips import TAG_BYTES, TagSlips, trailing_closers
 from guardmw.parsers.cursor import Cursor, Ended, Markers, Mismatch, Reading, Shortcut
 from guardmw.parsers.emitter import CallCandidate
+from guardmw.parsers.events import RepairKind
 from guardmw.parsers.lookahead import WORD, Scout, take_after_space
 from guardmw.parsers.parameters import Types
-from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.parsers.scanner import WHITESPACE, run_of
 from guardmw.parsers.value_ends import ends_call, is_quoted
 

@@ -16,11 +16,13 @@ import msgspec
 
 from guardmw.parsers.bodies.transcoder import SloppyTranscoder
 from guardmw.parsers.cursor import Mismatch
-from guardmw.parsers.events import CallStats
+from guardmw.parsers.events import CallStats, RepairKind
 from guardmw.parsers.names import DeclaredNames
 from guardmw.parsers.parameters import Budget, Parameters
-from guardmw.parsers.repair.kinds import OF_ARGUMENTS, RepairKind
 from guardmw.parsers.repair.validity import VALID, Float, OutOfSteps, Validator
+
+# These need a call's whole arguments and its schema. The parsers do the others as they read.
+OF_ARGUMENTS = frozenset({RepairKind.NAMES, RepairKind.TYPES})
 
 _QUICK_STEPS = 500  # under a millisecond. Most calls take under twenty
 _STEPS_PER_CALL = 4000

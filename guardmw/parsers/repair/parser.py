@@ -12,6 +12,7 @@ from guardmw.parsers.events import (
     CallStats,
     MeasuredEvent,
     ParserEvent,
+    RepairKind,
     Slip,
     TakeBack,
 )
@@ -19,7 +20,6 @@ from guardmw.parsers.fingerprint import Respellings, fingerprint
 from guardmw.parsers.names import id_for_name
 from guardmw.parsers.parameters import Tools
 from guardmw.parsers.repair.arguments import repair_arguments
-from guardmw.parsers.repair.kinds import RepairKind
 
 
 class RepairingParser:

@@ -8,10 +8,9 @@ from guardmw.parsers.bodies.literal import LiteralCall
 from guardmw.parsers.cursor import Cursor, Markers, Mismatch
 from guardmw.parsers.emitter import Emitter
 from guardmw.parsers.engine import FormatParser
-from guardmw.parsers.events import Arguments, CallEnd, CallStart
+from guardmw.parsers.events import Arguments, CallEnd, CallStart, RepairKind
 from guardmw.parsers.fingerprint import fingerprint
 from guardmw.parsers.parameters import Tools
-from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.parsers.rows import Form, Format
 from guardmw.parsers.table import TOOL_CALL_FORMS
 

@@ -5,8 +5,7 @@ import random
 
 import pytest
 
-from guardmw.parsers.events import IncompleteCall, MalformedCall, Text
-from guardmw.parsers.repair.kinds import RepairKind
+from guardmw.parsers.events import IncompleteCall, MalformedCall, RepairKind, Text
 from tests.parsers.random_calls import random_chunks
 from tests.parsers.reading import read
 from tests.parsers.repair.repairing import COUNT, TEXT, parse, parse_chunks

@@ -6,7 +6,7 @@ from itertools import islice
 
 import pytest
 
-from guardmw.parsers.repair.kinds import RepairKind
+from guardmw.parsers.events import RepairKind
 from guardmw.parsers.repair.syntax import repair_json
 from tests.parsers.random_calls import every_format, mutated, random_calls, random_chunks
 from tests.parsers.reading import CASES, read_chunks, tools_of

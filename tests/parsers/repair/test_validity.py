@@ -5,8 +5,8 @@ import random
 
 import pytest
 
+from guardmw.parsers.events import RepairKind
 from guardmw.parsers.repair.arguments import may_need_repair, repair_arguments
-from guardmw.parsers.repair.kinds import RepairKind
 from guardmw.parsers.repair.validity import INVALID, UNKNOWN, VALID, Validator
 from tests.parsers.repair.repairing import hermes, parse_chunks
 
