@@ -1,5 +1,6 @@
 """Checks on everything that a choice generates, whatever it turns out to be."""
 
+from collections import defaultdict
 from collections.abc import Callable
 
 from guardmw.core.context import ReplyContext
@@ -16,19 +17,15 @@ class TokenBudget:
     """The completion tokens of all choices together, as a server bills them. An ending reports them."""
 
     def __init__(self, tokenizer: Tokenizer, context: ReplyContext) -> None:
-        self._tokenizer = tokenizer
         self._context = context
         self._limit = context.settings.max_completion_tokens
-        self._counters: dict[object, TokenCounter] = {}
-        self._counts: dict[object, int] = {}
+        self._counters = defaultdict[object, TokenCounter](lambda: TokenCounter(tokenizer))
         self._count = 0
 
     def spend(self, source: object, text: str) -> None:
-        if source not in self._counters:
-            self._counters[source], self._counts[source] = TokenCounter(self._tokenizer), 0
-        count = self._counters[source].feed(text)
-        self._count += count - self._counts[source]
-        self._counts[source] = count
+        counter = self._counters[source]
+        before = counter.counted
+        self._count += counter.feed(text) - before
         # The text after the last safe cut is not counted yet, but is at least one more token.
         if self._limit is not None and self._count >= self._limit:
             self.check()

@@ -12,12 +12,12 @@ STREAM_WINDOW = 4096  # a stream keeps this much, and may count it on the event 
 class TokenCounter:
     """Counts one text that arrives in pieces. The total does not depend on the pieces' sizes."""
 
-    __slots__ = ("_after_cut", "_counted", "_tail", "_tokenizer", "_window")
+    __slots__ = ("_after_cut", "_tail", "_tokenizer", "_window", "counted")
 
     def __init__(self, tokenizer: Tokenizer, window: int = STREAM_WINDOW) -> None:
         self._tokenizer = tokenizer
         self._window = window
-        self._counted = 0
+        self.counted = 0
         self._tail = ""
         self._after_cut = False
 
@@ -29,15 +29,15 @@ class TokenCounter:
         start = 0
         while (cut := tokenizer.last_cut(text, searched, start + window + 1)) or len(text) - start > window:
             end = cut or start + window
-            self._counted += tokenizer.count(text[start:end], self._after_cut)
+            self.counted += tokenizer.count(text[start:end], self._after_cut)
             self._after_cut = cut > 0
             start = searched = end
         self._tail = text[start:]
-        return self._counted
+        return self.counted
 
     def total(self) -> int:
         """Return the count if the text were to end here. Feeding may go on afterwards."""
-        return self._counted + self._tokenizer.count(self._tail, self._after_cut)
+        return self.counted + self._tokenizer.count(self._tail, self._after_cut)
 
 
 def count_until(tokenizer: Tokenizer, texts: Iterable[str], limit: int | None) -> int:

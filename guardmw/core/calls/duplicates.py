@@ -18,7 +18,7 @@ class EarlierCalls:
         self._ids: set[str | None] = set()
         self._fingerprints: dict[Call, bytes] = {}
         # Approved calls that have had no twin yet, apart by whether they were parsed from text.
-        self._single: dict[bool, dict[bytes, int]] = {}
+        self._single: dict[bool, Counter[bytes]] = {}
         self._tools_in_text: Counter[str] = Counter()
         self._respellings = Respellings()
         self._has_exclusive = False
@@ -57,7 +57,7 @@ class EarlierCalls:
                 return TWICE_UNDER_ONE_ID
             self._by_id[call.id, fingerprint] = call
             self._ids.add(call.id)
-        if (twins := self._single.get(not in_text)) and twins.get(fingerprint):
+        if (twins := self._single.get(not in_text)) and twins[fingerprint]:
             twins[fingerprint] -= 1
             return "the app sent it both as text and structured"
         if in_text:
@@ -65,6 +65,5 @@ class EarlierCalls:
         elif held.is_empty and self._tools_in_text[call.tool] and not held.partly_sent:
             self._tools_in_text[call.tool] -= 1
             return "the app sent it as text, and structured without its arguments"
-        single = self._single.setdefault(in_text, {})
-        single[fingerprint] = single.get(fingerprint, 0) + 1
+        self._single.setdefault(in_text, Counter())[fingerprint] += 1
         return None
