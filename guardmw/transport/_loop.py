@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -92,11 +92,20 @@ def _call_soon(schedule: Callable[..., object], callback: Callable[[], None]) ->
 def _shared_loop(process: int) -> asyncio.AbstractEventLoop:
     """Each process has its own, since the loop's thread does not survive a fork."""
     if process not in _loops:
-        if _loops.setdefault(process, loop := asyncio.new_event_loop()) is loop:
-            threading.Thread(target=loop.run_forever, name=_THREAD, daemon=True).start()
-        else:  # another thread was first
+        loop = asyncio.new_event_loop()
+        try:  # before any request can find the loop, since one would wait for ever if this fails
+            threading.Thread(target=_serve, args=[loop], name=_THREAD, daemon=True).start()
+        except RuntimeError:
             loop.close()
+            raise
+        if _loops.setdefault(process, loop) is not loop:  # another thread was first
+            loop.call_soon_threadsafe(loop.stop)
     return _loops[process]
+
+
+def _serve(loop: asyncio.AbstractEventLoop) -> None:
+    with closing(loop):
+        loop.run_forever()
 
 
 def may_block() -> bool:

@@ -74,10 +74,15 @@ class SyncGuarded(Guarded):
 
     def _respond(self, relay: Relay) -> Response | None:
         """None if admission leaves the request unguarded."""
-        if not may_block():
+        try:
+            if not may_block():
+                raise RuntimeError(
+                    "an async callback of a sync client cannot ask a model; make it a plain def"
+                )
+            start_in_shared_loop(relay.run)
+        except RuntimeError:
             relay.exchange.free_request()
-            raise RuntimeError("an async callback of a sync client cannot ask a model; make it a plain def")
-        start_in_shared_loop(relay.run)
+            raise
         body = with_body(relay.library, _SyncBody)(relay)
         try:
             return relay.response(head, body) if isinstance(head := body.read(), Head) else None

@@ -4,6 +4,7 @@ import gc
 import io
 import json
 import sys
+import threading
 import tracemalloc
 import warnings
 from contextlib import ExitStack
@@ -173,3 +174,19 @@ def test_a_large_request_is_freed_without_the_garbage_collector(no_collector, re
             httpx2.Client(transport=mock).post(HOST + CHAT, json=body)
             anyio.run(post)
         assert tracemalloc.get_traced_memory()[0] < 3 * 2**22  # an idle worker may still have the last
+
+
+@pytest.mark.parametrize("thread", ["guardmw transport", "guardmw upstream"])
+def test_a_thread_that_cannot_start_fails_one_request_alone(monkeypatch, thread):
+    def start_unless_named(self):
+        if self.name == thread:
+            raise RuntimeError("can't start new thread")
+        start(self)
+
+    start, client = threading.Thread.start, httpx2.Client(transport=httpx2.MockTransport(calling))
+    monkeypatch.setattr("guardmw.transport._loop._loops", {})
+    with guardmw.instrument():
+        with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="new thread"):
+            patch.setattr(threading.Thread, "start", start_unless_named)
+            client.post(HOST + CHAT, json=chat_request())
+        assert client.post(HOST + CHAT, json=chat_request()).content.endswith(DONE)
