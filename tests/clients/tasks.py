@@ -11,7 +11,7 @@ from tests.servers import ROOT, serve
 BROKEN = '{"path": "/srv/app/"cache"", "dry_run": true}'
 CUT = '{"path": "/srv/app'
 GUARDS = {"default": {}, "finish": {"ending": "finish"}, "none": None}
-# The columns of the table in docs/clients.md, each with the guards that its cells compare.
+# The columns of the table in docs/replies.md, each with the guards that its cells compare.
 COLUMNS = {
     "broken": GUARDS,
     "cut": GUARDS,
@@ -87,7 +87,7 @@ class Task:
         await app(scope, receive, send)
 
     def judge(self, runs, error):
-        """What came of the task, in the words of docs/clients.md."""
+        """What came of the task, in the words of docs/replies.md."""
         assert self.model.replies, f"the client sent no request: {error}"
         if self.guard == "default" and self.fault in TRIPS:
             [trip] = self.trips  # a second would mean that the client blindly asked again
@@ -114,9 +114,9 @@ def serving_tasks(dialect, stream):
 
 def documented(name, dialect, stream):
     """The words of a client's row. `a (b)` is `a` for a stream and `b` for a whole reply."""
-    for line in (ROOT / "docs" / "clients.md").read_text().splitlines():
+    for line in (ROOT / "docs" / "replies.md").read_text().splitlines():
         cells = [cell.strip() for cell in line.replace("`", "").replace("*", "").strip("|").split("|")]
         if cells[0] == name and dialect in cells[1].split(", "):
             pairs = [entry.split() for cell in cells[2:] for entry in cell.split("/")]
             return [pair[0 if stream else -1].strip("()") for pair in pairs]
-    raise LookupError(f"docs/clients.md has no row for {name} in {dialect}")
+    raise LookupError(f"docs/replies.md has no row for {name} in {dialect}")

@@ -1,4 +1,4 @@
-"""With two tools, no client runs a faulty call, and each goes on or ends as docs/clients.md says."""
+"""With two tools, no client runs a faulty call, and each goes on or ends as docs/replies.md says."""
 
 import asyncio
 import json

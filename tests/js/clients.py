@@ -73,5 +73,5 @@ def test_the_ai_sdk_does_what_the_docs_say(dialect, stream):
 
 
 def test_the_docs_list_each():
-    page = (ROOT / "docs" / "clients.md").read_text()
+    page = (ROOT / "docs" / "replies.md").read_text()
     assert [name for name in CLIENTS if f"`{name.partition(',')[0]}`" not in page] == []

@@ -18,7 +18,7 @@ every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.re
 
 @pytest.mark.parametrize("page", list(filter(snippets_of, PAGES)), ids=lambda page: page.name)
 def test_the_snippets_run(page):
-    if page.name == "tokens.md":
+    if page.name == "settings.md":
         real_tokenizer("gpt2")  # skips if the Hub is out of reach
     program = "".join(f"exec({snippet!r}, {{}})\n" for snippet in snippets_of(page))
     done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
@@ -53,5 +53,5 @@ def test_the_logs_page_names_every_record_and_cause():
 
 @pytest.mark.parametrize("module", ["guardmw", "guardmw.transport", "guardmw.formats", "guardmw.testing"])
 def test_the_api_page_names_everything_public(module):
-    section = text_of(ROOT / "docs" / "api.md").split(f"## `{module}`\n")[1].split("\n## ")[0]
+    section = text_of(ROOT / "docs" / "quickstart.md").split(f"## `{module}`\n")[1].split("\n#")[0]
     assert [name for name in import_module(module).__all__ if not re.search(f"`{name}[`(]", section)] == []
