@@ -54,7 +54,7 @@ def request_with(dialect, steps, stream=True, **members):
 
 def steps_of(request):
     """The reverse of `written`, with one step for each message's text."""
-    steps = []
+    steps = [("system", request["system"])] if "system" in request else []
     for item in request.get("messages") or request["input"]:
         content, role = item.get("content") or "", item.get("role")
         if "call_id" in item:

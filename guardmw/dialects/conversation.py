@@ -5,6 +5,7 @@ Changes are made in place, so the body must have been decoded for this alone.
 """
 
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from typing import Any, ClassVar
 
 import msgspec
@@ -15,25 +16,25 @@ from guardmw.dialects.transcript import TEXT_TYPES, read_result
 from guardmw.wire.jsonio import JSON, as_arguments, as_object, as_text, dumps
 
 
-def is_json_object(text: str) -> bool:
-    """Builds no values, so the text may be of any size."""
-    try:
-        msgspec.json.decode(text.encode(errors="replace"), type=msgspec.Raw)
-    except (msgspec.DecodeError, RecursionError):
-        return False
-    return text.lstrip().startswith("{")
+def as_object_text(arguments: Any) -> str:
+    """A call's arguments as the text of a JSON object.
+
+    Text that is none becomes the only member of one, so the model still sees what it wrote.
+    """
+    text = as_arguments(arguments)
+    if text.strip() in ("", "null"):
+        return "{}"
+    with suppress(msgspec.DecodeError, RecursionError):
+        msgspec.json.decode(text.encode(errors="replace"), type=msgspec.Raw)  # which builds no values
+        if text.lstrip().startswith("{"):
+            return text
+    return dumps({"invalid_arguments": text}).decode()
 
 
 def make_object(function: JSON) -> bool:
-    """Make the text of its `arguments` a JSON object. False if it was one.
-
-    Any other text becomes the only member of one, so the model still sees what it wrote.
-    """
+    """Make its `arguments` the text of a JSON object. False if they were."""
     before = function.get("arguments")
-    text = as_arguments(before)
-    if text.strip() in ("", "null"):
-        text = "{}"
-    function["arguments"] = text if is_json_object(text) else dumps({"invalid_arguments": text}).decode()
+    function["arguments"] = as_object_text(before)
     return bool(function["arguments"] != before)
 
 
@@ -46,6 +47,7 @@ class Conversation(ABC):
 
     member: ClassVar[str] = "messages"
     system_member: ClassVar[str] = ""  # a system prompt outside the conversation
+    may_begin_with_system: ClassVar[bool] = True  # if not, `to_bytes` moves that message to `system_member`
     call_id: ClassVar[str] = "id"  # the member of a call that has its id
     result_id: ClassVar[str]  # and that of a result
     result_content: ClassVar[str] = "content"
@@ -56,7 +58,7 @@ class Conversation(ABC):
         self._body = body
         self.items: list[Any] = body.values(self.member)
         self.has_system_prompt = body.has(self.system_member)
-        self.has_hidden_items = False  # it refers to items that the server keeps
+        self.has_hidden_items = False  # some items only refer to ones that the server keeps
 
     def to_bytes(self, items: list[Any]) -> bytes:
         return self._body.replace(**{self.member: items})
@@ -67,29 +69,29 @@ class Conversation(ABC):
 
     @abstractmethod
     def calls_in(self, item: JSON) -> list[JSON]:
-        """Those that the client must answer."""
+        """The calls that the client must answer."""
 
     @abstractmethod
     def mend_arguments(self, call: JSON) -> bool:
-        """Make them an object. False if they were one."""
+        """Make the call's arguments an object. False if they were one."""
 
     @abstractmethod
     def failed_result(self, call: JSON, text: str) -> JSON: ...
 
     @abstractmethod
     def is_signed(self, item: JSON) -> bool:
-        """Whether it has reasoning that a server may have bound to all that comes before it."""
+        """Whether the item has reasoning whose signature may cover all earlier items."""
 
-    def drop_foreign_ids(self, error: str) -> bool:
-        """If `error` is about an item's own id, leave out those that another server gave. False if none."""
+    def drop_foreign_ids(self) -> bool:
+        """Leave out the items' own ids that come twice or that another server gave. False if none."""
         return False
 
     def says_something(self, item: JSON) -> bool:
         """Whether an item of the model's has more than reasoning."""
         return bool(item.get("content") or self.calls_in(item))
 
-    def drop_blank_text(self, item: JSON) -> bool:
-        """False if there was none."""
+    def drop_blanks(self, item: JSON) -> bool:
+        """Leave out the parts of a message that have nothing in them. False if there were none."""
         content = item.get("content")
         if isinstance(content, list):
             item["content"] = [part for part in content if not _is_blank(part)]
@@ -123,7 +125,7 @@ class Conversation(ABC):
         """A user's message with a result in it. Each line is marked, so that none can pass for `after`."""
 
         def mark(text: str) -> str:
-            return "> " + text.replace("\r\n", "\n").replace("\r", "\n").replace("\n", "\n> ")
+            return "> " + "\n> ".join(text.splitlines())
 
         pieces = read_result("", result.get(self.result_content)).content
         return self.message(

@@ -27,26 +27,44 @@ _QUOTE = (
     "[End of the tool's result.]",
 )
 
-# What an error may be about.
-_ANOTHER_CAUSE = re.compile(
-    r"(?i)context.(length|window|size|limit)|too (long|large|many tokens)|token count|max(imum|_model)_?.?len"
-    r"|api.key|credit|quota|billing|content.(filter|policy|management)|tool.call.parser|support tools"
-)
-_AN_ID = re.compile(r"(?i)(call|use|calls\W\d+)\W{0,3}_?ids?\b")
+# What an error is about. It may go on to quote the request, so only the first subject that it names counts.
+_find_subject = re.compile(
+    r"(?i)(?P<another_cause>context.(length|window|size|limit)|too (long|large|many tokens)|token count"
+    r"|max(imum|_model)_?.?len|api.key|credit|quota|billing|content.(filter|policy|management)"
+    r"|tool.call.parser|support tools)"
+    r"|(tool|function).(call|use|result)|\barguments|\brole|template|(messages|input)\W{1,3}\d"
+).search
+_AN_ID = re.compile(r"(?i)((call|use)\W{0,3}_?|\d\W{1,3}|with )ids?\b")
 _A_FORM = re.compile(
-    r"(?i)pattern|length|charact|alphanum|too long|unique|duplicate|a-z|format|invalid \S* ?id"
+    r"(?i)pattern|length|charact|alphanum|too long|unique|duplicate|multiple|missing|empty|a-z|format"
+    r"|invalid \S* ?id|expected an id"
 )
-_ALTERNATION = re.compile(r"(?i)alternat|after role")
+_ROLE_ORDER = re.compile(r"(?i)alternat|after role|template|jinja")
 _SYSTEM_ROLE = re.compile(r"(?i)system\W{1,3}(message|role|prompt)|role\W{1,6}system|developer|message role")
 
-# These models' own servers take roles in any order. Most other models have a template, which may not.
-_HOSTED = re.compile(r"(?i)claude|gpt-\d")
-# Mistral's models, and errors in Mistral's words. These check the ids only once all else is right.
-_MISTRAL = re.compile(
-    r"(?i)(mi|mini|dev|code|magi)stral|mixtral"
-    r"|After the optional system|number of function calls|after role '"
+
+class _Rules(Struct, frozen=True):
+    """What a kind of server demands."""
+
+    models: re.Pattern[str]
+    words: tuple[str, ...]  # of its errors, for a model that is served under another name
+    id_form: re.Pattern[str]
+    takes_any_order: bool  # of roles
+
+
+_MISTRAL = _Rules(
+    re.compile(r"(?i)(mi|mini|dev|code|magi)stral|mixtral"),
+    ("After the optional system", "number of function calls", "after role '", "length of 9", "length 9"),
+    re.compile(r"[a-zA-Z0-9]{9}"),
+    takes_any_order=False,
 )
-_HOSTED_ID, _MISTRAL_ID = re.compile(r"[a-zA-Z0-9_-]{1,40}"), re.compile(r"[a-zA-Z0-9]{9}")
+_OPENAI = _Rules(
+    re.compile(r"(?i)gpt-\d|(^|/)o\d\b"),
+    ("Expected an ID", "Duplicate item found", "Invalid 'input["),
+    re.compile(r"[a-zA-Z0-9_-]{1,40}"),
+    takes_any_order=True,
+)
+_CLAUDE = _Rules(re.compile(r"(?i)claude"), (), re.compile(r"[a-zA-Z0-9_-]{1,64}"), takes_any_order=True)
 
 
 class Defect(StrEnum):
@@ -72,28 +90,28 @@ class _Turn(Struct):
 
 def mend(conversation: Conversation, request: Request, error: str) -> tuple[list[Any], list[Defect]]:
     """The mended items, and the defects that they had. There are none if `error` gives another cause."""
-    wants_other_ids = bool(_AN_ID.search(error) and _A_FORM.search(error))
-    had_foreign_ids = conversation.drop_foreign_ids(error)
-    if _ANOTHER_CAUSE.search(error) and not (wants_other_ids or had_foreign_ids):
+    if (subject := _find_subject(error)) and subject["another_cause"]:
         return [], []
+    model, known = request.model or "", (_MISTRAL, _OPENAI, _CLAUDE)
+    rules = next((one for one in known if one.models.search(model) or any(map(error.count, one.words))), None)
+    # A needless change would void the signatures after it.
     is_signed = any(conversation.is_signed(as_object(item)) for item in conversation.items)
-    # A needless change would void the signatures after it, so there roles change only if the error asks.
-    is_hosted = is_signed or bool(_HOSTED.search(request.model or ""))
-    is_mistral = bool(_MISTRAL.search(f"{request.model} {error}"))
-    must_alternate = not is_hosted or bool(_ALTERNATION.search(error))
+    takes_any_order = rules.takes_any_order if rules else is_signed
+    must_alternate = not takes_any_order or bool(_ROLE_ORDER.search(error))
 
     mender = _Mender(conversation, is_partial=request.history_on_server or conversation.has_hidden_items)
     mender.read_turns()
     mender.answer_calls()
     mender.fill_silent_turns()
     if must_alternate or _SYSTEM_ROLE.search(error):
-        mender.move_system_messages(is_asked="role" in error or bool(_SYSTEM_ROLE.search(error)))
+        mender.move_system_messages(blames_role="role" in error or bool(_SYSTEM_ROLE.search(error)))
     if must_alternate:
         mender.alternate()
-    if wants_other_ids or (is_mistral and mender.found):
-        mender.rename_calls(_HOSTED_ID if is_hosted and not is_mistral else _MISTRAL_ID)
-    if had_foreign_ids:
-        mender.found.add(Defect.INVALID_ID)
+    # An error names one defect, and the request is sent only once more. So a known server gets its ids now.
+    if (_AN_ID.search(error) and _A_FORM.search(error)) or (rules and mender.found):
+        mender.rename_calls((rules or _MISTRAL).id_form)  # Mistral's form suits every server
+        if rules is _OPENAI and conversation.drop_foreign_ids():
+            mender.found.add(Defect.INVALID_ID)
     items: list[Any] = []
     for turn in mender.turns:
         items += *turn.items, *(turn.results[place] for place in range(len(turn.calls)))
@@ -101,7 +119,7 @@ def mend(conversation: Conversation, request: Request, error: str) -> tuple[list
 
 
 class _Mender:
-    """Each method is one pass over the turns. `is_partial`: the server has turns that we cannot see."""
+    """Each public method is one pass over the turns. `is_partial`: the server keeps turns of its own."""
 
     def __init__(self, conversation: Conversation, is_partial: bool) -> None:
         self.turns: list[_Turn] = []
@@ -123,7 +141,7 @@ class _Mender:
 
     def _read_models_item(self, item: JSON) -> None:
         conversation = self._conversation
-        if conversation.drop_blank_text(item) or conversation.is_empty(item):
+        if conversation.drop_blanks(item) or conversation.is_empty(item):
             self.found.add(Defect.EMPTY_TURN)
         if conversation.is_empty(item):
             return
@@ -144,7 +162,7 @@ class _Mender:
         turn, places = self._unanswered.get(as_text(result.get(self._conversation.result_id)), (None, None))
         if turn and places:
             turn.results[places.popleft()] = result
-            if turn is not self.turns[-1] and self.turns[-1].role is not Role.OTHER:  # it came too late
+            if turn is not self.turns[-1] and self.turns[-1].role is not Role.OTHER:  # a turn came between
                 self.found.add(Defect.CALL_WITHOUT_RESULT)
         elif self._is_partial and not turn:
             self.turns.append(_Turn(Role.OTHER, [result]))
@@ -160,7 +178,7 @@ class _Mender:
                     turn.results[place] = self._conversation.failed_result(call, _NO_RESULT)
 
     def fill_silent_turns(self) -> None:
-        """A turn of reasoning alone is kept, since it may be signed. The last turn may yet go on."""
+        """Give words to a turn of reasoning alone, which may be signed and so must stay. Not to the last."""
         conversation = self._conversation
         for turn, following in zip(self.turns, self.turns[1:], strict=False):
             is_over = turn.role is Role.MODEL and following.role is not Role.OTHER
@@ -182,14 +200,17 @@ class _Mender:
                 call[conversation.call_id] = turn.results[place][conversation.result_id] = id
                 taken.add(id)
 
-    def move_system_messages(self, is_asked: bool) -> None:
-        """The first ones become one. A later one keeps its place, as the user's, so the beginning stays."""
+    def move_system_messages(self, blames_role: bool) -> None:
+        """Those at the start are joined. A later one becomes the user's where it stands.
+
+        Some templates know no developer, so a lone one's role changes too if the error `blames_role`.
+        """
         conversation, turns = self._conversation, self.turns
         count = next((at for at, turn in enumerate(turns) if turn.role is not Role.SYSTEM), len(turns))
         if count and not conversation.has_system_prompt:
             first = [turn.items[0] for turn in turns[:count]]
             joined = conversation.join(Role.SYSTEM, first)
-            if count > 1 or (is_asked and joined != first):  # some templates know no developer
+            if count > 1 or (blames_role and joined != first) or not conversation.may_begin_with_system:
                 self.found.add(Defect.LATE_SYSTEM_MESSAGE)
                 turns[:count] = [_Turn(Role.SYSTEM, joined)]
             turns = turns[1:]

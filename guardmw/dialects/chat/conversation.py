@@ -33,6 +33,11 @@ class ChatConversation(Conversation):
         blocks = as_objects(item.get("thinking_blocks") or item.get("reasoning_details"))
         return any(block.get("signature") for block in blocks)
 
+    def drop_blanks(self, item: JSON) -> bool:
+        if has_empty_list := item.get("tool_calls") == []:  # vLLM writes one, and OpenAI refuses it
+            del item["tool_calls"]
+        return super().drop_blanks(item) or has_empty_list
+
     def says_something(self, item: JSON) -> bool:
         return super().says_something(item) or any(map(item.get, ("function_call", "refusal", "audio")))
 

@@ -5,10 +5,11 @@ from itertools import groupby
 from typing import Any
 
 from guardmw.dialects.body import RequestBody
-from guardmw.dialects.conversation import Conversation
+from guardmw.dialects.conversation import Conversation, as_object_text
 from guardmw.dialects.history import PastCall, Role
 from guardmw.dialects.transcript import Message, Transcript, read_content, read_result, role_of
-from guardmw.wire.jsonio import JSON, as_arguments, as_object, as_objects
+from guardmw.wire.decoding import decode_verbatim
+from guardmw.wire.jsonio import JSON, as_object, as_objects
 
 _THINKING = ("thinking", "redacted_thinking")
 
@@ -21,6 +22,7 @@ class MessagesConversation(Conversation):
     """A result is a block of a user's message on the wire, and an item of its own here."""
 
     system_member = "system"
+    may_begin_with_system = False
     result_id = "tool_use_id"
 
     def __init__(self, body: RequestBody) -> None:
@@ -46,6 +48,8 @@ class MessagesConversation(Conversation):
                 messages[-1] = item | self.message(Role.USER, messages[-1]["content"], item.get("content"))
             else:
                 messages.append(item)
+        if messages and not self.has_system_prompt and self.role_of(as_object(messages[0])) is Role.SYSTEM:
+            return self._body.replace(system=messages[0]["content"], messages=messages[1:])
         return super().to_bytes(messages)
 
     def role_of(self, item: JSON) -> Role:
@@ -57,8 +61,7 @@ class MessagesConversation(Conversation):
     def mend_arguments(self, call: JSON) -> bool:
         if isinstance(call.get("input"), dict):
             return False
-        text = as_arguments(call.get("input"))
-        call["input"] = {"invalid_arguments": text} if text.strip() else {}
+        call["input"] = decode_verbatim(as_object_text(call.get("input")).encode(errors="backslashreplace"))
         return True
 
     def failed_result(self, call: JSON, text: str) -> JSON:

@@ -12,7 +12,6 @@ from guardmw.dialects.responses.items import CALL_TYPES, TOOL_ITEMS
 from guardmw.dialects.transcript import Message, Transcript, is_system, read_content, read_result, role_of
 from guardmw.wire.jsonio import JSON, as_arguments, as_object, as_objects, as_text, without
 
-_ABOUT_AN_ITEMS_ID = re.compile(r"input\[\d+\]\.id\b")
 _OPENAI_ID = re.compile(r"(msg|fc|ctc)_\w{1,58}")
 
 
@@ -51,13 +50,16 @@ class ResponsesConversation(Conversation):
     def is_signed(self, item: JSON) -> bool:
         return bool(item.get("encrypted_content"))
 
-    def drop_foreign_ids(self, error: str) -> bool:
-        items = as_objects(self.items) if _ABOUT_AN_ITEMS_ID.search(error) else []
-        needing_none = (item for item in items if "id" in item and ("role" in item or self.calls_in(item)))
-        foreign = [item for item in needing_none if not _OPENAI_ID.fullmatch(as_text(item["id"]))]
-        for item in foreign:
-            del item["id"]
-        return bool(foreign)
+    def drop_foreign_ids(self) -> bool:
+        taken, has_dropped = set[str](), False
+        for item in as_objects(self.items):
+            if "id" in item and ("role" in item or self.calls_in(item)):  # other kinds need their ids
+                id = as_text(item["id"])
+                if id in taken or not _OPENAI_ID.fullmatch(id):
+                    del item["id"]
+                    has_dropped = True
+                taken.add(id)
+        return has_dropped
 
     def says_something(self, item: JSON) -> bool:
         return bool(item.get("content")) if "role" in item else item.get("type") != "reasoning"
