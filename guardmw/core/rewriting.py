@@ -11,8 +11,8 @@ from guardmw.violations import Reason, Violation
 from guardmw.wire.jsonio import JSON, dumps
 
 INLINE_PROMPT_BYTES = 4096  # writing earlier calls as text costs far more than reading them
-# Their markers are ordinary tokens, which vLLM leaves in the text unasked.
-_PLAIN_FORMATS = ("hermes", "qwen3_coder", "glm47")
+# These formats' markers are ordinary tokens, which vLLM leaves in the text unasked.
+PLAIN_FORMATS = ("hermes", "qwen3_coder", "glm47")
 
 
 def rewrite(dialect: Dialect, body: RequestBody, context: ReplyContext, knows_flags: bool) -> bytes | None:
@@ -48,13 +48,14 @@ def may_find_no_parser(settings: Settings, request: Request) -> bool:
 def _for_vllm(dialect: Dialect, body: RequestBody, context: ReplyContext, knows_flags: bool) -> JSON | None:
     settings, request = context.settings, context.request
     changes = dialect.bypass_vllm_parser(body) if may_find_no_parser(settings, request) else {}
-    if not knows_flags:  # some of its parsers would then take the calls out of the text, and give none
+    if not knows_flags:  # under the whole bypass, some of vLLM's parsers drop the calls
         format = getattr(parser_for(settings, request.model), "name", None)
-        changes = vllm.before_refusal(dialect, changes, format in _PLAIN_FORMATS)
+        changes = vllm.before_refusal(dialect, changes, format in PLAIN_FORMATS)
     return body.without(()) | changes if changes else None
 
 
 def _encode(dialect: Dialect, body: RequestBody, context: ReplyContext, members: JSON) -> bytes:
+    """Also notes the client's values of the changed members that the reply will repeat."""
     meant = dialect.echoed_defaults | body.only(dialect.echoed_defaults)
     context.request.replaced_members = {
         name: meant[name] for name in meant if members.get(name) is not meant[name]

@@ -43,7 +43,7 @@ class Transcript(ABC):
     member: ClassVar[str] = "messages"
     tool_members: ClassVar[tuple[str, ...]] = ("tools", "tool_choice", "parallel_tool_calls")
     text_type: ClassVar[str] = "text"
-    format_member: ClassVar[str]  # whose `format` may demand an answer in JSON
+    format_member: ClassVar[str]  # the member in which `format` may demand an answer in JSON
 
     def __init__(self, body: RequestBody) -> None:
         self._body = body
@@ -54,7 +54,7 @@ class Transcript(ABC):
         return any(map(self._body.has, self.tool_members))
 
     def undescribed_tools(self) -> list[str]:
-        """Those that the request gives by a type alone, for the provider to describe or to run."""
+        """The tools that the request gives by a type alone, for the provider to describe or to run."""
         kinds = ((tool, tool.text("type")) for tool in self._body.children("tools"))
         return [tool.text("name") or kind for tool, kind in kinds if kind and kind not in _DESCRIBED_TOOLS]
 
@@ -98,7 +98,7 @@ class Transcript(ABC):
         return {"type": self.text_type, "text": piece} if isinstance(piece, str) else piece
 
     def _instruct(self, items: list[Any], instructions: str) -> None:
-        """Many templates refuse a second system message."""
+        """Extend the system message if there is one, since many templates refuse a second."""
         if items and is_system(items[0]):
             items[0] = {**items[0], "content": self._extended(items[0].get("content"), instructions)}
         else:

@@ -10,7 +10,7 @@ NO_PARSER = "enable-auto-tool-choice"  # in its refusal of a request with tools,
 
 
 def before_refusal(dialect: Dialect, bypass: JSON, has_plain_markers: bool) -> JSON:
-    """The part of `bypass` that keeps special tokens in the text, where no refusal may come.
+    """The part of `bypass` that keeps special tokens in the text, if vLLM may never refuse the request.
 
     With no parser, vLLM still takes any request to Responses, and any to a model with Mistral's tokenizer.
     """

@@ -222,8 +222,8 @@ UNMARKED = render("llama3_json", [ASKED])
 K3 = "<|close|>response<|sep|>" + render("kimi_k3", [ASKED])
 
 
-def unless_told(stripped):
-    return lambda request: [MISTRAL if request.get("skip_special_tokens") is False else stripped]
+def unless_told(stripped, whole=MISTRAL):
+    return lambda request: [whole if request.get("skip_special_tokens") is False else stripped]
 
 
 def if_prompted(call):
@@ -262,6 +262,8 @@ def refusing_auto(model):
             "strips markers",
         ),
         (ScriptedModel(unless_told("")), {"FORMAT": "mistral", "BACKEND": "vllm"}, "strips calls"),
+        (ScriptedModel(unless_told("", HERMES)), {"FORMAT": "hermes"}, "send skip_special_tokens: false"),
+        (ScriptedModel(lambda request: [MISTRAL * ("tool_choice" in request)]), {}, "seems to strip calls"),
         (refusing_auto(ScriptedModel(MISTRAL)), {"FORMAT": "mistral", "BACKEND": "vllm"}, "refuses tools"),
         (ScriptedModel(unless_told(Call(*ASKED))), {"FORMAT": "none"}, "The model writes mistral"),
         (

@@ -11,6 +11,7 @@ from urllib.error import HTTPError
 
 from guardmw.cli.detect.probes import PLAIN, PROBES, TOOLS
 from guardmw.cli.detect.ranking import BUILT_IN, Evidence, Finding, Fit, Sample, rank
+from guardmw.core.rewriting import PLAIN_FORMATS
 from guardmw.parsers.prompting import PROMPTERS
 from guardmw.parsers.registry import find_format
 from guardmw.parsers.rows import ChannelFormat, Format
@@ -22,8 +23,9 @@ _QUESTION = {
     "role": "user",
     "content": "Call the tool log_tide with the port Vik and 2 days. Answer with that call alone.",
 }
-# What BACKEND=vllm puts in a request.
-_BYPASS = {"tool_choice": "none", "skip_special_tokens": False}
+# What BACKEND=vllm puts in a request, before and after the server has refused it.
+_KEEP_MARKERS = {"skip_special_tokens": False}
+_BYPASS = {"tool_choice": "none", **_KEEP_MARKERS}
 _IGNORES_TOOLS = "The model makes a call only if the tools are in its prompt."
 _VLLM_HAS_NO_PARSER = re.compile("enable-auto-tool-choice|tool-call-parser")
 
@@ -115,7 +117,7 @@ def detect_from_server(server: Server, model: str) -> Finding:
     plain = server.ask(model)
     if plain.refusal and not _VLLM_HAS_NO_PARSER.search(plain.refusal):
         return _by_prompt(server, model, plain)
-    bypassed = server.ask(model, **_BYPASS)
+    bypassed = server.ask(model, **_BYPASS if plain.refusal or plain.has_calls else _KEEP_MARKERS)
     if plain.has_calls:
         return _with_its_own_parser(bypassed)
     if plain.fit and not plain.lacks_markers_of(bypassed):
@@ -123,12 +125,15 @@ def detect_from_server(server: Server, model: str) -> Finding:
         return _for_our_parser(plain, f"The server's own parser is off, and it leaves {kept} in the text.")
     if not bypassed.fit:
         return _by_prompt(server, model, plain)
-    if plain.refusal:
+    if is_refused := bool(plain.refusal):
         habit = "The server's own parser is off, and it refuses tools unless tool_choice is none."
         plain = server.ask(model, tool_choice="none")
     else:
         habit = "The server gives no structured calls."
     finding = _for_our_parser(bypassed, habit)
+    if not is_refused and bypassed.fit.format.name in PLAIN_FORMATS:
+        finding.warnings.append("It strips markers. Have your clients send skip_special_tokens: false.")
+        return finding
     finding.settings["backend"] = "vllm"
     if plain.lacks_markers_of(bypassed) or not plain.text.strip():
         lost = "markers" if plain.text.strip() else "calls"

@@ -34,7 +34,7 @@ _find_subject = re.compile(
     r"|tool.call.parser|support tools)"
     r"|(tool|function).(call|use|result)|\barguments|\brole|template|(messages|input)\W{1,3}\d"
 ).search
-_AN_ID = re.compile(r"(?i)((call|use)\W{0,3}_?|\d\W{1,3}|with )ids?\b")
+_AN_ID = re.compile(r"(?i)(call|use|with|(calls|input)\W{1,3}\d+)\W{0,3}_?ids?\b")
 _A_FORM = re.compile(
     r"(?i)pattern|length|charact|alphanum|too long|unique|duplicate|multiple|missing|empty|a-z|format"
     r"|invalid \S* ?id|expected an id"

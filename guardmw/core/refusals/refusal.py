@@ -34,7 +34,7 @@ class Refusal:
         self.head = head
         self.body = bytearray()
         self.is_whole = False
-        self.was_raised = False  # then it has nothing to send
+        self.was_raised = False  # by the app, so there is no response to pass on
 
     @classmethod
     def of_exception(cls, error: Exception) -> "Refusal":
@@ -62,7 +62,7 @@ class Verdict(NamedTuple):
 
     reports: Sequence[Report] = ()
     request: bytes | None = None
-    keeps_refusal: bool = True  # for the client, should that request fail too
+    keeps_refusal: bool = True  # whether the client gets this refusal if `request` is refused too
 
 
 # Takes the request that was refused. None: this is not its kind of refusal. It runs in a thread.
@@ -72,7 +72,7 @@ Remedy = Callable[[Refusal, bytes, Dialect, ReplyContext], Verdict | None]
 def bypass_vllms_parser(
     refusal: Refusal, body: bytes, dialect: Dialect, context: ReplyContext
 ) -> Verdict | None:
-    """Each request finds this out anew, since vLLM may be restarted, or be one of several servers."""
+    """Nothing is remembered for later requests, since vLLM may be restarted or be one of several servers."""
     if vllm.NO_PARSER not in refusal.text():
         return None
     rewritten = rewrite_for_no_parser(dialect, RequestBody(body), context)
@@ -99,7 +99,7 @@ def mend_history(refusal: Refusal, body: bytes, dialect: Dialect, context: Reply
 
 @dataclass
 class RefusalJob(Job):
-    """Call `run`, which sets the first `verdict` that one of the remedies has, and that `remedy`."""
+    """`run` asks the remedies in turn, and keeps the first `verdict` and the `remedy` that gave it."""
 
     remedies: Sequence[Remedy]
     refusal: Refusal

@@ -3,8 +3,8 @@
     UNDECIDED -> REFUSED -> RESEND_REQUESTED -> UNDECIDED
 
 The client has had nothing meanwhile. If the new request gets no reply either, it gets the first refusal.
-Where the refusal is the server's own parser failing, the new request is a retry. The refusal of a later
-attempt is kept too, while the reply is RETRYING, to tell why that could not start.
+Where the refusal is the server's own parser failing, the new request is a retry. If a later attempt is
+refused while the reply is RETRYING, that refusal is read too, for the record of the retry.
 """
 
 from guardmw.core.actions import AskAgain, EndEarly, RetryOutcome, Signal
@@ -37,7 +37,7 @@ class ResendingReply(RetryingReply):
     _first_refusal: Refusal | None = None  # from then until the app gives a reply
 
     def keep_request(self, body: bytes, may_resend: bool) -> None:
-        """Unless it `may_resend`, the body is only for the record of a refusal, and must be the app's own."""
+        """Without `may_resend`, `body` serves only to name defects. The app shares it, so it is free."""
         self._request, self._may_resend = body, may_resend
         if self.context.settings.retries and self.context.request.may_be_retried:
             self._allow_retries(body)
@@ -117,7 +117,7 @@ class ResendingReply(RetryingReply):
             self.actions.append(self._retries.ask(fault, app_has_finished=True))
             self._retries.count_attempt()
             return
-        if first := self._first_refusal:  # or the SDKs would have all these attempts made twice more
+        if first := self._first_refusal:  # an SDK would otherwise send the request twice more
             first.head = Head(first.head.status, [*first.head.headers, (b"x-should-retry", b"false")])
         self._pass_through()
 

@@ -97,7 +97,7 @@ class ResponsesTranscript(Transcript):
         elif kind == "configuration_update":
             if without(item, "type", "id", "tools"):
                 yield Message(Role.OTHER, original=without(item, "tools"))
-        elif kind not in (*TOOL_ITEMS, "tool_search_call"):  # whose tools are in the system prompt
+        elif kind not in (*TOOL_ITEMS, "tool_search_call"):  # the system prompt has these items' tools
             role = role_of(item) if "role" in item else Role.OTHER
             # With an id, a server takes a message for one of its own, whose content must be in parts.
             yield Message(
@@ -105,7 +105,7 @@ class ResponsesTranscript(Transcript):
             )
 
     def _write(self, message: Message) -> JSON:
-        if message.role is Role.MODEL:  # whose only other kind of part is a refusal
+        if message.role is Role.MODEL:  # the model's parts are text or a refusal
             message.content = [as_text(as_object(piece).get("refusal", piece)) for piece in message.content]
         return super()._write(message)
 
