@@ -4,7 +4,7 @@ BIN = .venv/bin
 # Ray, LiteLLM and coding agents reach for outside addresses, so they get a network namespace with no route out. Linux only.
 OFFLINE = unshare --user --map-root-user --net --pid --fork --mount-proc --kill-child sh -c
 
-.PHONY: demo test lint bench bench-peers bench-accuracy bench-model bench-sidecar bench-vllm bench-templates soak fuzz test-oldest test-install test-js test-agents test-litellm test-model test-ray test-vllm
+.PHONY: demo test lint docs bench bench-peers bench-accuracy bench-model bench-sidecar bench-vllm bench-templates soak fuzz test-oldest test-install test-js test-agents test-litellm test-model test-ray test-vllm
 
 define install
 	$(PYTHON) -m venv $(@D)
@@ -30,6 +30,9 @@ lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/ready
+	$(BIN)/mkdocs build --strict
 
 # The rest run outside CI.
 
