@@ -13,13 +13,14 @@ def expected_calls(case):
 
 
 @every_case
-def test_whole_by_character_and_at_every_split(case):
+def test_whole_by_character_and_at_every_split(case, pytestconfig):
     text, tools = case["text"], tools_of(case)
     result = read(case["format"], text, tools)
     # As text, so that True and 1 differ.
     assert json.dumps(result.calls, sort_keys=True) == json.dumps(expected_calls(case), sort_keys=True)
     assert result.content.strip() == case["content"]
-    for at in range(1, len(text)):
+    stride = 1 if len(text) < 2000 or pytestconfig.getoption("--every-case") else 31  # it is quadratic
+    for at in range(1, len(text), stride):
         assert read_chunks(case["format"], [text[:at], text[at:]], tools) == result
 
 
