@@ -68,7 +68,7 @@ class Settings:
     routes: tuple[tuple[str, str], ...] = _setting(
         values.routes,
         None,
-        "Changes to the guarded paths, such as `/api/{model}/ask=chat,/inbox/messages=off`.",
+        "Paths to guard or exempt, beyond the standard routes.",
     )
     format: tuple[tuple[str, ParserSpec], ...] = _setting(
         values.parsers_by_model,
@@ -85,59 +85,57 @@ class Settings:
     backend: str | None = _setting(
         values.backend,
         None,
-        "Rewrites requests. `prompt` puts tools in the prompt, for any server and model. `vllm` makes vLLM, "
-        "with no parser of its own, take tools.",
+        "`prompt` writes the tools into the prompt. `vllm` makes vLLM take tools without its parser.",
     )
     release: str = _setting(
         one_of("call", "reply", "stream"),
         "call",
-        "`call` sends each call once whole; `reply`, all or none at the end; `stream`, pieces as they come.",
+        "When calls go out: `call`, `reply` or `stream`.",
     )
     ending: str = _setting(
         one_of("auto", "finish", "error"),
         "auto",
-        "`auto` hands a model's mistake back to the agent, and makes a timeout an error. `finish` ends as at "
-        "the token limit where it can. `error` makes every trip an error event.",
+        "How a failed reply ends: `auto`, `finish` or `error`.",
     )
     on_unknown: str = _setting(
         one_of("pass", "refuse"),
         "pass",
-        "`refuse` ends a guarded request's 2xx reply if the guard cannot read it, or an event in it.",
+        "`refuse` ends a reply that the guard cannot read.",
     )
     shadow: frozenset[Reason] = _setting(
-        values.reasons, "none", "Reasons that are only logged; `none`; or `all`, which changes nothing."
+        values.reasons, "none", "Trip reasons to log without enforcing them: a list, `none` or `all`."
     )
 
+    # The defaults leave room for healthy replies. Real calls reach 86,000 characters and come in batches of
+    # 15, while runaways had 3,451 calls, or 43 identical ones. A reply of 10,000 tokens with
+    # `top_logprobs=20` can pass 16 MiB.
     max_tool_call_bytes: tuple[tuple[str, int | None], ...] = _setting(
         values.sizes_by_tool(2**20),
         "1MiB",
-        "UTF-8 bytes of one call's text, not wire bytes. Prose never counts. By tool: `64KiB,write_*=4MiB`.",
+        "One call's text in UTF-8. Takes a map by tool.",
     )
     max_tool_calls: int | None = _setting(count, "128", "Calls in one choice.")
     max_depth: int | None = _setting(count, "128", "Nesting in a call's arguments. `{}` is 1.")
     max_event_bytes: int | None = _setting(size, "64MiB", "One SSE event, or one reply that is not streamed.")
     max_request_bytes: int | None = _setting(size, "64MiB", "A JSON request on a guarded route.")
-    max_request_tools: int | None = _setting(
-        count, "10000", "Tools that one request declares, wherever in it."
-    )
+    max_request_tools: int | None = _setting(count, "10000", "Tools that one request declares.")
     max_held_bytes: int | None = _setting(
-        size, "256MiB", "What all replies and requests of one middleware hold. The largest holder trips."
+        size, "256MiB", "The memory that all requests and replies hold together. The largest holder trips."
     )
     max_whitespace_run: int | None = _setting(
-        count, "1024", "Whitespace characters in a row, in a call but outside its strings and raw values."
+        count, "1024", "Whitespace characters in a row in a call, outside its values."
     )
     max_identical_calls: int | None = _setting(count, "16", "Calls in a row with one name and arguments.")
     max_repetition_bytes: int | None = _setting(
         size, "16KiB", "Exactly periodic text, reasoning or arguments: four or more periods of up to 1 KiB."
     )
 
-    first_token_timeout: float | None = _setting(
-        duration, "900s", "From the request to the first token. A chunk with only a role is not one."
-    )
+    # A healthy prefill took 562 s, and a healthy server was silent for 330 s while it buffered a call.
+    first_token_timeout: float | None = _setting(duration, "900s", "From the request to the first token.")
     idle_timeout: float | None = _setting(
         duration,
         "600s",
-        "Between tokens. Pings are not progress, and waiting for the client is not idleness.",
+        "Between tokens. A ping is no token, and waiting for the client does not count.",
     )
     total_timeout: float | None = _setting(
         duration, "1h", "The whole reply. The only timer on an app that does not stream."
@@ -148,7 +146,7 @@ class Settings:
     parse_timeout: float | None = _setting(
         duration,
         "1s",
-        "One feed or schema check in a worker, not counting the wait for it or its start.",
+        "One parser feed or schema check in a worker.",
     )
     parse_budget: float | None = _setting(duration, "30s", "The time that parsers spend on one reply.")
     heartbeat: float | None = _setting(duration, "15s", "Silence toward the client before a keep-alive.")
@@ -156,46 +154,41 @@ class Settings:
         duration, "10s", "From a trip or a failed write to cancelling the app, background tasks included."
     )
 
-    allow_tools: tuple[str, ...] | None = _setting(
-        values.globs, None, "Only these tools, as globs. The word `declared` stands for the request's tools."
-    )
-    deny_tools: tuple[str, ...] | None = _setting(values.globs, None, "Never these tools, even if allowed.")
-    validate_arguments: bool = _setting(
-        flag, "false", "Check each call against its tool's JSON Schema. Needs the `schema` extra."
-    )
+    allow_tools: tuple[str, ...] | None = _setting(values.globs, None, "Only these tools may be called.")
+    deny_tools: tuple[str, ...] | None = _setting(values.globs, None, "These tools may never be called.")
+    validate_arguments: bool = _setting(flag, "false", "Check each call against its tool's JSON Schema.")
     max_repeated_turns: int | None = _setting(
         count,
         "off",
-        "Stop a call that had the same result in the last N turns, or N rounds of two or three turns.",
+        "Stop a call that has had the same result this many times running.",
     )
     on_call: Callable[..., Any] | None = _setting(
         values.function, None, "A hook that may allow, deny or change each call: `package.module:function`."
     )
-    on_call_timeout: float | None = _setting(duration, "30s", "One run of the hook. Running out denies.")
+    on_call_timeout: float | None = _setting(
+        duration, "30s", "One run of the hook. A timeout denies the call."
+    )
 
     repair: frozenset[RepairKind] = _setting(
         values.repair_kinds,
         _DEFAULT_REPAIR,
-        "Repair a finished call that has one reading: `off`, or a list of kinds. `on` adds `unmarked`. "
-        "Under `RELEASE=stream` the default is `off`.",
+        "The kinds of repair, `on` or `off`. Under `RELEASE=stream` the default is `off`.",
     )
     retries: int | None = _setting(
         values.retries,
         "off",
-        "How often to ask the model again within one reply, after a faulty call, no answer or a stall.",
+        "How often to ask the model again within one reply.",
     )
 
-    tokenizer: TokenizerSpec | None = _setting(
-        values.tokenizer, None, "`tiktoken:NAME`, `hf:REPO`, the path of a `tokenizer.json`, or a callable."
-    )
+    tokenizer: TokenizerSpec | None = _setting(values.tokenizer, None, "The tokenizer for the two budgets.")
     max_prompt_tokens: int | None = _setting(count, "off", "The text of a request's messages and tools.")
     max_completion_tokens: int | None = _setting(count, "off", "Text, reasoning and arguments of one reply.")
 
     offload: str = _setting(
         one_of("auto", "thread", "process"),
         "auto",
-        "`auto` scans single tokens on the loop and the rest in threads. `thread` uses threads for all. "
-        "`process` is `auto` with custom parsers in processes.",
+        "`auto` parses single tokens on the event loop and larger pieces in threads. `thread` always uses "
+        "threads. `process` moves custom parsers to processes.",
     )
     max_workers: int = _setting(
         values.workers, "4", "The most threads for each kind of work, and parser processes."
@@ -209,13 +202,13 @@ class Settings:
     upstream: str | None = _setting(values.upstream, None, "The sidecar's server, as `serve --upstream`.")
     capture_dir: str | None = _setting(values.path, None, "Where to save replies that went wrong.")
     max_capture_bytes: int | None = _setting(
-        size, "256MiB", "The most that the folder may hold. The oldest go first."
+        size, "256MiB", "That folder's size. The oldest captures are deleted first."
     )
     on_trip: Callable[..., Any] | None = _setting(
-        values.function, None, "What hears of each trip: `package.module:function`."
+        values.function, None, "Called for each trip: `package.module:function`."
     )
     settings_for: Callable[..., Any] | None = _setting(
-        values.function, None, "What chooses a request's settings: `package.module:function`."
+        values.function, None, "Chooses a request's settings: `package.module:function`."
     )
 
     def __post_init__(self) -> None:

@@ -34,15 +34,6 @@ REASONS = {
     "on_call": "tool_denied",
     "on_call_timeout": "tool_denied",
 }
-WHY = {
-    "max_event_bytes": "10,000 tokens with `top_logprobs=20` can pass 16 MiB.",
-    "max_tool_call_bytes": "Real calls reach 86,000 characters.",
-    "max_tool_calls": "Batches of 15 are healthy; a runaway had 3,451.",
-    "max_whitespace_run": "Indented code is healthy.",
-    "max_identical_calls": "Runaways had 43 and more.",
-    "first_token_timeout": "A healthy prefill took 562 s.",
-    "idle_timeout": "A healthy server was silent for 330 s while it buffered a call.",
-}
 
 
 def reason_of(name):
@@ -66,7 +57,6 @@ def tables():
                 "Default": f"`{default_of(setting)}`" if setting.default else "unset",
                 "Trip reason": f"`{reason}`" if reason else "",
                 "Meaning": setting.metadata["doc"],
-                "Why this default": WHY.get(setting.name, ""),
             }
         )
     lines = []
