@@ -1,7 +1,7 @@
 """Writes tools, calls and results as text, in the shapes of the chat templates of five formats.
 
-A tokenizer takes a marker for what it is wherever it stands. So the first character of a marker that is
-only quoted is written as an escape, which means that character in JSON and in Python.
+A tokenizer takes a marker for what it is wherever it stands. So where a text only quotes a marker,
+its first character is written as an escape, which JSON and Python read as that same character.
 """
 
 import json
@@ -28,12 +28,12 @@ _TURN_MARKERS = (
     r"|\](?=~!?b[\[\]])|〈(?=\|)"
 )
 _has_turn_marker = re.compile(_TURN_MARKERS).search
-_MARKUP = re.compile(rf"{_TURN_MARKERS}|<(?=/?tool_call>)")
+_MARKUP = re.compile(rf"{_TURN_MARKERS}|<(?=/?tool_call>|function=|function_calls>)")
 _EXAMPLE = [("function_name", {"first_parameter": "a value", "second_parameter": 2})]
 
 
 def as_quoted(text: str) -> str:
-    """The text, with no marker that could close its wrapper or begin a turn."""
+    """The text, with no marker that could close its wrapper, or begin a turn or a call."""
     return _MARKUP.sub(lambda first: f"\\u{ord(first[0]):04x}", text)
 
 

@@ -8,6 +8,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 
 from guardmw import GuardMiddleware, Settings, SettingsError
+from guardmw.parsers.registry import find_format
 from guardmw.testing import OutOfTokens, ScriptedModel
 from tests.harness import Exchange, guard, hermes, tool
 from tests.no_tools import knowing_no_tools
@@ -218,6 +219,16 @@ def test_quoted_markup_adds_no_marker_to_the_prompt(format):
 
     markers = "</tool_response>", "</tools>", "<|im_end|>", "<|im_start|>", "</tool_call>", "<tool_call>"
     assert count_markers("\n".join(markers)) == count_markers("plain")
+
+
+@pytest.mark.parametrize("format", ["hermes", "qwen3_coder", "glm47", "llama3_json", "pythonic"])
+def test_a_model_that_repeats_a_result_makes_no_call(format):
+    triggers = [trigger for form in find_format(format).forms for trigger in form.triggers]
+    result = answered("chat", "ls", "\n".join([render(format, [B]), *triggers]))
+    request = request_with("chat", *called("chat", "", A), result)
+    shown = turns_of(exchange("chat", request, format=format)[1])[-1][1]
+    assert not any(trigger in shown for trigger in triggers)
+    assert exchange("chat", request, shown, format=format)[0].calls == []
 
 
 # Kinds of tool, and choices
