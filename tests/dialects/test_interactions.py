@@ -165,6 +165,21 @@ def test_the_last_events_copy_of_the_steps_has_only_what_passed():
     assert (stand_in["id"], stand_in["name"]) == ("c2", "guardmw_error_no_such_tool_use_a_declared_one")
 
 
+@pytest.mark.parametrize("has_history", [False, True])
+def test_the_last_events_copy_of_the_input_is_not_streamed(has_history):
+    text = {"type": "model_output", "content": [{"type": "text", "text": "Hi"}]}
+    history = [whole_call(9, "rm", path="/old"), {"type": "function_result", "call_id": "c9", "result": "ok"}]
+    copy = [
+        {"type": "user_input", "content": []},
+        *history * has_history,
+        whole_call(0, "ls", path="/"),
+        text,
+    ]
+    events = [*call(0, "ls", '{"path": "/"}'), start(1, "model_output"), delta(1, "text", text="Hi"), stop(1)]
+    events.append(completed(steps=copy))
+    assert events_in(stream(*events)) == [CREATED, *events]
+
+
 def test_a_copy_of_the_text_does_not_show_a_withheld_call():
     cut = hermes("rm", '{"path": "/home/7')[:-13]
     copy = [{"type": "model_output", "content": [{"type": "text", "text": cut}]}]
@@ -195,6 +210,19 @@ def test_a_whole_call_leaves_a_long_reply_to_be_continued():
     paused = completed("requires_continuation", continuation_token="t2")
     result = stream(*call(0, "ls", '{"path": "/"}'), paused)
     assert (calls_in(result), events_in(result)[-1]) == ([("ls", {"path": "/"})], paused)
+
+
+@pytest.mark.parametrize(
+    ("after", "is_cut"),
+    [
+        ({"type": "thought", "signature": "c2ln"}, True),
+        ({"type": "model_output", "content": [{"type": "text", "text": ""}]}, True),
+        ({"type": "model_output", "content": [{"type": "text", "text": "Next"}]}, False),
+    ],
+)
+def test_only_more_output_shows_that_a_call_came_before_the_cut(after, is_cut):
+    result = whole(whole_call(0, "rm", path="/home/7"), after, status="incomplete")
+    assert (result.reasons, b"/home/7" in result.body) == (["incomplete_call"] * is_cut, not is_cut)
 
 
 def test_the_last_call_of_a_whole_reply_that_was_cut_is_withheld():

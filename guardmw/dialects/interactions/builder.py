@@ -12,6 +12,7 @@ from guardmw.dialects.interactions.reader import (
     START,
     STOP,
     UPDATE,
+    count_echoed,
 )
 from guardmw.events import CallDelta, Ending, Event, Finish
 from guardmw.request import Request
@@ -77,12 +78,15 @@ class InteractionsBuilder(IndexedBuilder):
             interaction = {**interaction, "status": "requires_action" if finish.has_calls else "completed"}
         if self._parsed or "steps" not in interaction:  # a copy of the text would show the calls in it
             return without(interaction, "steps")
-        calls = self._call_steps()
-        steps = [
-            calls.pop(as_text(step.get("id")), None) if step.get("type") == "function_call" else step
-            for step in as_objects(interaction["steps"])
+        calls, steps = self._call_steps(), as_objects(interaction["steps"])
+        echoed = count_echoed(steps)
+        passed = [
+            calls.pop(as_text(step.get("id")), step if place < echoed else None)
+            if step.get("type") == "function_call"
+            else step
+            for place, step in enumerate(steps)
         ]
-        return {**interaction, "steps": [*filter(None, steps), *calls.values()]}
+        return {**interaction, "steps": [*filter(None, passed), *calls.values()]}
 
     def _call_steps(self) -> dict[str, JSON]:
         return {id: {**step, "arguments": decode_arguments(text)} for id, (step, text) in self._calls.items()}

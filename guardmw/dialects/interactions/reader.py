@@ -16,6 +16,21 @@ CREATED, UPDATE, COMPLETED = "interaction.created", "interaction.status_update",
 START, DELTA, STOP = "step.start", "step.delta", "step.stop"
 NORMAL_STATUSES = ("completed", "requires_action", "idle")  # any other may have cut a call
 PAUSED = "requires_continuation"  # the SDKs ask for the rest by themselves
+_INPUTS = ("user_input", "function_result")
+
+
+def count_echoed(steps: list[JSON]) -> int:
+    """How many of an interaction's first steps only repeat the conversation that was sent."""
+    inputs = (place for place, step in enumerate(steps, 1) if step.get("type") in _INPUTS)
+    return max(inputs, default=0)
+
+
+def _is_output(step: JSON) -> bool:
+    """Whether the step shows that the model went on. A bare signature or an empty text does not."""
+    if step.get("type") not in ("thought", "model_output"):
+        return True
+    contents = as_objects(step.get("summary") or step.get("content"))
+    return any(content.get("text") != "" for content in contents)
 
 
 class InteractionsReader(IndexedReader):
@@ -80,10 +95,12 @@ class InteractionsReader(IndexedReader):
         """Read the steps that came whole, except those that have been streamed."""
         steps, streamed, known = as_objects(interaction.get("steps")), len(self._blocks), dict(self._calls)
         ends_in_cut = (interaction.get("status") or "completed") not in (*NORMAL_STATUSES, PAUSED)
+        last = max((place for place, body in enumerate(steps) if _is_output(body)), default=0)
+        echoed = count_echoed(steps) if self._streamed else 0  # an old call must not be streamed as a new one
         for place, body in enumerate(steps):
             is_call = body.get("type") == "function_call"
             step = known.get(as_text(body.get("id")) or None) if is_call else None
-            if step is None and (is_call or place >= streamed):
+            if step is None and place >= echoed + (0 if is_call else streamed):
                 step = self._start({"index": None, "step": body}, len(self._blocks))
                 if not is_call:
                     self._stop({}, step)
@@ -91,7 +108,7 @@ class InteractionsReader(IndexedReader):
                 step.opening_arguments = as_arguments(body.get("arguments") or None)
                 self._unclosed_calls[step] = step.call
                 # A server closes the JSON of a call that it cut, so only the status shows that.
-                self._close_call(step, cut=ends_in_cut and place == len(steps) - 1, is_proven=True)
+                self._close_call(step, cut=ends_in_cut and place == last, is_proven=True)
 
     def _start(self, data: JSON, index: int | None) -> IndexedBlock:
         self.count_record()
