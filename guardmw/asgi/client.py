@@ -37,7 +37,7 @@ class Client:
         self._write_ended: anyio.Event | None = None  # only while a task is waiting
 
     async def flush(self, apps: Message | None = None) -> None:
-        """`apps` is a message of the app's with more body to come, to reuse if its bytes are next."""
+        """Write the outbox. `apps` is the app's own message, which is reused if its body is all there is."""
         outbox, times = self._outbox, self.times
         while outbox:
             if times.write_began:

@@ -30,12 +30,12 @@ from guardmw.wire.http import End, Head, Output, for_another_body
 
 
 class RetryHooks(Protocol):
-    """Joins the attempts of a reply that may be retried. `Retries` does it, and imports this module."""
+    """Joins the attempts of one reply. A protocol, because `Retries`, which does so, imports this module."""
 
     preamble: Preamble
 
     def begin(self, earlier: "Attempt", events: Sequence[Event]) -> bytes:
-        """The first frame in the dialect has come after `earlier` failed. Return what must precede it."""
+        """The next attempt has its first readable frame. Return the bytes that must precede that frame."""
 
     def edit(self, frame: Frame | None, events: list[Event], streamed: bool, is_last: bool = False) -> None:
         """Change, in place, what is about to be written. `is_last`: no more text follows."""
@@ -54,7 +54,7 @@ class Shared(NamedTuple):
 
 
 class Attempt:
-    """One answer of the app, as a stream or as one document. It goes on from an `earlier` one that failed."""
+    """One answer of the app, as a stream or a document. `earlier` is the failed attempt that it replaces."""
 
     def __init__(self, shared: Shared, head: Head, streamed: bool, earlier: "Attempt | None") -> None:
         dialect, context, tokens, self._times, self._output, on_wait, self._retry_hooks = shared
@@ -95,7 +95,8 @@ class Attempt:
         self._last_frame: Frame | None = None  # what was left when the body ended
         self._cut_event = b""  # the last frame, if it was cut short; sent only if we write no ending
         self._last_token = LastToken(self.framing, self.reader, self.writer)
-        self._is_first = earlier is None  # a later attempt's frames are edited, so all of them must be read
+        # A later attempt's frames get the first attempt's id and time, so `LastToken` must not skip them.
+        self._is_first = earlier is None
         self._small_bytes = largest_small_chunk(settings)
 
     @property
@@ -172,7 +173,7 @@ class Attempt:
                 self._last_token.remember(frame, events[0])
 
     def _take_repeat(self, raw: bytes, token: Token) -> None:
-        """Take a frame that is like the last token's. The reader sees it only if the writer must."""
+        """Guard a repeat. Its frame is decoded only if its own bytes cannot go out at once."""
         events: list[Event] = [token]
         last = self._last_token
         try:
@@ -189,7 +190,7 @@ class Attempt:
             self._write_frame(last.pass_on(raw, token) if is_unchanged else last.read_in_full(raw), events)
 
     def begin(self, events: list[Event]) -> None:
-        """From its first `events` in the dialect on, this attempt is the reply."""
+        """Take the first readable `events`. From here on there is no going back to a failed attempt."""
         if self._retry_hooks and self._earlier and (data := self._retry_hooks.begin(self._earlier, events)):
             self._output.append(data)
         self.recognised, self._earlier = True, None
@@ -203,7 +204,7 @@ class Attempt:
         self._write_frame(frame, events)
 
     def _write_frame(self, frame: Frame, events: list[Event]) -> bool:
-        """Return whether the guard has left the frame as it was."""
+        """Write what the guard has passed of a frame's `events`. Return whether it passed them unchanged."""
         self.unwritten = None
         passed = self._passed
         if hooks := self._retry_hooks:
@@ -227,7 +228,7 @@ class Attempt:
 
     def _pass_unknown(self, frame: Frame) -> None:
         if self._earlier:
-            return  # the reply may yet end without this attempt
+            return  # the failed attempt may yet resume, so nothing of this one may go out
         if frame is self._last_frame and self.streamed and not isinstance(frame.value, dict):
             self._cut_event = frame.raw
             return

@@ -1,4 +1,4 @@
-"""One guarded reply, which is how a shell drives the core.
+"""One guarded reply. A shell drives the core only through this class.
 
 The shell builds it with an `Account`, and with the `Times` in which it stamps its writes. It passes in
 what the app sends, with the time. After each call it does the `actions`, and then writes the `outbox` to

@@ -5,6 +5,8 @@
 
 A frame is cut into fixed bytes and gaps. A gap takes one JSON value of its own type and nothing else, so any
 frame that fits has the same structure, and the reader would make the same of it. Such a frame is a *repeat*.
+
+The reader and the writer miss the repeats. If they keep text, they are later shown all of it in one frame.
 """
 
 import re
@@ -20,7 +22,7 @@ from guardmw.wire.jsonio import dumps
 
 Token = TextDelta | ReasoningDelta
 Check = Callable[[bytes], object]  # raises unless the bytes fit a gap
-# The fixed bytes on a gap's side that faces the token, its check, and whether it is before the token.
+# The fixed bytes that part a gap from the token's side, the gap's check, and whether the gap comes first.
 Gap = tuple[bytes, Check, bool]
 
 # The keys of every dialect: those that may have the token, and those that change with each token.
@@ -33,8 +35,8 @@ _GAPS = re.compile(
 _decode_token = Decoder(str).decode
 _CHECKS = {"token": _decode_token, "string": Decoder(str).decode, "number": Decoder(int).decode}
 _CR, _LF = b"\r\n"
-_MAX_BYTES = 2048  # of a frame, and about as much of text that the reader has not heard
-_ENOUGH_REPEATS = 4  # to repay the cutting of a frame
+_MAX_BYTES = 2048  # of a frame; also the most text that gathers before the reader is shown it
+_ENOUGH_REPEATS = 4  # fewer save less time than cutting a frame costs
 
 
 def _check_spaces(value: bytes) -> None:
@@ -49,12 +51,13 @@ class LastToken:
         self.token: Token | None = None
         self._framing, self._reader, self._writer = framing, reader, writer
         self._head = self._tail = b""
-        self._size = -1  # of those two
+        self._size = -1  # of the head and the tail together
         self._gaps: list[Gap] = []  # all but the token's own, from the outside in
-        self._repeat = Frame(b"", is_routine=True)  # the latest that has gone out
-        self._unheard: str | None = None  # the text of the repeats, unless the frame was routine
+        self._repeat = Frame(b"", is_routine=True)  # the latest repeat that has gone out
+        self._unheard: str | None = None  # the repeats' text. None if the reader and writer keep no text
         self._repeats = _ENOUGH_REPEATS  # since a frame was last remembered
-        self._wait = self._next_wait = 1  # tokens to let by. The first may have a BOM
+        # Tokens to skip before a frame is remembered. The stream's first frame may have a BOM.
+        self._wait = self._next_wait = 1
 
     def read(self, raw: bytes) -> Token | None:
         """The token in a repeat. None for any other bytes."""
@@ -86,19 +89,19 @@ class LastToken:
         return self._repeat
 
     def read_in_full(self, raw: bytes) -> Frame:
-        """The writer must see this repeat after all."""
+        """Decode a repeat that the guard has changed or put off, since the writer needs its frame."""
         self.forget()
         self._reader.read(frame := self._framing.parse(raw))
         return frame
 
     def forget(self) -> None:
-        """This must come before any other use of the reader or the writer."""
+        """Call this before any other use of the reader or the writer, which may have missed some text."""
         self.token = None
         if self._unheard:
             self._catch_up()
 
     def _catch_up(self) -> None:
-        """Show the reader and the writer the last repeat, with the text of all. Responses keeps that."""
+        """Show the reader and the writer the text that they missed. Responses needs it for its ending."""
         raw, text, self._unheard = self._repeat.raw, dumps(self._unheard), ""
         for found in reversed([found for found in _GAPS.finditer(raw) if found["token"]]):
             raw = raw[: found.start("token")] + text + raw[found.end() :]
@@ -112,7 +115,7 @@ class LastToken:
         if self._wait:
             self._wait -= 1
             return
-        # Where frames keep changing, as they do with logprobs, this is tried ever more rarely.
+        # Cutting is wasted on frames that keep changing, as with logprobs, so each miss doubles the wait.
         self._wait = 0 if self._repeats >= _ENOUGH_REPEATS else self._next_wait
         self._next_wait, self._repeats = 2 * self._wait + 1, 0
         if self._writer.may_repeat(frame):
@@ -121,6 +124,7 @@ class LastToken:
                 self.token = None
 
     def _cut(self, frame: Frame) -> bool:
+        """Split a frame into fixed bytes and gaps. False if that cannot be done safely."""
         raw, start, fixed = frame.raw, 0, []
         checks: list[Check] = []
         # After a last CR, an LF may be on its way. Over several lines, a key could be missed.

@@ -46,7 +46,7 @@ ADMITTING, REPLYING, REPORTING, ENDED = Stage
 
 
 class Relay:
-    """The client's reader drives the reply, by calling `next_output`.
+    """The shell in a client. The *reader*, which is the code that reads the response, calls `next_output`.
 
     A task, `run`, admits the request and then does the reply's jobs, and wakes for its deadlines. For a sync
     client that task is in another thread, so whoever touches the reply holds the lock.

@@ -165,6 +165,21 @@ def test_any_stream_gives_the_same_bytes_and_records(dialect, both_ways, caplog)
     assert repeats > 100
 
 
+def test_a_later_attempt_has_the_first_ones_time_in_every_frame(both_ways, caplog):
+    """With one id for both attempts, an edited frame has the same fixed bytes as the app's next."""
+
+    def stamped(time, *steps):
+        events = [
+            re.sub(rb'"id": ?"chatcmpl[^"]*"', b'"id":"c1"', event) for event in events_of("chat", *steps)
+        ]
+        return [event.replace(b"{", b'{"created_at":"%b",' % time, 1) for event in events]
+
+    attempts = [stamped(b"early", "One by one, " * 4, Call("list", {})), stamped(b"late", "Or not. " * 9)]
+    assert both_ways(lambda: outcome("chat", attempts, {"retries": 1}, caplog))
+    _, body, *_ = outcome("chat", attempts, {"retries": 1}, caplog)
+    assert body.count(b"early") > 30 and b"late" not in body
+
+
 def fed(dialect, chunks, **settings):
     """What the client gets for each chunk, and then from a trip. A number is a silence."""
     offline = Offline(dialect, request_in(dialect), Settings(**settings))

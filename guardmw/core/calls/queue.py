@@ -69,7 +69,7 @@ class CallQueue:
         self.choice = choice
         self.context = context
         self.steps = steps
-        self.passed = passed  # the guard's list
+        self.passed = passed  # `Guard.passed`, which the writer reads
         self.opened = 0
         self.left_out = 0
         self.sent = 0
@@ -209,7 +209,7 @@ class CallQueue:
         self.steps.then(self.steps.run, self._check(held))
 
     def _check(self, held: HeldCall) -> Obstacles:
-        """Approve a call, or take its fault up the ladder: ask again, hand it back, or end the reply."""
+        """Approve a call. For a fault, try in turn: a retry, a stand-in, and ending the reply."""
         call, context = held.call, self.context
         if held.syntax_error:
             yield from repairs.repair_syntax(held)

@@ -41,7 +41,7 @@ class FailedAttempt:
         self._tail += data
         self.exit = app_exit
         wants_usage = self.attempt.context.request.wants_usage and self.fault.reason not in _FAR_FROM_THE_END
-        # Without a violation, how the attempt ends decides whether it has failed at all.
+        # A fault with no violation may be only the effect of a server error, which the ending would show.
         return (wants_usage or not self.fault.violation) and not app_exit and len(self._tail) < _DRAIN_BYTES
 
     def scan_tail(self, dialect: Dialect, continuation: Continuation) -> None:
@@ -67,8 +67,8 @@ class FailedAttempt:
         return any(isinstance(event, StreamEnd) for event in self._final_events)
 
     def why_not_again(self) -> str | None:
-        """After `scan_tail`."""
-        if self._has_failed_otherwise and not self.fault.violation:  # the fault may be only an effect of that
+        """Why the model must not be asked again, or None. Call `scan_tail` first."""
+        if self._has_failed_otherwise and not self.fault.violation:  # which may have caused the fault
             return "the server has refused or failed"
         return Binding.SERVER_TOOL if self._has_run_tool else self.attempt.reader.binding()
 

@@ -26,9 +26,9 @@ class Preamble:
     """Follows the text of each attempt, and what the client has read of it."""
 
     def __init__(self) -> None:
-        self._read = ""  # by the client, apart from what this attempt has written since `_shown_from`
+        self._read = ""  # what the client has read, without `_written` from `_shown_from` on
         self._written = bytearray()  # this attempt's text; a list of tokens would take 15 times their size
-        self._shown_from = 0  # what comes before it was held
+        self._shown_from = 0  # an offset in `_written`. The text before it was held
         self._matched = 0  # characters of `_read` that this attempt has repeated
         self._period = 0  # of the loop that is being held
         self._shown_until: int | None = None  # while there is such a loop
@@ -58,7 +58,7 @@ class Preamble:
         self.is_holding = bool(self._read)
 
     def keep(self, events: list[Event]) -> None:
-        """Take the events that are about to be written, unless it `is_holding`."""
+        """Copy the text that is about to be written. While `is_holding`, call `without_held` instead."""
         for event in events:
             if type(event) is TextDelta:
                 self._batch += event.text
@@ -78,7 +78,7 @@ class Preamble:
                 self.is_holding, self._period, self._shown_until = True, period, len(written)
 
     def without_held(self, events: list[Event], is_last: bool) -> list[Event]:
-        """In place of `keep`, while it `is_holding`. Return what may be written."""
+        """Return the events that may be written while `is_holding`."""
         is_loop = self._shown_until is not None
         take, let_go = (self._follow_loop, self._end_loop) if is_loop else (self._compare, self._end_repeat)
         kept: list[Event] = []

@@ -34,7 +34,7 @@ _NO_REPLY = "the app gave no reply in the dialect"
 
 
 class RetryingReply(Reply):
-    """For a shell that obeys `AskAgain`. Until `_allow_retries` it only reports that it cannot retry."""
+    """Asks its shell for another attempt with `AskAgain`. Before `_allow_retries`, it only logs why not."""
 
     def _set_up(self) -> None:
         self._retries = Retries(self._dialect, self.context)
@@ -68,7 +68,7 @@ class RetryingReply(Reply):
             self._advance(attempt)
 
     def _is_worth_a_retry(self, attempt: Attempt, fault: Fault) -> bool:
-        """The server's other errors are for the client to retry, which waits before it does."""
+        """Of the server's errors, only its parser's are retried here. A client backs off for the others."""
         if fault.reason == PARSER_FAILED:
             return has_parser_error(self._dialect, attempt.unwritten)
         return self.context.attempts.wants_faults and not attempt.is_unrecognised

@@ -46,7 +46,7 @@ class Retries:
         self.preamble.holds_loops = bool(stops_loops and context.request.expects_calls)
 
     def fault_in(self, cause: Exception) -> Fault | None:
-        """For a trip that a retry may avoid."""
+        """The fault behind a trip, if a retry may avoid that trip."""
         if not (isinstance(cause, Violation) and cause.is_retryable and self._context.attempts.wants_faults):
             return None
         is_stall = cause.reason in STALLS and self._context.request.expects_calls
@@ -69,13 +69,13 @@ class Retries:
         self._context.attempts.make_last()
 
     def report_outcome(self, outcome: RetryOutcome, detail: str | None = None) -> None:
-        """Of the latest retry, unless that has been reported."""
+        """Report how the latest retry ended, once."""
         if retry := self._running:
             self._running = None
             self._context.emit(RetryEnded(retry, outcome, detail))
 
     def ask_after(self, failed: FailedAttempt) -> AskAgain | None:
-        """None if no other attempt could honestly go on from this one."""
+        """None if the client has had, or the server has done, something that a retry cannot take back."""
         attempt = failed.attempt
         failed.scan_tail(self._dialect, self._continuation)
         why = failed.why_not_again()
@@ -104,7 +104,7 @@ class Retries:
             raise CannotStart from None
 
     def count_attempt(self) -> None:
-        """The latest retry is now the reply's attempt."""
+        """Record that the latest retry has taken over from the failed attempt."""
         self._context.attempts.number = len(self._faults) + 1
         self._context.request.has_note = any(fault.reason in notes.CORRECTIONS for fault in self._faults)
 
