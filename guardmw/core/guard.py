@@ -29,7 +29,7 @@ from guardmw.events import (
 )
 from guardmw.violations import ERRORS, PARSER_FAILED, UPSTREAM_LOST, Fault, Reason, Violation
 
-_CAPS = (Reason.TOOL_CALL_BYTES, Reason.WHITESPACE)  # which only a call can pass
+_OF_CALLS = (Reason.TOOL_CALL_BYTES, Reason.WHITESPACE, Reason.INCOMPLETE_CALL)  # no text trips these
 
 
 class Guard:
@@ -237,7 +237,7 @@ class Guard:
         for choice in self._choices.all.values():
             # A call in the text may pass a limit before it shows its name.
             is_in_a_call = culprit or (choice.text_calls and choice.text_calls.incomplete)
-            if (is_in_a_call or violation.reason in _CAPS) and not self.is_error(violation):
+            if (is_in_a_call or violation.reason in _OF_CALLS) and not self.is_error(violation):
                 self._hand_back(choice.queue, culprit, violation, was_cut=True)
         parsers = [choice.text_calls for choice in self._choices.all.values()]
         buffered = sum(parser.held_bytes for parser in parsers if isinstance(parser, CustomCalls))

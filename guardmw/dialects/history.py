@@ -8,6 +8,7 @@ from guardmw.dialects.body import RequestBody
 from guardmw.wire.jsonio import JSON, as_arguments, as_object, as_objects, as_text, without
 
 _RESULT_CLOSER = "</tool_response>"
+_UNMIXED_BLOCKS = ("tool_reference", "search_result")  # Anthropic refuses a result that has text beside them
 
 
 class PastCall(NamedTuple):
@@ -105,7 +106,7 @@ def with_note(body: RequestBody, member: str, note: str, part_type: str = "text"
 
 def _member_for_note(message: JSON) -> str | None:
     kind = as_text(message.get("type"))
-    if kind.endswith("_call_output"):  # that of a built-in tool may have a shape of its own
+    if kind.endswith("_call_output"):  # a built-in tool's output may be a screenshot, or a typed list
         takes_parts = kind in ("function_call_output", "custom_tool_call_output")
         return "output" if isinstance(message.get("output"), str | list if takes_parts else str) else None
     has_text = isinstance(message.get("content"), str | list | None)
@@ -117,12 +118,14 @@ def _content_with_note(content: Any, note: str, part_type: str) -> Any:
         return append_note(as_text(content), note)
     last = as_object(content[-1]) if content else {}
     key = {"tool_result": "content", part_type: "text"}.get(as_text(last.get("type")))
-    if key and isinstance(last.get(key), str | list | None):
-        return [*content[:-1], {**last, key: _content_with_note(last.get(key), note, part_type)}]
+    inner = last.get(key or "")
+    takes_text = not any(block.get("type") in _UNMIXED_BLOCKS for block in as_objects(inner))
+    if key and takes_text and isinstance(inner, str | list | None):
+        return [*content[:-1], {**last, key: _content_with_note(inner, note, part_type)}]
     return [*content, {"type": part_type, "text": note}]
 
 
 def append_note(text: str, note: str) -> str:
-    """Templates know a result that has become user's text by its closing tag, so that stays last."""
+    """BACKEND=prompt puts a result in a user's message. Templates know it by its closing tag, kept last."""
     words = text.removesuffix(_RESULT_CLOSER).removesuffix("\n") if text.endswith(_RESULT_CLOSER) else text
     return f"{words}\n\n{note}{text[len(words) :]}" if text else note

@@ -197,3 +197,10 @@ def test_a_result_that_has_become_text_still_ends_in_its_tag(dialect):
 def test_a_reply_that_the_client_has_begun_stays_last(dialect):
     question, last = asked_again(dialect, [USER, ANSWER])
     assert last == ANSWER and question["content"].startswith("Hi\n\n")
+
+
+@pytest.mark.parametrize("kind", ["tool_reference", "search_result"])
+def test_the_note_follows_a_result_in_which_anthropic_takes_no_text(kind):
+    result = {"type": "tool_result", "tool_use_id": "t", "content": [{"type": kind}]}
+    [last] = asked_again("messages", [{"role": "user", "content": [result]}])
+    assert last["content"] == [result, {"type": "text", "text": NOTE}]

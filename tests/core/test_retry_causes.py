@@ -82,6 +82,13 @@ def test_a_retry_that_does_not_help_leaves_the_reply_as_it_would_have_been(reaso
     assert app.runs == (3 if later == "fails too" else 2)
 
 
+@pytest.mark.parametrize("call", [hermes("ls", "{]"), hermes("ls", {})], ids=["malformed", "incomplete"])
+def test_an_attempt_that_was_stopped_for_a_retry_that_cannot_start_is_handed_back(call, monkeypatch):
+    monkeypatch.setattr("guardmw.core.retry.reply.DRAIN_SECONDS", 0.01)
+    outcome = ask("chat", in_turn(attempts([call, Stall()]), JSONResponse({}, 429)), retries=1)
+    assert outcome.calls[-1][0].startswith("guardmw_error_")
+
+
 @pytest.mark.parametrize("reason", sorted(CAUSES.keys() - {"repetition"}))
 def test_a_request_without_tools_has_none_of_these_faults(reason):
     assert not is_retried(CAUSES[reason], request_for("chat") | {"tools": []}, **SETTINGS)
@@ -245,6 +252,9 @@ def test_a_prompt_that_gemini_blocks_is_not_sent_again():
         (["<think>Hm, and", OutOfTokens()], True),
         (["<think>Hm.</think>"], True),
         (["<think>Hm.</think>Done."], False),
+        (["Done. <thinking>Was that all?</thinking>"], False),
+        (["[thinking] Done."], False),
+        (["[THINK]Hm.[/THINK]"], True),
         ([Think("Hm."), "Done."], False),
         ([], False),
     ],
@@ -325,6 +335,11 @@ def test_a_schema_that_is_junk_requires_nothing(schema):
         ("ls", {})
     ]
     assert len(model.replies) == 1
+
+
+def test_a_member_with_a_default_is_not_missing():
+    schema = {"properties": {"depth": {"default": 1}}, "required": ["depth"]}
+    assert not is_retried([Call("ls", {})], with_tools(ls=schema))
 
 
 def test_what_a_repair_or_the_hook_puts_right_is_not_retried():

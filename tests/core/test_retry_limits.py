@@ -22,6 +22,7 @@ RM = {
 }
 CHAT_RM = chunk(tool_calls=[{"index": 0, "id": "c", "function": {"name": "rm", "arguments": "{}"}}])
 GEMINI_RM = {"functionCall": {"name": "rm", "args": {}}, "thoughtSignature": "c2ln"}
+LS = {"type": "tool_use", "id": "l", "name": "ls", "input": {"path": "a"}}
 SEARCH = {"type": "web_search_call", "id": "ws", "status": "completed"}
 REASONING = {"type": "reasoning", "id": "rs", "summary": []}
 PLAIN = REASONING | {"content": [{"type": "reasoning_text", "text": "Hm."}]}
@@ -110,6 +111,8 @@ def test_a_request_for_several_choices_is_not_sent_again(records):
         ("responses", response(PLAIN, RM), {}, None),
         ("messages", message({"type": "server_tool_use", "id": "s", "name": "web_search"}), {}, TOOL),
         ("messages", message({"type": "code_execution_tool_result", "tool_use_id": "s"}), {}, TOOL),
+        ("messages", message(LS | {"caller": {"type": "code_execution_20250825"}}), {}, TOOL),
+        ("messages", message(LS | {"caller": {"type": "direct"}}), {}, None),
         ("messages", message({"type": "redacted_thinking", "data": "c2ln"}), {}, SIGNED),
         ("messages", attempts([Think("Hm."), *DENIED]), {}, SIGNED),
         ("messages", attempts([RunAway(Think("Or not. "))]), {}, SIGNED),

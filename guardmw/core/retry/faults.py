@@ -34,10 +34,10 @@ from guardmw.wire.decoding import decode_schema
 from guardmw.wire.jsonio import as_object, loads
 
 _SCHEMA_STEPS = 2048  # for one call, which is about a millisecond
-_MAX_MEMBERS = 8  # that a note names
-_THINK = r"[\w:|]{0,16}think[\w:|]{0,16}[>\]]"
-_match_think_opener = re.compile(rf"\s*+[<\[]{_THINK}", re.IGNORECASE).match
-_find_think_closer = re.compile(rf"[<\[]/{_THINK}", re.IGNORECASE).search
+_MAX_MEMBERS = 8  # a note names no more missing members than this
+_THINK = r"[\w:|]{0,16}(?i:think)[\w:|]{0,16}>"
+_find_think_opener = re.compile(rf"<{_THINK}|\[THINK]").search
+_find_think_closer = re.compile(rf"</{_THINK}|\[/THINK]").search
 
 
 def in_call(held: HeldCall, tool_before_hook: str) -> Obstacles:
@@ -75,9 +75,13 @@ def _missing(validator: Validator, value: Any, schema: Any, path: str) -> Iterat
             validator.spend(1)
             yield from _missing(validator, item, validator.item_schema(place, schema), path)
         return
-    yield from (path + key for key in required if isinstance(key, str) and key not in value)
-    for key in sorted(as_object(schema.get("properties")).keys() & value.keys()):
-        yield from _missing(validator, value[key], schema["properties"][key], f"{path}{key}.")
+    properties = as_object(schema.get("properties"))
+    for key in required:
+        # Strict schemas list even a member that has a default as required, and the client fills it in.
+        if isinstance(key, str) and key not in value and "default" not in as_object(properties.get(key)):
+            yield path + key
+    for key in sorted(properties.keys() & value.keys()):
+        yield from _missing(validator, value[key], properties[key], f"{path}{key}.")
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -87,7 +91,10 @@ def _as_list(value: Any) -> list[Any]:
 def in_answer(
     context: ReplyContext, text: str | None, *, has_thought: bool, looks_like: Format | None, cut: bool
 ) -> Obstacles:
-    """For a reply with no call. `text` is None if it is not known. It may have a call in that format."""
+    """For a reply with no call.
+
+    `text` is None if it was not kept. `looks_like` is the format of any markup that was seen in it.
+    """
     request = context.request
     if text and looks_like and not request.wants_json:
         yield from _find_unparsed_call(context, text, looks_like)
@@ -103,15 +110,16 @@ def in_answer(
 
 
 def _is_think_block(text: str) -> bool:
-    """The template may have opened it, and the token limit may have left it open."""
-    if not (_match_think_opener(text) or text.rstrip().endswith((">", "]"))):  # spares prose the search
+    """Whether the text is all reasoning. The prompt may have the opening tag, and a cut loses the other."""
+    if "<" not in text and "[" not in text:  # spares prose the searches
         return False
-    closer = _find_think_closer(text)
-    return not text[closer.end() :].strip() if closer else bool(_match_think_opener(text))
+    opener, closer = _find_think_opener(text), _find_think_closer(text)
+    before, after = text[: opener.start()] if opener else "", text[closer.end() :] if closer else ""
+    return bool(opener or closer) and not (before + after).strip()
 
 
 def _find_unparsed_call(context: ReplyContext, text: str, format: Format) -> Obstacles:
-    """The format was guessed from a sample. Only all the text shows whether the call is just quoted."""
+    """The format was guessed from a sample. Parsing the whole text tells a call from a quoted one."""
     parser, kinds = FormatParser(format, context.request.schemas), set[type]()
     for start in range(0, len(text), PARSER_SLICE):
         if start:

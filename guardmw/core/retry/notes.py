@@ -27,7 +27,7 @@ from guardmw.violations import (
 )
 
 OPENING = "Note: your previous reply was discarded."
-_MAX_NAMES = 3  # that are suggested
+_MAX_NAMES = 3  # a note suggests no more tools than this
 _COMPARED_CHARACTERS = 64  # of a name
 
 # A stall or a lost upstream is no doing of the model's, so neither has a correction.

@@ -48,13 +48,13 @@ class MessagesReader(IndexedReader):
         self._incomplete_calls: list[Call] = []
         self._has_other_tool = False  # such as `server_tool_use`, which `stop_reason` may be about
         self._finished = False
-        self._has_tool_result = False  # of a server's tool that an earlier turn had called
+        self._has_resumed_tool = False  # the server has gone on with a tool that an earlier turn had called
         self._is_signed = False
         self._open_thinking: IndexedBlock | None = None  # whose signature may be yet to come
 
     def binding(self) -> Binding | None:
         """Even in a whole reply: the next attempt's thinking would be signed over a note."""
-        if self._has_other_tool or self._has_tool_result:
+        if self._has_other_tool or self._has_resumed_tool:
             return Binding.SERVER_TOOL
         return Binding.SIGNED_REASONING if self._is_signed or self._open_thinking else None
 
@@ -128,6 +128,8 @@ class MessagesReader(IndexedReader):
         if kind == "tool_use":
             call = BlockCall(0, as_text(content.get("name")), as_text(content.get("id")) or None)
             call.namespace = as_text(content.get("toolset_name")) or None
+            # Any other caller is code that the server is running.
+            self._has_resumed_tool |= as_object(content.get("caller")).get("type") not in (None, "direct")
             self._open_call(block, call, content.get("input"))
         elif block.is_text:
             self.add(START, data, OPENING, block)
@@ -138,7 +140,7 @@ class MessagesReader(IndexedReader):
                 self._unclosed_calls.clear()
                 self.events.append(Withdrawal(0, cause="a fallback model took over"))
             self._has_other_tool |= kind.endswith("tool_use")
-            self._has_tool_result |= kind.endswith("tool_result")
+            self._has_resumed_tool |= kind.endswith("tool_result")
             self.add_after_guard(START, data, block, Activity(begins=True, is_answer=self._has_other_tool))
             if kind in ("thinking", "redacted_thinking"):
                 self.events.append(ReasoningDelta(0, ""))
