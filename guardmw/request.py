@@ -83,6 +83,7 @@ class Request(Struct):
     forbids_storing: bool = False  # so the server keeps nothing of the reply
     ends_with_user: bool = False  # and not with a result, after which silence may be meant. Only for RETRIES
     has_note: bool = False  # the app has been sent it again, with a note that the client does not know of
+    has_mcp_servers: bool = False  # the server itself may call their tools, which may change things
     may_be_retried: bool = False  # sending it again would not disturb what the server keeps of it
 
     may_fall_back: bool = False  # another model may take over in mid-reply, which voids the calls so far

@@ -104,6 +104,7 @@ PARSER_FAILED = "parser_failed"  # the server's
 UNDECLARED_TOOL = "undeclared_tool"
 UNPARSED_CALL = "unparsed_call"
 UPSTREAM_LOST = "upstream_lost"
+NO_ANSWER = (EMPTY_REPLY, ONLY_REASONING)
 
 # Clients and models choose names, so what we repeat of them is clipped.
 NAME_CHARACTERS = 256

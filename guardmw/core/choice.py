@@ -12,7 +12,7 @@ from guardmw.core.steps import PARSER_SLICE, SLICE, Obstacles
 from guardmw.events import Finish, ReasoningDelta, TextDelta, text_in
 from guardmw.parsers.identify import FormatSpotter
 from guardmw.parsers.rows import Format
-from guardmw.violations import CUT_CALL, MALFORMED_CALL, Fault, Reason, Violation
+from guardmw.violations import CUT_CALL, MALFORMED_CALL, NO_ANSWER, Fault, Reason, Violation
 
 
 class Choice:
@@ -24,7 +24,7 @@ class Choice:
         self.queue = queue
         self.structured = structured
         self.text_calls = parsers.for_text(queue)
-        self.incomplete: Violation | None = None  # if its text ended inside something that counts as a call
+        self.incomplete: Violation | None = None  # about a call that the queue does not have
         self._parsers = parsers
         self._steps = queue.steps
         self._passed = queue.passed
@@ -135,9 +135,13 @@ class Choice:
             written = preamble.text if preamble else None if self._has_text else ""
             text = None if written is None else written + text_in(self._passed)
             has_thought = self._has_reasoning or (self._has_text and not queue.left_out)
-            yield from faults.in_answer(
+            for obstacle in faults.in_answer(
                 queue.context, text, has_thought=has_thought, looks_like=self._looks_like, cut=finish.cut
-            )
+            ):
+                yield obstacle
+                # No retry follows. An agent would stop at an empty reply, so an earlier call's fault stands.
+                if isinstance(obstacle, Fault) and obstacle.reason in NO_ANSWER:
+                    self.incomplete = queue.context.attempts.failed_call
 
     def count_missing_answer(self, cut: bool) -> None:
         """For a closed choice that is not asked again. An agent takes no answer for its task's end."""

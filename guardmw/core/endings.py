@@ -43,7 +43,7 @@ def http_error(
 ) -> tuple[Head, End]:
     """The answer to a trip that comes before the headers."""
     body = dialect.error_body(status, violation.reason.value, str(violation), violation.wire_details())
-    no_retry = [] if may_retry else [(b"x-should-retry", b"false")]
+    no_retry = [] if may_retry else [http.NO_RETRY]
     return http.json_response(status, body, [*no_retry, *_request_ids(violation.request_id, apps_head)])
 
 

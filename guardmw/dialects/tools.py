@@ -77,6 +77,7 @@ class ToolReader:
         kind = entry.text("type") or ""
         tool = entry.child("function") or entry.child("custom") or entry
         name = tool.text("name")
+        request.has_mcp_servers |= kind.startswith("mcp")
         if entry.is_array("tools") and namespace is None:
             request.namespaces[name or ""] = entry.text("description")
             self.read_list(entry, "tools", name or "")

@@ -27,7 +27,7 @@ from guardmw.transport._loop import Bell, CallSoon, call_soon_here, task_endings
 from guardmw.transport._upload import Upload
 from guardmw.transport._upstream import Item, Upstream
 from guardmw.violations import Violation
-from guardmw.wire.http import End, Head, Headers, Output
+from guardmw.wire.http import NO_RETRY, End, Head, Headers, Output
 
 _SHORTEST_WAIT = 0.002  # seconds. A timer that wakes slightly early must not spin
 _LONGEST_WAIT = 3600.0  # a socket cannot take infinity as its timeout
@@ -115,6 +115,8 @@ class Relay:
                     return None
 
     def _for_reader(self, output: Output) -> Head | bytes | None:
+        if isinstance(output, Head) and NO_RETRY in output.headers:
+            self._failure = None  # an SDK would retry its own library's error
         if self._failure and isinstance(output, Head | End):
             self._fail()  # an SDK knows what to make of its own library's errors
         if isinstance(output, End):

@@ -9,6 +9,7 @@ from guardmw.wire.framing import StreamFraming
 
 Headers = list[tuple[bytes, bytes]]
 
+NO_RETRY = (b"x-should-retry", b"false")  # the SDKs of OpenAI and Anthropic obey this header
 EVENT_STREAM = "text/event-stream"
 BEFORE_JSON = b" \t\r\n\0\xef\xbb\xbf\xfe\xff"  # whitespace, any BOM, and the zeros of UTF-16
 INFLATABLE = ("gzip", "x-gzip", "deflate")

@@ -82,6 +82,19 @@ def test_a_retry_that_does_not_help_leaves_the_reply_as_it_would_have_been(reaso
     assert app.runs == (3 if later == "fails too" else 2)
 
 
+@every_dialect
+@both_forms
+@pytest.mark.parametrize("silence", ["empty_reply", "only_reasoning"])
+def test_a_failed_call_stands_if_the_last_attempt_has_no_answer(dialect, stream, silence):
+    def ending(first):
+        model = attempts(first, CAUSES[silence])
+        return ask(dialect, model, request_for(dialect, stream), retries=2, deny_tools="rm")
+
+    [(name, _)] = ending(CAUSES["undeclared_tool"]).calls
+    assert name.startswith("guardmw_error_")
+    assert ending([Call("rm", {"path": "a"})]).stop == "error"
+
+
 @pytest.mark.parametrize("call", [hermes("ls", "{]"), hermes("ls", {})], ids=["malformed", "incomplete"])
 def test_an_attempt_that_was_stopped_for_a_retry_that_cannot_start_is_handed_back(call, monkeypatch):
     monkeypatch.setattr("guardmw.core.retry.reply.DRAIN_SECONDS", 0.01)

@@ -2,9 +2,11 @@
 
 import json
 
+import anyio
 import pytest
 from starlette.responses import JSONResponse
 
+from guardmw import GuardMiddleware
 from guardmw.testing import Call, RunAway, Stall, Think
 from tests.dialects.blocks import sse
 from tests.harness import DONE, Exchange, chunk, event, guard, sending
@@ -139,6 +141,28 @@ def test_a_whole_reply_is_bound_only_by_what_outlasts_it(records):
         why_not("responses", JSONResponse({"output": [REASONING, RM], "store": True}), records, False) is None
     )
     assert TOOL in why_not("responses", JSONResponse({"output": [RM, SEARCH]}), records, False)
+
+
+@pytest.mark.parametrize(
+    ("dialect", "kind"), [("responses", "mcp"), ("messages", "mcp_toolset"), ("interactions", "mcp_server")]
+)
+def test_a_whole_reply_that_was_never_seen_may_have_run_an_mcp_tool(dialect, kind, records):
+    request = request_for(dialect, False)
+    request["tools"].append({"type": kind})
+    app = in_turn(JSONResponse({"error": "error parsing tool call"}, 500))
+    assert post(dialect, app, request, retries=1).status == 500 and app.runs == 1
+    assert "may have run a tool" in records("guardmw.not_retried")[0].detail
+
+
+def test_a_whole_reply_counts_as_held_until_the_retry_has_begun():
+    async def later(scope, receive, send):
+        held.append(middleware._engine.budget.total)
+        await attempts(["Fine."])(scope, receive, send)
+
+    held, first = [], attempts([" ".join(map(str, range(5000))), *DENIED])
+    middleware = GuardMiddleware(in_turn(first, later), retries=1, deny_tools="rm")
+    anyio.run(Exchange(request_for("chat", False)).run, middleware)
+    assert held[0] > 20_000
 
 
 @both_forms

@@ -6,6 +6,7 @@ from starlette.responses import JSONResponse
 
 from guardmw import GuardMiddleware
 from guardmw.testing import Call, Crash, Stall
+from guardmw.transport import GuardTransport
 from tests.harness import ChatView
 from tests.recovering import GOOD, attempts, in_turn, request_for
 from tests.servers import serve
@@ -47,4 +48,29 @@ def test_the_sdks_retries_do_not_multiply_the_guards(upstream, app, stream):
         pytest.raises(openai.APIError),
     ):
         list(client.chat.completions.create(**request_for("chat", stream)))
+    assert counted.runs == 3
+
+
+async def silent(scope, receive, send):
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+async def half_a_document(scope, receive, send):
+    await send({"type": "http.response.start", "status": 200, "headers": []})
+    await send({"type": "http.response.body", "body": b'{"id": "a", ', "more_body": True})
+    raise ConnectionError
+
+
+@pytest.mark.parametrize("in_client", [False, True], ids=["middleware", "transport"])
+@pytest.mark.parametrize(("app", "stream"), [(silent, True), (half_a_document, False)], ids=["stall", "lost"])
+def test_the_sdks_do_not_repeat_a_request_whose_retries_are_used_up(upstream, app, stream, in_client):
+    counted, settings = in_turn(app), {"retries": 2, "first_token_timeout": 0.2}
+    upstream.app = counted if in_client else GuardMiddleware(counted, **settings)
+    http = openai.DefaultHttpxClient(transport=GuardTransport(**settings) if in_client else None)
+    with (
+        openai.OpenAI(base_url=f"{upstream.url}/v1", api_key="unused", http_client=http) as client,
+        pytest.raises(openai.InternalServerError),
+    ):
+        client.chat.completions.create(**request_for("chat", stream))
     assert counted.runs == 3

@@ -17,7 +17,7 @@ from guardmw.core.retry.retries import CannotStart
 from guardmw.dialects.parser_errors import is_parser_error
 from guardmw.states import ReplyState
 from guardmw.violations import PARSER_FAILED, Fault, Reason, UnguardedCause, Violation, violation_from
-from guardmw.wire.http import End, Head
+from guardmw.wire.http import NO_RETRY, End, Head
 
 # A refusal that is larger than this, or takes longer, goes to the client unjudged.
 _MAX_BYTES = 256 * 1024
@@ -118,7 +118,7 @@ class ResendingReply(RetryingReply):
             self._retries.count_attempt()
             return
         if first := self._first_refusal:  # an SDK would otherwise send the request twice more
-            first.head = Head(first.head.status, [*first.head.headers, (b"x-should-retry", b"false")])
+            first.head = Head(first.head.status, [*first.head.headers, NO_RETRY])
         self._pass_through()
 
     def _try_remedies(self, refusal: Refusal) -> None:

@@ -34,7 +34,8 @@ class FailedAttempt:
 
     @property
     def held_bytes(self) -> int:
-        return self.attempt.held_bytes + len(self._tail)
+        frame = self.attempt.unwritten  # of a reply that is not streamed, this is the whole
+        return self.attempt.held_bytes + len(self._tail) + (len(frame.raw) if frame else 0)
 
     def drain(self, data: bytes, app_exit: AppExit | None) -> bool:
         """Keep what the app sends. False once there is no point in waiting for more."""

@@ -9,6 +9,7 @@ The failed attempt is kept until the next one has begun. If none can, `_cancel_r
 from guardmw.core.actions import RetryOutcome, Signal, StopApp
 from guardmw.core.attempt import Attempt
 from guardmw.core.deadlines import Alarm
+from guardmw.core.endings import EarlyEnding
 from guardmw.core.opening import AppExit, BodyKind, Opening
 from guardmw.core.reply import ABANDONED, ACTIVE, DRAINING, RETRY_REQUESTED, RETRYING, UNDECIDED, Reply
 from guardmw.core.retry.failed import DRAIN_SECONDS, FailedAttempt
@@ -27,7 +28,7 @@ from guardmw.violations import (
     Violation,
 )
 from guardmw.wire.framing import NotOneDocument
-from guardmw.wire.http import Head
+from guardmw.wire.http import NO_RETRY, Head
 
 _BETWEEN_ATTEMPTS = (RETRY_REQUESTED, RETRYING)
 _NO_REPLY = "the app gave no reply in the dialect"
@@ -137,6 +138,7 @@ class RetryingReply(Reply):
             self._times.has_token = False  # the server queues and reads the prompt again
             self._deadlines.watch_for_stalls_again()
             self.actions.append(Signal.DEADLINE_MOVED)
+            self._account.charge(self.held_bytes)  # which may end this very reply
         return self.state is RETRYING
 
     def _note_recognition(self, attempt: Attempt) -> None:
@@ -209,6 +211,13 @@ class RetryingReply(Reply):
         self._advance(failed.attempt)
 
     # The reply ends.
+
+    def _end_early(self, ending: EarlyEnding) -> None:
+        head = ending.head
+        # An SDK would retry the error twice, and have all our attempts made again each time.
+        if self._retries.are_used_up and head and head.status >= 400 and NO_RETRY not in head.headers:
+            ending = ending._replace(head=Head(head.status, [*head.headers, NO_RETRY]))
+        super()._end_early(ending)
 
     def _leave(self, state: ReplyState) -> None:
         super()._leave(state)

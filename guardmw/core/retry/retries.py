@@ -13,9 +13,21 @@ from guardmw.dialects.base import Dialect
 from guardmw.dialects.body import RequestBody
 from guardmw.dialects.continuation import Continuation
 from guardmw.events import AppError, Event, Usage
-from guardmw.violations import STALLS, Fault, Reason, Violation
+from guardmw.violations import (
+    MISSING_CALL,
+    NO_ANSWER,
+    PARSER_FAILED,
+    STALLS,
+    UPSTREAM_LOST,
+    Fault,
+    Reason,
+    Violation,
+)
 from guardmw.wire.decoding import TooManyValues
 from guardmw.wire.framing import Frame
+
+_INTERRUPTIONS = {*STALLS, UPSTREAM_LOST, PARSER_FAILED}  # a reply that is not streamed is then never seen
+_FAULTS_OF_CALLS = notes.CORRECTIONS.keys() - {*NO_ANSWER, MISSING_CALL, Reason.REPETITION}
 
 
 class CannotStart(Exception):
@@ -30,6 +42,7 @@ class Retries:
         self._context = context
         self.body = b""  # the request that the app took; empty if it may not be asked again
         self.preamble = Preamble()
+        self.are_used_up = False  # a fault has come after the last one
         self._faults: list[Fault] = []  # one for each retry
         self._running: Retried | None = None  # the latest retry, until its outcome is known
         self._counted: Usage | None = None  # for a failed attempt that did not get to report its own
@@ -50,7 +63,9 @@ class Retries:
         if not (isinstance(cause, Violation) and cause.is_retryable and self._context.attempts.wants_faults):
             return None
         is_stall = cause.reason in STALLS and self._context.request.expects_calls
-        return Fault.of(cause) if is_stall or cause.reason in notes.CORRECTIONS else None
+        if not (is_stall or cause.reason in notes.CORRECTIONS):
+            return None
+        return Fault.of(cause.with_traceback(None))  # whose frames would keep the failed attempt alive
 
     def takes(self, fault: Fault) -> bool:
         """Whether a retry is left for this fault. If not, the reply goes on as it would without RETRIES."""
@@ -60,7 +75,10 @@ class Retries:
             self._skip(fault, "the request wants several choices")
         elif not self.body:
             self._skip(fault, "the server keeps the request, or it has no place for a note")
+        elif request.has_mcp_servers and not request.stream and fault.reason in _INTERRUPTIONS:
+            self._skip(fault, "the server may have run a tool")
         elif len(self._faults) >= (self._context.settings.retries or 0):
+            self.are_used_up = True
             self._context.attempts.make_last()
         return self._context.attempts.wants_faults
 
@@ -107,6 +125,11 @@ class Retries:
         """Record that the latest retry has taken over from the failed attempt."""
         self._context.attempts.number = len(self._faults) + 1
         self._context.request.has_note = any(fault.reason in notes.CORRECTIONS for fault in self._faults)
+        for fault in self._faults:
+            if fault.reason in _FAULTS_OF_CALLS:
+                self._context.attempts.failed_call = fault.violation or Violation(
+                    Reason.INCOMPLETE_CALL, tool=fault.tool, detail="asked again, the model gave no answer"
+                )
 
     # The hooks of an `Attempt`
 

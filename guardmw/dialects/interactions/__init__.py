@@ -71,6 +71,7 @@ class Interactions(Dialect):
             wants_json=any(one.get("mime_type") == "application/json" for one in as_objects(formats)),
             history_on_server=body.has("previous_interaction_id"),
             resumable=background,
+            has_mcp_servers=any(tool.text("type") == "mcp_server" for tool in body.children("tools")),
             # A stream gives its id first, and the server would keep the failed attempt under that id.
             may_be_retried=(body.option("store") is False or not stream)
             and not (background or body.has("agent") or body.has("continuation_token"))

@@ -70,6 +70,7 @@ class Messages(Dialect):
             wants_json=asks_for_json(body.child("output_config"), "format"),
             may_fall_back=body.json("fallbacks") not in (b"", b"[]"),
             may_be_retried=not body.has("thread"),  # which goes on from the first attempt's id, and only once
+            has_mcp_servers=bool(body.values("mcp_servers")),
             call_id_prefix="toolu_",
             needs_call_ids=True,
         )
