@@ -33,7 +33,8 @@ _ZEROS = bytes(4)
 def _repeated_calls(turns: Iterable[Turn], rounds: int) -> frozenset[bytes]:
     """The calls that would begin yet another round of a cycle. `turns` go from the latest back.
 
-    In a cycle of one, two or three turns, each turn has made one call with one result in every round.
+    A call that every turn makes with the same result is a cycle by itself. A cycle of two or three turns
+    must repeat whole, since an agent that edits and then tests is working, whatever else those turns do.
     """
     rounds_by_length = {1: rounds, 2: max(rounds, 2), 3: max(rounds, 2)}  # to look again once is no cycle
     made = [
@@ -43,8 +44,9 @@ def _repeated_calls(turns: Iterable[Turn], rounds: int) -> frozenset[bytes]:
     repeated: set[bytes] = set()
     for length, count in rounds_by_length.items():
         if len(made) >= length * count:
-            cycle = [set.intersection(*made[at : length * count : length]) for at in range(length)]
-            repeated.update(call for call, _ in cycle[-1] if all(cycle))
+            latest = made[: length * count]
+            if length == 1 or latest == latest[:length] * count:
+                repeated.update(call for call, _ in set.intersection(*latest[length - 1 :: length]))
     return frozenset(repeated)
 
 

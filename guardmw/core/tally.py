@@ -83,6 +83,12 @@ class Tally:
         """The call was left out through no fault of its own, or the model has corrected it."""
         self._unsent.pop(call, None)
 
+    def start_over(self) -> None:
+        """A retry has taken over. A dialect's call may keep its arguments, so only names and states stay."""
+        self._unsent = {
+            Call(call.choice, call.tool, state=call.state): fate for call, fate in self._unsent.items()
+        }
+
     def blame(self, call: Call, cause: str, hint: str | None) -> None:
         """A call goes by its first fault."""
         attempt, fault = self._unsent.get(call, (self._attempts.number, None))

@@ -105,9 +105,10 @@ def test_a_custom_parser_keeps_its_state_until_a_later_attempt_begins(offload):
 
 
 @every_dialect
-def test_a_stopped_attempt_that_cannot_be_replaced_is_cut_short(dialect):
+def test_a_stopped_attempt_that_cannot_be_replaced_is_handed_back(dialect):
     outcome = ask(dialect, in_turn(attempts([MALFORMED, Stall()]), NO_START["429"]), retries=1)
-    assert outcome.summary == (MALFORMED, [], "cut", ["incomplete_call"])
+    text, [(name, _)], *ending = outcome.summary
+    assert (text, ending) == (MALFORMED, ["cut", ["incomplete_call"]]) and name.startswith("guardmw_error_")
 
 
 @every_dialect

@@ -81,6 +81,7 @@ def test_a_call_that_keeps_getting_the_same_result_is_stopped(dialect, call, tur
         ([OTHER, SAME] * 3, 3, False),
         ([SAME, OTHER, SAME, THIRD, SAME, [("rm", {}, "done")]], 3, False),
         ([SAME, OTHER, THIRD, THIRD] * 3, 3, False),
+        ([one for n in range(3) for one in (SAME, [("rm", {"path": n}, "done"), *THIRD])], 3, False),
     ],
 )
 def test_a_call_that_begins_yet_another_round_of_a_cycle_is_stopped(turns, limit, trips):

@@ -95,13 +95,6 @@ def test_a_failed_call_stands_if_the_last_attempt_has_no_answer(dialect, stream,
     assert ending([Call("rm", {"path": "a"})]).stop == "error"
 
 
-@pytest.mark.parametrize("call", [hermes("ls", "{]"), hermes("ls", {})], ids=["malformed", "incomplete"])
-def test_an_attempt_that_was_stopped_for_a_retry_that_cannot_start_is_handed_back(call, monkeypatch):
-    monkeypatch.setattr("guardmw.core.retry.reply.DRAIN_SECONDS", 0.01)
-    outcome = ask("chat", in_turn(attempts([call, Stall()]), JSONResponse({}, 429)), retries=1)
-    assert outcome.calls[-1][0].startswith("guardmw_error_")
-
-
 @pytest.mark.parametrize("reason", sorted(CAUSES.keys() - {"repetition"}))
 def test_a_request_without_tools_has_none_of_these_faults(reason):
     assert not is_retried(CAUSES[reason], request_for("chat") | {"tools": []}, **SETTINGS)

@@ -1,6 +1,8 @@
 """Where attempts cannot be joined honestly, and what the log says of each retry."""
 
+import gc
 import json
+import tracemalloc
 
 import anyio
 import pytest
@@ -11,7 +13,7 @@ from guardmw.testing import Call, RunAway, Stall, Think
 from tests.dialects.blocks import sse
 from tests.harness import DONE, Exchange, chunk, event, guard, sending
 from tests.recovering import GOOD, ask, attempts, both_forms, in_turn, request_for
-from tests.reliability.streams import path_of
+from tests.reliability.streams import path_of, perform
 
 DENIED = [Call("rm", {"path": "a"})]
 RM = {
@@ -163,6 +165,27 @@ def test_a_whole_reply_counts_as_held_until_the_retry_has_begun():
     middleware = GuardMiddleware(in_turn(first, later), retries=1, deny_tools="rm")
     anyio.run(Exchange(request_for("chat", False)).run, middleware)
     assert held[0] > 20_000
+
+
+def test_a_failed_attempts_calls_are_freed_once_the_retry_has_begun():
+    async def later(scope, receive, send):
+        async def measuring(message):
+            await send(message)
+            if b"response.output_text.done" in message.get("body", b""):
+                gc.collect()
+                kept.append(max(trace.size for trace in tracemalloc.take_snapshot().traces))
+
+        await attempts(["Fine."])(scope, receive, measuring)
+
+    kept, path = [], " ".join(map(str, range(40_000)))
+    script = [Call("ls", {"path": path}), *DENIED]
+    first = sending(*perform("responses", request_for("responses"), script, 9999))
+    tracemalloc.start()
+    try:
+        post("responses", in_turn(first, later), retries=1, deny_tools="rm")
+    finally:
+        tracemalloc.stop()
+    assert kept[0] < len(path)
 
 
 @both_forms

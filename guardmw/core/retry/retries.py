@@ -137,6 +137,7 @@ class Retries:
         if any(isinstance(event, AppError) for event in events):
             raise CannotStart
         earlier.free()
+        self._context.tally.start_over()
         self.count_attempt()
         self._continuation.start_over(self._counted)
         self.preamble.start_over()
