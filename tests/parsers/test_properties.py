@@ -21,7 +21,7 @@ from tests.parsers.random_calls import (
 from tests.parsers.reading import CASES, parser_for, read, read_chunks, tools_of
 from tests.parsers.writing import WRITERS, near_misses, render
 
-ROUNDS = 18  # most formats share their code with several others
+ROUNDS = 60
 
 
 def depth_of(value):
@@ -107,7 +107,7 @@ def test_no_mutated_text_disappears(format):
 @pytest.mark.parametrize("format", WITH_HEADERS)
 def test_only_headers_and_terminators_disappear_from_mutated_messages(format):
     rng, (before, after) = random.Random(0), WITH_HEADERS[format]
-    for _ in range(ROUNDS * 12):
+    for _ in range(ROUNDS * 10):
         calls, tools = random_calls(rng, format)
         text = mutated(rng, format, before + render(format, calls) + after)
         # No header can hold this character, so each must come out as text or in a finished call.
