@@ -31,6 +31,10 @@ def _client_tools(body: RequestBody) -> RequestBody:
     return RequestBody({"tools": tools})
 
 
+def _has_mcp_servers(body: RequestBody) -> bool:
+    return any(tool.text("type") == "mcp_server" for tool in body.children("tools"))
+
+
 def _with_text(content: Any, note: str) -> Any:
     """A result that is an object becomes its JSON."""
     if isinstance(content, list):
@@ -71,7 +75,7 @@ class Interactions(Dialect):
             wants_json=any(one.get("mime_type") == "application/json" for one in as_objects(formats)),
             history_on_server=body.has("previous_interaction_id"),
             resumable=background,
-            has_mcp_servers=any(tool.text("type") == "mcp_server" for tool in body.children("tools")),
+            has_mcp_servers=_has_mcp_servers(body),
             # A stream gives its id first, and the server would keep the failed attempt under that id.
             may_be_retried=(body.option("store") is False or not stream)
             and not (background or body.has("agent") or body.has("continuation_token"))
@@ -97,7 +101,11 @@ class Interactions(Dialect):
         kept |= {"continuation_token": ""} if body.has("continuation_token") else {}  # it can hold the text
         if (tools := declarations(_client_tools(body), "tools")) or body.has("tools"):
             servers = [tool for tool in body.children("tools") if tool.text("type") == "mcp_server"]
-            kept["tools"] = tools + [server.only(["type"]) for server in servers]
+            kept["tools"] = (
+                [*tools, {"type": "mcp_server"}]
+                if _has_mcp_servers(body)
+                else tools + [server.only(["type"]) for server in servers]
+            )
         config = (body.child("generation_config") or RequestBody({})).only(["tool_choice", "thinking_level"])
         formats = [{"mime_type": one.get("mime_type")} for one in as_objects(body.values("response_format"))]
         return kept | {"generation_config": config, "response_format": formats}

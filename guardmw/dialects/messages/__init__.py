@@ -86,6 +86,7 @@ class Messages(Dialect):
 
     def without_prompts(self, body: RequestBody) -> JSON:
         kept = super().without_prompts(body)
+        kept |= {"mcp_servers": [{}]} if body.values("mcp_servers") else {}  # without their credentials
         added = [tool.only(["definition"]) for tool in _added_tools(body)]
         return kept | {"tools": [*kept.get("tools", ()), *added]} if added else kept
 
