@@ -100,12 +100,7 @@ class Interactions(Dialect):
         kept = super().without_prompts(body)
         kept |= {"continuation_token": ""} if body.has("continuation_token") else {}  # it can hold the text
         if (tools := declarations(_client_tools(body), "tools")) or body.has("tools"):
-            servers = [tool for tool in body.children("tools") if tool.text("type") == "mcp_server"]
-            kept["tools"] = (
-                [*tools, {"type": "mcp_server"}]
-                if _has_mcp_servers(body)
-                else tools + [server.only(["type"]) for server in servers]
-            )
+            kept["tools"] = [*tools, {"type": "mcp_server"}] if _has_mcp_servers(body) else tools
         config = (body.child("generation_config") or RequestBody({})).only(["tool_choice", "thinking_level"])
         formats = [{"mime_type": one.get("mime_type")} for one in as_objects(body.values("response_format"))]
         return kept | {"generation_config": config, "response_format": formats}
