@@ -17,7 +17,7 @@ from time import process_time
 import tokenizers
 
 from guardmw import count_tokens
-from guardmw.core.repetition import RepetitionDetector
+from guardmw.core.limits.repetition import RepetitionDetector
 from guardmw.tokens import TokenCounter, load_tokenizer
 from tests.tokenizers import count_at_once, real_tokenizer
 

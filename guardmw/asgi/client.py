@@ -6,7 +6,7 @@ from time import monotonic
 import anyio
 from starlette.types import Message, Send
 
-from guardmw.core.deadlines import Times
+from guardmw.core.limits.deadlines import Times
 from guardmw.states import ClientState
 from guardmw.wire.http import End, Gap, Head, Output
 

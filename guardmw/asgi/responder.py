@@ -16,7 +16,7 @@ from guardmw.asgi.request import RequestReader
 from guardmw.asgi.rerun import Reruns
 from guardmw.asgi.timer import Timer
 from guardmw.core.actions import AskAgain, EndEarly, Report, Signal, StopApp
-from guardmw.core.deadlines import Times
+from guardmw.core.limits.deadlines import Times
 from guardmw.core.opening import AppExit
 from guardmw.core.reply import DONE, DRAINING, FAILED, RESEND_REQUESTED, RETRY_REQUESTED, RETRYING
 from guardmw.core.steps import Job

@@ -13,10 +13,10 @@ from typing import NamedTuple, Protocol
 from guardmw.core.calls.parsers import Parsers
 from guardmw.core.calls.queue import release_for
 from guardmw.core.context import ReplyContext
-from guardmw.core.deadlines import Times
 from guardmw.core.guard import Guard
-from guardmw.core.large_chunks import LARGE_FRAME_BYTES, LargeChunks, largest_small_chunk
-from guardmw.core.monitor import TokenBudget
+from guardmw.core.limits.deadlines import Times
+from guardmw.core.limits.large_chunks import LARGE_FRAME_BYTES, LargeChunks, largest_small_chunk
+from guardmw.core.limits.monitor import TokenBudget
 from guardmw.core.opening import AppExit
 from guardmw.core.retry.preamble import Preamble
 from guardmw.core.steps import PAUSE, Steps

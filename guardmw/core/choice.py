@@ -6,7 +6,7 @@ from guardmw.core.calls.parsers import Parsers
 from guardmw.core.calls.queue import CallQueue
 from guardmw.core.calls.structured import FinishKind, StructuredCalls
 from guardmw.core.calls.text import ReasoningCalls
-from guardmw.core.monitor import TextMonitor, TokenBudget
+from guardmw.core.limits.monitor import TextMonitor, TokenBudget
 from guardmw.core.retry import faults
 from guardmw.core.steps import PARSER_SLICE, SLICE, Obstacles
 from guardmw.events import Finish, ReasoningDelta, TextDelta, text_in

@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable
 from functools import cached_property
 
-from guardmw.core import stand_ins
 from guardmw.core.actions import Report, UnparsedCall
+from guardmw.core.calls import stand_ins
+from guardmw.core.calls.stand_ins import HandBack
+from guardmw.core.calls.tally import Tally
 from guardmw.core.retry.attempts import Attempts
-from guardmw.core.stand_ins import HandBack
-from guardmw.core.tally import Tally
 from guardmw.parsers.events import CallStats, RepairKind
 from guardmw.parsers.names import DeclaredNames
 from guardmw.request import Request

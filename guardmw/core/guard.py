@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Sequence
 from guardmw.core.calls.held import APPROVED, PARTIAL_BYTES, WITHHELD, HeldCall
 from guardmw.core.calls.parsers import Parsers
 from guardmw.core.calls.queue import CallQueue, Release
+from guardmw.core.calls.stand_ins import HandBack, is_mistake
 from guardmw.core.calls.structured import FinishKind, StructuredCalls
 from guardmw.core.calls.text import CustomCalls
 from guardmw.core.choice import Choice, Choices
 from guardmw.core.context import ReplyContext
-from guardmw.core.monitor import TokenBudget
-from guardmw.core.stand_ins import HandBack, is_mistake
+from guardmw.core.limits.monitor import TokenBudget
 from guardmw.core.steps import MANY_EVENTS, PAUSE, Steps
 from guardmw.events import (
     Activity,

@@ -16,12 +16,12 @@ from functools import partial
 from guardmw.core import endings
 from guardmw.core.actions import Action, EndEarly, Signal
 from guardmw.core.attempt import Attempt, Shared
-from guardmw.core.budget import Account
 from guardmw.core.context import GetRequestId, ReplyContext
-from guardmw.core.deadlines import Alarm, Deadlines, Times
 from guardmw.core.endings import EarlyEnding
 from guardmw.core.jobs import ContinueJob
-from guardmw.core.monitor import TokenBudget
+from guardmw.core.limits.budget import Account
+from guardmw.core.limits.deadlines import Alarm, Deadlines, Times
+from guardmw.core.limits.monitor import TokenBudget
 from guardmw.core.opening import AppExit, BodyKind, Opening
 from guardmw.core.outbox import Outbox
 from guardmw.core.steps import PAUSE, Job, Obstacle

@@ -5,7 +5,7 @@ from collections.abc import Callable, MutableMapping
 from threading import RLock
 from typing import Any
 
-from guardmw.core.budget import MemoryBudget
+from guardmw.core.limits.budget import MemoryBudget
 from guardmw.dialects.base import Dialect
 from guardmw.dialects.routes import Routes, is_below_a_route
 from guardmw.request import Request

@@ -6,11 +6,11 @@ from time import perf_counter
 from typing import Any, TypeVar
 
 from guardmw.core.actions import AskAgain
-from guardmw.core.admission import INLINE_BYTES, Admission
-from guardmw.core.budget import Account, Holder
-from guardmw.core.deadlines import Times
+from guardmw.core.limits.budget import Account, Holder
+from guardmw.core.limits.deadlines import Times
 from guardmw.core.refusals.reply import ResendingReply
-from guardmw.core.rewriting import INLINE_PROMPT_BYTES, rewrite
+from guardmw.core.requests.admission import INLINE_BYTES, Admission
+from guardmw.core.requests.rewriting import INLINE_PROMPT_BYTES, rewrite
 from guardmw.dialects.base import Dialect
 from guardmw.dialects.body import RequestBody
 from guardmw.events import Finish, StreamEnd

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from guardmw.core.calls.tally import HANDED_BACK, LOST, RIGHT, Outcome, Rows, add
 from guardmw.core.retry.notes import CORRECTIONS
-from guardmw.core.tally import HANDED_BACK, LOST, RIGHT, Outcome, Rows, add
 from guardmw.violations import TIMEOUTS, Reason, printable_name
 from guardmw.wire.http import Headers, header
 

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import anyio
 
 from guardmw.core.actions import AskAgain, EndEarly, Signal, StopApp
-from guardmw.core.deadlines import Times
+from guardmw.core.limits.deadlines import Times
 from guardmw.core.opening import AppExit
 from guardmw.core.reply import DONE, DRAINING, PASSTHROUGH
 from guardmw.core.steps import Job

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from guardmw.core.repetition import RepetitionDetector
+from guardmw.core.limits.repetition import RepetitionDetector
 
 CAPTURES = Path(__file__).parents[1] / "data" / "captures"
 

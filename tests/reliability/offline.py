@@ -4,9 +4,9 @@ import json
 import math
 
 from guardmw.core.actions import AskAgain, EndEarly
-from guardmw.core.budget import Account, MemoryBudget
-from guardmw.core.deadlines import Times
 from guardmw.core.jobs import ContinueJob
+from guardmw.core.limits.budget import Account, MemoryBudget
+from guardmw.core.limits.deadlines import Times
 from guardmw.core.opening import AppExit
 from guardmw.core.refusals.reply import ResendingReply
 from guardmw.dialects import DIALECTS

@@ -11,7 +11,7 @@ from urllib.error import HTTPError
 
 from guardmw.cli.detect.probes import PLAIN, PROBES, TOOLS
 from guardmw.cli.detect.ranking import BUILT_IN, Evidence, Finding, Fit, Sample, rank
-from guardmw.core.rewriting import PLAIN_FORMATS
+from guardmw.core.requests.rewriting import PLAIN_FORMATS
 from guardmw.parsers.prompting import PROMPTERS
 from guardmw.parsers.registry import find_format
 from guardmw.parsers.rows import ChannelFormat, Format

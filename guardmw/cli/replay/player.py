@@ -11,13 +11,13 @@ from guardmw.cli.replay.request import SavedRequest
 from guardmw.cli.replay.result import LIMITS, Nearness, Result, Tripped
 from guardmw.cli.replay.saved import Unreadable
 from guardmw.core.actions import Action, RepairedCall, SentCall, UnparsedCall
-from guardmw.core.admission import Admission
-from guardmw.core.budget import Account, MemoryBudget
+from guardmw.core.calls.stand_ins import is_stand_in
 from guardmw.core.context import Peaks
-from guardmw.core.deadlines import Times
+from guardmw.core.limits.budget import Account, MemoryBudget
+from guardmw.core.limits.deadlines import Times
 from guardmw.core.opening import AppExit
 from guardmw.core.reply import DONE, FAILED, Reply
-from guardmw.core.stand_ins import is_stand_in
+from guardmw.core.requests.admission import Admission
 from guardmw.core.steps import SLICE, Job
 from guardmw.dialects import DIALECTS
 from guardmw.dialects.base import Dialect

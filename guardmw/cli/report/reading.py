@@ -16,7 +16,7 @@ import msgspec
 
 from guardmw.checkpoints import decode_text
 from guardmw.cli.terminal import CommandError
-from guardmw.core.tally import Outcome
+from guardmw.core.calls.tally import Outcome
 
 STDIN = "-"
 

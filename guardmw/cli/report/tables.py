@@ -14,7 +14,7 @@ from rich.text import Text
 
 from guardmw.cli.report.totals import Shares, Totals, shares, worst_first
 from guardmw.cli.terminal import counted
-from guardmw.core.tally import ASKED_AGAIN, HANDED_BACK, LOST, REPAIRED
+from guardmw.core.calls.tally import ASKED_AGAIN, HANDED_BACK, LOST, REPAIRED
 
 _MAX_ROWS = 12
 _MAX_NAME = 80

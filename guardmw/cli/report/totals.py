@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any
 
 from guardmw.cli.report.reading import Record
-from guardmw.core.tally import HANDED_BACK, LOST, RIGHT, Outcome
+from guardmw.core.calls.tally import HANDED_BACK, LOST, RIGHT, Outcome
 from guardmw.violations import NAME_CHARACTERS, printable, printable_name
 
 OTHERS = "(others)"

@@ -1,11 +1,11 @@
 """The checks that need a whole call: the request's earlier turns, the tool's schema, and the hook."""
 
 from guardmw.buffer import utf8_size
-from guardmw.core import policy
+from guardmw.core.calls import policy
 from guardmw.core.calls.held import INLINE_REPAIR_BYTES, HeldCall
+from guardmw.core.calls.stand_ins import is_stand_in
 from guardmw.core.context import hint_for
 from guardmw.core.jobs import HookJob, SchemaJob
-from guardmw.core.stand_ins import is_stand_in
 from guardmw.core.steps import PAUSE, SLICE, Obstacles
 from guardmw.events import Call
 from guardmw.parsers.events import CallStats, RepairKind

@@ -1,8 +1,8 @@
 """One call, as the guard keeps it until it is sent or withheld."""
 
 from guardmw.buffer import TextBuffer, utf8_size
-from guardmw.core import policy
 from guardmw.core.actions import RepairedCall
+from guardmw.core.calls import policy
 from guardmw.core.context import ReplyContext, hint_for
 from guardmw.events import Call
 from guardmw.parsers.events import CallStats, RepairKind

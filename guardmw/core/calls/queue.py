@@ -6,9 +6,8 @@ Only an approved call is sent, except that RELEASE=stream sends pieces of a name
 from collections import deque
 from enum import Enum, auto
 
-from guardmw.core import policy, stand_ins
 from guardmw.core.actions import SentCall
-from guardmw.core.calls import checks, repairs
+from guardmw.core.calls import checks, policy, repairs, stand_ins
 from guardmw.core.calls.duplicates import EarlierCalls
 from guardmw.core.calls.held import (
     APPROVED,
@@ -22,9 +21,9 @@ from guardmw.core.calls.held import (
     WITHHELD,
     HeldCall,
 )
+from guardmw.core.calls.stand_ins import HandBack, Malformed
 from guardmw.core.context import ReplyContext
 from guardmw.core.retry import faults
-from guardmw.core.stand_ins import HandBack, Malformed
 from guardmw.core.steps import Obstacles, Steps
 from guardmw.dialects.base import Dialect
 from guardmw.events import RECORD_BYTES, Call, CallDelta, Event

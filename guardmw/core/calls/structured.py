@@ -20,7 +20,7 @@ from guardmw.core.calls.duplicates import TWICE_UNDER_ONE_ID
 from guardmw.core.calls.held import COMPLETE, NAMED, OPEN, SENT, WITHHELD, HeldCall
 from guardmw.core.calls.queue import CallQueue
 from guardmw.core.calls.resent import ResendFilter
-from guardmw.core.monitor import TextMonitor, TokenBudget
+from guardmw.core.limits.monitor import TextMonitor, TokenBudget
 from guardmw.events import ArgumentsDelta, ArgumentsEnd, ArgumentsPreview, Call, InvalidArguments
 from guardmw.violations import Reason
 from guardmw.wire.jsonio import is_placeholder

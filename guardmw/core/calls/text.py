@@ -6,7 +6,7 @@ from functools import partial
 from itertools import takewhile
 
 from guardmw.buffer import utf8_size
-from guardmw.core import policy
+from guardmw.core.calls import policy
 from guardmw.core.calls.held import WITHHELD, HeldCall
 from guardmw.core.calls.queue import CallQueue
 from guardmw.core.context import ReplyContext, hint_for

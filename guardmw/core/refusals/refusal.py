@@ -10,7 +10,7 @@ from typing import NamedTuple
 from guardmw.core.actions import MendedHistory, Report
 from guardmw.core.context import ReplyContext
 from guardmw.core.refusals import history
-from guardmw.core.rewriting import rewrite_for_no_parser
+from guardmw.core.requests.rewriting import rewrite_for_no_parser
 from guardmw.core.steps import Job
 from guardmw.dialects import vllm
 from guardmw.dialects.base import Dialect

@@ -8,7 +8,7 @@ refused while the reply is RETRYING, that refusal is read too, for the record of
 """
 
 from guardmw.core.actions import AskAgain, EndEarly, RetryOutcome, Signal
-from guardmw.core.deadlines import Alarm
+from guardmw.core.limits.deadlines import Alarm
 from guardmw.core.opening import AppExit
 from guardmw.core.refusals.refusal import Refusal, RefusalJob, Remedy, bypass_vllms_parser, mend_history
 from guardmw.core.reply import FAILED, PASSTHROUGH, REFUSED, RESEND_REQUESTED, RETRYING, UNDECIDED

@@ -12,8 +12,8 @@ from typing import Any
 
 from guardmw.core.calls.held import HeldCall
 from guardmw.core.calls.repairs import leave_the_loop_if_large
+from guardmw.core.calls.stand_ins import is_stand_in
 from guardmw.core.context import ReplyContext
-from guardmw.core.stand_ins import is_stand_in
 from guardmw.core.steps import PARSER_SLICE, PAUSE, Obstacles
 from guardmw.parsers.engine import FormatParser
 from guardmw.parsers.events import CallEnd, IncompleteCall

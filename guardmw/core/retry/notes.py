@@ -7,7 +7,7 @@ and whatever it wrote would gain the standing of the user's or a tool's words.
 from collections.abc import Iterable, Sequence
 from heapq import nlargest
 
-from guardmw.core import policy
+from guardmw.core.calls import policy
 from guardmw.core.context import ReplyContext
 from guardmw.events import Call
 from guardmw.violations import (

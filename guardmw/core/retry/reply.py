@@ -8,8 +8,8 @@ The failed attempt is kept until the next one has begun. If none can, `_cancel_r
 
 from guardmw.core.actions import RetryOutcome, Signal, StopApp
 from guardmw.core.attempt import Attempt
-from guardmw.core.deadlines import Alarm
 from guardmw.core.endings import EarlyEnding
+from guardmw.core.limits.deadlines import Alarm
 from guardmw.core.opening import AppExit, BodyKind, Opening
 from guardmw.core.reply import ABANDONED, ACTIVE, DRAINING, RETRY_REQUESTED, RETRYING, UNDECIDED, Reply
 from guardmw.core.retry.failed import DRAIN_SECONDS, FailedAttempt

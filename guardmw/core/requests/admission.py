@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from contextlib import suppress
 from itertools import islice
 
-from guardmw.core import endings, policy, stand_ins
+from guardmw.core import endings
 from guardmw.core.actions import Report
+from guardmw.core.calls import policy, stand_ins
 from guardmw.core.context import GetRequestId, ReplyContext
-from guardmw.core.rewriting import may_find_no_parser
+from guardmw.core.requests.rewriting import may_find_no_parser
 from guardmw.dialects.base import Dialect
 from guardmw.dialects.body import BLANK_REQUEST, RequestBody
 from guardmw.dialects.history import Turn

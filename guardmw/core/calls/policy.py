@@ -2,8 +2,8 @@
 
 import math
 
+from guardmw.core.calls.stand_ins import is_stand_in
 from guardmw.core.context import ReplyContext, hint_for
-from guardmw.core.stand_ins import is_stand_in
 from guardmw.events import Call
 from guardmw.parsers.events import RepairKind
 from guardmw.request import Request

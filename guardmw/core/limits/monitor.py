@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from guardmw.core.context import ReplyContext
-from guardmw.core.repetition import RepetitionDetector, first_batch
+from guardmw.core.limits.repetition import RepetitionDetector, first_batch
 from guardmw.core.steps import PAUSE, SLICE, Steps
 from guardmw.parsers.identify import FormatSpotter
 from guardmw.tokens import TokenCounter, Tokenizer

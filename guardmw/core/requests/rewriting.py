@@ -1,7 +1,7 @@
 """The one step that changes a request on its way to the app, as BACKEND asks."""
 
 from guardmw.core.context import ReplyContext
-from guardmw.core.prompt import with_tools_in_prompt
+from guardmw.core.requests.prompt import with_tools_in_prompt
 from guardmw.dialects import vllm
 from guardmw.dialects.base import Dialect
 from guardmw.dialects.body import RequestBody
