@@ -24,7 +24,7 @@ demo: .venv-demo/ready
 
 test: .venv/ready
 	$(BIN)/python -m compileall -q guardmw  # many tests start a Python of their own
-	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)  # one more than two cores, since many tests wait
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -8,6 +8,7 @@ passed over as *bulk*, which is neither decoded nor counted.
 import json
 import re
 import secrets
+import time
 from array import array
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -32,12 +33,15 @@ _MAX_DIGITS = 4300  # Python refuses longer integers
 _FEW_DIGITS = 256  # the time to convert an integer grows with the square of its length
 _SAMPLE_STEP = 16
 _ZEROS_FOR_DIGITS = bytes.maketrans(b"123456789", b"000000000")
-_SLICE_BYTES = 16 * 1024  # other threads get the GIL between slices
+_SLICE_BYTES = 16 * 1024
+# While a thread keeps the GIL, the event loop waits up to 5 ms for it after each write to a socket. So after
+# each slice the thread rests this long for each quote, which is about three times what the slice has cost.
+_REST_SECONDS = 0.7e-6
 _VALUES_PER_BULK = 32  # what one stretch counts as, since finding its end has a cost
 _KEY_BYTES = 128  # how far before a slice the key of a value in it may end
 # The end of a key, and the bracket that opens its bulk. In a string the quote would follow a backslash.
 _BULK = re.compile(
-    rb'"(?:(?:(?<=probs")|(?<=probabilities")|(?<=probsResult"))\s*+:\s*+([\[{])'
+    rb'"(?=\s*+:\s*+[\[{])(?:(?:(?<=probs")|(?<=probabilities")|(?<=probsResult"))\s*+:\s*+([\[{])'
     rb'|(?:(?<=ids")|(?<=tokens")|(?<="prompt")|(?<="context"))\s*+:\s*+(\[)(?=[\s\[]*+\d))'
 )
 _NOT_PUNCTUATION = bytes(byte for byte in range(256) if byte not in b"[{,:")
@@ -154,6 +158,7 @@ def _outlines(data: Data) -> Iterator[bytes]:
         pieces[strings] = map(bytes, map(len, pieces[strings]))
         in_string ^= len(pieces) % 2 == 0
         at += len(text)
+        time.sleep(len(pieces) * _REST_SECONDS)
         yield b'"'.join(pieces)
 
 

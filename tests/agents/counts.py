@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from guardmw.testing import Call
-from tests.agents.faults import GEMINI_MALFORMED, healthy, sloppy, sloppy_text
+from tests.agents.faults import GEMINI_MALFORMED, cut, healthy, sloppy, sloppy_text
 
 KEYS = "replies", "retries", "calls", "right", "repaired", "asked_again", "handed_back", "lost"
 
@@ -41,7 +41,8 @@ class Witness:
             outcome = self._outcome(turn, replies[turn.number], following and replies[following.number])
             counts.update(dict.fromkeys(("calls", outcome), sum(map(_is_call, turn.steps))))
         reported, known = ({key: source[key] for key in KEYS} for source in (total, counts))
-        if self._turns[-1].is_fault:  # the agent did not come back, so the model cannot tell these apart
+        # The model sees no stand-in if the agent quits, or discards a cut reply as Qwen Code does.
+        if self._turns[-1].is_fault or (self._script.fault.steps is cut and known["handed_back"]):
             for one in reported, known:
                 one["lost"] += one.pop("handed_back")
         return None if reported == known else f"guardmw report counts {reported}, but the model did {known}"

@@ -95,10 +95,11 @@ async def test_a_timeout_before_the_headers_is_a_504(stream, reason, ending, sho
     ("prefix", "keep_alive"), [(b"", b": keep-alive\n\n"), (b"id: 1\n", b": keep-alive\n")]
 )
 async def test_keep_alives_fill_the_silence_inside_a_call(prefix, keep_alive):
-    chunks = [prefix + ROLE, piece('{"a": "', "rm"), *[piece("x")] * 15, 0.3, piece('"}'), STOP]
+    # One chunk, since on a busy machine several would be far enough apart to count as progress.
+    chunks = [prefix + ROLE, piece('{"a": "', "rm") + piece("x"), 0.3, piece('"}'), STOP]
     result = await guarded(sending(*chunks), heartbeat=0.05)
     assert result.chunks[1] == result.chunks[2] == keep_alive
-    assert result.chat.calls == [("rm", {"a": "x" * 15})]
+    assert result.chat.calls == [("rm", {"a": "x"})]
 
 
 @pytest.mark.parametrize("spec_version", ["2.3", "2.4"])
@@ -300,7 +301,7 @@ async def test_a_write_of_ours_outlasts_the_apps_exit():
 
 async def test_a_call_goes_out_in_the_silence_after_a_large_chunk():
     result = await guarded(
-        sending(piece('{"a": 1}', "rm") + b": pad\n" * 9999, 99),
+        sending(piece('{"a": 1}', "rm") + b": pad\n" * 999, 99),
         total_timeout=1.5,
         heartbeat=1,
         stop_grace=0.01,

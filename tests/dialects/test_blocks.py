@@ -196,24 +196,27 @@ STATES = {
     "after a call": ([hermes("ls"), "And"], [("ls", {}), "And"]),
 }
 
+# A total timeout could run out before a busy machine has reached the state.
+IN_A_STALL = {"format": "hermes", "reasoning": "split", "first_token_timeout": 0.2, "idle_timeout": 0.2}
+STALLS = ("first_token_timeout", "idle_timeout")
+
 
 @pytest.mark.parametrize("state", STATES)
 def test_the_soft_ending_fits_every_state(api, state):
     steps, expected = STATES[state]
-    reply = api.reply(*steps, Stall(), format="hermes", reasoning="split", total_timeout=0.1, ending="finish")
+    reply = api.reply(*steps, Stall(), **IN_A_STALL, ending="finish")
     assert api.outline(reply) == expected
     assert api.is_cut(reply)
-    assert reply["guardmw"]["reason"] == "total_timeout"
+    assert reply["guardmw"]["reason"] in STALLS
 
 
 @pytest.mark.parametrize("state", STATES)
 @pytest.mark.parametrize("cause", [Stall(), Crash()], ids=["timeout", "crash"])
 def test_the_error_ending_fits_every_state(api, state, cause):
-    options = {"format": "hermes", "reasoning": "split", "total_timeout": 0.1, "ending": "error"}
-    answer = api.ask(*STATES[state][0], cause, **options)
+    answer = api.ask(*STATES[state][0], cause, **IN_A_STALL, ending="error")
     last = api.error_event(answer)
     assert last["error"]["code"] == last["guardmw"]["reason"]
-    assert last["error"]["code"] in ("total_timeout", "app_error", "incomplete_call")
+    assert last["error"]["code"] in (*STALLS, "app_error", "incomplete_call")
     with pytest.raises(Exception, match=last["error"]["code"] if cause == Stall() else None) as caught:
         api.accumulate(answer.body)
     assert type(caught.value).__name__ in ("APIError", "APIStatusError")
