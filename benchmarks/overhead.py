@@ -112,7 +112,8 @@ def print_memory(tables, largest):
         held = len((stream.arguments or "").encode()) / KIB
         used = anyio.run(bytes_per_stream, stream, count) / KIB
         require(used > held * 0.9, "nothing was held")
-        tables.row(workload.capitalize(), f"{held:.0f}", *tables.judged(used, round(64 + 2 * held), ".0f"))
+        taken = tables.judged(used, round(64 + 2 * held), ".0f", noise=0)
+        tables.row(workload.capitalize(), f"{held:.0f}", *taken)
 
 
 def main():

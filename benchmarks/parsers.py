@@ -88,10 +88,12 @@ def share_of_reparsing():
             if seen.strip():
                 decoded = partial_json_parser.loads(seen.strip())
 
-    share = seconds(partial(parse, "hermes", chunks), 9) / seconds(reparse, 1)
+    # The machine's speed drifts, so the two take turns.
+    rounds = [(seconds(partial(parse, "hermes", chunks), 30), seconds(reparse, 1)) for _ in range(3)]
+    ours, theirs = map(min, zip(*rounds, strict=True))
     if decoded["arguments"] != workloads.code(16 * KIB):
         sys.exit("partial-json-parser got the code workload wrong")
-    return share
+    return ours / theirs
 
 
 def main():

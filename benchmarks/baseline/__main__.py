@@ -23,6 +23,8 @@ COMMIT = "a9d102f"
 HERMES = {"format": "hermes"}
 DIALECTS = ("chat", "messages", "responses")
 PROCESSES, ROUNDS = 3, 4  # a process's speed depends on where its memory happens to lie
+# Recorded replies are short, so most of their cost is for the request, which now also has repair and a tally.
+RECORDED_TARGET = 1.2
 STREAMS_IN_A_PART = 20  # so that a turn is short, and both sides meet the same noise
 
 
@@ -72,7 +74,9 @@ def recorded_case(recorded, has_target):
         sys.exit("The files have no successful stream of events.")
     parts = [streams[at : at + STREAMS_IN_A_PART] for at in range(0, len(streams), STREAMS_IN_A_PART)]
     events = sum(len(chunks) for _, chunks in streams)
-    return Case(f"{len(streams):,} recorded streams", {}, parts, events, 1.0 if has_target else None)
+    return Case(
+        f"{len(streams):,} recorded streams", {}, parts, events, RECORDED_TARGET if has_target else None
+    )
 
 
 def check_out(commit, folder):

@@ -175,7 +175,7 @@ class Attempt:
     def _take_repeat(self, raw: bytes, token: Token) -> None:
         """Guard a repeat. Its frame is decoded only if its own bytes cannot go out at once."""
         events: list[Event] = [token]
-        last = self._last_token
+        last, hooks = self._last_token, self._retry_hooks
         try:
             self.guard.take(events)
         except Exception:
@@ -184,10 +184,16 @@ class Attempt:
         if self.deferred:
             self.unwritten = last.read_in_full(raw)
             self._write_later(self.unwritten, events)
+        elif self._passed != events or (hooks and hooks.preamble.is_holding):
+            self._write_frame(last.read_in_full(raw), events)
         else:
-            hooks = self._retry_hooks
-            is_unchanged = self._passed == events and not (hooks and hooks.preamble.is_holding)
-            self._write_frame(last.pass_on(raw, token) if is_unchanged else last.read_in_full(raw), events)
+            if hooks and type(token) is TextDelta:
+                hooks.preamble.keep_text(token.text)
+            last.pass_on(raw, token)
+            self._passed.clear()
+            times = self._times
+            times.idle_since, times.has_token, times.holding_since = times.now, True, 0.0
+            self._output.append(raw)
 
     def begin(self, events: list[Event]) -> None:
         """Take the first readable `events`. From here on there is no going back to a failed attempt."""

@@ -53,7 +53,7 @@ class LastToken:
         self._head = self._tail = b""
         self._size = -1  # of the head and the tail together
         self._gaps: list[Gap] = []  # all but the token's own, from the outside in
-        self._repeat = Frame(b"", is_routine=True)  # the latest repeat that has gone out
+        self._repeat = b""  # the latest repeat that has gone out
         self._unheard: str | None = None  # the repeats' text. None if the reader and writer keep no text
         self._repeats = _ENOUGH_REPEATS  # since a frame was last remembered
         # Tokens to skip before a frame is remembered. The stream's first frame may have a BOM.
@@ -78,15 +78,14 @@ class LastToken:
             return None
         return type(token)(token.choice, text) if text else None
 
-    def pass_on(self, raw: bytes, token: Token) -> Frame:
-        """The guard has left a repeat as it was, so its frame needs nothing but its bytes."""
-        self._repeat.raw = raw
+    def pass_on(self, raw: bytes, token: Token) -> None:
+        """The guard has left a repeat as it was, so its bytes go out unread."""
         self._repeats += 1
         if self._unheard is not None:
+            self._repeat = raw
             self._unheard += token.text
             if len(self._unheard) > _MAX_BYTES:
                 self._catch_up()
-        return self._repeat
 
     def read_in_full(self, raw: bytes) -> Frame:
         """Decode a repeat that the guard has changed or put off, since the writer needs its frame."""
@@ -102,7 +101,7 @@ class LastToken:
 
     def _catch_up(self) -> None:
         """Show the reader and the writer the text that they missed. Responses needs it for its ending."""
-        raw, text, self._unheard = self._repeat.raw, dumps(self._unheard), ""
+        raw, text, self._unheard = self._repeat, dumps(self._unheard), ""
         for found in reversed([found for found in _GAPS.finditer(raw) if found["token"]]):
             raw = raw[: found.start("token")] + text + raw[found.end() :]
         frame = self._framing.parse(raw)

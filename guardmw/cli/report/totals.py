@@ -30,7 +30,8 @@ class Table:
 
     def _merge_rare_names(self) -> None:
         others = self.rows.pop(OTHERS, Counter())
-        for name in sorted(self.rows, key=lambda name: self.rows[name].total())[: _MAX_NAMES // 2]:
+        totals = {name: sum(counts.values()) for name, counts in self.rows.items()}
+        for name in sorted(totals, key=totals.__getitem__)[: _MAX_NAMES // 2]:
             for key, count in self.rows.pop(name).items():
                 others[key] += count
         self.rows[OTHERS] = others

@@ -61,10 +61,13 @@ class Preamble:
         """Copy the text that is about to be written. While `is_holding`, call `without_held` instead."""
         for event in events:
             if type(event) is TextDelta:
-                self._batch += event.text
-        if len(self._batch) >= _BATCH_CHARACTERS:
+                self.keep_text(event.text)
+
+    def keep_text(self, text: str) -> None:
+        self._batch = batch = self._batch + text
+        if len(batch) >= _BATCH_CHARACTERS:
             if len(self._written) < _MAX_BYTES:
-                self._written += self._batch.encode("utf-8", "surrogatepass")
+                self._written += batch.encode("utf-8", "surrogatepass")
                 self._look_for_loop()
             self._batch = ""
 
