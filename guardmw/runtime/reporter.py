@@ -138,6 +138,8 @@ class Reporter:
         self._on_trip = settings.on_trip
         self._threads = threads
         self._start_soon = start_soon
+        self._follow_ups: list[tuple[Trip, Violation, bool]] = []
+        self._is_following_up = False
 
     def report(self, report: Report, attempt: int = 1) -> None:
         if isinstance(report, SentCall):
@@ -265,7 +267,8 @@ class Reporter:
         if not log_later:
             self._log(trip, violation)
         if log_later or self._on_trip is not None:
-            self._start_soon(partial(self._follow_up, trip, violation, log_later))
+            self._follow_ups.append((trip, violation, log_later))
+            self._start_soon(self._follow_up_in_order)
 
     def _log(self, trip: Trip, violation: Violation) -> None:
         fields = _fields_of(trip)
@@ -279,6 +282,23 @@ class Reporter:
             return {}
         message = printable(f": {violation.error_message}") if self.settings.log_arguments else ""
         return {"traceback": violation.traceback + message}
+
+    async def _follow_up_in_order(self) -> None:
+        """One task at a time does them all, so that `on_trip` hears of a reply's trips in their order."""
+        if self._is_following_up:
+            return
+        self._is_following_up = True
+        try:
+            while self._follow_ups:
+                await self._follow_up(*self._follow_ups.pop(0))
+        except BaseException:  # the request is cancelled, but each trip still gets its record
+            while self._follow_ups:
+                trip, violation, log = self._follow_ups.pop(0)
+                if log:
+                    self._log(trip, violation)
+            raise
+        finally:
+            self._is_following_up = False
 
     async def _follow_up(self, trip: Trip, violation: Violation, log: bool) -> None:
         try:

@@ -1,5 +1,7 @@
 """Log records, `on_trip` and metrics."""
 
+import time
+
 import anyio
 import pytest
 import structlog
@@ -14,6 +16,18 @@ from tests.harness import Exchange, chat_request, guard, hermes
 from tests.recovering import ask, attempts
 
 CUT = ScriptedModel(hermes("rm", {"path": "/secret/cache", "dry_run": True})[:-38], OutOfTokens())
+
+
+def test_on_trip_hears_of_a_replys_trips_in_their_order():
+    heard = []
+
+    def on_trip(trip):
+        time.sleep(0.05 if trip.reason == "depth" else 0)
+        heard.append(trip.reason)
+
+    model = ScriptedModel(Call("rm", '{"a": [[[1'), OutOfTokens())
+    guard(model, max_depth=2, shadow="depth", on_trip=on_trip)
+    assert heard == ["depth", "incomplete_call"]
 
 
 def test_the_record_has_the_facts_and_no_values(records, caplog):

@@ -149,8 +149,7 @@ def outcome(dialect, attempts, settings, caplog):
     guard(lambda *args: next(turns)(*args), exchange, routes=ROUTES, **settings)
     assert exchange.error is None
     records = [TIMES.sub("", record.getMessage()) for record in caplog.records]
-    # Each `on_trip` runs in a thread of its own, so only the records show the order of the trips.
-    return exchange.status, exchange.body, sorted(exchange.reasons), records
+    return exchange.status, exchange.body, exchange.reasons, records
 
 
 @pytest.mark.parametrize("dialect", DIALECTS)

@@ -179,10 +179,16 @@ def test_without_a_file_it_plays_the_captures(capsys):
 
 
 @pytest.mark.parametrize(
-    ("figure", "target", "cell"), [(0.7, 0.65, "**0.70**"), (0.65, 0.65, "0.65"), (9, None, "9.00")]
+    ("figure", "target", "cell", "fails"),
+    [
+        (0.75, 0.65, "**0.75**", True),
+        (0.7, 0.65, "**0.70**", False),
+        (0.65, 0.65, "0.65", False),
+        (9, None, "9.00", False),
+    ],
 )
-def test_only_a_missed_target_fails_a_benchmark(figure, target, cell):
-    with pytest.raises(SystemExit, match="missed") if "*" in cell else nullcontext(), Tables() as tables:
+def test_only_a_miss_beyond_noise_fails_a_benchmark(figure, target, cell, fails):
+    with pytest.raises(SystemExit, match="missed") if fails else nullcontext(), Tables() as tables:
         assert tables.judged(figure, target)[0] == cell
 
 
