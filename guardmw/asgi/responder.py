@@ -94,7 +94,7 @@ class Responder:
             self._cancel_helper_tasks()
 
     def _error_to_raise(self) -> Exception | None:
-        """That of an attempt which a retry has replaced is only logged, or it would break a good reply."""
+        """An exception from a replaced attempt is only logged, since raising would break a good reply."""
         first = None
         for attempt, runner, error in self._errors:
             if attempt < self.reply.attempt_number or runner.was_refused:

@@ -284,7 +284,7 @@ class Reporter:
         return {"traceback": violation.traceback + message}
 
     async def _follow_up_in_order(self) -> None:
-        """One task at a time does them all, so that `on_trip` hears of a reply's trips in their order."""
+        """Only one task empties the queue, so that `on_trip` hears of a reply's trips in their order."""
         if self._is_following_up:
             return
         self._is_following_up = True

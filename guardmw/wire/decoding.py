@@ -40,6 +40,7 @@ _REST_SECONDS = 0.7e-6
 _VALUES_PER_BULK = 32  # what one stretch counts as, since finding its end has a cost
 _KEY_BYTES = 128  # how far before a slice the key of a value in it may end
 # The end of a key, and the bracket that opens its bulk. In a string the quote would follow a backslash.
+# The lookahead only saves time: it rules out most quotes before the lookbehinds are tried.
 _BULK = re.compile(
     rb'"(?=\s*+:\s*+[\[{])(?:(?:(?<=probs")|(?<=probabilities")|(?<=probsResult"))\s*+:\s*+([\[{])'
     rb'|(?:(?<=ids")|(?<=tokens")|(?<="prompt")|(?<="context"))\s*+:\s*+(\[)(?=[\s\[]*+\d))'
