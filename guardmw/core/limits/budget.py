@@ -61,11 +61,17 @@ class Account:
         self._budget = budget
         self._holder = holder
         self._granted = self._since_yield = 0
+        self._is_evicted = False
+
+    def _evict(self, violation: Violation) -> None:
+        self._is_evicted = True
+        self._holder(violation)
 
     def charge(self, size: int) -> None:
         """Record what is held now. The next count is due before that can have doubled."""
         self.size = size
-        self._budget.charge(self._holder, size)
+        # A reply in another thread learns late of its eviction. Counting it again would evict one more.
+        self._budget.charge(self._evict, 0 if self._is_evicted else size)
         self._since_yield += self._granted - self.credit
         # This runs often, and `min` and `max` are slow in Python 3.11.
         room = size if 0 < size < _YIELD_BYTES else _YIELD_BYTES
