@@ -7,7 +7,7 @@ import certifi
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.thinning import left_out
+from tests import thinning
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -19,12 +19,16 @@ for name in [name for name in os.environ if name.upper().startswith("GUARDMW_")]
 
 
 def pytest_addoption(parser):
-    parser.addoption("--every-case", action="store_true", help="run every combination of the @thinned tests")
+    parser.addoption("--every-case", action="store_true", help="run all that @thinned and sample() leave out")
+
+
+def pytest_configure(config):
+    thinning.every_case = config.getoption("--every-case")
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--every-case"):
-        spare = left_out(items)
+    if not thinning.every_case:
+        spare = thinning.left_out(items)
         items[:] = [item for item in items if item not in spare]
         config.hook.pytest_deselected(items=list(spare))
 

@@ -9,6 +9,12 @@ from zlib import crc32
 import pytest
 
 thinned = pytest.mark.thinned
+every_case = False  # set by conftest.py before any test module is imported
+
+
+def sample(default, full):
+    """The `default` number or choice of inputs, or the `full` one under `--every-case`."""
+    return full if every_case else default
 
 
 def _features(item):
