@@ -43,6 +43,7 @@ class CallCandidate:
         self.needs_declared = False
         self.id_rule: IdRule = None
         self.doubles_names = False
+        self.opens_list = False
         self.openers: tuple[str, ...] = ()  # of its form, with which another call would begin
         self.closers: tuple[str, ...] = ()
         self.trailers: tuple[str, ...] = ()  # markers that may follow its closers, such as the end of a turn

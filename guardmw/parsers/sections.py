@@ -133,6 +133,7 @@ class SectionReader:
             is_open = trigger in form.call_openers
             written = "" if form.echoes else None  # the section's text, while it is to be remembered
             is_borrowed = form in compiled.borrowed
+            call.opens_list = bool(brackets)
             while True:
                 call.needs_declared, call.id_rule = needs_declared, form.ids
                 call.openers, call.doubles_names = form.openers, form.doubles_names

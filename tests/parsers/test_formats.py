@@ -12,6 +12,7 @@ from guardmw.formats import (
     register_format,
 )
 from guardmw.parsers import registry
+from guardmw.parsers.events import Text
 from guardmw.parsers.registry import FROM_CHECKPOINT, find_format
 from guardmw.parsers.table import FORMATS
 from tests.parsers.reading import read
@@ -55,6 +56,35 @@ def test_the_servers_names_are_aliases():
     assert len(pairs) == 45
     for format, name in pairs:
         assert find_format(f" {name.upper()} ").name == format
+
+
+@pytest.mark.parametrize(
+    ("format", "text"),
+    [
+        ("llama3_json", '{"name": "tide_at"}'),
+        ("llama3_json", '[{"name": "ring_bell"}, {"name": "tide_at"}]'),
+        ("xlam", '[{"name": "tide_at"}, {"name": "ring_bell"}]'),
+        ("xlam", '```json\n[{"name": "ring_bell"}]\n```'),
+    ],
+)
+def test_an_answer_that_only_names_tools_is_text(format, text):
+    assert read(format, text).unmeasured == [Text(text)]
+
+
+@pytest.mark.parametrize(
+    ("format", "text", "calls"),
+    [
+        ("llama3_json", '{"name": "ring_bell"}', CALLS[1:]),
+        ("llama3_json", '<|python_tag|>[{"name": "ring_bell"}]', CALLS[1:]),
+        (
+            "xlam",
+            '[{"name": "tide_at", "arguments": {"port": "Vik", "days": 2}}, {"name": "ring_bell"}]',
+            CALLS,
+        ),
+    ],
+)
+def test_a_name_is_enough_to_call_a_tool_without_parameters(format, text, calls):
+    assert read(format, text).calls == calls
 
 
 def test_a_bad_name_is_explained():

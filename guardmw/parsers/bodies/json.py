@@ -108,8 +108,9 @@ class JsonEnvelope(CallSyntax):
                 raise Mismatch(cause)
             extras.write_as_arguments(cause)
             return
-        if call.needs_declared and has_strays and not (has_arguments or extras.has_object):
-            call.retract()  # an answer about something that has a tool's name
+        is_only_named = call.needs_declared and not (has_arguments or extras.has_object)
+        if is_only_named and (has_strays or call.opens_list or call.parameters.declares_any):
+            call.retract()  # an answer about tools, or about something that has a tool's name
         if has_strays and call.slips:
             raise Mismatch("a repair would drop a member of the envelope")
         if not has_arguments:
