@@ -63,6 +63,11 @@ class Conversation(ABC):
     def to_bytes(self, items: list[Any]) -> bytes:
         return self._body.replace(**{self.member: items})
 
+    def make_system_prompt_an_item(self) -> None:
+        if self.has_system_prompt:
+            self.items.insert(0, self.message(Role.SYSTEM, self._body.option(self.system_member)))
+            self._body, self.has_system_prompt = RequestBody(self._body.without([self.system_member])), False
+
     def role_of(self, item: JSON) -> Role:
         role = ROLES.get(as_text(item.get("role")), Role.OTHER)
         return Role.OTHER if role is Role.SYSTEM and item.get("content") is None else role

@@ -325,6 +325,20 @@ def test_a_system_message_is_late_after_instructions():
     assert steps_of(after) == [("user", "[System message]\n\nHurry.\n\nFirst.")]
 
 
+@pytest.mark.parametrize(
+    ("dialect", "steps", "members"),
+    [
+        ("chat", [SYSTEM], {}),
+        ("responses", [], {"instructions": SYSTEM[1]}),
+        ("messages", [], {"system": SYSTEM[1]}),
+    ],
+)
+def test_a_template_with_no_system_role_gets_the_system_prompt_from_the_user(dialect, steps, members):
+    after = mended(dialect, [*steps, FIRST, ANSWER, NEXT], "System role not supported", **members)
+    assert steps_of(after) == [("user", "[System message]\n\nBe brief.\n\nFirst."), ANSWER, NEXT]
+    assert after.keys().isdisjoint(members)
+
+
 def test_a_custom_tools_input_stays_and_its_result_is_of_its_kind():
     call = {"type": "custom_tool_call", "call_id": "a", "name": "patch", "input": "*** Begin"}
     [_, kept, result] = mended("responses", [FIRST, call])["input"]

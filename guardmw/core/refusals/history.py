@@ -41,6 +41,7 @@ _A_FORM = re.compile(
 )
 _ROLE_ORDER = re.compile(r"(?i)alternat|after role|template|jinja")
 _SYSTEM_ROLE = re.compile(r"(?i)system\W{1,3}(message|role|prompt)|role\W{1,6}system|developer|message role")
+_NO_SYSTEM_ROLE = re.compile(r"(?i)system (role|messages?) (is |are )?not supported")
 
 
 class _Rules(Struct, frozen=True):
@@ -75,6 +76,7 @@ class Defect(StrEnum):
     RESULT_WITHOUT_CALL = auto()
     EMPTY_TURN = auto()
     LATE_SYSTEM_MESSAGE = auto()
+    NO_SYSTEM_ROLE = auto()
     ROLE_ORDER = auto()
     INVALID_ID = auto()
 
@@ -98,12 +100,16 @@ def mend(conversation: Conversation, request: Request, error: str) -> tuple[list
     is_signed = any(conversation.is_signed(as_object(item)) for item in conversation.items)
     takes_any_order = rules.takes_any_order if rules else is_signed
     must_alternate = not takes_any_order or bool(_ROLE_ORDER.search(error))
+    if has_no_system_role := _NO_SYSTEM_ROLE.search(error):
+        conversation.make_system_prompt_an_item()
 
     mender = _Mender(conversation, is_partial=request.history_on_server or conversation.has_hidden_items)
     mender.read_turns()
     mender.answer_calls()
     mender.fill_silent_turns()
-    if must_alternate or _SYSTEM_ROLE.search(error):
+    if has_no_system_role:
+        mender.give_to_user(mender.turns, Defect.NO_SYSTEM_ROLE)
+    elif must_alternate or _SYSTEM_ROLE.search(error):
         mender.move_system_messages(blames_role="role" in error or bool(_SYSTEM_ROLE.search(error)))
     if must_alternate:
         mender.alternate()
@@ -214,10 +220,14 @@ class _Mender:
                 self.found.add(Defect.LATE_SYSTEM_MESSAGE)
                 turns[:count] = [_Turn(Role.SYSTEM, joined)]
             turns = turns[1:]
+        self.give_to_user(turns, Defect.LATE_SYSTEM_MESSAGE)
+
+    def give_to_user(self, turns: list[_Turn], defect: Defect) -> None:
+        """Make each system message among `turns` the user's."""
         for turn in turns:
             if turn.role is Role.SYSTEM:
-                self.found.add(Defect.LATE_SYSTEM_MESSAGE)
-                turn.role, turn.items = Role.USER, [conversation.as_users(turn.items[0], _SYSTEM_LABEL)]
+                self.found.add(defect)
+                turn.role, turn.items = Role.USER, [self._conversation.as_users(turn.items[0], _SYSTEM_LABEL)]
 
     def alternate(self) -> None:
         """The user begins, and speaks again only after an answer. A call and its result are no answer."""
