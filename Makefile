@@ -1,8 +1,9 @@
 # Every target sets up what it needs, in a virtual environment of its own.
 PYTHON ?= python3
 BIN = .venv/bin
-# Ray, LiteLLM and coding agents reach for outside addresses, so they get a network namespace with no route out. Linux only.
-OFFLINE = unshare --user --map-root-user --net --pid --fork --mount-proc --kill-child sh -c
+# Other people's servers and agents reach for outside addresses, so they get no keys and no route out. Linux only.
+OFFLINE = env -i PATH="$$PATH" HOME="$$HOME" unshare --user --map-root-user --net --pid --fork --mount-proc --kill-child \
+	sh -c 'ip link set lo up && env "$$@"' offline
 
 .PHONY: demo test lint docs bench bench-peers bench-accuracy bench-model bench-sidecar bench-vllm bench-templates soak fuzz test-oldest test-install test-js test-agents test-litellm test-model test-ray test-vllm
 
@@ -44,10 +45,10 @@ bench: .venv/ready
 	$(call install,forge-guardrails==0.10.0)
 
 bench-sidecar: .venv/ready .venv-forge/ready .venv-litellm/ready
-	$(OFFLINE) 'ip link set lo up && FORGE_ENV=.venv-forge LITELLM_ENV=.venv-litellm $(BIN)/python -m benchmarks.sidecar'
+	$(OFFLINE) FORGE_ENV=.venv-forge LITELLM_ENV=.venv-litellm $(BIN)/python -m benchmarks.sidecar
 
 bench-vllm: .venv-vllm/ready
-	$(OFFLINE) 'ip link set lo up && .venv-vllm/bin/python -m benchmarks.in_vllm'
+	$(OFFLINE) .venv-vllm/bin/python -m benchmarks.in_vllm
 
 bench-templates: .venv/ready
 	$(BIN)/python -m benchmarks.templates $(ARGS)
@@ -91,7 +92,7 @@ tests/agents/node_modules: tests/agents/package.json
 
 test-agents: .venv/ready tests/agents/node_modules
 	$(need_node_22)
-	$(OFFLINE) 'ip link set lo up && $(BIN)/python -m tests.agents $(ARGS)'
+	$(OFFLINE) $(BIN)/python -m tests.agents $(ARGS)
 
 .venv-fuzz/ready: pyproject.toml
 	$(call install,--editable . atheris --group test)
@@ -102,20 +103,24 @@ fuzz: .venv-fuzz/ready
 .venv-model/ready:
 	$(call install,torch==2.13.0 'transformers[serving]' requests)
 
-test-model: .venv/ready .venv-model/ready
-	MODEL_ENV=.venv-model $(BIN)/pytest tests/model/real_model.py
+.venv-model/hub: .venv-model/ready
+	HF_HUB_DISABLE_TELEMETRY=1 HF_HUB_CACHE=$@ .venv-model/bin/hf download HuggingFaceTB/SmolLM2-135M-Instruct --exclude '*/*'
+	touch $@
+
+test-model: .venv/ready .venv-model/hub
+	$(OFFLINE) HF_HUB_OFFLINE=1 HF_HUB_CACHE=.venv-model/hub MODEL_ENV=.venv-model $(BIN)/pytest tests/model/real_model.py
 
 .venv-litellm/ready: pyproject.toml
 	$(call install,--editable . 'litellm[proxy]')
 
 test-litellm: .venv/ready .venv-litellm/ready
-	$(OFFLINE) 'ip link set lo up && LITELLM_ENV=.venv-litellm $(BIN)/pytest tests/gateways/litellm_recipes.py'
+	$(OFFLINE) LITELLM_ENV=.venv-litellm $(BIN)/pytest tests/gateways/litellm_recipes.py
 
 .venv-ray/ready: pyproject.toml
 	$(call install,--editable . 'ray[serve]' --group test)
 
 test-ray: .venv-ray/ready
-	$(OFFLINE) 'ip link set lo up && .venv-ray/bin/python -m pytest tests/model/ray_replicas.py'
+	$(OFFLINE) .venv-ray/bin/python -m pytest tests/model/ray_replicas.py
 
 .venv-vllm/libraries: pyproject.toml tests/vllm/requirements.txt benchmarks/peers-requirements.txt
 	$(call install,--editable '.[server]' --requirement tests/vllm/requirements.txt --group test)
@@ -125,7 +130,7 @@ test-ray: .venv-ray/ready
 	$(call install,--no-deps vllm==0.33.0 xgrammar==0.2.8)
 
 test-vllm: .venv-vllm/ready
-	.venv-vllm/bin/pytest tests/vllm/rollout.py tests/vllm/detecting.py $(ARGS)
+	$(OFFLINE) .venv-vllm/bin/pytest tests/vllm/rollout.py tests/vllm/detecting.py $(ARGS)
 
 # The peers' own dependencies are for a GPU, so they are installed without them.
 .venv-peers/libraries: pyproject.toml benchmarks/peers-requirements.txt
@@ -135,7 +140,7 @@ test-vllm: .venv-vllm/ready
 	$(call install,--no-deps vllm==0.33.0 sglang==0.5.23 xgrammar==0.2.8)
 
 bench-peers: .venv-peers/ready
-	VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 .venv-peers/bin/python -m benchmarks.peers $(ARGS)
+	$(OFFLINE) .venv-peers/bin/python -m benchmarks.peers $(ARGS)
 
 # Only BFCL's questions and answers are read, so its dependencies are left out.
 BFCL = --no-deps bfcl-eval==2026.3.23
@@ -144,7 +149,7 @@ BFCL = --no-deps bfcl-eval==2026.3.23
 	$(call install,$(BFCL))
 
 bench-accuracy: .venv-peers/bfcl
-	.venv-peers/bin/python -m benchmarks.accuracy $(ARGS)
+	$(OFFLINE) .venv-peers/bin/python -m benchmarks.accuracy $(ARGS)
 
 .venv-llama/libraries: pyproject.toml benchmarks/model-requirements.txt
 	$(call install,--editable '.[schema]' --requirement benchmarks/model-requirements.txt)

@@ -59,20 +59,20 @@ def report(outcomes):
         print(ROW.format(way, valid, right, sum(result.generations for result in results), causes).rstrip())
 
 
-def main(command="python -m benchmarks.model", description=__doc__, ways=WAYS):
+def main(command="python -m benchmarks.model", description=__doc__, ways=WAYS, questions=50):
     options = argparse.ArgumentParser(command, description=description)
-    options.add_argument("--questions", type=int, default=100, help="how many of the 1,000 to ask (100)")
+    options.add_argument("--questions", type=int, default=questions, help="of the 1,000 (%(default)s)")
     options.add_argument("--temperature", type=float, default=0.7, help="of every attempt (0.7)")
     options.add_argument("--threads", type=int, default=1, help="for the model (1)")
     given = options.parse_args()
     if min(given.questions, given.threads) < 1 or not 0 <= given.temperature <= 2:
         options.error("--questions and --threads must be at least 1, and --temperature from 0 to 2")
 
-    questions = draw_questions(given.questions)
+    drawn = draw_questions(given.questions)
     print(f"Replies are kept in {FOLDER}, so a run can be stopped and resumed.", flush=True)
-    outcomes = anyio.run(ask_all, Model(FOLDER, given.threads), ways, questions, given.temperature)
+    outcomes = anyio.run(ask_all, Model(FOLDER, given.threads), ways, drawn, given.temperature)
     print(f"\n{weights.REPOSITORY} in 4 bits, at temperature {given.temperature:g}.")
-    print(f"{len(questions)} questions of the Berkeley Function Calling Leaderboard. Not its scores.\n")
+    print(f"{len(drawn)} questions of the Berkeley Function Calling Leaderboard. Not its scores.\n")
     report(outcomes)
 
 

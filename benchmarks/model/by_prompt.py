@@ -9,4 +9,4 @@ WAYS = {
 }
 
 if __name__ == "__main__":
-    main("python -m benchmarks.model.by_prompt", __doc__, WAYS)
+    main("python -m benchmarks.model.by_prompt", __doc__, WAYS, questions=16)

@@ -69,7 +69,7 @@ async def ask_all(model, questions, given):
 
 def main():
     options = argparse.ArgumentParser("python -m benchmarks.model.heeding", description=__doc__)
-    options.add_argument("--questions", type=int, default=24, help="how many of the 400 to ask (24)")
+    options.add_argument("--questions", type=int, default=15, help="of the 400 (15)")
     options.add_argument(
         "--after", choices=("result", "user"), default="result", help="what the note follows"
     )
