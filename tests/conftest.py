@@ -3,11 +3,13 @@ import logging
 import os
 from pathlib import Path
 
+import anyio
 import certifi
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests import thinning
+from tests.reliability.clock import Clock
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -54,8 +56,18 @@ def quick_clients(request, one_certificate, monkeypatch):
         monkeypatch.setenv("SSL_CERT_FILE", one_certificate)
 
 
+@pytest.fixture
+def virtual_clock(monkeypatch):
+    """For async tests, and for `anyio.run`, through which `guard` and `ask` go."""
+    clock = Clock("asyncio", monkeypatch)
+    monkeypatch.setattr(anyio, "run", clock.run)
+    return clock
+
+
 @pytest.fixture(params=["asyncio", "trio"])
 def anyio_backend(request):
+    if "virtual_clock" in request.fixturenames:
+        return request.param, request.getfixturevalue("virtual_clock").options_for(request.param)
     return request.param
 
 

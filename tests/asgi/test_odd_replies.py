@@ -7,9 +7,10 @@ import pytest
 from guardmw import Settings, SettingsError
 from tests.dialects.apis import CHAT, Calls, Says, each_api, either_form, wire
 from tests.harness import event, guard, sending
+from tests.reliability.clock import virtual_time
 from tests.thinning import thinned
 
-pytestmark = thinned
+pytestmark = [thinned, virtual_time]
 
 RM = Calls("rm", '{"path": "/secret"}')
 QUEUED = event({"status": "queued"})

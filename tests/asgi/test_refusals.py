@@ -15,6 +15,9 @@ from guardmw.testing import Call
 from tests.conversations import MEMBERS, Server, request_with, steps_of
 from tests.harness import Exchange, guard, hermes, sending
 from tests.recovering import GOOD, ask, both_forms
+from tests.reliability.clock import virtual_time
+
+pytestmark = virtual_time
 
 every_dialect = pytest.mark.parametrize("dialect", MEMBERS)
 

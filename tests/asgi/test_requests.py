@@ -13,8 +13,9 @@ from starlette.responses import Response
 from guardmw import GuardMiddleware, Settings
 from guardmw.testing import Arguments, Call, ScriptedModel, Sleep
 from tests.harness import DONE, Exchange, chat_request, chunk, guarded, hermes, piece, sending, sending_json
+from tests.reliability.clock import virtual_time
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, virtual_time]
 
 HALF_CALL = piece('{"a": ', "rm")
 IMPATIENT = {"first_token_timeout": 0.03, "idle_timeout": 0.03, "total_timeout": 0.05, "heartbeat": 0.01}

@@ -15,11 +15,12 @@ from guardmw.testing import Call, RunAway, Stall, Think
 from guardmw.wire.decoding import TooManyValues
 from tests.harness import CHAT, Exchange, event, hermes, sending, sending_json
 from tests.recovering import GOOD, ask, asking, attempts, both_forms, every_dialect, in_turn, request_for
+from tests.reliability.clock import virtual_time
 from tests.reliability.readers import read, whole_calls
 from tests.reliability.streams import PATHS, perform
 from tests.thinning import thinned
 
-pytestmark = [pytest.mark.anyio, thinned("dialect", "stream")]
+pytestmark = [pytest.mark.anyio, thinned("dialect", "stream"), virtual_time]
 
 MALFORMED = hermes("rm", "{]")
 FIRST_ATTEMPTS = {

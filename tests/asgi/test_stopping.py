@@ -11,8 +11,9 @@ from starlette.responses import StreamingResponse
 
 from guardmw.testing import Arguments, Call, Crash, RunAway, ScriptedModel, Sleep, Stall
 from tests.harness import DONE, Exchange, chat_request, chunk, guarded, piece, sending
+from tests.reliability.clock import virtual_time
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, virtual_time]
 
 ROLE, WORD, STOP = chunk(role="assistant"), chunk(content="word"), chunk("stop")
 ENDLESS_CALL = (Call("rm", '{"a": "'), RunAway(Arguments("abcd")))

@@ -4,7 +4,10 @@ import pytest
 
 from tests.dialects.apis import CHAT, Calls, Says, each_api, either_form, pieces
 from tests.harness import DONE, chunk, guard, hermes, piece, sending
+from tests.reliability.clock import virtual_time
 from tests.thinning import thinned
+
+pytestmark = virtual_time
 
 ARGUMENTS = '{"path": "/var/tmp"}'
 LS = ("ls", {"path": "/var/tmp"})

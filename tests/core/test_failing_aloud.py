@@ -8,7 +8,10 @@ import pytest
 from guardmw.testing import Call, Crash, Drop, Stall
 from tests.harness import sse_events
 from tests.recovering import GOOD, ask, attempts, every_dialect, request_for
+from tests.reliability.clock import virtual_time
 from tests.reliability.streams import WITH_WHOLE_CALLS
+
+pytestmark = virtual_time
 
 CUT = Call("rm", '{"path": "/srv/secret')
 CUT_IN_TEXT = '<tool_call>{"name": "rm", "arguments": {"path": "/srv/secret'

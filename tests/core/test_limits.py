@@ -12,10 +12,13 @@ from guardmw.testing import Arguments, Call, Crash, Drop, OutOfTokens, RunAway, 
 from guardmw.violations import Violation
 from tests.harness import DATA, DONE, chat_request, chunk, guard, hermes, piece, sending, tool
 from tests.recovering import GOOD, ask, attempts
+from tests.reliability.clock import virtual_time
 from tests.reliability.offline import Offline
 from tests.reliability.streams import request_in
 from tests.thinning import thinned
 from tests.tokenizers import count_at_once, real_tokenizer
+
+pytestmark = virtual_time
 
 JSON_SUITE = Path(__file__).parents[3] / "shared" / "json-suite" / "parsing.jsonl"
 

@@ -17,10 +17,11 @@ from tests.recovering import (
     request_for,
     with_calls_in_pieces,
 )
+from tests.reliability.clock import virtual_time
 from tests.reliability.streams import WITH_WHOLE_CALLS, history_member
 from tests.thinning import thinned
 
-pytestmark = thinned("dialect", "stream")
+pytestmark = [thinned("dialect", "stream"), virtual_time]
 
 MALFORMED = hermes("rm", "{]")
 REQUIRED = {"chat": "required", "responses": "required", "messages": {"type": "any"}}

@@ -13,7 +13,10 @@ from guardmw.testing import Call, RunAway, Stall, Think
 from tests.dialects.blocks import sse
 from tests.harness import DONE, Exchange, chunk, event, guard, sending
 from tests.recovering import GOOD, ask, attempts, both_forms, in_turn, request_for
+from tests.reliability.clock import virtual_time
 from tests.reliability.streams import path_of, perform
+
+pytestmark = virtual_time
 
 DENIED = [Call("rm", {"path": "a"})]
 RM = {
