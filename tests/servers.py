@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 import threading
 import time
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,9 +36,14 @@ def free_port():
 class QuickServer(uvicorn.Server):
     """Stops in milliseconds, where uvicorn polls and sleeps for tenths of a second."""
 
+    def __init__(self, config):
+        super().__init__(config)
+        self.start_is_over = threading.Event()  # even if the start failed
+        self.stopping = Future()
+
     async def main_loop(self):
-        while not await self.on_tick(1):
-            await asyncio.sleep(0.005)
+        self.start_is_over.set()
+        await asyncio.wrap_future(self.stopping)
 
     async def shutdown(self, sockets=None):
         for server in self.servers:
@@ -62,8 +68,11 @@ def serve(app, **config):
     )
 
     def run(listener):
-        with suppress(SystemExit):  # uvicorn's answer to a failed start-up
-            server.run([listener])
+        try:
+            with suppress(SystemExit):  # uvicorn's answer to a failed start-up
+                server.run([listener])
+        finally:
+            server.start_is_over.set()
 
     # asyncio turns Nagle's delay off only on sockets that name their protocol.
     with socket.socket(proto=socket.IPPROTO_TCP) as listener:
@@ -72,12 +81,12 @@ def serve(app, **config):
         thread = threading.Thread(target=run, args=[listener], daemon=True)
         thread.start()
         try:
-            wait_until(lambda: server.started or not thread.is_alive(), timeout=30)
+            server.start_is_over.wait(30)
             if not server.started:
                 raise RuntimeError("uvicorn did not start")
             yield url
         finally:
-            server.should_exit = True
+            server.stopping.set_result(None)
             thread.join(15)
         assert not thread.is_alive(), "the app would not stop"
 
@@ -94,10 +103,10 @@ class ServerProcess:
 
 
 @contextmanager
-def serve_command(*command, env=None, port=None, timeout=30.0):
+def serve_command(*command, env=None, port=None, timeout=30.0, grace=10.0):
     """Run a server from the project's root, with `{port}` in its arguments filled in, until it listens.
 
-    It inherits no `GUARDMW_` variable, and `env` adds to the rest.
+    It inherits no `GUARDMW_` variable, and `env` adds to the rest. At the end it has `grace` seconds to stop.
     """
     port = port or free_port()
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("GUARDMW_")}
@@ -118,7 +127,7 @@ def serve_command(*command, env=None, port=None, timeout=30.0):
                 raise RuntimeError(f"the server exited with {process.returncode}:\n{server.output()}")
             yield server
         finally:
-            stop(process)
+            stop(process, grace)
             print(server.output())  # pytest shows this when the test fails
 
 
@@ -127,10 +136,10 @@ def is_listening(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def stop(process):
+def stop(process, grace=10.0):
     process.terminate()
     with suppress(subprocess.TimeoutExpired):
-        process.wait(10)
+        process.wait(grace)
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)  # its workers too
     process.wait()
