@@ -42,7 +42,8 @@ def sidecar(app, prefix=""):
 
 
 def sidecar_process(upstream, *options, **env):
-    return serve_command(*SERVE, "--upstream", upstream, "--port", "{port}", *options, env=env)
+    """Killed at the end, since an orderly stop is slow. A test of stopping sends its own signal."""
+    return serve_command(*SERVE, "--upstream", upstream, "--port", "{port}", *options, env=env, grace=0)
 
 
 def openai_client(url):

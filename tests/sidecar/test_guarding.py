@@ -65,7 +65,8 @@ class TestGuarding:
         assert model.replies[0].headers["authorization"] == "Bearer secret"
 
     @pytest.mark.parametrize("path", [CHAT, "/v1/responses", "/v1/messages"])
-    def test_a_trip_stops_the_upstream_within_a_few_events(self, path):
+    def test_a_trip_stops_the_upstream_within_a_few_events(self, path, monkeypatch):
+        monkeypatch.setenv("GUARDMW_MAX_TOOL_CALL_BYTES", "48")
         model = ScriptedModel(*RUNAWAY, pace=0.02)
         request = {"model": "m", "input": "Hi"} if "responses" in path else {**ASK, "max_tokens": 99}
         with sidecar(model) as url:
@@ -73,7 +74,7 @@ class TestGuarding:
             assert model.replies[0].wait().stopped
         assert '"tool_call_bytes"' in response.text
         assert "123 " not in response.text
-        assert model.replies[0].pulled < 128 / 4 + 15
+        assert model.replies[0].pulled < 48 / 4 + 15
 
     @pytest.mark.parametrize("stream", [True, False])
     def test_a_disconnect_stops_a_silent_upstream(self, stream):

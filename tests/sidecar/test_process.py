@@ -18,7 +18,6 @@ from tests.servers import is_listening, serve, serve_command, wait_until
 from tests.sidecar.running import (
     ASK,
     CHAT,
-    RUNAWAY,
     SERVE,
     log_records,
     metric,
@@ -57,50 +56,49 @@ class TestProcess:
             assert server.process.wait(20) == 0
             assert {record["level"] for record in log_records(server)} == {"info"}
 
-    def test_metrics_add_up_under_two_workers(self, tmp_path):
+    def test_metrics_add_up_under_two_workers_and_forget_a_killed_workers_held_bytes(self, tmp_path):
         settings = tmp_path / "guardmw.env"
-        settings.write_text("GUARDMW_METRICS=true\nGUARDMW_MAX_TOOL_CALL_BYTES=64\n")
-        options = ["--workers", 2, "--env-file", settings]
+        settings.write_text("GUARDMW_METRICS=true\nGUARDMW_MAX_TOOL_CALL_BYTES=10000\n")
+        options, streamed = ["--workers", 2, "--env-file", settings], {**ASK, "stream": True}
+
+        def script(request):
+            return Call(
+                "write", '{"text": "' + "a" * (9000 if request["model"] == "held" else 11000)
+            ), Stall()
+
         with (
-            serve(ScriptedModel(*RUNAWAY)) as upstream,
+            serve(ScriptedModel(script, token_size=9000)) as upstream,
             sidecar_process(upstream, *options, TMPDIR=str(tmp_path)) as server,
         ):
             wait_for_workers(server, 2)
             for pid, requests in zip(worker_ids(server), (2, 3), strict=True):
                 with paused(pid):
                     for _ in range(requests):
-                        assert (
-                            "tool_call_bytes"
-                            in httpx2.post(server.url + CHAT, json={**ASK, "stream": True}).text
-                        )
+                        assert "tool_call_bytes" in httpx2.post(server.url + CHAT, json=streamed).text
             wait_until(lambda: metric(server, "guardmw_streams_total") == 5)
             for pid in worker_ids(server):
                 with paused(pid):
                     assert metric(server, "guardmw_trips_total") == 5
             trips = [record for record in log_records(server) if record["event"] == "guardmw.trip"]
             assert [(trip["reason"], trip["level"]) for trip in trips] == [("tool_call_bytes", "warning")] * 5
-            assert list(tmp_path.glob("guardmw-metrics-*"))
-        assert list(tmp_path.iterdir()) == [settings]
 
-    def test_a_killed_workers_held_bytes_are_forgotten(self):
-        with (
-            serve(
-                ScriptedModel(Call("write", '{"text": "' + "a" * 9000), Stall(), token_size=9000)
-            ) as upstream,
-            sidecar_process(upstream, "--workers", 2, GUARDMW_METRICS="true") as server,
-        ):
-            wait_for_workers(server, 2)
-            with httpx2.stream("POST", server.url + CHAT, json={**ASK, "stream": True}):
+            wait_until(lambda: metric(server, "guardmw_held_bytes") == 0)
+            with httpx2.stream("POST", server.url + CHAT, json={**streamed, "model": "held"}):
                 wait_until(lambda: metric(server, "guardmw_held_bytes") > 0)
                 for pid in worker_ids(server):
                     os.kill(pid, signal.SIGKILL)
             wait_for_workers(server, 4)
             wait_until(lambda: metric(server, "guardmw_held_bytes") == 0)
 
+            assert list(tmp_path.glob("guardmw-metrics-*"))
+            server.process.terminate()
+            server.process.wait(20)
+        assert list(tmp_path.iterdir()) == [settings]
+
     @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
     def test_the_soft_limit_on_open_files_is_raised(self):
         command = [*SERVE, "--upstream", "http://127.0.0.1:1", "--port", "{port}"]
-        with serve_command("sh", "-c", 'ulimit -Sn 256 && exec "$@"', "sh", *command) as server:
+        with serve_command("sh", "-c", 'ulimit -Sn 256 && exec "$@"', "sh", *command, grace=0) as server:
             limits = Path(f"/proc/{server.process.pid}/limits").read_text()
         soft, hard = re.search(r"open files +(\d+) +(\d+)", limits).groups()
         assert soft == hard

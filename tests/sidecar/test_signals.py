@@ -29,6 +29,7 @@ from tests.sidecar.running import (
     wait_for_workers,
     worker_ids,
 )
+from tests.thinning import sample
 
 STREAMED = {**ASK, "stream": True}
 BODY = json.dumps(STREAMED).encode()
@@ -79,8 +80,9 @@ class Flood:
 
 
 @pytest.mark.parametrize("workers", [1, 2])
-def test_two_hundred_streams_outlive_a_reload_and_a_drain(workers, tmp_path):
+def test_many_streams_outlive_a_reload_and_a_drain(workers, tmp_path):
     """Half of them finish during the drain, and the guard ends the rest."""
+    streams, drain_timeout = sample((20, "1500ms"), (200, "4s"))
     stage, config = [0], tmp_path / "guardmw.toml"
     config.write_text('ending = "finish"')
 
@@ -99,7 +101,7 @@ def test_two_hundred_streams_outlive_a_reload_and_a_drain(workers, tmp_path):
 
     async def run_clients(server):
         async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
-            requests = [session.post(f"{server.url}{CHAT}?{n % 2}", json=STREAMED) for n in range(200)]
+            requests = [session.post(f"{server.url}{CHAT}?{n % 2}", json=STREAMED) for n in range(streams)]
             responses = await asyncio.gather(*requests)
             config.write_text('total_timeout = "1ms"')  # which would end them, if it reached them
             await asyncio.to_thread(reload, server, workers)
@@ -109,7 +111,7 @@ def test_two_hundred_streams_outlive_a_reload_and_a_drain(workers, tmp_path):
             stage[0] = 2
             return await asyncio.gather(*(response.read() for response in responses))
 
-    options = ["--workers", workers, "--drain-timeout", "4s"]
+    options = ["--workers", workers, "--drain-timeout", drain_timeout]
     with (
         serve(app, lifespan="off") as upstream,
         sidecar_process(upstream, *options, GUARDMW_CONFIG=str(config)) as server,
@@ -164,7 +166,9 @@ def test_a_reload_can_change_the_upstream_and_says_what_needs_a_restart(tmp_path
     config = tmp_path / "guardmw.toml"
     with serve(Response("one"), lifespan="off") as one, serve(Response("two"), lifespan="off") as two:
         config.write_text(f'upstream = "{one}"')
-        with serve_command(*SERVE, "--port", "{port}", env={"GUARDMW_CONFIG": str(config)}) as server:
+        with serve_command(
+            *SERVE, "--port", "{port}", env={"GUARDMW_CONFIG": str(config)}, grace=0
+        ) as server:
             assert httpx2.get(server.url).text == "one"
             config.write_text(f'upstream = "{two}"\nmax_workers = 9')
             reload(server)
@@ -173,21 +177,28 @@ def test_a_reload_can_change_the_upstream_and_says_what_needs_a_restart(tmp_path
             assert log_records(server)[-1]["changed"] == ["max_workers", "upstream"]
 
 
-@pytest.mark.parametrize("workers", ["1", "2"])
-def test_a_reload_during_the_start_waits_for_it(workers, tmp_path):
-    """The hook's module sends the signal, while the settings are being loaded."""
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_reload_waits_for_the_start_and_no_worker_outlives_a_killed_supervisor(workers, tmp_path):
+    """The hook's module sends SIGHUP, while the settings are being loaded."""
     (tmp_path / "hanging_up.py").write_text(
         "import os, signal\nos.kill(os.getpid(), signal.SIGHUP)\nhook = print"
     )
     env = {"GUARDMW_ON_CALL": "hanging_up:hook", "PYTHONPATH": str(tmp_path)}
     with sidecar_process("http://127.0.0.1:1", "--workers", workers, **env) as server:
-        wait_until(lambda: count(server, "guardmw.reloaded") >= int(workers), timeout=60)
+        wait_until(lambda: count(server, "guardmw.reloaded") >= workers, timeout=60)
         assert "died" not in server.output()
+
+        if workers > 1:
+            wait_for_workers(server, workers)
+            server.process.kill()
+            server.process.wait()
+            wait_until(lambda: server.output().count("Finished server process") == workers, timeout=20)
+            wait_until(lambda: not is_listening(int(server.url.rpartition(":")[2])))
 
 
 @pytest.mark.parametrize(
     ("options", "env"),
-    [(["--drain-timeout", "1s"], {}), ([], {"GUARDMW_SEND_TIMEOUT": "2s"})],
+    [(["--drain-timeout", "300ms"], {}), ([], {"GUARDMW_SEND_TIMEOUT": "1s"})],
     ids=["drain timeout", "send timeout"],
 )
 def test_no_client_keeps_it_from_stopping(options, env):
@@ -216,6 +227,7 @@ def test_a_stalled_upload_gets_a_408(monkeypatch):
 
 def test_a_request_whose_headers_never_end_is_dropped(monkeypatch):
     monkeypatch.setenv("GUARDMW_SEND_TIMEOUT", "100ms")
+    monkeypatch.setattr("guardmw.sidecar.app._SWEEP_SECONDS", 0.05)
     with (
         serve(create_app("http://127.0.0.1:1"), http=WatchedProtocol) as url,
         raw_client(url, b"POST / HTTP/1.1\r\ncontent-ty") as client,
@@ -256,15 +268,6 @@ def test_a_reply_that_has_not_begun_gets_a_503_that_sdks_retry():
     assert response.startswith(b"HTTP/1.1 503")
     assert b'"shutdown"' in response
     assert b"x-should-retry" not in response
-
-
-def test_workers_do_not_outlive_a_killed_supervisor():
-    with sidecar_process("http://127.0.0.1:1", "--workers", 2) as server:
-        wait_for_workers(server, 2)
-        server.process.kill()
-        server.process.wait()
-        wait_until(lambda: server.output().count("Finished server process") == 2, timeout=20)
-        wait_until(lambda: not is_listening(int(server.url.rpartition(":")[2])))
 
 
 @pytest.mark.parametrize(("status", "expected"), [(200, 200), (401, 200), (503, 503), (None, 503)])
