@@ -1,13 +1,12 @@
 """Every Python snippet runs, and every link leads somewhere."""
 
 import re
-import subprocess
-import sys
 from importlib import import_module
 
 import pytest
 
 from guardmw.violations import UnguardedCause
+from tests.project.forking import forking_python
 from tests.project.pages import snippets_of, text_of
 from tests.servers import ROOT
 from tests.tokenizers import real_tokenizer
@@ -16,13 +15,17 @@ PAGES = [*sorted(ROOT.glob("*.md")), ROOT / "examples" / "README.md", *sorted((R
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
+@pytest.fixture(scope="module")
+def run():
+    with forking_python("import guardmw") as run:
+        yield run
+
+
 @pytest.mark.parametrize("page", list(filter(snippets_of, PAGES)), ids=lambda page: page.name)
-def test_the_snippets_run(page):
+def test_the_snippets_run(run, page):
     if page.name == "settings.md":
         real_tokenizer("gpt2")  # skips if the Hub is out of reach
-    program = "".join(f"exec({snippet!r}, {{}})\n" for snippet in snippets_of(page))
-    done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    run("".join(f"exec({snippet!r}, {{}})\n" for snippet in snippets_of(page)))
 
 
 @every_page
