@@ -2,12 +2,13 @@
 
 import json
 import sys
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
 import openai
 import pytest
 
+from examples import gateway
 from examples.custom_parser import ReparsingParser
 from guardmw import Arguments, CallEnd, CallStart, Text
 from guardmw.testing import Call, RunAway, ScriptedModel, Stall
@@ -17,35 +18,32 @@ from tests.servers import free_port, serve, serve_command, wait_until
 
 
 def example(name, **env):
-    return serve_command(sys.executable, "-m", "uvicorn", f"examples.{name}:app", "--port", "{port}", env=env)
+    command = [sys.executable, "-m", "uvicorn", f"examples.{name}:app", "--port", "{port}"]
+    return serve_command(*command, env=env, grace=0)
 
 
-def test_the_fastapi_server():
-    with example("fastapi_server", GUARDMW_ENDING="finish") as server:
-        assert_calls_the_weather(server.url)
-        assert_trips(server.url, "Count forever", "tool_call_bytes")
-        assert_trips(server.url, "Now stall", "idle_timeout")
-        assert "Traceback" not in server.output()
+def test_the_fastapi_server_gives_what_the_readme_says():
+    def chunks_of(prompt):
+        return list(client.chat.completions.create(**request(prompt), stream=True))
 
-
-def test_what_the_readme_says_that_the_client_gets():
-    with example("fastapi_server") as server, client_of(server.url) as client:
-        assert_calls_the_weather(server.url)
-        chunks = list(client.chat.completions.create(**request("Count forever"), stream=True))
-        (call,) = (call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ())
-        assert call.function.name.startswith("guardmw_error_")
-        assert (chunks[-1].choices[0].finish_reason, chunks[-1].guardmw["reason"]) == (
-            "length",
-            "tool_call_bytes",
-        )
-        with pytest.raises(openai.APIError, match="idle_timeout"):
-            list(client.chat.completions.create(**request("Now stall"), stream=True))
     with (
-        example("custom_parser") as server,
+        example("fastapi_server") as server,
         client_of(server.url) as client,
-        pytest.raises(openai.APIError, match="parse_budget"),
+        ThreadPoolExecutor() as threads,
     ):
-        list(client.chat.completions.create(**request("Count forever"), stream=True))
+        stalled = threads.submit(chunks_of, "Now stall")
+        assert_calls_the_weather(server.url)
+        chunks = chunks_of("Count forever")
+        with pytest.raises(openai.APIError, match="idle_timeout"):
+            stalled.result()
+        assert "Traceback" not in server.output()
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "Counting."
+    (call,) = (call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ())
+    assert call.function.name.startswith("guardmw_error_")
+    assert (chunks[-1].choices[0].finish_reason, chunks[-1].guardmw["reason"]) == (
+        "length",
+        "tool_call_bytes",
+    )
 
 
 def test_the_starlette_server():
@@ -58,8 +56,9 @@ def test_the_starlette_server():
 
 
 def test_the_guard_bounds_the_custom_parser():
-    with example("custom_parser", GUARDMW_ENDING="finish") as server:
-        assert_trips(server.url, "Count forever", "parse_budget")
+    with example("custom_parser") as server, client_of(server.url) as client:
+        with pytest.raises(openai.APIError, match="parse_budget"):
+            list(client.chat.completions.create(**request("Count forever"), stream=True))
         assert_calls_the_weather(server.url)
 
 
@@ -79,8 +78,6 @@ def test_the_custom_parser_takes_any_chunking(size):
 
 
 class TestGateway:
-    PACE = 0.02
-
     @staticmethod
     def script(request):
         return {
@@ -93,49 +90,48 @@ class TestGateway:
             "Now stall": ["Counting.", Call("write_file", '{"text": "'), Stall()],
         }[request["messages"][-1]["content"]]
 
-    @staticmethod
-    @contextmanager
-    def gateway(model):
+    @pytest.fixture(scope="class")
+    @classmethod
+    def server(cls):
         settings = {
             "GUARDMW_FORMAT": "hermes",
             "GUARDMW_MAX_TOOL_CALL_BYTES": "256",
-            "GUARDMW_IDLE_TIMEOUT": "2s",
+            "GUARDMW_IDLE_TIMEOUT": "1s",
             "GUARDMW_ENDING": "finish",
         }
         with (
-            serve(model) as upstream,
+            serve(model := ScriptedModel(cls.script, pace=0.02)) as upstream,
             example("gateway", UPSTREAM_URL=f"{upstream}/v1", **settings) as server,
         ):
-            yield server.url
+            server.replies = model.replies
+            yield server
             assert "Traceback" not in server.output()
 
-    def test_it_forwards_and_a_trip_stops_its_upstream(self):
-        model = ScriptedModel(self.script, pace=self.PACE)
-        with self.gateway(model) as url:
-            assert_calls_the_weather(url)
-            assert model.replies[-1].headers["authorization"] == "Bearer secret"
+    def test_it_forwards_and_a_trip_stops_its_upstream(self, server):
+        assert_calls_the_weather(server.url)
+        assert server.replies[-1].headers["authorization"] == "Bearer secret"
 
-            assert_trips(url, "Count forever", "tool_call_bytes")
-            assert model.replies[-1].wait().stopped
-            assert model.replies[-1].pulled < 256 / 4 + 20
+        assert_trips(server.url, "Count forever", "tool_call_bytes")
+        assert server.replies[-1].wait().stopped
+        assert server.replies[-1].pulled < 256 / 4 + 20
 
-            assert_trips(url, "Now stall", "idle_timeout")
-            assert model.replies[-1].wait().stopped
+        assert_trips(server.url, "Now stall", "idle_timeout")
+        assert server.replies[-1].wait().stopped
 
-    def test_a_disconnect_while_a_call_is_held_stops_its_upstream(self):
-        model = ScriptedModel(self.script, pace=self.PACE)
-        with self.gateway(model) as url, client_of(url) as client:
+    def test_a_disconnect_while_a_call_is_held_stops_its_upstream(self, server):
+        with client_of(server.url) as client:
             with client.chat.completions.create(**request("Count forever"), stream=True):
-                [reply] = model.replies
+                reply = server.replies[-1]
                 wait_until(lambda: reply.pulled > 20)
             pulled = reply.pulled
             assert reply.wait().stopped
         assert reply.pulled < pulled + 15
 
-    def test_an_unreachable_upstream_is_a_502(self):
+    def test_an_unreachable_upstream_is_a_502(self, monkeypatch):
+        monkeypatch.setenv("UPSTREAM_URL", f"http://127.0.0.1:{free_port()}/v1")
         with (
-            example("gateway", UPSTREAM_URL=f"http://127.0.0.1:{free_port()}/v1") as server,
-            client_of(server.url) as client,
+            serve(gateway.app) as url,
+            client_of(url) as client,
             pytest.raises(openai.InternalServerError, match="502"),
         ):
             client.chat.completions.create(**request("Hi"))
