@@ -6,6 +6,7 @@ from functools import cache
 import pytest
 
 from tests.parsers.writing import WRITERS, render, tokens
+from tests.thinning import sample
 
 every_format = pytest.mark.parametrize("format", WRITERS)
 FRAGMENTS = [*"\"'\\\n\t\r\0 {}[](),:=<>|/`éя潮🌊\u2028\ud800", "true", "None", "007", "-1.5", "\\n", "word"]
@@ -85,6 +86,12 @@ def schema_of(value):
 def random_chunks(rng, text):
     cuts = sorted(rng.randrange(len(text) + 1) for _ in range(rng.choice([1, len(text) // 8, len(text)])))
     return [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
+
+
+def splits(text):
+    """The text in two chunks, split at every place. By default a fifth of the places, and forty at most."""
+    stride = sample(max(5, len(text) // 40 + 1), 1)
+    return [[text[:at], text[at:]] for at in range(1 + len(text) % stride, len(text), stride)]
 
 
 def mutated(rng, format, text):

@@ -3,7 +3,9 @@ import json
 import pytest
 
 from guardmw.parsers.events import CallEnd, CallStart, IncompleteCall
+from tests.parsers.random_calls import splits
 from tests.parsers.reading import CASES, read, read_chunks, tools_of
+from tests.thinning import sample
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
 
@@ -13,21 +15,20 @@ def expected_calls(case):
 
 
 @every_case
-def test_whole_by_character_and_at_every_split(case, pytestconfig):
+def test_whole_by_character_and_split_in_two(case):
     text, tools = case["text"], tools_of(case)
     result = read(case["format"], text, tools)
     # As text, so that True and 1 differ.
     assert json.dumps(result.calls, sort_keys=True) == json.dumps(expected_calls(case), sort_keys=True)
     assert result.content.strip() == case["content"]
-    stride = 1 if len(text) < 2000 or pytestconfig.getoption("--every-case") else 31  # it is quadratic
-    for at in range(1, len(text), stride):
-        assert read_chunks(case["format"], [text[:at], text[at:]], tools) == result
+    for chunks in splits(text):
+        assert read_chunks(case["format"], chunks, tools) == result
 
 
 @every_case
 def test_a_cut_anywhere_leaves_only_whole_calls(case):
     text, tools = case["text"], tools_of(case)
-    for at in range(0, len(text), 1 + len(text) // 500):
+    for at in range(0, len(text), 1 + len(text) // sample(250, 500)):
         result = read_chunks(case["format"], [text[:at]], tools, cut=True)
         assert result.calls == expected_calls(case)[: len(result.calls)]
         if case["calls"] and len(result.only(CallStart)) > len(result.only(CallEnd)):

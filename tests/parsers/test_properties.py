@@ -20,8 +20,9 @@ from tests.parsers.random_calls import (
 )
 from tests.parsers.reading import CASES, parser_for, read, read_chunks, tools_of
 from tests.parsers.writing import WRITERS, near_misses, render
+from tests.thinning import sample
 
-ROUNDS = 60
+ROUNDS = sample(15, 60)
 
 
 def depth_of(value):
@@ -68,7 +69,7 @@ def test_mutated_text_gives_one_result_however_it_is_chunked(format):
 )
 def test_mutated_cases_give_one_result_however_they_are_chunked(case):
     rng, format = random.Random(case["id"]), find_format(case["format"]).name
-    for _ in range(ROUNDS // 6):
+    for _ in range(ROUNDS // 5):
         text = mutated(rng, format, case["text"])
         assert_chunking_does_not_matter(rng, rng.choice([format, format, "auto"]), text, tools_of(case))
 

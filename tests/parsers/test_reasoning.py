@@ -13,6 +13,7 @@ from guardmw.parsers.registry import find_format
 from tests.parsers.random_calls import WITH_HEADERS
 from tests.parsers.reading import parser_for, read, read_chunks
 from tests.parsers.writing import WRITERS, render
+from tests.thinning import sample
 
 BELL = '<tool_call>{"name": "ring_bell", "arguments": {}}</tool_call>'
 RUNG = [("ring_bell", {})]
@@ -126,7 +127,7 @@ def test_a_think_closer_ends_a_draft_wherever_it_stands(format):
         text = opener + draft[:at] + closer + answer
         result = read_chunks(format, [text], split_reasoning=True)
         assert (result.reasoning, result.content, result.calls) == (draft[:at], "", RUNG)
-        assert at % 5 or read_chunks(format, text, split_reasoning=True) == result
+        assert at % sample(23, 5) or read_chunks(format, text, split_reasoning=True) == result
 
 
 def test_the_start_of_a_think_closer_is_data_in_a_draft():

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from guardmw.parsers.events import CallStats
 from guardmw.parsers.scanner import InvalidJSON, ObjectScanner
 from tests.parsers.strategies import VALUES
+from tests.thinning import sample
 
 
 def scan(chunks):
@@ -29,7 +30,7 @@ def is_object(text):
         return False
 
 
-@settings(derandomize=True, max_examples=400, deadline=None)
+@settings(max_examples=sample(150, 400))
 @given(VALUES, st.sampled_from([None, 0, 3]), st.randoms(use_true_random=False))
 def test_agrees_with_json_on_mutated_text(value, indent, random):
     text = json.dumps({"v": value, "padding": "x" * 40}, indent=indent, ensure_ascii=random.random() < 0.5)

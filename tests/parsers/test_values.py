@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from tests.parsers.reading import read, read_chunks
 from tests.parsers.strategies import VALUES
+from tests.thinning import sample
 
 
 def of(*names):
@@ -133,14 +134,14 @@ def test_references_that_double_are_followed_once():
     assert typed("1", root) == 1
 
 
-@settings(derandomize=True, max_examples=300, deadline=None)
+@settings(max_examples=sample(100, 300))
 @given(VALUES, st.sampled_from([repr, ascii]))
 def test_python_values_come_back(value, write):
     assert read("pythonic", f"[tide_at(v={write(value)})]").calls == [("tide_at", {"v": value})]
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::SyntaxWarning")
-@settings(derandomize=True, max_examples=500, deadline=None)
+@settings(max_examples=sample(200, 500))
 @given(
     st.sampled_from(["'", '"', "'''", '"""', "r'", 'R"""', "u'"]),
     st.lists(st.sampled_from([*"'\"\\ nx07é", "\\u00e9", "\\N{BULLET}", "\\U0001F30A", "\\a"])),

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from tests.parsers.random_calls import splits
 from tests.parsers.reading import tools_of
 from tests.parsers.repair.cases import CASES
 from tests.parsers.repair.repairing import parse, parse_chunks
@@ -14,13 +15,13 @@ def expected_calls(case):
 
 
 @every_case
-def test_whole_and_at_every_split(case):
+def test_whole_by_character_and_split_in_two(case):
     text, tools = case["text"], tools_of(case)
     result = parse(case["format"], text, tools)
     assert json.dumps(result.calls, sort_keys=True) == json.dumps(expected_calls(case), sort_keys=True)
     assert result.content.strip() == case["content"]
-    for at in range(1, len(text)):
-        assert parse_chunks(case["format"], [text[:at], text[at:]], tools) == result
+    for chunks in splits(text):
+        assert parse_chunks(case["format"], chunks, tools) == result
 
 
 @every_case

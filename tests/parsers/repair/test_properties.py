@@ -14,9 +14,10 @@ from tests.parsers.repair.cases import CASES as SLIPS
 from tests.parsers.repair.repairing import parse_chunks
 from tests.parsers.repair.sloppy import TAG_SLIPS, sloppy_json, sloppy_json_calls, sloppy_tagged_calls
 from tests.parsers.writing import render
+from tests.thinning import sample
 
 ALL = frozenset(RepairKind)
-each_seed = pytest.mark.parametrize("seed", range(3))
+each_seed = pytest.mark.parametrize("seed", range(sample(1, 3)))
 
 
 def sloppy_replies(rng):
@@ -65,7 +66,7 @@ def test_no_prefix_of_a_server_s_arguments_has_a_repair(seed):
 @every_format
 def test_a_valid_call_is_never_changed(format):
     rng = random.Random(format)
-    for _ in range(8):
+    for _ in range(sample(3, 8)):
         calls, tools = random_calls(rng, format)
         chunks = random_chunks(rng, render(format, calls))
         assert read_chunks(format, chunks, tools, repair=ALL) == read_chunks(format, chunks, tools)

@@ -9,6 +9,7 @@ from guardmw.parsers.events import RepairKind
 from guardmw.parsers.repair.arguments import may_need_repair, repair_arguments
 from guardmw.parsers.repair.validity import INVALID, UNKNOWN, VALID, Validator
 from tests.parsers.repair.repairing import hermes, parse_chunks
+from tests.thinning import sample
 
 jsonschema_rs = pytest.importorskip("jsonschema_rs")
 
@@ -35,7 +36,7 @@ SCALARS = [
     "[1]",
     "[1",
 ]
-each_seed = pytest.mark.parametrize("seed", range(4))
+each_seed = pytest.mark.parametrize("seed", range(sample(1, 4)))
 
 
 def random_schema(rng, depth, may_refer=True):
