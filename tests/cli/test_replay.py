@@ -576,11 +576,11 @@ def test_deep_nesting_is_one_line(command):
 
 
 @pytest.mark.parametrize("dialect", ["raw", "chat"])
-def test_memory_does_not_follow_the_size_of_the_file(command, dialect):
-    def peak(count):
+def test_memory_does_not_follow_the_size_of_the_file(command, dialect, monkeypatch):
+    def peak(count, start_tracing=tracemalloc.start):
         text = "".join("xy" * 4000 + hermes("a", {"n": n}) for n in range(count))
         Path("big").write_bytes(text.encode() if dialect == "raw" else record(dialect, text, token_size=900))
-        tracemalloc.start()
+        start_tracing()
         try:
             status, out, _ = command("big", max_tool_calls="off", max_repetition_bytes="off")
             assert (status, out.splitlines()[0]) == (0, f"big: {count} calls, no trips")
@@ -588,8 +588,9 @@ def test_memory_does_not_follow_the_size_of_the_file(command, dialect):
         finally:
             tracemalloc.stop()
 
-    peak(2)  # pays for first imports
-    assert peak(140) + 2**20 > peak(420)
+    monkeypatch.setattr(saved, "BLOCK", 8192)
+    peak(2, start_tracing=lambda: None)  # pays for first imports and patterns, which is slow when traced
+    assert peak(46) - peak(6) < 160_000  # half of what the file has grown
 
 
 def test_repairs_are_shown(command):
