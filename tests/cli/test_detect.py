@@ -15,6 +15,7 @@ from guardmw.testing import Call, OutOfTokens, ScriptedModel
 from tests.no_tools import knowing_no_tools
 from tests.parsers.writing import render
 from tests.servers import ROOT, free_port, serve
+from tests.thinning import thinned
 
 ENVELOPE = '{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}'
 HERMES = f"<tool_call>{ENVELOPE}</tool_call>"
@@ -135,11 +136,14 @@ def test_when_nothing_fits_the_server_is_suggested(detect_in, source, cause):
             "too much memory",
             marks=pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS"),
         ),
-        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "takes over 2 s"),
+        (
+            "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+            "takes over 0.2 s",
+        ),
     ],
 )
 def test_a_template_that_cannot_be_rendered_is_explained(detect_in, monkeypatch, source, cause):
-    monkeypatch.setattr(template_module, "TIMEOUT", 2 if "takes" in cause else 30)
+    monkeypatch.setattr(template_module, "TIMEOUT", 0.2 if "takes" in cause else 30)
     status, _, out, err = detect_in(source)
     assert (status, out) == (2, "") and cause in err
 
@@ -161,6 +165,7 @@ def test_a_template_that_cannot_be_rendered_is_explained(detect_in, monkeypatch,
         {"tokenizer_config.json": {"eos_token": {"content": "x"}}, "chat_template.jinja": template(HERMES)},
     ],
 )
+@thinned
 def test_the_template_is_found_wherever_a_checkpoint_keeps_it(detect, tmp_path, files, named):
     for name, content in files.items():
         (tmp_path / name).write_text(

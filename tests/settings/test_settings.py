@@ -9,17 +9,16 @@ import httpx2
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from starlette.applications import Starlette
-from starlette.routing import Mount
 from starlette.testclient import TestClient
 
-from guardmw import GuardMiddleware, Reason, Settings, SettingsError
+from guardmw import Reason, Settings, SettingsError
 from guardmw.parsers.registry import find_format
 from guardmw.settings import NAMES, parser_for, shadows_all, spell, variable
 from guardmw.testing import ScriptedModel
 from guardmw.tokens import Tokenizer
 from guardmw.violations import FATAL
 from tests.servers import ROOT, serve
+from tests.settings.apps import added
 from tests.thinning import thinned
 
 
@@ -223,16 +222,6 @@ def test_a_process_needs_a_parser_that_it_can_import():
         Settings(format=Local, offload="process")
 
 
-def wrapped():
-    return GuardMiddleware(ScriptedModel("Hi"))
-
-
-def added(model=None):
-    app = Starlette(routes=[Mount("/", model or ScriptedModel("Hi"))])
-    app.add_middleware(GuardMiddleware)
-    return app
-
-
 @pytest.mark.parametrize("factory", ["wrapped", "added"])
 @pytest.mark.parametrize(
     ("name", "value"), [("GUARDMW_MAX_DEPTH", "-1"), ("GUARDMW_TOKENIZER", "absent.json")]
@@ -240,7 +229,7 @@ def added(model=None):
 @thinned
 def test_a_bad_value_stops_uvicorn(factory, name, value, monkeypatch):
     monkeypatch.setenv(name, value)
-    argv = [sys.executable, "-m", "uvicorn", "--factory", f"{__name__}:{factory}", "--port", "0"]
+    argv = [sys.executable, "-m", "uvicorn", "--factory", f"tests.settings.apps:{factory}", "--port", "0"]
     done = subprocess.run(argv, cwd=ROOT, capture_output=True, text=True, timeout=60)
     assert done.returncode != 0
     assert name in done.stderr
