@@ -22,8 +22,9 @@ from guardmw.testing import (
 )
 from tests.dialects import blocks
 from tests.dialects.blocks import CAPTURES, asker, hermes, outline, post
+from tests.thinning import sample, thinned
 
-seeded = settings(max_examples=25, derandomize=True, deadline=None, database=None)
+few_examples = settings(max_examples=sample(12, 25))
 
 
 @dataclass
@@ -88,6 +89,7 @@ def test_a_capture_passes_byte_for_byte(api, chunk_size, options):
 @either_form
 @pytest.mark.parametrize("token_size", [1, 3, 100])
 @pytest.mark.parametrize("text", ["a < b", "It ends in <", "<", "so <tool_c", "<<<tool <b> é😀", "x\n\n"])
+@thinned("text", "token_size")
 def test_text_that_only_looks_like_a_marker_passes_byte_for_byte(api, text, token_size, stream):
     options = {"stream": stream, "token_size": token_size}
     script = [Think("Hm."), text]
@@ -277,7 +279,7 @@ tails = st.sampled_from(
 )
 
 
-@seeded
+@few_examples
 @given(st.lists(steps, max_size=6), tails, st.integers(1, 40), st.sampled_from(["call", "reply"]))
 def test_neither_tokens_nor_streaming_change_the_reply(api, script, tail, token_size, release):
     def summary(**options):
@@ -292,7 +294,7 @@ def test_neither_tokens_nor_streaming_change_the_reply(api, script, tail, token_
     assert summary(token_size=token_size) == summary(token_size=1000) == summary(stream=False)
 
 
-@seeded
+@few_examples
 @given(st.lists(steps, max_size=5), st.integers(1, 300))
 def test_where_the_bytes_are_split_never_matters(api, script, chunk_size):
     sent = api.ask(*script, guard=False).body
@@ -301,7 +303,7 @@ def test_where_the_bytes_are_split_never_matters(api, script, chunk_size):
     assert [event["type"] for event in whole.events] == [event["type"] for event in split.events]
 
 
-@seeded
+@few_examples
 @given(st.lists(steps, max_size=5), tails, st.booleans())
 def test_shadowing_everything_changes_no_byte(api, script, tail, stream):
     sent = api.ask(*script, *tail, guard=False, stream=stream).body
@@ -318,7 +320,7 @@ def _paths(value, path=()):
         yield from _paths(member, (*path, key))
 
 
-@settings(seeded, max_examples=120)
+@settings(max_examples=sample(50, 120))
 @given(st.data(), st.booleans(), st.sampled_from(["call", "stream"]))
 def test_a_server_that_garbles_its_events_causes_no_internal_error(api, data, stream, release):
     script = [Think("Hm"), f"A{hermes('ls')}B", Call("rm", {"p": 1}), "C"]

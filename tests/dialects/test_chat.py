@@ -3,6 +3,7 @@
 import json
 
 import anyio
+import hypothesis
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -24,6 +25,7 @@ from tests.harness import (
     sse_events,
     tool,
 )
+from tests.thinning import sample, thinned
 
 ROLE = chunk(role="assistant", content="")
 USAGE = event({**ENVELOPE, "choices": [], "usage": {"prompt_tokens": 3, "completion_tokens": 9}})
@@ -37,6 +39,7 @@ def capture(name):
 @pytest.mark.parametrize("chunk_size", [None, 1, 7, 10**6])
 @pytest.mark.parametrize("format", ["none", "hermes", "llama3_json", "mistral", "pythonic", "auto"])
 @pytest.mark.parametrize("name", ["chat-plain", "chat-no-done", "chat-tools-ignored", "chat-loop"])
+@thinned("name", "format")
 def test_captures_without_a_call_pass_byte_for_byte(name, format, chunk_size):
     stream = capture(name)[1]
     if chunk_size == 1:
@@ -483,6 +486,7 @@ SETTINGS = st.fixed_dictionaries(
 TEXTS = st.lists(st.sampled_from(FRAGMENTS), min_size=1, max_size=8).map("".join)
 
 
+@hypothesis.settings(max_examples=sample(40, 100))
 @given(TEXTS, st.integers(1, 40), SETTINGS)
 def test_chunking_and_streaming_never_matter(text, token_size, settings):
     def outcome(result):
@@ -503,6 +507,7 @@ def test_chunking_and_streaming_never_matter(text, token_size, settings):
         assert outcome(document) == outcome(whole)
 
 
+@hypothesis.settings(max_examples=sample(40, 100))
 @given(TEXTS, st.integers(1, 40), st.booleans(), SETTINGS)
 def test_shadowing_all_gives_the_apps_exact_bytes(text, token_size, stream, settings):
     def model():

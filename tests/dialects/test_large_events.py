@@ -14,6 +14,7 @@ from tests.dialects.apis import CHAT, MESSAGES, RESPONSES, Says, each_api, eithe
 from tests.dialects.large import (
     BULK,
     BULK_PLACES,
+    LOGPROB,
     MIB,
     PLACES,
     RM,
@@ -31,7 +32,7 @@ from tests.dialects.large import (
 from tests.harness import Exchange, guard, hermes, sending
 from tests.reliability.offline import Offline
 from tests.reliability.streams import WITH_STRUCTURED_CALLS, perform, request_in
-from tests.thinning import thinned
+from tests.thinning import sample, thinned
 
 COPIES = 8  # of the bytes; as Python objects, these inputs take more
 
@@ -51,8 +52,9 @@ def test_the_defaults():
 
 
 @each_api()
-def test_a_reply_of_twenty_mebibytes_passes(api):
-    body = with_logprobs(api, 20 * MIB)
+def test_logprobs_may_exceed_the_limit_on_values(api):
+    body = with_logprobs(api, sample(3, 20) * MIB)
+    assert 8 * body.count(LOGPROB) > MAX_VALUES  # each has five values and three keys
     result = guard(whole(body), api.exchange(stream=False))
     assert (result.status, result.reasons, result.body == body) == (200, [], True)
 

@@ -17,6 +17,7 @@ from guardmw.testing import Call, Think
 from tests.harness import Exchange, guard, hermes, sending
 from tests.reliability.offline import Offline
 from tests.reliability.streams import ROUTES, media_type_of, path_of, perform, request_in
+from tests.thinning import sample, thinned
 
 DIALECTS = ("chat", "messages", "responses", "completions", "ollama", "vercel", "ag-ui", "interactions")
 PROSE = 'The "tide" turned at 5\\6, so the café\'s ferry 🛥 waited.\n\tThen x < y, and `z` too. ' * 2
@@ -156,7 +157,7 @@ def outcome(dialect, attempts, settings, caplog):
 def test_any_stream_gives_the_same_bytes_and_records(dialect, both_ways, caplog):
     caplog.set_level(logging.INFO, "guardmw")
     repeats = 0
-    for seed in range(40 if dialect in DIALECTS[:3] else 10):
+    for seed in range(sample(15, 40) if dialect in DIALECTS[:3] else 10):
         pick = random.Random(f"{dialect} {seed}")
         habit, settings = pick.choice([*HABITS.values(), *HOSTILE_HABITS.values()]), pick.choice(SETTINGS)
         streams = [events_of(dialect, *script(dialect, pick)) for _ in range(2)]
@@ -189,6 +190,7 @@ def fed(dialect, chunks, **settings):
 
 @pytest.mark.parametrize("habit", HABITS)
 @pytest.mark.parametrize("dialect", DIALECTS[:3])
+@thinned
 def test_no_value_in_a_gap_is_read_otherwise(dialect, habit, both_ways):
     pick = random.Random(0)
     *start, last = [HABITS[habit](event, pick) for event in events_of(dialect, PROSE)[:9]]

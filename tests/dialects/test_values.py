@@ -13,6 +13,7 @@ from guardmw.wire.jsonio import dumps
 from tests.harness import Exchange, guard, hermes, sending
 from tests.recovering import request_for
 from tests.reliability.streams import PATHS, perform
+from tests.thinning import sample
 
 NUMBERS = b"[0.10,1E+2,-0.0,1e-400,1e999,9007199254740993.125,123456789012345678901234567890]"
 ODD = b'[NaN,-Infinity,Infinity,"\\udc00 \\ud83d",{"\\ud83d":%b},%b]' % (NUMBERS, b"9" * 5000)
@@ -76,7 +77,7 @@ def test_the_count_is_exact_wherever_slices_end(slice_bytes, monkeypatch):
     monkeypatch.setattr(decoding, "_FEW_VALUES", 0)
     monkeypatch.setattr(decoding, "_FEW_BYTES", 0)
     dice = random.Random(slice_bytes)
-    for _ in range(60):
+    for _ in range(sample(15, 60)):
         value = [random_value(dice, 4)]
         data = json.dumps(value, indent=dice.choice([None, 1])).encode()
         monkeypatch.setattr(decoding, "MAX_VALUES", 10**6)

@@ -13,7 +13,7 @@ import pytest
 from guardmw import count_tokens
 from guardmw.tokens import TokenCounter, count_until, load_tokenizer
 from guardmw.tokens.counting import PROMPT_WINDOW, STREAM_WINDOW
-from tests.thinning import thinned
+from tests.thinning import sample, thinned
 from tests.tokenizers import REPOS, TIKTOKEN_SPLITS, count_at_once, edited_tokenizer, real_tokenizer
 
 CJK = "今天下雨，我们留在家里读书。你呢？「晴れる」と、彼は言った！오늘은 비가 옵니다. 第3章：结果；\n"
@@ -42,7 +42,7 @@ def stream(spec, text, size=4):
 
 def assert_random_texts_add_up(spec, fragments):
     rng = random.Random(0)
-    for _ in range(400):
+    for _ in range(sample(150, 400)):
         text = "".join(rng.choices(fragments, k=rng.randint(1, 30)))
         counts, total = stream(spec, text, rng.randint(1, 6))
         assert total == count_at_once(spec, text), text
