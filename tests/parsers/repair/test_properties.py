@@ -17,7 +17,7 @@ from tests.parsers.writing import render
 from tests.thinning import sample
 
 ALL = frozenset(RepairKind)
-each_seed = pytest.mark.parametrize("seed", range(sample(1, 3)))
+each_seed = pytest.mark.parametrize("seed", range(sample(2, 3)))
 
 
 def sloppy_replies(rng):
