@@ -22,6 +22,7 @@ from guardmw.testing import (
 )
 from tests.dialects import blocks
 from tests.dialects.blocks import CAPTURES, asker, hermes, outline, post
+from tests.reliability.clock import virtual_time
 from tests.thinning import sample, thinned
 
 few_examples = settings(max_examples=sample(12, 25))
@@ -130,6 +131,7 @@ def test_a_malformed_call_comes_back_as_text(api, stream):
     assert api.outline(api.reply(text, format="hermes", stream=stream, ending="finish")) == [text]
 
 
+@virtual_time
 def test_text_before_a_held_call_is_not_kept_waiting(api):
     text = 'Look. <tool_call>{"name": "rm", "arguments": {"path": "' + "x" * 80
     *early, _ending = api.ask(text, Stall(), format="hermes", token_size=10, idle_timeout=0.05).chunks
@@ -204,6 +206,7 @@ STALLS = ("first_token_timeout", "idle_timeout")
 
 
 @pytest.mark.parametrize("state", STATES)
+@virtual_time
 def test_the_soft_ending_fits_every_state(api, state):
     steps, expected = STATES[state]
     reply = api.reply(*steps, Stall(), **IN_A_STALL, ending="finish")
@@ -214,6 +217,7 @@ def test_the_soft_ending_fits_every_state(api, state):
 
 @pytest.mark.parametrize("state", STATES)
 @pytest.mark.parametrize("cause", [Stall(), Crash()], ids=["timeout", "crash"])
+@virtual_time
 def test_the_error_ending_fits_every_state(api, state, cause):
     answer = api.ask(*STATES[state][0], cause, **IN_A_STALL, ending="error")
     last = api.error_event(answer)

@@ -11,6 +11,7 @@ from guardmw import GuardMiddleware
 from tests.dialects.apis import MESSAGES, Calls, Item, Says, Thinks, each_release, pieces
 from tests.dialects.blocks import outline
 from tests.harness import guard, hermes, sending
+from tests.reliability.clock import virtual_time
 
 INCOMPLETE = {"incomplete": True}
 FALLBACK = Item(
@@ -119,12 +120,14 @@ def test_a_call_before_a_fallback_is_withheld_from_a_whole_reply(records):
 
 
 @pytest.mark.parametrize("between", [0.4, Says("Also,")], ids=["a pause", "text"])
+@virtual_time
 def test_calls_wait_for_the_end_if_the_request_has_fallbacks(between):
     app = MESSAGES.app(REFUSED["whole"], between, FALLBACK, Says("No."), finish="stop")
     result = guard(app, MESSAGES.exchange(fallbacks=[{"model": "spare"}]))
     assert (b"/srv" in result.body, result.trips, MESSAGES.read(result).finish) == (False, [], "stop")
 
 
+@virtual_time
 def test_without_fallbacks_a_closed_call_goes_out_in_silence():
     result = MESSAGES.ask(KEPT, 30, idle_timeout=0.6, stop_grace=0.01, ending="error")
     assert (b"/tmp/old" in result.body, result.reasons) == (True, ["idle_timeout"])

@@ -8,8 +8,10 @@ import pytest
 from guardmw.testing import Arguments, Call, OutOfTokens, RunAway, Stall, Think
 from tests.harness import DONE, Exchange, event, guard, hermes, sending, sse_events
 from tests.recovering import GOOD, ask, attempts, request_for
+from tests.reliability.clock import virtual_time
 from tests.reliability.streams import OF_FRONT_ENDS, perform, request_in
 
+pytestmark = virtual_time
 both = pytest.mark.parametrize("dialect", OF_FRONT_ENDS)
 RUN = {"threadId": "t", "runId": "r"}
 

@@ -6,6 +6,7 @@ import pytest
 
 from tests.dialects.apis import CHAT, MESSAGES, RESPONSES, Calls, Item, Says, each_api
 from tests.harness import DONE, chunk, event, guard, piece, sending
+from tests.reliability.clock import virtual_time
 
 A, B = '{"a": 1}', '{"b": 2}'
 LARGE = json.dumps({"a": "x" * 300_000})
@@ -99,6 +100,7 @@ def test_a_bad_byte_in_a_large_event_hides_no_call():
     assert guard(sending(odd, *FINISH), deny_tools="rm").reasons == ["tool_denied"]
 
 
+@virtual_time
 def test_a_call_may_be_marked_incomplete_after_a_silence():
     result = MESSAGES.ask(Calls("rm", A, 0.4, closing={"incomplete": True}), finish="cut", ending="finish")
     assert (MESSAGES.read(result).calls, result.reasons) == ([], ["incomplete_call"])

@@ -18,6 +18,7 @@ from tests.dialects.apis import (
     pieces,
 )
 from tests.harness import DATA, DONE, chat_request, chunk, event, guard, hermes, piece, sending, tool
+from tests.reliability.clock import virtual_time
 
 CASES = [json.loads(line) for line in (DATA / "wire.jsonl").read_text(encoding="utf-8").splitlines()]
 ARGUMENTS = '{"path": "/tmp/old"}'
@@ -71,6 +72,7 @@ def test_garbled_arguments_are_mended_where_the_closing_events_repeat_them(call)
 
 
 @each_api()
+@virtual_time
 def test_a_placeholder_outlasts_a_silence(api):
     call = Calls("rm", 0.4, ARGUMENTS, first="{}", final=ARGUMENTS)
     assert outcome(api, api.ask(call)) == ([RM], "calls", [])
@@ -84,6 +86,7 @@ def test_a_placeholder_that_nothing_follows_is_the_arguments(api, release):
 
 @each_api()
 @pytest.mark.parametrize("cut", ["dropped", "stalled"])
+@virtual_time
 def test_a_placeholder_is_not_released_if_the_reply_is_cut(api, cut):
     steps = api.stream(Calls("rm", 30, first="{}"))
     app = sending(*steps[: steps.index(30) + (cut == "stalled")])
@@ -318,6 +321,7 @@ def test_an_empty_function_member_does_not_hide_a_custom_call(delivery):
 @pytest.mark.parametrize(
     ("rest", "calls"), [([], []), ([0.4, piece('{"a": 1}'), chunk("stop")], [("rm", {"a": 1})])]
 )
+@virtual_time
 def test_an_empty_object_is_a_placeholder_if_the_tool_needs_arguments(rest, calls):
     app = sending(piece("", "rm", id="x"), piece("{}"), *rest)
     assert guard(app, chat_request(tools=[tool("rm", required=["a"])])).chat.calls == calls

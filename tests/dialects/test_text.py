@@ -8,6 +8,7 @@ import pytest
 from guardmw import Settings, SettingsError
 from guardmw.testing import RunAway, ScriptedModel
 from tests.harness import DONE, Exchange, guard, hermes, sending, sse_events
+from tests.reliability.clock import virtual_time
 
 
 def tokens(text):
@@ -103,6 +104,7 @@ def generate_as(route, *chunks, **settings):
 
 
 @every_wrapping
+@virtual_time
 def test_wrapped_tokens_keep_their_bytes_and_stop_the_first_timer(route, name, wrap):
     first, *rest = wrapped("Just prose.", name, wrap)
     result = generate_as(route, first, 0.15, *rest, format="hermes", first_token_timeout=0.1)
