@@ -28,11 +28,31 @@ def pytest_configure(config):
     thinning.every_case = config.getoption("--every-case")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Importing the SDKs makes millions of objects and little garbage, so the collector need not run."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_collection_modifyitems(config, items):
     if not thinning.every_case:
         spare = thinning.left_out(items)
         items[:] = [item for item in items if item not in spare]
         config.hook.pytest_deselected(items=list(spare))
+
+
+def pytest_runtest_setup():
+    """A `uvicorn.Config` sets up its loggers for the whole process, which would hide later tests' errors."""
+    for logger in map(logging.getLogger, ("uvicorn", "uvicorn.error")):
+        logger.handlers.clear()
+        logger.propagate = True
+        if logger.level:  # setting a level visits every logger
+            logger.setLevel(logging.NOTSET)
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -42,18 +62,20 @@ def quick_collections():
     gc.freeze()
 
 
+@pytest.fixture(autouse=True, scope="module")
+def quick_clients(request):
+    """Each HTTP client loads all the trusted certificates, which these tests on loopback never use."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.parent.name in ("asgi", "clients", "reliability", "sidecar", "testing", "transport"):
+            patch.setenv("SSL_CERT_FILE", request.getfixturevalue("one_certificate"))
+        yield
+
+
 @pytest.fixture(scope="session")
 def one_certificate(tmp_path_factory):
     path = tmp_path_factory.mktemp("trust") / "one.pem"
     path.write_text("".join(Path(certifi.where()).read_text().partition("-----END CERTIFICATE-----\n")[:2]))
     return str(path)
-
-
-@pytest.fixture(autouse=True)
-def quick_clients(request, one_certificate, monkeypatch):
-    """Each HTTP client loads all the trusted certificates, which these tests on loopback never use."""
-    if request.path.parent.name in ("clients", "sidecar", "testing", "transport"):
-        monkeypatch.setenv("SSL_CERT_FILE", one_certificate)
 
 
 @pytest.fixture
@@ -79,14 +101,3 @@ def records(caplog):
         return [record for record in caplog.records if record.name == "guardmw" and record.args[0] == event]
 
     return of
-
-
-@pytest.fixture(autouse=True)
-def uvicorn_logs_reach_caplog():
-    """A `uvicorn.Config` sets up its loggers for the whole process, which would hide later tests' errors."""
-    yield
-    for name in ("uvicorn", "uvicorn.error"):
-        logger = logging.getLogger(name)
-        logger.handlers.clear()
-        logger.setLevel(logging.NOTSET)
-        logger.propagate = True
