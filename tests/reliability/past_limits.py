@@ -1,6 +1,6 @@
 """Puts outsized input to the guard, under a cap on the process's memory, and prints how each ended.
 
-Every limit has its default, except that the floods of tiny events get less room, so as to fill it quickly.
+Every limit has its default, except that endless events and floods get less room, so as to fill it quickly.
 """
 
 import json
@@ -85,14 +85,17 @@ def endless(opening, filler):
     return chain([opening], repeat(filler * (BLOCK // len(filler))))
 
 
-def _trials_of_bytes(dialect):
+def _trials_of_bytes(dialect, limit):
+    def trial(reply, kind=None):
+        return Trial("event_bytes", limit + slack, dialect, reply, kind=kind, max_event_bytes=limit)
+
     slack = 3 * BLOCK
     first = next(perform(dialect, request_in(dialect), ["Hi"], 4))
     for name, filler in {"line": b"x", "event": b"x" if dialect == "ollama" else b"\ndata: x"}.items():
-        yield name, Trial("event_bytes", 16 * MIB + slack, dialect, endless(first + b"data: ", filler))
-    yield "comment", Trial("event_bytes", 16 * MIB + slack, dialect, endless(first + b":", b"x"))
+        yield name, trial(endless(first + b"data: ", filler))
+    yield "comment", trial(endless(first + b":", b"x"))
     if dialect not in ("text", *OF_FRONT_ENDS):
-        yield "document", Trial("event_bytes", 16 * MIB + slack, dialect, endless(b'{"', b"x"), kind=JSON)
+        yield "document", trial(endless(b'{"', b"x"), kind=JSON)
     if dialect != "text":
         yield "request", Trial("request_bytes", 64 * MIB + slack, dialect, request=endless(b'{"', b"x"))
         yield "deep request", Trial("depth", 2 * MIB, dialect, request=[b'{"a":' + b"[" * (MAX_VALUES // 2)])
@@ -126,10 +129,10 @@ def _trials_of_choices():
 
 
 def trials():
-    # A dialect with a framing of its own, and Chat, get all the trials. The others get one each.
-    groups = {dialect: _trials_of_bytes(dialect) for dialect in ("chat", "gemini", "ollama")}
+    # A dialect with a framing of its own, and Chat, get all the trials. The others get a small one.
+    groups = {dialect: _trials_of_bytes(dialect, 16 * MIB) for dialect in ("chat", "gemini", "ollama")}
     for dialect in [dialect for dialect in PATHS if dialect not in groups]:
-        groups[dialect] = islice(_trials_of_bytes(dialect), 1)
+        groups[dialect] = islice(_trials_of_bytes(dialect, MIB), 1)
     for dialect in (*WITH_STRUCTURED_CALLS, "interactions", "text"):
         kept = None if dialect == "chat" else 1
         groups[f"{dialect}, raw"] = islice(_trials_of_calls(dialect, False), kept)

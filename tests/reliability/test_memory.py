@@ -28,13 +28,11 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 def tracing():
     """Yields a function that gives the bytes allocated since, and not yet freed, with the collector off."""
     gc.disable()
-    gc.freeze()  # so that collecting by hand is quick
     tracemalloc.start()
     try:
         yield lambda: tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()
-        gc.unfreeze()
         gc.enable()
 
 
