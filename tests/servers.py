@@ -40,6 +40,8 @@ class QuickServer(uvicorn.Server):
         super().__init__(config)
         self.start_is_over = threading.Event()  # even if the start failed
         self.stopping = Future()
+        # uvicorn's own main loop would set these, with a date and its name besides.
+        self.server_state.default_headers = [(name.encode(), text.encode()) for name, text in config.headers]
 
     async def main_loop(self):
         self.start_is_over.set()
