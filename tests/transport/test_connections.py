@@ -15,11 +15,10 @@ from guardmw.transport import AsyncGuardTransport, GuardTransport
 from tests.harness import CHAT, DONE, chat_request, chunk, sending
 from tests.servers import free_port, serve, wait_until
 from tests.thinning import thinned
-from tests.transport.ways import WAYS
+from tests.transport.ways import WAYS, in_every_way_at_once
 
 pytestmark = thinned
 
-every_way = pytest.mark.parametrize("way", WAYS, ids=str)
 both_libraries = pytest.mark.parametrize("library", [httpx2, httpx], ids=["httpx2", "httpx"])
 
 
@@ -124,8 +123,11 @@ def assert_all_are_freed(requests):
     assert [name for name, request in requests.items() if request()] == []
 
 
-@every_way
-def test_a_request_is_freed_however_its_reply_ends(way, url):
+def test_a_request_is_freed_however_its_reply_ends(url):
+    in_every_way_at_once(lambda way: end_replies_and_assert_them_freed(way, url))
+
+
+def end_replies_and_assert_them_freed(way, url):
     def ask(name, model, finish, base=url, stream=True, timeout=10):
         body = chat_request(model=model, stream=stream)
         request = connection.client.build_request("POST", base + CHAT, json=body, timeout=timeout)

@@ -10,7 +10,7 @@ from guardmw.transport import GuardTransport
 from tests.harness import ChatView
 from tests.recovering import GOOD, attempts, in_turn, request_for
 from tests.servers import serve
-from tests.transport.ways import WAYS
+from tests.transport.ways import in_every_way_at_once
 
 PARSER_ERROR = JSONResponse({"error": {"message": "Failed to parse input at pos 12"}}, 500)
 HALF = Call("rm", '{"path": "/srv')
@@ -30,13 +30,15 @@ def upstream():
         yield upstream
 
 
-@pytest.mark.parametrize("way", WAYS, ids=str)
-def test_a_transport_recovers_from_a_lost_upstream_a_stall_and_a_parser_error(upstream, way):
-    lost, stalled = attempts(["On it.", HALF, Crash()]), attempts(["On", Stall()])
-    upstream.app = in_turn(PARSER_ERROR, lost, stalled, attempts(["On it.", Call(*GOOD)]))
-    with way.connect(upstream.url, retries=3, idle_timeout=0.3) as connection:
-        reply = ChatView(connection.post(request_for("chat"))[1])
-    assert (reply.content, reply.calls, reply.done, upstream.app.runs) == ("On it.", [GOOD], True, 4)
+def test_a_transport_recovers_from_a_lost_upstream_a_stall_and_a_parser_error():
+    def check(way):
+        lost, stalled = attempts(["On it.", HALF, Crash()]), attempts(["On", Stall()])
+        app = in_turn(PARSER_ERROR, lost, stalled, attempts(["On it.", Call(*GOOD)]))
+        with serve(app, lifespan="off") as url, way.connect(url, retries=3, idle_timeout=0.6) as connection:
+            reply = ChatView(connection.post(request_for("chat"))[1])
+        assert (reply.content, reply.calls, reply.done, app.runs) == ("On it.", [GOOD], True, 4)
+
+    in_every_way_at_once(check)
 
 
 @pytest.mark.parametrize("stream", [True, False], ids=["streamed", "whole"])

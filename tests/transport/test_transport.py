@@ -12,6 +12,7 @@ import threading
 import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 import anyio
@@ -40,7 +41,7 @@ from tests.recovering import attempts
 from tests.reliability.streams import PATHS, request_in
 from tests.servers import ROOT, free_port, serve, wait_until
 from tests.thinning import thinned
-from tests.transport.ways import WAYS
+from tests.transport.ways import WAYS, in_every_way_at_once
 
 pytestmark = thinned
 
@@ -53,19 +54,32 @@ def way(request):
     return request.param
 
 
-@pytest.fixture
-def connect(way, request):
-    """Serves an app until the test ends, and gives a guarded client of it."""
-
-    def enter(context):
-        value = context.__enter__()
-        request.addfinalizer(lambda: context.__exit__(None, None, None))
-        return value
+@contextmanager
+def connecting(way):
+    """Yield a function that serves an app until the block ends, and gives a guarded client of the app."""
 
     def connect(app, **options):
-        return enter(way.connect(enter(serve(app, lifespan="off", log_level="critical")), **options))
+        url = stack.enter_context(serve(app, lifespan="off", log_level="critical"))
+        return stack.enter_context(way.connect(url, **options))
 
-    return connect
+    with ExitStack() as stack:
+        yield connect
+
+
+@pytest.fixture
+def connect(way):
+    with connecting(way) as connect:
+        yield connect
+
+
+def at_once(test):
+    """Make one test of all the ways, for a `test(connect, way)` that waits for a real timer."""
+
+    def check(way):
+        with connecting(way) as connect:
+            test(connect, way)
+
+    return lambda: in_every_way_at_once(check)
 
 
 def compressing(app):
@@ -136,21 +150,23 @@ def test_a_trip_ends_the_reply_and_closes_the_upstream(connect, records, steps, 
     assert model.replies[0].wait().stopped
 
 
-def test_a_trip_before_the_head_is_an_http_error_and_closes_the_upstream(connect):
+@at_once
+def test_a_trip_before_the_head_is_an_http_error_and_closes_the_upstream(connect, way):
     model = ScriptedModel(Stall())
-    response, body = connect(model, total_timeout=0.5, ending="finish").post(WHOLE)
+    response, body = connect(model, total_timeout=0.8, ending="finish").post(WHOLE)
     assert (response.status_code, json.loads(body)["guardmw"]["reason"]) == (504, "total_timeout")
     assert response.headers["x-should-retry"] == "false" and model.replies[0].wait().stopped
 
 
-def test_a_connection_is_used_again_and_can_still_be_closed(connect):
+@at_once
+def test_a_connection_is_used_again_and_can_still_be_closed(connect, way):
     model, ports = attempts(["Hi"], ["Hi", Stall()]), []
 
     async def app(scope, receive, send):
         ports.append(scope["client"][1])
         await model(scope, receive, send)
 
-    client = connect(app, idle_timeout=0.3, ending="finish")
+    client = connect(app, idle_timeout=0.6, ending="finish")
     assert [ChatView(client.post()[1]).finish for _ in range(2)] == ["stop", "length"]
     assert ports[0] == ports[1] and model.replies[1].wait().stopped
 
@@ -212,7 +228,8 @@ def test_the_hook_and_settings_for_see_the_callers_context(connect):
     assert ChatView(client.post()[1]).calls == [("rm", {"user": "ada"})]
 
 
-def test_a_settled_call_and_keep_alives_arrive_while_the_upstream_is_silent(connect):
+@at_once
+def test_a_settled_call_and_keep_alives_arrive_while_the_upstream_is_silent(connect, way):
     async def app(scope, receive, send):
         await send(
             {
@@ -233,26 +250,29 @@ def test_a_settled_call_and_keep_alives_arrive_while_the_upstream_is_silent(conn
         assert b"".join(chunks).endswith(DONE)
 
 
-def test_a_slow_hook_gets_keep_alives_and_is_ended_by_the_total_timeout(connect):
+@at_once
+def test_a_slow_hook_gets_keep_alives_and_is_ended_by_the_total_timeout(connect, way):
     async def on_call(call):
         await anyio.sleep_forever()
 
     model = ScriptedModel("Hi", Call("rm", {}))
-    body = connect(model, on_call=on_call, heartbeat=0.05, total_timeout=0.6).post()[1]
+    body = connect(model, on_call=on_call, heartbeat=0.05, total_timeout=1).post()[1]
     assert (ChatView(body).entries, ChatView(body).note["reason"]) == ([], "total_timeout")
     assert body.count(b"\n:") + body.count(b'"delta":{}') > 1
 
 
-def test_the_total_timeout_stops_the_upstream_while_the_reader_is_away(connect):
+@at_once
+def test_the_total_timeout_stops_the_upstream_while_the_reader_is_away(connect, way):
     model = ScriptedModel(RunAway("on ", Sleep(0.01)))
-    with connect(model, total_timeout=0.3, shadow="repetition").stream() as (_, chunks):
+    with connect(model, total_timeout=0.8, shadow="repetition").stream() as (_, chunks):
         assert model.replies[0].wait().stopped
         assert ChatView(b"".join(chunks)).note["reason"] == "total_timeout"
 
 
-def test_a_head_that_never_comes_on_a_reused_connection_is_given_up(connect):
+@at_once
+def test_a_head_that_never_comes_on_a_reused_connection_is_given_up(connect, way):
     model = attempts(["Hi"], [Stall()])
-    client = connect(model, total_timeout=0.5)
+    client = connect(model, total_timeout=0.8)
     assert [client.post(WHOLE)[0].status_code for _ in range(2)] == [200, 504]
     assert model.replies[1].wait().stopped
 
@@ -284,7 +304,7 @@ def test_a_request_is_rewritten_and_a_refused_one_is_sent_again(connect):
 
 def test_a_long_reply_is_checked_against_its_schema(connect):
     tools = [tool("rm", type="object", properties={"a": {"type": "integer"}})]
-    model = ScriptedModel(" ".join(map(str, range(20_000))), Call("rm", {"a": []}))
+    model = ScriptedModel(" ".join(map(str, range(20_000))), Call("rm", {"a": []}), token_size=10_000)
     body = connect(model, validate_arguments=True).post(chat_request(stream=False, tools=tools))[1]
     assert json.loads(body)["guardmw"]["reason"] == "schema"
 
@@ -310,10 +330,11 @@ def test_an_error_in_settings_for_reaches_the_caller_and_nothing_is_sent(connect
 # The client's own errors
 
 
+@at_once
 def test_a_read_timeout_is_the_clients_own(connect, way):
     model, got = ScriptedModel("Hi", Call("rm", '{"a": "'), Stall()), []
     client = connect(model, heartbeat=0.02)  # which must not hold the timeout off
-    with pytest.raises(way.library.ReadTimeout), client.stream(timeout=0.5) as (_, chunks):
+    with pytest.raises(way.library.ReadTimeout), client.stream(timeout=0.8) as (_, chunks):
         for data in chunks:
             got.append(data)
     view = ChatView(b"".join(got))

@@ -1,6 +1,7 @@
 """Each way to use the transport, behind one blocking interface."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
@@ -41,6 +42,20 @@ WAYS = [
     *(Way(httpx2, mode) for mode in ("sync", "sync wrapped", "asyncio", "trio")),
     *(Way(httpx, mode) for mode in ("sync instrumented", "asyncio")),
 ]
+
+
+def in_every_way_at_once(check):
+    """Call `check(way)` for each way in a thread of its own, so that the waits for real timers overlap."""
+
+    def run(way):
+        try:
+            check(way)
+        except BaseException as error:
+            error.add_note(f"The way was {way}.")
+            raise
+
+    with ThreadPoolExecutor(len(WAYS)) as threads:
+        list(threads.map(run, WAYS))
 
 
 class Wrapping:
