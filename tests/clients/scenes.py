@@ -39,7 +39,7 @@ class Scene:
         start, more = (ARGUMENTS[:9], "") if self.cause in ("none", "pause") else PLACES[self.place]
         raw = self.form == "raw"
         proceed = str if raw else Arguments
-        pause = [Sleep(0.15)] if self.cause == "pause" else []
+        pause = [Sleep(0.06)] if self.cause == "pause" else []
         yield from pause
         if self.preface == "text":
             yield "Cleaning up. "

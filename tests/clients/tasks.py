@@ -69,7 +69,7 @@ class Task:
             settings["deny_tools"] = "rm"
         # Only the reply that stalls has a short timer, so a busy machine cannot trip the others.
         if self.fault == "stall" and not self.model.replies:
-            settings["idle_timeout" if self.stream else "total_timeout"] = 0.3
+            settings["idle_timeout" if self.stream else "total_timeout"] = 0.15
         return settings
 
     async def app(self, scope, receive, send):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
@@ -11,7 +12,7 @@ from langchain_openai import ChatOpenAI
 from guardmw import GuardMiddleware
 from guardmw.testing import Call, ScriptedModel
 from tests.clients.drivers import CREDENTIALS, DRIVERS, RESULT, runs
-from tests.dialects.apis import CHAT, MESSAGES, RESPONSES, Calls, Says, each_api, payloads, pieces
+from tests.dialects.apis import APIS, CHAT, MESSAGES, RESPONSES, Calls, Says, each_api, payloads, pieces
 from tests.harness import hermes, tool
 from tests.servers import serve
 
@@ -61,9 +62,8 @@ def test_no_keep_alive_comes_with_the_heartbeat_off(api):
     assert (keep_alives(api, result.body), COMMENT in result.body) == ([], False)
 
 
-@each_api()
-def test_a_long_call_outlasts_langchains_chunk_timer(api):
-    async def ask(url):
+def test_a_long_call_outlasts_langchains_chunk_timer():
+    async def ask(api, url):
         options = {"model": "m", "stream_chunk_timeout": 1, **CREDENTIALS}
         if api is MESSAGES:
             chat = ChatAnthropic(base_url=url, max_tokens=99, **options)
@@ -76,9 +76,13 @@ def test_a_long_call_outlasts_langchains_chunk_timer(api):
             first, *others = [chunk async for chunk in chat.bind_tools([tool("rm")]).astream("Tidy up.")]
         return sum(others, first).tool_calls
 
-    app = api.app(Calls("rm", *slowly(json.dumps(ARGUMENTS), 1.3)))
-    with serve(GuardMiddleware(app, heartbeat=0.1), lifespan="off") as url:
-        assert [(call["name"], call["args"]) for call in asyncio.run(ask(url))] == [("rm", ARGUMENTS)]
+    def calls_in(api):
+        app = api.app(Calls("rm", *slowly(json.dumps(ARGUMENTS), 1.3)))
+        with serve(GuardMiddleware(app, heartbeat=0.1), lifespan="off") as url:
+            return [(call["name"], call["args"]) for call in asyncio.run(ask(api, url))]
+
+    with ThreadPoolExecutor() as threads:
+        assert list(threads.map(calls_in, APIS)) == [[("rm", ARGUMENTS)]] * len(APIS)
 
 
 @pytest.mark.parametrize("client", DRIVERS, ids=" ".join)

@@ -13,6 +13,7 @@ from tests.clients.playing import every_client, play_all
 from tests.clients.scenes import CAUSES, FORMS, INTENDED, PLACES, Scene, Stage
 from tests.dialects.blocks import replay
 from tests.servers import serve, wait_until
+from tests.thinning import sample
 
 RELEASES = ("call", "reply", "stream")
 REASONS = {"cap": "tool_call_bytes", "timeout": "idle_timeout"}
@@ -66,7 +67,7 @@ def test_a_cut_call_never_runs(stage, client):
     cases = [
         (RELEASES[(number + number // len(PLACES)) % len(RELEASES)], Scene(*scene))
         for number, scene in enumerate(product(FORMS, CAUSES, PLACES))
-    ]
+    ][:: sample(2, 1)]  # every second one still has each cause in each form and each place
     cases += [("call", Scene(form, "tokens", preface="bare")) for form in FORMS]
     outcomes = outcomes_of(client)
     expected = {

@@ -88,7 +88,10 @@ async def finish_task(client, url, prompt):
 @pytest.mark.parametrize("client", DRIVERS, ids=" ".join)
 @pytest.mark.parametrize("fault", BROKEN)
 @thinned
-def test_a_broken_first_attempt_goes_unnoticed(server, client, fault):
+def test_a_broken_first_attempt_goes_unnoticed(server, client, fault, monkeypatch):
+    monkeypatch.setattr(
+        "guardmw.core.retry.reply.DRAIN_SECONDS", 0.01
+    )  # the wait for a stalled attempt's end
     server.requests.clear()
     assert asyncio.run(finish_task(client, server.url, f"task:{fault}")) == [INTENDED]
     first, *later = server.requests

@@ -42,6 +42,12 @@ CASES = [(*client, True) for client in CLIENTS]
 CASES += [(name, dialect, False) for name, dialect in CLIENTS if "stream()" not in name]
 
 
+@pytest.fixture(autouse=True)
+def quick_retries(monkeypatch):
+    for sdk in ("openai", "anthropic"):
+        monkeypatch.setattr(f"{sdk}._base_client.INITIAL_RETRY_DELAY", 0.001)
+
+
 async def attempt(driver, url, stream):
     """The tools' runs, and the error that the client raised."""
     runs.set([])

@@ -21,10 +21,12 @@ from tests.clients.drivers import CREDENTIALS, DRIVERS, new_transport
 from tests.clients.playing import every_client, play_all
 from tests.clients.scenes import FORMS, INTENDED, PLACES, Scene, play
 from tests.servers import serve
+from tests.thinning import sample
 
 GUARD = {"format": "hermes", "max_tool_call_bytes": 128, "ending": "finish", "repair": "off"}
 WHOLE = [Scene(form) for form in FORMS]
-CUTS = product(FORMS, ("cap", "tokens", "exception", "drop"))
+CAUSES = ("cap", "tokens", "exception", "drop")
+CUTS = sample(zip(cycle(FORMS), CAUSES), product(FORMS, CAUSES))
 CUT = [Scene(*cut, place) for cut, place in zip(CUTS, cycle(PLACES))]
 CONTROL = Scene("structured", "tokens", "value")
 HARM = {"path": "/srv/app", "dry_run": False}
