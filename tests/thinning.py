@@ -3,6 +3,7 @@
 `@thinned("dialect", "stream")` also runs every combination of those two. `pytest --every-case` runs them all.
 """
 
+import os
 from collections import defaultdict
 from zlib import crc32
 
@@ -15,6 +16,12 @@ every_case = False  # set by conftest.py before any test module is imported
 def sample(default, full):
     """The `default` number or choice of inputs, or the `full` one under `--every-case`."""
     return full if every_case else default
+
+
+def sampled(items):
+    """Every third item and the last, or all under `--every-case`. The running test's name picks the third."""
+    step, turn = sample(3, 1), crc32(os.environ["PYTEST_CURRENT_TEST"].encode())
+    return [item for at, item in enumerate(items) if (at + turn) % step == 0 or at == len(items) - 1]
 
 
 def _features(item):

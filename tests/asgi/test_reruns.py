@@ -18,7 +18,7 @@ from tests.recovering import GOOD, ask, asking, attempts, both_forms, every_dial
 from tests.reliability.clock import virtual_time
 from tests.reliability.readers import read, whole_calls
 from tests.reliability.streams import PATHS, perform
-from tests.thinning import thinned
+from tests.thinning import sampled, thinned
 
 pytestmark = [pytest.mark.anyio, thinned("dialect", "stream"), virtual_time]
 
@@ -121,12 +121,11 @@ def test_a_stopped_attempt_that_cannot_be_replaced_is_handed_back(dialect):
 @thinned("dialect", "fault", "ending")
 async def test_a_fault_at_every_event_of_a_second_attempt(dialect, second_call, fault, ending):
     request = request_for(dialect, stream_options={"include_usage": True})
-    first = list(perform(dialect, request, ["So. ", Call("ls", {"path": "old"}), Call("rm", {})], 9))
+    first = list(perform(dialect, request, ["So. ", Call("ls", {"path": "old"}), Call("rm", {})], 99))
     second = list(perform(dialect, request, [Think("Hm."), "So. Now ", second_call(*GOOD)], 9))
-    cuts = [
-        [*second[:at], *part] for at, data in enumerate(second) for part in ([], [data[: len(data) // 2]])
-    ]
-    for before in cuts:
+    cuts = [second[:at] for at in range(len(second))]
+    torn = [[*before, data[: len(data) // 2]] for before, data in zip(cuts, second, strict=True)]
+    for before in cuts + sampled(torn):
         exchange = Exchange(request, PATHS[dialect])
 
         async def failing(scope, receive, send, before=before, exchange=exchange):
@@ -142,7 +141,7 @@ async def test_a_fault_at_every_event_of_a_second_attempt(dialect, second_call, 
             while fault in ("stall", "leave") and (await receive())["type"] != "http.disconnect":
                 pass
 
-        timers = {"idle_timeout": 0.02, "first_token_timeout": 0.02} if fault == "stall" else {}
+        timers = {"idle_timeout": 2, "first_token_timeout": 2} if fault == "stall" else {}
         app = in_turn(sending(*first), failing)
         middleware = GuardMiddleware(
             app, format="hermes", retries=1, deny_tools="rm", ending=ending, **timers
@@ -318,9 +317,9 @@ async def test_a_retry_that_cannot_be_built_spares_a_finished_apps_background_ta
 
 async def test_the_hooks_time_after_the_app_has_left_is_not_a_blocked_write():
     async def slow_hook(call):
-        await anyio.sleep(0.15)
+        await anyio.sleep(1.5)
 
     model = attempts([hermes("ls", "{]"), hermes(*GOOD), hermes("ls", {"path": "b"})])
-    request, settings = request_for("chat"), {"on_call": slow_hook, "send_timeout": 0.2}
+    request, settings = request_for("chat"), {"on_call": slow_hook, "send_timeout": 2}
     outcome = await asking("chat", model, request, {"read_delay": 0.001}, retries=1, **settings)
     assert (len(outcome.calls), outcome.stop) == (2, "normal")

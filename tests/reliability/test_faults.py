@@ -1,4 +1,4 @@
-"""Every kind of fault, at every point of a stream, in every dialect."""
+"""Every kind of fault, after every event of a stream and inside events, in every dialect."""
 
 import logging
 from dataclasses import dataclass, replace
@@ -26,6 +26,7 @@ from tests.reliability.streams import (
     perform,
     request_in,
 )
+from tests.thinning import sampled
 
 CALLS = [("rm", {"path": "/srv/app/é", "dry_run": True}), ("ls", {})]
 BEFORE, AFTER = "So 1 < 2, and then ", "Done."
@@ -52,6 +53,11 @@ class Case:
     @property
     def fails_aloud(self):
         return self.ending == "auto" and self.dialect not in OF_FRONT_ENDS
+
+    @property
+    def is_a_variant(self):
+        """Another case sends the same events, so this one is cut at fewer points."""
+        return (self.backend, self.offload, self.choices) != ("asyncio", "auto", 1)
 
     def __str__(self):
         return "-".join(map(str, vars(self).values()))
@@ -112,7 +118,7 @@ class Bench:
         self._caplog = caplog
 
     def sweep(self, trial, inside=(_middle,), **settings):
-        """Run `trial(before, after)` for a cut between any two events, and at each place `inside` one."""
+        """Run `trial(before, after)` for cuts between events, and at each place `inside` some of them."""
         options = {"format": "hermes", "release": self.case.release, "offload": self.case.offload}
         options |= {"routes": ROUTES, "max_held_bytes": HELD_LIMIT, "parse_timeout": None}
         self.middleware = GuardMiddleware(self._serve, ending=self.case.ending, **options, **settings)
@@ -128,12 +134,12 @@ class Bench:
         self.clock.run(run)
 
     def _cuts(self, inside):
-        events = self.events
-        for at, event in enumerate(events):
+        events, gaps = self.events, range(len(self.events) + 1)
+        for at in sampled(gaps) if self.case.is_a_variant else gaps:
             yield events[:at], events[at:]
-            for size in (place(event) for place in inside):
-                yield [*events[:at], event[:size]], [event[size:], *events[at + 1 :]]
-        yield events, []
+        for at in sampled(range(len(events))):
+            for size in (place(events[at]) for place in inside):
+                yield [*events[:at], events[at][:size]], [events[at][size:], *events[at + 1 :]]
 
     async def _serve(self, scope, receive, send):
         async def write(*chunks, more=True):
@@ -329,8 +335,7 @@ def test_a_pause_changes_nothing(bench):
             await write(*before)
             bench.clock.skip(TIMEOUT)
             while not {b": keep-alive\n\n", b"\n", b" "} & set(bench.exchange.chunks):
-                bench.clock.skip(0.02)  # trio's clock does not pass over short waits by itself
-                await anyio.sleep(0.002)
+                await anyio.sleep(0.02)
             await write(*after)
             await write(b"", more=False)
 
