@@ -9,6 +9,7 @@ from guardmw import GuardMiddleware
 from guardmw.testing import OutOfTokens, RunAway, ScriptedModel, Sleep
 from tests.asgi import custom_parsers
 from tests.harness import Exchange, chat_request, guarded, hermes
+from tests.reliability.clock import virtual_time
 from tests.thinning import thinned
 
 pytestmark = [pytest.mark.anyio, thinned]
@@ -96,6 +97,7 @@ async def test_waiting_for_a_worker_is_not_parse_time(offload):
     assert [chat.finish for chat in chats] == ["stop"] * 8
 
 
+@virtual_time
 async def test_a_stuck_process_is_killed_and_harms_no_other_stream():
     app = obeying(offload="process", parse_timeout=0.3, max_workers=2, ending="finish")
     stuck, flowing = await together(app, ["where", "backtrack"], ["where", *[0.03, "."] * 30, "where"])

@@ -140,6 +140,7 @@ def test_a_client_that_stops_reading_stops_the_model(guarding, records):
     model = ScriptedModel(RunAway("".join(map(str, range(9999)))), token_size=10**5)
     body = json.dumps(chat_request()).encode()
     with guarding(model, send_timeout=0.3) as url, socket.socket() as connection:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 512)  # keeps the kernel's buffers small
         connection.connect(("127.0.0.1", int(url.rpartition(":")[2])))
         connection.sendall(
             b"POST %b HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n%b" % (CHAT.encode(), len(body), body)

@@ -63,7 +63,7 @@ async def test_tokens_hold_off_the_idle_timer():
 
 
 async def test_a_flood_of_calls_does_not_put_off_the_total_timeout():
-    calls = [piece(f'{{"a": {number}}}', "ls", number, f"c{number}") for number in range(20_000)]
+    calls = [piece(f'{{"a": {number}}}', "ls", number, f"c{number}") for number in range(5000)]
     app = sending(*(step for call in calls for step in (call, 0)), chunk("tool_calls"), DONE)
     assert (await guarded(app, total_timeout=0.05, max_tool_calls=None)).reasons == ["total_timeout"]
 

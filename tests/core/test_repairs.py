@@ -22,6 +22,7 @@ from tests.recovering import (
     every_dialect,
     request_for,
 )
+from tests.thinning import thinned
 
 WIRE = [json.loads(line) for line in (DATA / "wire-repairs.jsonl").read_text(encoding="utf-8").splitlines()]
 SLOPPY = "{'path': '/tmp',}"
@@ -69,6 +70,7 @@ def test_a_server_s_calls_in_other_forms(case, api, stream):
 
 @each_api()
 @pytest.mark.parametrize("case", SLIPS, ids=lambda case: case["id"])
+@thinned
 def test_calls_in_text(api, case, records):
     functions = [tool["function"] for tool in case["tools"]]
     tools = {

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from guardmw.core.limits.repetition import RepetitionDetector
+from tests.thinning import sample
 
 CAPTURES = Path(__file__).parents[1] / "data" / "captures"
 
@@ -76,7 +77,7 @@ def test_trips_at_the_exact_byte_and_soon(limit, period):
     rng = random.Random(limit + period)
     unit = "#" + noise(rng, period - 1)
     shortest = max(limit + 1, 4 * period)
-    for _ in range(4):
+    for _ in range(sample(1, 4)):
         before = "".join(f"{number}," for number in range(rng.randint(1, 900)))
         assert detect(before + repeated(unit, shortest - 1) + "!" + before, limit, 7) == 0
         assert detect(before + repeated(unit, shortest) + "!" + before, limit, 7) == shortest

@@ -8,6 +8,7 @@ from guardmw.cli import main
 from guardmw.testing import Call, ScriptedModel
 from tests.harness import chat_request, guard, hermes
 from tests.parsers.writing import WRITERS, render
+from tests.thinning import thinned
 
 CALLS = [("rm", {"path": "/tmp/" + "a" * 20})]
 WITHOUT_A_SURE_MARKER = {"auto", "phi4_mini_json", "functionary_v32", "command_r"}
@@ -33,6 +34,7 @@ def test_the_format_that_is_named_reads_the_call(format, records):
 @pytest.mark.parametrize(
     ("configured", "written"), [("hermes", "qwen3_coder"), ("glm45", "hermes"), ("hermes", "mistral")]
 )
+@thinned("padding", "token_size")
 def test_a_wrong_pick_is_reported_wherever_the_call_stands(records, configured, written, padding, token_size):
     text = "Use <tool_call> tags. " + "".join(map(str, range(padding)))[:padding] + render(written, CALLS)
     assert looks_like(records, text, format=configured, token_size=token_size, repair="off")[1] == [written]

@@ -19,6 +19,7 @@ from tests.harness import CHAT, ChatView, chat_request
 from tests.reliability.app import PROSE, make_app
 from tests.reliability.readers import read
 from tests.servers import ROOT, free_port, serve, serve_command, stop, wait_until
+from tests.thinning import sample
 
 APP = "tests.reliability.app:app"
 HYPERCORN = (sys.executable, "-m", "hypercorn", APP, "--workers", "0", "--bind", "127.0.0.1:{port}")
@@ -114,6 +115,11 @@ def site(request, running, caplog):
         yield Site(request.param, url, client, log)
 
 
+def on_sites(*names):
+    """For the tests that wait for a real timer."""
+    return pytest.mark.parametrize("site", sample(names, SITES), indirect=True)
+
+
 def assert_cut(site, response, reason):
     view = read("chat", response.content)
     assert (view.ending, view.reasons, view.first.stop) == ("terminator", {reason}, "cut")
@@ -137,6 +143,7 @@ def test_a_cap_ends_the_stream_and_stops_the_model(site):
     assert assert_cut(site, site.post("capped"), "tool_call_bytes")["pulled"] < 15 + A_FEW
 
 
+@on_sites("hypercorn-http1", "hypercorn_trio-http2", "granian-http1", "gzip-outer", "base-inner")
 def test_a_timeout_ends_the_stream_and_stops_the_model(site):
     assert_cut(site, site.post("stalled"), "idle_timeout")
 
@@ -157,6 +164,7 @@ def test_a_client_that_leaves_while_a_call_is_held_stops_the_model(site):
     assert "Traceback" not in site.log()
 
 
+@on_sites(*(name for name in SITES if not name.startswith("cors")))
 def test_a_client_that_stops_reading_stops_the_model(site):
     with site.open("flooding"):
         site.outcome(trips=["send_timeout"])
