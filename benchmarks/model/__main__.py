@@ -20,8 +20,6 @@ WAYS = {
     "repair and retries": {"retries": 2},
     # The control, which tells the worth of the guard's note from that of another draw.
     "repair and resends": {"resends": 2},
-    "retries, fault alone": {"retries": 2, "wording": wordings.with_the_fault_alone},
-    "retries, reply shown": {"retries": 2, "wording": wordings.after_the_failed_reply},
 }
 ROW = "{:20} {:>6} {:>6} {:>12}  {}"
 

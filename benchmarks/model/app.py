@@ -25,12 +25,9 @@ async def _stream(text, finish_reason):
 
 
 def create_app(model, wording):
-    text = ""
-
     async def chat(request):
-        nonlocal text
         body, attempt = await request.json(), int(request.headers.get("x-guardmw-attempt", 1))
-        messages = wording(body["messages"], text) if attempt > 1 else body["messages"]
+        messages = wording(body["messages"]) if attempt > 1 else body["messages"]
         # Each attempt draws anew, as it would without a seed, and yet a run can be repeated.
         asked = messages, body.get("tools"), body["seed"] + attempt, body["temperature"]
         text, finish_reason = await anyio.to_thread.run_sync(model.reply, *asked)

@@ -10,24 +10,14 @@ def _split(messages):
     return [*earlier, last | {"content": question.removesuffix("\n\n")}], fault.strip()
 
 
-def as_the_guard_does(messages, failed_reply):
+def as_the_guard_does(messages):
     return messages
 
 
-def with_the_fault_alone(messages, failed_reply):
-    (*earlier, last), fault = _split(messages)
-    return [*earlier, last | {"content": f"{last['content']}\n\n{fault}"}]
-
-
-def after_the_failed_reply(messages, failed_reply):
-    asked, fault = _split(messages)
-    return [*asked, {"role": "assistant", "content": failed_reply}, {"role": "user", "content": fault}]
-
-
-def in_a_new_turn(messages, failed_reply):
+def in_a_new_turn(messages):
     asked, fault = _split(messages)
     return [*asked, {"role": "user", "content": f"{OPENING} {fault}"}]
 
 
-def with_no_note(messages, failed_reply):
+def with_no_note(messages):
     return _split(messages)[0]
