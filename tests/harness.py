@@ -66,7 +66,7 @@ def sending_json(document, **options):
     return sending(body, content_type="application/json", headers=length, **options)
 
 
-@dataclass
+@dataclass(repr=False)  # asyncio takes the repr of a task's result, which may be megabytes
 class Exchange:
     """One request. `stop_reading_after` and `leave_after` count the body messages that the client takes."""
 

@@ -69,7 +69,7 @@ async def test_a_flood_of_calls_does_not_put_off_the_total_timeout():
 
 
 async def test_a_slow_client_is_not_idleness():
-    result = await guarded(sending(WORD, WORD, WORD, STOP, DONE), Exchange(read_delay=0.15), idle_timeout=0.1)
+    result = await guarded(sending(WORD, 0.8, WORD, STOP, DONE), Exchange(read_delay=1.5), idle_timeout=1)
     assert (result.trips, result.chat.finish) == ([], "stop")
 
 
