@@ -46,10 +46,13 @@ class _Sample(Struct):
 
     sign: str
     text: str = ""
+    is_in_code: bool = False  # of Markdown, after some prose
 
     @property
     def may_be_a_call(self) -> bool:
         text = self.text.lstrip()
+        if self.is_in_code and ("`" in text or len(self.text) == _SAMPLE_CHARACTERS):
+            return False  # a quoted example, which no format would read as a call
         return self.sign != _UNMARKED or (text.startswith(("{", "[")) and not _signs().match(text))
 
 
@@ -72,6 +75,7 @@ class FormatSpotter:
         self._first: list[_Sample] = []
         self._last: deque[_Sample] = deque(maxlen=_MAX_SAMPLES)
         self._tail = ""  # in which a marker may have begun
+        self._backticks = 0  # before the tail. An odd number have opened code
 
     @property
     def _samples(self) -> tuple[_Sample, ...]:
@@ -83,9 +87,21 @@ class FormatSpotter:
         text = self._tail + text
         found = list(_signs().finditer(text))
         room = _MAX_SAMPLES - len(self._first)
-        self._first += map(_sample_at, found[:room])
-        self._last += map(_sample_at, found[room:][-_MAX_SAMPLES:])
-        self._tail = text[max(found[-1].end() if found else 0, len(text) - _LONGEST_MARKER) :]
+        self._first += map(self._sample_at, found[:room])
+        self._last += map(self._sample_at, found[room:][-_MAX_SAMPLES:])
+        done = max(found[-1].end() if found else 0, len(text) - _LONGEST_MARKER)
+        self._backticks += text.count("`", 0, done)
+        self._tail = text[done:]
+
+    def _sample_at(self, sign: re.Match[str]) -> _Sample:
+        text = sign.string
+        if sign[0] == _THINK_CLOSER:
+            return _Sample(_UNMARKED, text[sign.end() : sign.end() + _SAMPLE_CHARACTERS])
+        recipient = _RECIPIENT.search(text, max(0, sign.start() - _LONGEST_MARKER), sign.start())
+        start = (recipient or sign).start()
+        has_prose = not self._opening.text.lstrip().startswith("`")
+        is_in_code = has_prose and (self._backticks + text.count("`", 0, start)) % 2 == 1
+        return _Sample(sign[0], text[start : start + _SAMPLE_CHARACTERS], is_in_code)
 
     def best_format(self, tools: Mapping[str, Any], unless: Format | None = None) -> Format | None:
         """The first that reads a call best. None if there is none, or if `unless` reads it as well."""
@@ -98,15 +114,6 @@ class FormatSpotter:
                 is_read = unless and _fit(unless, sample.text, tools).finds_as_much_as(fits[best])
                 return None if is_read else best
         return None
-
-
-def _sample_at(sign: re.Match[str]) -> _Sample:
-    text = sign.string
-    if sign[0] == _THINK_CLOSER:
-        return _Sample(_UNMARKED, text[sign.end() : sign.end() + _SAMPLE_CHARACTERS])
-    recipient = _RECIPIENT.search(text, max(0, sign.start() - _LONGEST_MARKER), sign.start())
-    start = (recipient or sign).start()
-    return _Sample(sign[0], text[start : start + _SAMPLE_CHARACTERS])
 
 
 def _fit(format: Format, sample: str, tools: Mapping[str, Any]) -> _Fit:

@@ -49,7 +49,13 @@ def test_by_default_a_wrong_pick_with_the_same_marker_is_repaired(records, confi
 @pytest.mark.parametrize("token_size", [1, 9999])
 @pytest.mark.parametrize(
     ("before", "written"),
-    [("<tool_call>, " * 9, "mistral"), ("<think>Hm.</think>\n", "llama3_json"), ("Hm.</think>", "mistral")],
+    [
+        ("<tool_call>, " * 9, "mistral"),
+        ("<think>Hm.</think>\n", "llama3_json"),
+        ("Hm.</think>", "mistral"),
+        ("I will run `rm`. ", "mistral"),
+        ("A stray ` mark. ", "mistral"),
+    ],
 )
 def test_what_comes_first_does_not_hide_the_call(records, before, written, token_size):
     text = before + render(written, CALLS)
@@ -67,6 +73,8 @@ def test_what_comes_first_does_not_hide_the_call(records, before, written, token
         ([f"<think>{hermes(*CALLS[0])}</think>No."], {}, "granite"),
         ([hermes("rm", "{]")], {}, "hermes"),
         (['Llama writes `<function=name>{"a":1}</function>`.'], {}, "hermes"),
+        ([f"A call looks like `{hermes(*CALLS[0])}` there."], {}, "none"),
+        ([f"{'Some `code` first. ' * 30}Write:\n```\n{hermes(*CALLS[0])}\n```"], {}, "mistral"),
         (['In XML: <function name="onLoad"></function>'], {}, "auto"),
     ],
 )
