@@ -23,7 +23,9 @@ SERVER_EXTRA = {"aiohttp", "dotenv", "multidict", "rich", "uvicorn", "yarl"}
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="guardmw", description="Parse, bound and safely end language model streams.", allow_abbrev=False
+        prog="guardmw",
+        description="Repair, check and bound a language model's tool calls.",
+        allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"guardmw {version('guardmw')}")
     subparsers = parser.add_subparsers(title="commands", dest="command", required=True)

@@ -532,15 +532,21 @@ def test_several_files_get_a_line_each_and_a_summary(command):
     rows = [[cell.strip() for cell in line.split("│")[1:-1]] for line in out.splitlines() if "│" in line]
     assert status == 2
     assert out.splitlines()[:6] == [
-        "a: 2 calls (ls)",
-        "b: no calls, incomplete_call",
-        "c: 1 call (ls), syntax repaired",
-        "d: no calls, incomplete_call",
+        "a: 2 calls (ls) in raw text",
+        "b: no calls in raw text, incomplete_call",
+        "c: 1 call (ls) in raw text, syntax repaired",
+        "d: no calls in raw text, incomplete_call",
         "",
         "5 files, 3 calls: 1 clean, 1 with findings, 2 tripped, 1 unreadable",
     ]
     assert rows[1:3] == [["incomplete_call", "2", "b"], ["syntax repaired", "1", "c"]]
     assert rows[4:] == [["MAX_TOOL_CALLS", "2", "4", "█████·····  50%"]]
+
+
+def test_a_stream_with_no_ending_is_not_clean(command):
+    for name in "ab":
+        Path(name).write_text('data: {"choices": [{"delta": {"content": "Hello"}}]}\n\n')
+    assert "a: no calls, no ending" in command("a", "b")[1]
 
 
 @pytest.mark.parametrize("flags", [[], ["--json"]])

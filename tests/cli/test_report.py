@@ -1,5 +1,6 @@
 """`guardmw report`, on logs as operators have them."""
 
+import errno
 import gzip
 import io
 import json
@@ -78,6 +79,33 @@ def test_the_tables(command):
     assert out.startswith("8 calls in 9 replies\n") and "2 saved: 1 repaired, 1 handed back" in out
     assert ["bad", "2", "▒" * 6 + "░" * 6, "-", "50.0%", "50.0%"] in rows
     assert ["idle_timeout", "1", "id-idle_timeout"] in rows and ["RETRIES=2", "1", "1"] in rows
+
+
+def test_the_headline_has_the_replies_that_failed_without_a_call(command):
+    lines = [record(), *[record(tool=None, outcome="lost", cause="http_429", calls=0)] * 3]
+    assert "3 replies (75.0%) failed or lost a call." in command("\n".join(lines))[1].partition("\n\n")[0]
+
+
+def test_a_format_is_advised_for_its_model(report):
+    lines = [record(model, None, "lost", "unparsed_call", "FORMAT=hermes") for model in "aab"]
+    assert list(report("\n".join(lines))["settings"]) == ["FORMAT=hermes for a", "FORMAT=hermes for b"]
+
+
+def test_a_narrow_terminal_still_gets_the_names(command, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "30")
+    assert "gööd" in command(LOG)[1]
+
+
+@pytest.mark.parametrize(("error", "status"), [(errno.EPIPE, 141), (errno.ENOSPC, 2)])
+def test_output_that_cannot_be_written_has_a_status_of_its_own(command, tmp_path, monkeypatch, error, status):
+    def refuse(text):
+        raise OSError(error, os.strerror(error))
+
+    with (tmp_path / "out").open("w") as out, pytest.raises(SystemExit) as exited:
+        out.write = refuse
+        monkeypatch.setattr(sys, "stdout", out)
+        sys.exit(command(LOG)[0])
+    assert exited.value.code == status
 
 
 def each_line(change):

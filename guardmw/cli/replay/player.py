@@ -8,7 +8,7 @@ from anyio.lowlevel import checkpoint
 
 from guardmw.cli.replay.recording import FileKind, SavedReply
 from guardmw.cli.replay.request import SavedRequest
-from guardmw.cli.replay.result import LIMITS, Nearness, Result, Tripped
+from guardmw.cli.replay.result import LIMITS, NO_ENDING, Nearness, Result, Tripped
 from guardmw.cli.replay.saved import Unreadable
 from guardmw.core.actions import Action, RepairedCall, SentCall, UnparsedCall
 from guardmw.core.calls.stand_ins import is_stand_in
@@ -232,7 +232,7 @@ class Player:
         elif isinstance(ending, Finish) and ending.cut:
             yield "The server itself cut the reply short, as at its token limit."
         elif self._recording.kind is FileKind.STREAM and not (ending or was_stopped):
-            yield "The stream stops without an ending."
+            yield NO_ENDING
         if was_stopped:
             yield "What follows the trip is not judged."
 

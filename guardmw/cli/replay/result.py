@@ -21,6 +21,7 @@ LIMITS = {
     Reason.COMPLETION_TOKENS: "max_completion_tokens",
 }
 TIMERS = (Reason.FIRST_TOKEN_TIMEOUT, Reason.IDLE_TIMEOUT, Reason.TOTAL_TIMEOUT, Reason.SEND_TIMEOUT)
+NO_ENDING = "The stream stops without an ending."
 # What JSON shows of the core's own records.
 _SHOWN = {
     "calls": ("choice", "name", "arguments"),

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from rich import box
-from rich.console import Console, RenderableType
+from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from guardmw.cli.replay.result import LIMITS, Nearness, Result, Tripped
-from guardmw.cli.terminal import counted
+from guardmw.cli.replay.result import LIMITS, NO_ENDING, Nearness, Result, Tripped
+from guardmw.cli.terminal import counted, new_console
 from guardmw.core.actions import SentCall
 from guardmw.violations import Reason, printable
 
@@ -25,8 +25,7 @@ _ENDINGS = {"soft": "a soft ending", "error": "an error", "refusal": "an HTTP er
 
 
 def show(results: Iterable[Result], in_brief: bool) -> None:
-    console = Console(highlight=False)
-    console.width = min(console.width, 120)
+    console = new_console(widest=120)
     summary, ascii_only = Summary(), console.options.ascii_only
     for result in results:
         summary.add(result)
@@ -82,6 +81,7 @@ def findings(result: Result) -> list[str]:
     found += [f"{repair.kind} repaired" for repair in result.repairs]
     found += ["malformed call"] if result.malformed else []
     found += [f"needs FORMAT={result.looks_like}"] if result.looks_like else []
+    found += ["no ending"] if NO_ENDING in result.notes else []
     return list(dict.fromkeys(found))
 
 
@@ -91,7 +91,8 @@ def line(result: Result) -> Text:
     found = Text(
         "".join(f", {finding}" for finding in findings(result)), "red" if result.status else "yellow"
     )
-    return Text.assemble(plain(result.file, "bold", most=1024), ": ", calls, found)
+    kind = Text(" in raw text" if result.kind == "raw" else "", "dim")  # as any unknown file is read
+    return Text.assemble(plain(result.file, "bold", most=1024), ": ", calls, kind, found)
 
 
 def plain(text: str | None, style: str = "", most: int = _PREVIEW) -> Text:

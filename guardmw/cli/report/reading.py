@@ -104,7 +104,7 @@ class Log:
         if self._unreadable:
             yield f"lines skipped that name {_EVENT} but are not one whole record: {self._unreadable:,}"
             if not self._records:
-                yield "each record must have a line of its own. For a JSON array, use jq -c '.[]'"
+                yield "each record must be one line, of JSON or from `logging`. For an array, use jq -c '.[]'"
         elif not (self._records or is_alone):
             yield f"it has no {_EVENT} record"
 

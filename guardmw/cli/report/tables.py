@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from guardmw.cli.report.totals import Shares, Totals, shares, worst_first
-from guardmw.cli.terminal import counted
+from guardmw.cli.terminal import counted, new_console
 from guardmw.core.calls.tally import ASKED_AGAIN, HANDED_BACK, LOST, REPAIRED
 
 _MAX_ROWS = 12
@@ -33,17 +33,16 @@ def progress(size: int | None) -> Iterator[Callable[[int, int], None]]:
 
 
 def show(totals: Totals) -> None:
-    console = Console(highlight=False)
-    console.width = min(console.width, 100)
+    console = new_console(widest=100)
     marks = "#+x" if console.options.ascii_only else "█▒░"
     draw = partial(bar, marks, max(4, console.width // 4 - 8))
     sections = [
         summary(totals, marks),
+        settings(totals),
         rates("Calls by model", "Calls", totals.models.rows, draw),
         rates("Calls by tool", "Calls", totals.tools.rows, draw),
         rates("Replies by model", "Replies", totals.models.rows, draw, prefix="reply_"),
         faults(totals),
-        settings(totals),
     ]
     for section in sections:
         if not isinstance(section, Table) or section.rows:
@@ -63,11 +62,16 @@ def summary(totals: Totals, marks: str) -> RenderableType:
     for part, mark, style, meaning in zip(parts, marks, _STYLES, meanings, strict=True) if any(parts) else ():
         text.append(f"\n  {mark} {percent(part, sum(parts)):>6}", style)
         text.append(f"  {part:>{len(f'{max(right, saved, lost):,}')},} {meaning}")
+    if lost_replies := shares(counts, "reply_")[-1]:
+        share = percent(lost_replies, totals.replies)
+        text.append(f"\n{counted(lost_replies, 'reply', 'replies')} ({share}) failed or lost a call.", "red")
     if counts["from_text"]:
         text.append(f"\nThe guard read {counted(counts['from_text'], 'call')} from the model's text.")
     if totals.shadowed:
         replies = counted(totals.shadowed, "reply", "replies")
-        text.append(f"\nIn {replies} under SHADOW=all, the guard only watched, and changed nothing.")
+        text.append(
+            f"\nIn {replies} under SHADOW=all, the guard only watched: it made no repair that it counts."
+        )
     return text
 
 
@@ -114,7 +118,7 @@ def percent(part: int, total: int) -> str:
 
 def faults(totals: Totals) -> Table:
     made = table("What went wrong", "Times")
-    made.add_column("Latest request", overflow="fold", max_width=40)
+    made.add_column("For example, request", overflow="fold", max_width=40)
     for outcome, group in groupby(totals.faults(), key=lambda fault: fault["outcome"]):
         made.add_row(Text(spell(outcome).capitalize(), "red" if outcome is LOST else "yellow"))
         for fault in islice(group, 4 * _MAX_ROWS):
@@ -123,7 +127,7 @@ def faults(totals: Totals) -> Table:
 
 
 def settings(totals: Totals) -> Table:
-    made = table("Setting that could have saved them", "Lost", "Handed back")
+    made = table("Setting that could help", "Lost", "Handed back")
     for fix, counts in islice(totals.settings().items(), _MAX_ROWS):
         made.add_row(Text(fix, "cyan"), *(f"{count:,}" if count else "-" for count in counts.values()))
     return made

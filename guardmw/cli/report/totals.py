@@ -81,10 +81,13 @@ class Totals:
                 if kind in self._request_ids or len(self._request_ids) < _MAX_NAMES:
                     self._request_ids[kind] = record.request_id[:NAME_CHARACTERS]
             if row.fix:
-                self.fixes[row.fix][row.outcome] += row.calls or 1
+                fix = (
+                    f"{row.fix} for {record.model or _NO_NAME}" if row.fix.startswith("FORMAT=") else row.fix
+                )
+                self.fixes[fix][row.outcome] += row.calls or 1
 
     def faults(self) -> list[dict[str, Any]]:
-        """The worst outcome first, and within it the commonest cause. The request is the last one read."""
+        """The worst outcome first, and within it the commonest cause."""
         return [
             {"outcome": outcome, "cause": cause, "count": counts[outcome], "request_id": request_id}
             for outcome in reversed(Outcome)
