@@ -81,7 +81,7 @@ class Request(Struct):
     repeated_calls: frozenset[bytes] = frozenset()  # the fingerprints that MAX_REPEATED_TURNS stops
     pending_calls: tuple[tuple[str, bytes], ...] = ()  # the id and fingerprint of each that has no result yet
     forbids_storing: bool = False  # so the server keeps nothing of the reply
-    ends_with_user: bool = False  # and not with a result, after which silence may be meant. Only for RETRIES
+    ends_with_user: bool = False  # and not with a result, after which silence may be meant
     has_note: bool = False  # the app has been sent it again, with a note that the client does not know of
     has_mcp_servers: bool = False  # the server itself may call their tools, which may change things
     may_be_retried: bool = False  # sending it again would not disturb what the server keeps of it

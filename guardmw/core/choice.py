@@ -146,7 +146,7 @@ class Choice:
     def count_missing_answer(self, cut: bool) -> None:
         """For a closed choice that is not asked again. An agent takes no answer for its task's end."""
         context, text = self.queue.context, None if self._has_text else ""
-        if context.request.expects_calls and not self.queue.opened:
+        if context.request.expects_calls and self.queue.opened == self.queue.left_out:
             for fault in faults.in_answer(
                 context, text, has_thought=self._has_reasoning, looks_like=None, cut=cut
             ):

@@ -69,7 +69,8 @@ class Reply:
         tokenizer = tokenizer_for(settings)
         counts = settings.max_completion_tokens or request.wants_usage
         self.tokens = TokenBudget(tokenizer, context) if tokenizer and counts else None
-        # These three are known once the reply is over.
+        # These four are known once the reply is over.
+        self.was_abandoned = False  # under SHADOW=all the state does not say so
         self.passed_unguarded = False
         self.unknown_events = 0
         self.final_event: Finish | StreamEnd | AppError | None = None
@@ -416,6 +417,7 @@ class Reply:
 
     def _leave(self, state: ReplyState) -> None:
         self.state = self.state.to(PASSTHROUGH if self._shadows_all and state is not DONE else state)
+        self.was_abandoned = state is ABANDONED
         self._account.charge(0)
         if attempt := self._attempt:
             self.unknown_events, self.final_event = attempt.unknown.events, attempt.guard.final_event

@@ -6,6 +6,7 @@ from time import perf_counter
 from typing import Any, TypeVar
 
 from guardmw.core.actions import AskAgain
+from guardmw.core.calls.tally import LOST
 from guardmw.core.limits.budget import Account, Holder
 from guardmw.core.limits.deadlines import Times
 from guardmw.core.refusals.reply import ResendingReply
@@ -22,7 +23,7 @@ from guardmw.runtime.unguarded import Sniffer
 from guardmw.runtime.workers.runner import JobRunner
 from guardmw.runtime.workers.threads import Work
 from guardmw.states import ReplyState
-from guardmw.violations import APP_ERROR, UnguardedCause, Violation
+from guardmw.violations import APP_ERROR, UPSTREAM_LOST, UnguardedCause, Violation
 from guardmw.wire import http
 from guardmw.wire.http import End, Head, Headers
 
@@ -71,7 +72,7 @@ class Exchange:
         self._headers: Headers = headers
         self._admission = Admission(dialect, path, headers, engine.settings, lambda: reporter.request_id)
         self._violation: Violation | None = None
-        self._is_accepted = False  # the app's latest response has a status that is no error
+        self._status: int | None = None  # of the app's latest response
         try:
             if self.wants_body:
                 self._admission.check_headers()
@@ -130,7 +131,7 @@ class Exchange:
             engine.budget.charge(self._stop_reading, admission.size)
         if request is None:
             return None
-        reporter.model = request.model
+        reporter.model, reporter.tools = request.model, request.tools
         reporter.metrics = engine.metrics.for_profile(engine.profiles.for_model(request.model).name)
         reporter.settings = settings = await engine.choose_settings(self._scope, request)
         if not settings.enabled:
@@ -200,7 +201,7 @@ class Exchange:
 
     def receive_head(self, head: Head, now: float) -> None:
         self.reporter.adopt_id(head.headers)
-        self._is_accepted = head.status < 400
+        self._status = head.status
         self._reply.receive_head(head, now)
 
     async def next_request(self, ask: AskAgain, headers: Headers) -> tuple[bytes, Headers]:
@@ -213,6 +214,9 @@ class Exchange:
     async def save_capture(self) -> None:
         reporter, dialect = self.reporter, self._dialect
         if reporter.capture:
+            for row in self._reply.context.tally.rows():
+                if row.outcome is LOST:
+                    reporter.capture.note_unless_explained({"reason": row.cause})
             context = reporter.context() | {"dialect": dialect.name + dialect.option}
             await reporter.capture.save(self._engine.workers.threads, context)
 
@@ -228,8 +232,15 @@ class Exchange:
 
     def _report_outcome(self, reply: ResendingReply) -> None:
         tally, has_ended = reply.context.tally, isinstance(reply.final_event, Finish | StreamEnd)
-        client_left = reply.state is ReplyState.ABANDONED and not has_ended
-        is_unread = reply.state is ReplyState.PASSTHROUGH and self._is_accepted  # such as a redirect
-        if not (has_ended or client_left or is_unread or tally.trips):
-            tally.fail(APP_ERROR)
+        client_left = reply.was_abandoned and not has_ended
+        if not (has_ended or client_left or tally.trips) and (cause := self._apps_failure(reply)):
+            tally.fail_in_app(cause)
         self.reporter.report_outcome(reply.context, has_ended, client_left)
+
+    def _apps_failure(self, reply: ResendingReply) -> str | None:
+        """Why the app gave no whole reply. None for a response that is no reply, such as a redirect."""
+        if self._status is None or reply.final_event:
+            return APP_ERROR
+        if self._status >= 400:
+            return f"http_{self._status}"
+        return None if reply.state is ReplyState.PASSTHROUGH else UPSTREAM_LOST

@@ -1,12 +1,13 @@
 """How a reply fared, for the `guardmw.reply` record and the metrics."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
-from guardmw.core.calls.tally import HANDED_BACK, LOST, RIGHT, Outcome, Rows, add
+from guardmw.core.calls.tally import HANDED_BACK, LOST, RETRIES, RIGHT, Outcome, Rows, add
+from guardmw.core.context import ReplyContext
 from guardmw.core.retry.notes import CORRECTIONS
-from guardmw.violations import TIMEOUTS, Reason, printable_name
+from guardmw.violations import TIMEOUTS, UPSTREAM_LOST, Reason, printable_name
 from guardmw.wire.http import Headers, header
 
 _CONVERSATION_IDS = (
@@ -22,6 +23,7 @@ _MORE_ROOM: dict[str | None, str] = {
     **{reason: f"a higher MAX_{reason.upper()}" for reason in _SIZES},
     **{reason: f"a longer {reason.upper()}" for reason in TIMEOUTS},
 }
+_RETRIED_WITH_TOOLS = {*CORRECTIONS, UPSTREAM_LOST}
 
 
 def worst(rows: Rows) -> Outcome:
@@ -35,14 +37,21 @@ def calls_by_outcome(rows: Rows) -> Counter[str]:
     return counts
 
 
-def fields_of(rows: Rows, name_of: Callable[[str | None], str | None], could_retry: bool) -> dict[str, Any]:
-    """`could_retry`: RETRIES is off, and would apply to this request."""
+def faults_to_retry(reply: ReplyContext) -> Container[str | None]:
+    """Those that RETRIES would ask about again in this request, if RETRIES is off."""
+    if reply.settings.retries or not reply.request.may_be_retried:
+        return ()
+    return _RETRIED_WITH_TOOLS if reply.request.expects_calls else CORRECTIONS
+
+
+def fields_of(
+    rows: Rows, name_of: Callable[[str | None], str | None], retried: Container[str | None]
+) -> dict[str, Any]:
     shown: Rows = {}
     for row, calls in rows.items():
         fix = None
         if row.outcome in (HANDED_BACK, LOST):
-            is_retried = could_retry and row.cause in CORRECTIONS
-            fix = row.fix or _MORE_ROOM.get(row.cause) or ("RETRIES=2" if is_retried else None)
+            fix = row.fix or _MORE_ROOM.get(row.cause) or (RETRIES if row.cause in retried else None)
         add(shown, row._replace(tool=printable_name(name_of(row.tool)) or None, fix=fix), calls)
     counts = calls_by_outcome(rows)
     return {

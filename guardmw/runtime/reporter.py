@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Container, Coroutine
 from dataclasses import replace
 from functools import partial
 from time import monotonic
@@ -50,7 +50,7 @@ StartSoon = Callable[[Callable[[], Coroutine[Any, Any, None]]], object]  # start
 _CALLBACK_SECONDS = 30.0
 # Agents retry any error whose message has a number such as 429 or 503, and ours cite the request's id.
 _NO_STATUSES = str.maketrans("45", "ef")
-_VALUES_IN_NAME = re.compile(r"""[(\[{<="'].*""", re.DOTALL)
+_VALUES_IN_NAME = re.compile(r"(?:[^\w.:/-]|:/).*", re.DOTALL)
 _MAX_UNGUARDED_PATHS = 256  # for each cause; clients choose paths
 _ENCODING_HINTS = {
     UnguardedCause.ENCODED_REQUEST: "only gzip and deflate are read, so the model and tools are unknown",
@@ -60,11 +60,6 @@ _ENCODING_HINTS = {
 
 def _clip(name: str | None) -> str | None:
     return name and name[:NAME_CHARACTERS]
-
-
-def _tool_name(name: str | None) -> str | None:
-    """A server's parser may have left the whole call in its name, and records have no values."""
-    return name and _VALUES_IN_NAME.sub("…", name[:NAME_CHARACTERS])
 
 
 def _fields_of(trip: Trip) -> dict[str, Any]:
@@ -120,9 +115,10 @@ class Reporter:
         threads: Threads,
         start_soon: StartSoon,
     ) -> None:
-        # These four are brought up to date once the request is read.
+        # These five are brought up to date once the request is read.
         self.settings = settings
         self.model: str | None = None
+        self.tools: Container[str] = ()
         self.metrics = metrics
         self.capture: Capture | None = None
 
@@ -148,7 +144,7 @@ class Reporter:
         elif isinstance(report, Unguarded):
             self._unguarded.report(self._path, report)
         elif isinstance(report, RepairedCall):
-            self._report_repair(report.kind.value, tool=_tool_name(report.tool))
+            self._report_repair(report.kind.value, tool=self._tool_name(report.tool))
         elif isinstance(report, MendedHistory):
             self._report_repair("history", tool=None, defect=report.defect)
         elif isinstance(report, UnparsedCall):
@@ -163,13 +159,13 @@ class Reporter:
             outcome = {"outcome": report.outcome.value, "detail": report.detail}
             logs.warning("guardmw.retry_ended", **self.context(), **retry, **outcome)
         elif isinstance(report, RetrySkipped):
-            fault = {"reason": report.fault.reason, "tool": _tool_name(report.fault.tool)}
+            fault = {"reason": report.fault.reason, "tool": self._tool_name(report.fault.tool)}
             logs.warning("guardmw.not_retried", **self.context(), **fault, detail=report.why)
         elif isinstance(report, LogNote):
             if report.event == "guardmw.malformed_call":
                 self.metrics.call_malformed(self._dialect)
                 self._note_fault(attempt, MALFORMED_CALL)
-            facts = {"tool": _tool_name(report.tool), "size": report.size, "detail": report.detail}
+            facts = {"tool": self._tool_name(report.tool), "size": report.size, "detail": report.detail}
             logs.warning(report.event, **self.context(), **facts)
         else:
             self._report_trip(report, attempt)
@@ -185,11 +181,10 @@ class Reporter:
             self.model, was_answered or calls.total() > 0, outcomes.worst(rows).value, calls
         )
         if is_heard:
-            could_retry = reply.request.may_be_retried and not settings.retries
             logs.info(
                 "guardmw.reply",
                 **self.context(),
-                **outcomes.fields_of(rows, _tool_name, could_retry),
+                **outcomes.fields_of(rows, self._tool_name, outcomes.faults_to_retry(reply)),
                 from_text=tally.from_text,
                 attempts=reply.attempts.number,
                 trips=tally.trips,
@@ -204,6 +199,14 @@ class Reporter:
         if not self._is_id_settled:
             self.request_id = _clip(request_id_in(response_headers)) or self.request_id
         self._is_id_settled = True
+
+    def _tool_name(self, name: str | None) -> str | None:
+        """A server's parser may have left the whole call in its name, and records have no values."""
+        return (
+            _clip(name)
+            if not name or name in self.tools
+            else _VALUES_IN_NAME.sub("…", name[:NAME_CHARACTERS])
+        )
 
     def _note_fault(self, attempt: int, reason: str, **facts: Any) -> None:
         if self.capture:
@@ -237,9 +240,9 @@ class Reporter:
         fields = self.context() | {
             "reason": fault.reason,
             "attempt": retried.attempt,
-            "tool": _tool_name(fault.tool),
+            "tool": self._tool_name(fault.tool),
             "detail": fault.violation.detail_with_hint if fault.violation else fault.detail,
-            "withheld": [*map(_tool_name, retried.withheld)],
+            "withheld": [*map(self._tool_name, retried.withheld)],
         }
         logs.warning("guardmw.retry", **fields)
         spans.add_event(self._span, "guardmw.retry", fields)
@@ -254,10 +257,10 @@ class Reporter:
             limit=violation.limit,
             seen=violation.seen,
             enforced=violation.enforced,
-            tool=_tool_name(violation.tool),
+            tool=self._tool_name(violation.tool),
             elapsed=round(monotonic() - self.began, 3),
             detail=violation.detail_with_hint,
-            withheld=tuple(_tool_name(name) or "" for name in violation.withheld),
+            withheld=tuple(self._tool_name(name) or "" for name in violation.withheld),
             **self.context(),
         )
         self.metrics.tripped(self._dialect, trip.reason.value, trip.enforced)

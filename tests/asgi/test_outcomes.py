@@ -8,7 +8,7 @@ from prometheus_client import REGISTRY
 from guardmw.telemetry.metrics import MAX_MODELS, ModelLabels
 from guardmw.testing import Call, Crash, OutOfTokens, ScriptedModel, Sleep, Think
 from tests.conversations import Server, request_with
-from tests.harness import Exchange, chat_request, chunk, guard, hermes, piece, sending, sending_json
+from tests.harness import Exchange, chat_request, chunk, guard, hermes, piece, sending, sending_json, tool
 from tests.recovering import ask, attempts, every_dialect
 from tests.servers import serve
 from tests.transport.ways import WAYS
@@ -108,7 +108,13 @@ CASES = {
     "only reasoning": ([[Think("Hm")]], {}, [(None, "lost", "only_reasoning", "RETRIES=2", 0)]),
     "only reasoning twice": ([[Think("Hm")]], {"retries": 1}, [(None, "lost", "only_reasoning", None, 0)]),
     "reasoning and an answer": ([[Think("Hm"), "Hello"]], {}, []),
-    "a crash": ([["Hm", Crash()]], {}, [(None, "lost", "app_error", None, 0)]),
+    "a crash": ([["Hm", Crash()]], {}, [(None, "lost", "upstream_lost", "RETRIES=2", 0)]),
+    "empty": ([[]], {}, [(None, "lost", "empty_reply", "RETRIES=2", 0)]),
+    "values in a name": (
+        [[Call("ls\npath: /secret", {}), Call("rm:/secret", {})]],
+        {},
+        [(name, "lost", "undeclared_tool", "RETRIES=2", 1) for name in ("ls…", "rm…")],
+    ),
     "refused": (
         [[LS]],
         {"max_request_bytes": 20},
@@ -151,12 +157,12 @@ def test_a_call_counts_once_if_its_retry_cannot_start(reply):
 
 def test_the_apps_own_error_is_a_lost_reply(reply):
     guard(sending_json({"error": {"message": "no such model"}}, status=404))
-    assert (reply().outcome, rows(reply())) == ("lost", [(None, "lost", "app_error", None, 0)])
+    assert (reply().outcome, rows(reply())) == ("lost", [(None, "lost", "http_404", None, 0)])
 
 
 @pytest.mark.parametrize(
     ("retries", "expected"),
-    [(1, [RIGHT, (None, "repaired", "history", None, 0)]), (0, [(None, "lost", "history", "RETRIES=1", 0)])],
+    [(1, [RIGHT, (None, "repaired", "history", None, 0)]), (0, [(None, "lost", "history", "RETRIES=2", 0)])],
 )
 def test_a_refused_history_is_the_cause(retries, expected, reply):
     guard(
@@ -167,8 +173,27 @@ def test_a_refused_history_is_the_cause(retries, expected, reply):
     assert rows(reply()) == expected
 
 
-def test_a_client_that_leaves_loses_nothing(reply):
-    guard(ScriptedModel("Hm", Call("ls", '{"a": '), Sleep(9)), Exchange(leave_after=1))
+@pytest.mark.parametrize(
+    ("step", "expected"),
+    [
+        (LS, ("ls", "lost", "other_tool", "RETRIES=2", 1)),
+        (hermes("ls", {}), (None, "lost", "missing_call", "RETRIES=2", 0)),
+    ],
+)
+def test_a_call_against_the_tool_choice_is_not_right(step, expected, reply):
+    request = chat_request(tool_choice={"type": "function", "function": {"name": "rm"}})
+    guard(ScriptedModel(step), request, format="hermes")
+    assert rows(reply()) == [expected]
+
+
+def test_a_declared_name_is_logged_whole(reply):
+    guard(ScriptedModel(Call("web search", {})), chat_request(tools=[tool("web search")]))
+    assert reply().tools == ["web search"]
+
+
+@pytest.mark.parametrize("shadow", ["none", "all"])
+def test_a_client_that_leaves_loses_nothing(shadow, reply):
+    guard(ScriptedModel("Hm", Call("ls", '{"a": '), Sleep(9)), Exchange(leave_after=1), shadow=shadow)
     assert (reply().client_left, rows(reply())) == (True, [])
 
 

@@ -181,6 +181,13 @@ def test_a_replay_hands_back_only_what_the_server_did(members, tmp_path, replay)
     assert len(live) == (not members)
 
 
+def test_a_call_that_was_lost_without_a_trip_is_captured(tmp_path, replay):
+    guard(ScriptedModel(hermes("rm", {})), capture_dir=tmp_path)
+    [request] = tmp_path.glob("*.json")
+    assert json.loads(request.read_text())["guardmw"]["reason"] == "unparsed_call"
+    assert replay(request.with_suffix(".sse"))[0]["looks_like"] == "hermes"
+
+
 def test_a_timeout_replays_as_it_was_recorded(tmp_path, replay):
     (trip,) = guard(ScriptedModel("Hi", Stall()), idle_timeout="50ms", capture_dir=tmp_path).trips
     (result,) = replay(*tmp_path.iterdir())

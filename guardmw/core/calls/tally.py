@@ -10,10 +10,10 @@ from guardmw.events import Call
 from guardmw.request import Request
 from guardmw.states import CallState
 from guardmw.violations import (
-    APP_ERROR,
     CUT_CALL,
     MALFORMED_CALL,
     NAME_CHARACTERS,
+    OTHER_TOOL,
     PARSER_FAILED,
     UNDECLARED_TOOL,
     UNPARSED_CALL,
@@ -22,7 +22,8 @@ from guardmw.violations import (
 )
 
 _MAX_KEPT = 16  # rows with a tool's name, and malformed calls. A model can write any number of either
-_find_setting = re.compile(r"\b(?:REPAIR|FORMAT|RETRIES)=[\w,]+").search
+RETRIES = "RETRIES=2"  # the advice for a fault that asking again may put right
+_find_setting = re.compile(r"\b(?:REPAIR|FORMAT)=[\w,]+").search
 # Only a call has these faults, though it may not have got as far as its name.
 _OF_A_CALL = {
     CUT_CALL,
@@ -105,19 +106,20 @@ class Tally:
 
     def fail(self, cause: str, tool: str | None = None, hint: str | None = None) -> None:
         """The attempt has failed, and with it each of its calls that is not sent."""
-        fault = _lost(tool, cause, hint)
-        if self._history and cause == APP_ERROR:
-            fault, self._history = self._history, None
-        self._faults[self._attempts.number, cause] = fault
+        self._faults[self._attempts.number, cause] = _lost(tool, cause, hint)
+
+    def fail_in_app(self, cause: str) -> None:
+        """The app's last answer is an error, or stops short. A defect in the conversation says more."""
+        self._faults[self._attempts.number, cause] = self._history or _lost(None, cause, None)
+        self._history = None
 
     def fail_unless_explained(self, cause: str) -> None:
         """For a reply that lacks an answer, which may be only the effect of another fault."""
         if all(attempt < self._attempts.number for attempt, _ in (*self._blamed, *self._faults)):
             self.fail(cause)
 
-    def refused_history(self, hint: str | None = None) -> None:
-        """The conversation has a defect. That is the cause if the app's last answer is an error too."""
-        self._history = _lost(None, "history", hint)
+    def refused_history(self, is_mended: bool) -> None:
+        self._history = Row(None, LOST, "history", None if is_mended else RETRIES)
 
     def trip(self, violation: Violation) -> None:
         self.trips += 1
@@ -129,7 +131,7 @@ class Tally:
         if fault:  # which is shadowed, unless a stand-in goes out for it
             row = fault._replace(outcome=HANDED_BACK) if call.stands_in_for else fault
         elif self._is_undeclared(call):
-            row = Row(call.tool, LOST, UNDECLARED_TOOL)
+            row = Row(call.tool, LOST, OTHER_TOOL if call.tool in self._request.tools else UNDECLARED_TOOL)
         elif repairs:
             row = Row(call.tool, REPAIRED, min(repairs))
         else:
@@ -138,9 +140,7 @@ class Tally:
 
     def _is_undeclared(self, call: Call) -> bool:
         request = self._request
-        if call.tool in request.tools or call.item is not None:
-            return False
-        return bool(request.tools) and not request.declares(call.tool, call.namespace)
+        return bool(request.tools) and call.item is None and not request.declares(call.tool, call.namespace)
 
     def repair_late(self, call: Call, kind: str) -> None:
         """A slip has shown only after its call was sent."""

@@ -89,11 +89,10 @@ def mend_history(refusal: Refusal, body: bytes, dialect: Dialect, context: Reply
     items, defects = history.mend(conversation, request, refusal.text())
     if not defects:
         return None
+    context.tally.refused_history(is_mended=bool(context.settings.retries))
     if context.settings.retries:
-        context.tally.refused_history()
         return Verdict([*map(MendedHistory, defects)], conversation.to_bytes(items))
     detail = f"{', '.join(defects)}; RETRIES=1 mends such a conversation"
-    context.tally.refused_history(detail)
     return Verdict([LogNote("guardmw.refused_history", None, detail)])
 
 

@@ -177,7 +177,7 @@ class Admission:
         self._count_prompt(self.body, request, counts_all)
         if turns := settings.max_repeated_turns:
             request.repeated_calls = _repeated_calls(self._dialect.last_turns(self.body), turns)
-        request.ends_with_user = bool(settings.retries) and self._dialect.ends_with_user(self.body)
+        request.ends_with_user = self._dialect.ends_with_user(self.body)
         if not request.is_assumed:  # which has a record of its own
             self.reports += policy.report_unseen(settings, request)
 

@@ -81,8 +81,13 @@ class Capture:
 
     def note(self, attempt: int, fault: dict[str, Any]) -> None:
         """Something went wrong in an attempt. The last such thing is what ended it."""
-        if attempt <= len(self._recordings):
+        if 0 < attempt <= len(self._recordings):
             self._recordings[attempt - 1].fault = fault
+
+    def note_unless_explained(self, fault: dict[str, Any]) -> None:
+        """For a loss that was no trip, no retry and no malformed call."""
+        if not any(recording.fault for recording in self._recordings):
+            self.note(len(self._recordings), fault)
 
     async def save(self, threads: Threads, context: dict[str, Any]) -> None:
         """`context` has the fields that the request's log records have."""
