@@ -1,4 +1,4 @@
-"""ASGI middleware that parses, bounds and safely ends the replies of a language model.
+"""ASGI middleware that parses, repairs and bounds a language model's tool calls, so that agents finish.
 
 These names, and those of `guardmw.transport`, `guardmw.formats` and `guardmw.testing`, are the public API.
 """

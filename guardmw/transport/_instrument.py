@@ -56,7 +56,8 @@ def instrument(client: Any = None, **settings: Any) -> Instrumentation:
         http = getattr(client, "_client", client)  # where the SDKs keep theirs
         if not any(isinstance(http, library.Client | library.AsyncClient) for library in libraries):
             raise TypeError(
-                f"expected a Client or AsyncClient of httpx or httpx2, not {type(client).__name__}"
+                f"expected a client of httpx or httpx2, not {type(client).__name__}. "
+                "For any other SDK's client, call instrument() with none"
             )
         guards = vars(http).setdefault(_OWN_GUARDS, [])
     engine = ClientEngine(settings)
