@@ -1,6 +1,8 @@
 """Patterns that are matched at the cursor without moving it, while the text is still arriving."""
 
 import re
+from collections.abc import Callable
+from functools import cached_property
 from typing import TypeAlias
 
 from guardmw.parsers.cursor import MAX_NAME_CHARACTERS, Cursor, Markers, Reading
@@ -13,6 +15,7 @@ Atoms: TypeAlias = tuple[str, ...]
 SPACE = r"[ \t\r\n]{0,256}+"
 WORD = rf"[\w$@.-]{{1,{MAX_NAME_CHARACTERS}}}+"
 _GAP_RUN = run_of(SPACE)
+_Matcher = Callable[[str, int], re.Match[str] | None]
 
 
 def literally(text: str) -> Atoms:
@@ -22,15 +25,21 @@ def literally(text: str) -> Atoms:
 class Lookahead:
     """Any of some patterns. None may end in a run, which more text could lengthen."""
 
-    __slots__ = ("_whole", "so_far")
-
     def __init__(self, *choices: Atoms, after: str = "") -> None:
-        def compiled(otherwise: str) -> re.Pattern[str]:
-            patterns = ("".join(f"(?:{atom}{otherwise})" for atom in atoms) for atoms in choices)
-            return re.compile(f"{after}(?:{'|'.join(patterns)})")
+        self._choices, self._after = choices, after
 
-        self._whole = compiled("").match
-        self.so_far = compiled(r"|\Z").match
+    # The patterns are slow to compile, and a program uses few of them.
+    def _matcher(self, otherwise: str) -> _Matcher:
+        patterns = ("".join(f"(?:{atom}{otherwise})" for atom in atoms) for atoms in self._choices)
+        return re.compile(f"{self._after}(?:{'|'.join(patterns)})").match
+
+    @cached_property
+    def _whole(self) -> _Matcher:
+        return self._matcher("")
+
+    @cached_property
+    def so_far(self) -> _Matcher:
+        return self._matcher(r"|\Z")
 
     def peek(self, cursor: Cursor) -> Reading[re.Match[str] | None]:
         while self.so_far(cursor.text, cursor.at):
