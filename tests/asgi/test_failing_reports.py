@@ -13,7 +13,7 @@ from prometheus_client import Counter, Gauge, Histogram
 from guardmw import GuardMiddleware
 from guardmw.telemetry import logs
 from guardmw.testing import Call, ScriptedModel
-from tests.harness import Exchange, chat_request, guard
+from tests.harness import Exchange, chat_request, guard, tool
 
 
 def fail(*arguments, **keywords):
@@ -73,7 +73,7 @@ def test_names_stay_text_under_the_console_renderer(use_structlog):
     name, out = "x\x1bc\x9b\u202e\nforged", io.StringIO()
     renderer = structlog.dev.ConsoleRenderer(colors=False)
     use_structlog(processors=[renderer], logger_factory=structlog.PrintLoggerFactory(out))
-    guard(ScriptedModel(Call(name, {})), chat_request(model=name), deny_tools="x*")
+    guard(ScriptedModel(Call(name, {})), chat_request(model=name, tools=[tool(name)]), deny_tools="x*")
     assert [line.isprintable() for line in out.getvalue().splitlines()] == [
         True,
         True,

@@ -14,6 +14,7 @@ from tests.clients.loops import loop
 from tests.clients.scenes import INTENDED, RESULT
 from tests.clients.tasks import BROKEN, documented, serving_tasks
 from tests.servers import serve
+from tests.thinning import sample
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:Tool 'guardmw_error_.* not found in tool runner",
@@ -39,7 +40,8 @@ CLIENTS = {
     },
 }
 CASES = [(*client, True) for client in CLIENTS]
-CASES += [(name, dialect, False) for name, dialect in CLIENTS if "stream()" not in name]
+WHOLE = [(name, dialect, False) for name, dialect in CLIENTS if "stream()" not in name]
+CASES += sample({case[0]: case for case in WHOLE}.values(), WHOLE)  # by default, one dialect for each client
 
 
 @pytest.fixture(autouse=True)

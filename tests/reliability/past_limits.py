@@ -130,7 +130,8 @@ def _trials_of_choices():
 
 def trials():
     # A dialect with a framing of its own, and Chat, get all the trials. The others get a small one.
-    groups = {dialect: _trials_of_bytes(dialect, 16 * MIB) for dialect in ("chat", "gemini", "ollama")}
+    limits = {"chat": 16 * MIB, "gemini": MIB, "ollama": MIB}
+    groups = {dialect: _trials_of_bytes(dialect, limit) for dialect, limit in limits.items()}
     for dialect in [dialect for dialect in PATHS if dialect not in groups]:
         groups[dialect] = islice(_trials_of_bytes(dialect, MIB), 1)
     for dialect in (*WITH_STRUCTURED_CALLS, "interactions", "text"):

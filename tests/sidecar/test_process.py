@@ -27,11 +27,11 @@ from tests.sidecar.running import (
     wait_for_workers,
     worker_ids,
 )
-from tests.thinning import thinned
+from tests.thinning import sample, thinned
 
 
 class TestProcess:
-    @pytest.mark.parametrize("workers", [1, 2])
+    @pytest.mark.parametrize("workers", sample([1], [1, 2]))  # test_signals.py drains two
     def test_sigterm_drains(self, workers):
         go_on = []
 
