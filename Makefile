@@ -25,7 +25,7 @@ demo: .venv-demo/ready
 
 test: .venv/ready
 	$(BIN)/python -m compileall -q guardmw  # many tests start a Python of their own
-	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)  # on two cores, since some tests wait
 
 lint: .venv/ready
 	$(BIN)/ruff check .
