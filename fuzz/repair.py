@@ -1,5 +1,7 @@
 """Repair of a server's arguments: the result is a JSON object, valid text stays, and a cut has no repair."""
 
+import json
+
 from fuzz.dice import Dice
 from fuzz.scanner import decoded
 from guardmw.parsers.events import RepairKind
@@ -29,7 +31,8 @@ def check(data):
         return
     assert decoded(repaired, strict=True) is not None
     assert repair_json(repaired) == repaired
-    assert repair_json(text[: len(text) // 2]) in (None, repaired, "{}")
+    if half := repair_json(text[: len(text) // 2]):  # a placeholder, or a copy that may be spelt otherwise
+        assert half in ("{}", repaired) or json.loads(half) == json.loads(repaired)
     mended, kinds = repair_arguments(repaired, Parameters(SCHEMA), frozenset(RepairKind))
     assert decoded(mended, strict=True) is not None
     assert (mended == repaired) == (not kinds)
