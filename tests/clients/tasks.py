@@ -106,9 +106,7 @@ def serving_tasks(dialect, stream):
     tasks = [Task(dialect, stream, fault, guard) for fault, guards in COLUMNS.items() for guard in guards]
     with ExitStack() as stack:
         for task in tasks:
-            # The server drops a connection after the app's exception, so none is offered for reuse.
-            options = {"lifespan": "off", "headers": [("connection", "close")], "log_level": "critical"}
-            task.url = stack.enter_context(serve(task, **options))
+            task.url = stack.enter_context(serve(task, lifespan="off", log_level="critical"))
         yield tasks
 
 
