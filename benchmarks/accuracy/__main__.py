@@ -12,8 +12,9 @@ from benchmarks.peers.importing import importing_peers
 
 DOCS = Path(__file__).parents[2] / "docs"
 PROJECTS = DEFAULT, ALL_REPAIRS, VLLM, SGLANG = "guardmw", "with REPAIR=on", "vLLM", "SGLang"
-NO_REPAIR = "with REPAIR=off"  # only to find what repair spoils
-ROW = "{:28} {:>7} {:>8} {:>15} {:>6} {:>7}  {}"
+NO_REPAIR = "REPAIR=off"  # which the chart leaves out
+COLUMNS = NO_REPAIR, *PROJECTS
+ROW = "{:28} {:>7} {:>11} {:>8} {:>15} {:>6} {:>7}  {}"
 
 
 def score_model(model, replies):
@@ -37,16 +38,16 @@ def parser_note(score):
 def report(title, models, replies, scores, note=""):
     """Prints one row, and returns each project's share of right answers."""
     total = sum(len(replies[model]) for model in models)
-    right = {project: sum(len(scores[model][project].right) for model in models) for project in PROJECTS}
+    right = {project: sum(len(scores[model][project].right) for model in models) for project in COLUMNS}
     print(ROW.format(title, *(f"{count:,}" for count in (total, *right.values())), note).rstrip(), flush=True)
-    return {project: count / total for project, count in right.items()}
+    return {project: right[project] / total for project in PROJECTS}
 
 
 def compare(source, replies, path):
     peers = f"vLLM {version('vllm')} and SGLang {version('sglang')}"
     print(f"Replies of {source.year} that give the right calls, beside the best parsers of {peers}.")
     print("The data is the Berkeley Function Calling Leaderboard's, but these are not its scores.\n")
-    print(ROW.format("model", "replies", *PROJECTS, "vLLM's parser; SGLang's"), flush=True)
+    print(ROW.format("model", "replies", *COLUMNS, "vLLM's parser; SGLang's"), flush=True)
     scores, shares = {}, {}
     for model in source.models:
         scores[model] = score_model(model, replies[model])
