@@ -26,6 +26,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     thinning.every_case = config.getoption("--every-case")
+    # Hypothesis asks the collector who refers to its generator, and `gc.freeze` below hides the answer.
+    config.addinivalue_line("filterwarnings", "ignore:It looks like `register_random`")
 
 
 @pytest.hookimpl(wrapper=True)

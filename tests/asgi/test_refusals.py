@@ -209,14 +209,14 @@ def test_by_default_the_guard_shares_the_apps_request_and_only_until_the_head():
     holders = []
 
     async def app(scope, receive, send):
-        body = (await receive())["body"]
-        holders.append(sys.getrefcount(body))
+        body, unshared = (await receive())["body"], object()
+        holders.append(sys.getrefcount(body) - sys.getrefcount(unshared))
         await send({"type": "http.response.start", "status": 200, "headers": []})
-        holders.append(sys.getrefcount(body))
+        holders.append(sys.getrefcount(body) - sys.getrefcount(unshared))
 
     body = json.dumps(BROKEN).encode()
     guard(app, Exchange([body[:9], body[9:]]))
-    assert holders == [3, 2]  # the argument and the name are two
+    assert holders == [1, 0]
 
 
 # BACKEND=vllm, where vLLM's flags cannot be seen

@@ -14,6 +14,7 @@ from guardmw.testing import Call, ScriptedModel
 from tests.clients.drivers import CREDENTIALS, DRIVERS, RESULT, runs
 from tests.dialects.apis import APIS, CHAT, MESSAGES, RESPONSES, Calls, Says, each_api, payloads, pieces
 from tests.harness import hermes, tool
+from tests.reliability.clock import virtual_time
 from tests.servers import serve
 
 ARGUMENTS = {"path": "/tmp/a name that takes a while to write", "dry_run": True}
@@ -42,14 +43,17 @@ def keep_alives(api, body):
     [Calls("rm", *slowly(json.dumps(ARGUMENTS), 0.15)), Says(*slowly(hermes("rm", ARGUMENTS), 0.15))],
     ids=["structured", "text"],
 )
+@virtual_time
 def test_held_tokens_bring_real_events(api, part):
     result = api.ask(part, format="hermes", heartbeat=0.03)
     assert len(keep_alives(api, result.body)) >= 2
     assert (api.read(result).calls, result.trips) == ([("rm", ARGUMENTS)], [])
-    assert '"rm"' not in json.dumps(keep_alives(api, result.body))
+    first_with_the_call = next(data for data in payloads(result.body) if '"rm"' in json.dumps(data))
+    assert first_with_the_call not in keep_alives(api, result.body)  # a later one may repeat what was sent
 
 
 @each_api()
+@virtual_time
 def test_true_silence_brings_comments(api):
     result = api.ask(Calls("rm", '{"path": ', 0.3, '"/a"}'), heartbeat=0.03)
     assert result.body.count(COMMENT) >= 2
