@@ -26,8 +26,11 @@ _STYLES = "green", "yellow", "red"
 def progress(size: int | None) -> Iterator[Callable[[int, int], None]]:
     """Yield a function that takes the bytes and the replies that have been read."""
     console = Console(stderr=True)
+    if not console.is_terminal:
+        yield lambda position, replies: None
+        return
     columns = "Reading", BarColumn(), TaskProgressColumn(), "{task.fields[replies]:,} replies"
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+    with Progress(*columns, console=console, transient=True) as bar:
         task = bar.add_task("", total=size, replies=0)
         yield lambda position, replies: bar.update(task, completed=position, replies=replies)
 
