@@ -58,17 +58,17 @@ bench-templates: .venv/ready
 soak: .venv/ready
 	$(BIN)/python -m benchmarks.soak
 
-# Each lower bound in pyproject.toml, as a pin.
+# Each lower bound in pyproject.toml, as a pin. That of typing-extensions would hold the SDKs back by years.
 .venv-oldest/ready: pyproject.toml
 	mkdir -p $(@D)
-	grep -oE '"[a-z0-9-]+>=[0-9][^"]*"' pyproject.toml | tr -d '"' | sed 's/>=/==/' > $(@D)/pins.txt
+	grep -oE '"[a-z0-9-]+>=[0-9][^"]*"' pyproject.toml | tr -d '"' | grep -v typing-extensions | sed 's/>=/==/' > $(@D)/pins.txt
 	$(call install,--constraint $(@D)/pins.txt --editable '.[all]' --group test)
 
 # The agent frameworks need newer releases than these, and so does an openai that can read llama.cpp's Responses
 # or whose types let a web search be `incomplete`.
 test-oldest: .venv-oldest/ready
-	.venv-oldest/bin/pytest --numprocesses 2 --ignore tests/clients \
-		-k "not test_an_agent and not llama_cpp_gets and not (cut_server_tool and web_search_call)"
+	.venv-oldest/bin/pytest --numprocesses 3 --dist worksteal --ignore tests/clients \
+		-k "not test_an_agent and not llama_cpp_gets and not (cut_server_tool and web_search_call)" $(ARGS)
 
 test-install: .venv/ready
 	$(BIN)/pytest tests/installing.py
