@@ -87,8 +87,8 @@ def _download(repository: str, name: str) -> Path | None:
         return Path(hf_hub_download(repository, name))
     except Exception as error:  # anything from a bad name to a lost connection
         # The Hub says what is missing. A mirror may answer with a bare 404, which the library may wrap.
-        response = getattr(error, "response", getattr(error.__cause__, "response", None))
-        is_404 = response is not None and response.status_code == 404
+        responses = (getattr(one, "response", None) for one in (error, error.__cause__))
+        is_404 = any(response is not None and response.status_code == 404 for response in responses)
         if is_404 and not isinstance(error, errors.RepositoryNotFoundError):
             return None
         is_offline = isinstance(error, errors.LocalEntryNotFoundError)
