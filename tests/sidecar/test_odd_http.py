@@ -67,7 +67,7 @@ class TestOffersToUpgrade:
     @pytest.mark.parametrize("step", [7, 999])
     def test_each_request_of_a_connection_is_answered_once(self, server, step):
         first = b"POST /a?b=1 HTTP/1.1\r\n%bcontent-length: 3\r\n\r\nabc" % (OFFER % b"")
-        last = b"PUT /c HTTP/1.1\r\n%bcontent-length: 5\r\n\r\nGET /" % (OFFER % b", close")
+        last = b"PUT /c HTTP/1.1\r\n%bcontent-length: 5\r\n\r\nGET /" % (OFFER % b"\r\nconnection: close")
         data = first + last
         with new_records(server) as records:
             answers = talk(server, *(data[at : at + step] for at in range(0, len(data), step)))
