@@ -116,7 +116,6 @@ def test_a_small_soak():
 
 @pytest.mark.anyio
 @pytest.mark.parametrize("dialect", WITH_STRUCTURED_CALLS)
-@thinned
 async def test_many_small_holders_are_stopped_near_the_limit(dialect):
     """Each is charged only now and then, and what they take meanwhile must not add up."""
     limit, streams, taken, trips = 2**20, 100, 0, []

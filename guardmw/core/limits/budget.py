@@ -8,7 +8,7 @@ from guardmw.violations import Reason, Violation
 
 _NO_LOCK = nullcontext()
 _YIELD_BYTES = 32 * 1024
-_SMALLEST_CREDIT = 16 * 1024  # bytes between memory counts; a token's event is a few hundred
+_SMALLEST_CREDIT = 8 * 1024  # bytes between memory counts; a token's event is a few hundred
 
 # A holder of memory is identified by the callback that evicts it.
 Holder = Callable[[Violation], None]
