@@ -26,7 +26,7 @@ from guardmw.testing import Call, ScriptedModel, Sleep
 from tests.servers import free_port, serve_command
 
 STREAMS, PACE, TOKENS, REQUESTS, ROUNDS = 10, 0.02, 200, 100, 5
-# Of LiteLLM's CPU. With the guard disabled, uvicorn and aiohttp take 0.08 of that for a token.
+# Of LiteLLM's CPU. With the guard disabled, uvicorn and aiohttp take 0.07 of that for a token.
 TARGET = 0.15
 GUARD = {"GUARDMW_FORMAT": "hermes", "GUARDMW_REPAIR": "on", "GUARDMW_RETRIES": "2"}
 KEY = "sk-of-the-benchmark"
