@@ -6,6 +6,7 @@ that (the stack, a run of whitespace, the body of a string) is an action, and ac
 
 import re
 from collections.abc import Callable
+from json.encoder import encode_basestring
 from typing import cast
 
 from guardmw.parsers.events import CallStats
@@ -26,8 +27,7 @@ NUMBER = r"-?+(?:0|[1-9][0-9]*+)(?>\.[0-9]++|)(?>[eE][+-]?+[0-9]++|)"
 _PLAIN = r'[^"\\\x00-\x1f]*+'
 _STRING_BODY = rf'{_PLAIN}(?>(?:\\(?:["\\/bfnrt]|u[0-9a-fA-F]{{4}}){_PLAIN}){{0,256}})'
 _STRING_RUN = run_of(_STRING_BODY)
-CONTROL_ESCAPES = {code: f"\\u{code:04x}" for code in range(32)}
-CONTROL_ESCAPES |= str.maketrans({"\n": "\\n", "\r": "\\r", "\t": "\\t"})
+CONTROL_ESCAPES = {code: encode_basestring(chr(code))[1:-1] for code in range(32)}
 
 
 def _flat_container(space: str) -> re.Pattern[str]:

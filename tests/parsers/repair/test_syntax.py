@@ -42,6 +42,13 @@ def test_arguments_without_one_reading_stay_text(arguments):
     assert repair_json(arguments) is None
 
 
+def test_control_characters_are_spelt_alike_in_any_chunking():
+    port = "".join(map(chr, range(32)))
+    assert parse("gemma4", f"<|tool_call>call:tide_at{{port:'V{port}'}}<tool_call|>").calls == [
+        ("tide_at", {"port": "V" + port})
+    ]
+
+
 def test_what_comes_before_a_slip_is_kept_as_written():
     [(_, arguments)] = parse("hermes", hermes('{"at":  [1.10, "\\u00e9"], "days": 2,}')).raw_calls
     assert arguments.startswith('{"at":  [1.10, "\\u00e9"], "days": 2')
