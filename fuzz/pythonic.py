@@ -9,8 +9,9 @@ from fuzz.dice import Dice
 from tests.parsers.reading import read_chunks
 
 # These may leave a call as text, which is safe: a comment, a form feed, a line continued outside a string, a
-# prefixed string that continues another, and an escape that a path or a pattern is unlikely to mean.
-MAY_STAY_TEXT = re.compile(r"""[#\f]|\\[\r\nbf]|['"]\s*[rRuU]['"]|['"][A-Za-z]:\\""")
+# prefixed string that continues another, an escape that a path or a pattern is unlikely to mean, and a sign
+# that stands apart from its number.
+MAY_STAY_TEXT = re.compile(r"""[#\f]|\\[\r\nbf]|['"]\s*[rRuU]['"]|['"][A-Za-z]:\\|[-+][\s(]""")
 
 
 def seeds():
