@@ -58,7 +58,7 @@ bench-templates: .venv/ready
 soak: .venv/ready
 	$(BIN)/python -m benchmarks.soak
 
-# Each lower bound in pyproject.toml, as a pin. That of typing-extensions would hold the SDKs back by years.
+# Each lower bound in pyproject.toml, as a pin. Pinning typing-extensions would hold the SDKs back by years.
 .venv-oldest/ready: pyproject.toml
 	mkdir -p $(@D)
 	grep -oE '"[a-z0-9-]+>=[0-9][^"]*"' pyproject.toml | tr -d '"' | grep -v typing-extensions | sed 's/>=/==/' > $(@D)/pins.txt

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Container
 from typing import Any
 
-from guardmw.core.calls.tally import HANDED_BACK, LOST, RETRIES, RIGHT, Outcome, Rows, add
+from guardmw.core.calls.tally import HANDED_BACK, LOST, RETRY_ADVICE, RIGHT, Outcome, Rows, add
 from guardmw.core.context import ReplyContext
 from guardmw.core.retry.notes import CORRECTIONS
 from guardmw.violations import TIMEOUTS, UPSTREAM_LOST, Reason, printable_name
@@ -38,7 +38,7 @@ def calls_by_outcome(rows: Rows) -> Counter[str]:
 
 
 def faults_to_retry(reply: ReplyContext) -> Container[str | None]:
-    """Those that RETRIES would ask about again in this request, if RETRIES is off."""
+    """The faults of this request that turning RETRIES on would cover. Empty if RETRIES is on already."""
     if reply.settings.retries or not reply.request.may_be_retried:
         return ()
     return _RETRIED_WITH_TOOLS if reply.request.expects_calls else CORRECTIONS
@@ -51,7 +51,7 @@ def fields_of(
     for row, calls in rows.items():
         fix = None
         if row.outcome in (HANDED_BACK, LOST):
-            fix = row.fix or _MORE_ROOM.get(row.cause) or (RETRIES if row.cause in retried else None)
+            fix = row.fix or _MORE_ROOM.get(row.cause) or (RETRY_ADVICE if row.cause in retried else None)
         add(shown, row._replace(tool=printable_name(name_of(row.tool)) or None, fix=fix), calls)
     counts = calls_by_outcome(rows)
     return {

@@ -202,11 +202,9 @@ class Reporter:
 
     def _tool_name(self, name: str | None) -> str | None:
         """A server's parser may have left the whole call in its name, and records have no values."""
-        return (
-            _clip(name)
-            if not name or name in self.tools
-            else _VALUES_IN_NAME.sub("…", name[:NAME_CHARACTERS])
-        )
+        if not name or name in self.tools:
+            return _clip(name)
+        return _VALUES_IN_NAME.sub("…", name[:NAME_CHARACTERS])
 
     def _note_fault(self, attempt: int, reason: str, **facts: Any) -> None:
         if self.capture:

@@ -22,7 +22,7 @@ from guardmw.violations import (
 )
 
 _MAX_KEPT = 16  # rows with a tool's name, and malformed calls. A model can write any number of either
-RETRIES = "RETRIES=2"  # the advice for a fault that asking again may put right
+RETRY_ADVICE = "RETRIES=2"  # for a fault that asking again may put right
 _find_setting = re.compile(r"\b(?:REPAIR|FORMAT)=[\w,]+").search
 # Only a call has these faults, though it may not have got as far as its name.
 _OF_A_CALL = {
@@ -119,7 +119,7 @@ class Tally:
             self.fail(cause)
 
     def refused_history(self, is_mended: bool) -> None:
-        self._history = Row(None, LOST, "history", None if is_mended else RETRIES)
+        self._history = Row(None, LOST, "history", None if is_mended else RETRY_ADVICE)
 
     def trip(self, violation: Violation) -> None:
         self.trips += 1
